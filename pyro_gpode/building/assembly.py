@@ -1,0 +1,167 @@
+"""Put a model and a guide together from options, objects or the user's own files."""
+
+from __future__ import annotations
+
+import copy
+import os
+import runpy
+from collections.abc import Callable
+from dataclasses import fields, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from pyro_gpode import kernels
+from pyro_gpode.building.defaults import clock_of, settle
+from pyro_gpode.building.start import start_from_data
+from pyro_gpode.data.scaling import Scaling
+from pyro_gpode.data.sequences import Sequences
+from pyro_gpode.errors import UsageError, check_size
+from pyro_gpode.fields.physics import StateUnits
+from pyro_gpode.fields.process import FieldProcess
+from pyro_gpode.guides import Guide, StateGuide
+from pyro_gpode.guides.states import STATE_GUIDES
+from pyro_gpode.kernels.base import Sum
+from pyro_gpode.models import GPODE, GPSDE, LatentModel
+from pyro_gpode.models.decoders import DECODERS
+from pyro_gpode.models.likelihoods import LIKELIHOODS
+from pyro_gpode.randomness import seeded
+from pyro_gpode.settings import Settings, flag
+from pyro_gpode.solvers.ode import Solver
+
+MODELS: dict[str, type[LatentModel]] = {"ode": GPODE, "sde": GPSDE}
+
+_OPEN_AFTER_BUILDING = {"model", "guide", "inducing_guide", "moments", "backend", "context", "window", "segment"}
+"""With the training options, these may still be set for a model that the user built."""
+
+
+def build(data: Sequences, **options: Any) -> tuple[LatentModel, Callable[..., Any]]:
+    """A Pyro model and guide for the data, not yet fitted. The options are those of `fit`."""
+    model = build_model(data, **options)
+    return model, build_guide(model, data)
+
+
+def build_model(data: Sequences, **options: Any) -> LatentModel:
+    """The model alone, with its parameters started from the data."""
+    if not isinstance(data, Sequences):
+        raise UsageError(f"The data is a {type(data).__name__}. Pass it through pg.read or pg.Sequences.")
+    options = {k: os.fspath(v) if isinstance(v, Path) else v for k, v in options.items()}
+    settings = Settings().given(**options)
+    with seeded(settings.seed, 1):
+        if not isinstance(settings.model, str) or settings.model not in MODELS:
+            return _adopted(data, settings, options)
+        # Training changes a module in place, and the caller's should stay as it is.
+        own = {k: copy.deepcopy(v) for k, v in options.items() if isinstance(v, nn.Module) and k != "guide"}
+        settings, scaling, survey, hidden = settle(data, settings.given(**own))
+        model = construct(settings, scaling, survey.features.values.shape[-1])
+        start_from_data(model, data, survey, hidden)
+    return model.to(device_of(settings.device))
+
+
+def build_guide(model: LatentModel, data: Sequences) -> Callable[..., Any]:
+    """The guide that the model's settings name."""
+    choice = model.settings.guide
+    with seeded(model.settings.seed, 2):
+        if choice in STATE_GUIDES:
+            guide: Any = Guide(model, data)
+        elif isinstance(choice, str):
+            guide = _exported(choice, "build_guide")(model, data)
+        elif isinstance(choice, type) and issubclass(choice, StateGuide):
+            guide = Guide(model, data, choice)
+        else:
+            guide = choice if isinstance(choice, nn.Module) else choice(model, data)
+    if not callable(guide):
+        raise UsageError(f"build_guide returned {type(guide).__name__}; expected a Pyro guide.")
+    return guide.to(model.process.like.device) if isinstance(guide, nn.Module) else guide
+
+
+def construct(settings: Settings, scaling: Scaling, features: int) -> LatentModel:
+    """A model of the right shape for complete settings, without a look at any data."""
+    size, outputs = settings.latent_dim, settings.latent_dim // settings.order
+    prior, clock = _with_hyperparameters(settings, scaling), clock_of(settings, scaling)
+    remedy = "Lower --num-inducing or --latent-dim."
+    check_size(settings.num_inducing * outputs, "The number of inducing values", remedy, 16_384)
+    check_size(settings.width * np.prod(scaling.modelled), "The decoder's size", "Use smaller images.")
+    process = FieldProcess(
+        prior,
+        _state_units(settings, scaling),
+        len(scaling.input_scale) + clock.size,
+        settings.num_inducing,
+        settings.num_features if settings.model == "ode" else 0,
+        settings.physics,
+    )
+    if (own := settings.state_prior) is not None and (own.batch_shape + own.event_shape) not in ((), (outputs,)):
+        raise UsageError(f"state_prior must be over one number, or over the {outputs} positions.")
+    decoder = settings.decoder
+    if isinstance(decoder, str):
+        decoder = DECODERS[decoder](outputs, scaling.modelled, settings.width)
+    family = LIKELIHOODS.get(settings.likelihood, settings.likelihood)
+    solver = Solver(settings.max_step / scaling.unit, settings.solver, settings.backend, clock)
+    parts = process, solver, decoder, family(scaling, settings.same_units)
+    return MODELS[settings.model](settings, scaling, *parts, features)
+
+
+def device_of(name: Any) -> torch.device:
+    """The device, if this machine has it."""
+    kind, _, index = str(name).partition(":")
+    if kind not in ("cpu", "cuda") or not (index or "0").isdigit():
+        raise UsageError(f"--device is {name!r}; expected cpu, cuda or cuda:N.")
+    if kind == "cuda" and int(index or 0) >= torch.cuda.device_count():
+        raise UsageError(f"--device is {name}, but PyTorch finds no such CUDA GPU. Use --device cpu.")
+    return torch.device(name)
+
+
+def _adopted(data: Sequences, settings: Settings, options: dict[str, Any]) -> LatentModel:
+    """The user's own model, with the options that do not change its shape."""
+    model = settings.model
+    if not isinstance(model, nn.Module):
+        model = (_exported(model, "build_model") if isinstance(model, str) else model)(data)
+    if not isinstance(model, LatentModel):
+        raise UsageError(f"build_model returned {type(model).__name__}; expected the result of pg.build_model.")
+    allowed = _OPEN_AFTER_BUILDING | {f.name for f in fields(settings) if f.metadata["group"] == "training"}
+    for name, value in options.items():
+        if name not in allowed and value is not None and value != getattr(model.settings, name):
+            raise UsageError(f"{flag(name)} cannot change a model that is already built. Set it where the model is.")
+    model.settings = model.settings.given(**{k: v for k, v in options.items() if k in allowed - {"model"}})
+    if model.settings.guide == "shooting" and isinstance(model, GPODE):
+        model.settings = model.settings.otherwise(segment=max(2, model.settings.window // 4))
+    model.solver = replace(model.solver, backend=model.settings.backend)
+    model.supplied = True
+    return model.to(device_of(model.settings.device))
+
+
+def _exported(path: str, name: str) -> Callable[..., Any]:
+    if not Path(path).is_file():
+        raise UsageError(f"There is no file {path}.")
+    function = runpy.run_path(path).get(name)
+    if not callable(function):
+        raise UsageError(f"{path} does not define the function {name}.")
+    return function
+
+
+def _with_hyperparameters(settings: Settings, scaling: Scaling) -> kernels.Kernel:
+    """The prior, with a starting value for each hyperparameter that has none of its own."""
+    learned_space = scaling.is_images and settings.encoder != "projection"
+    terms = kernels.parse(settings.prior).terms
+    parts = []
+    for term in terms:
+        defaults = {"variance": settings.variance or (0.1 if learned_space else 1.0)}
+        if isinstance(term, kernels.StationaryKernel):
+            defaults["lengthscale"] = settings.lengthscale or (2.0 if learned_space else 1.5 * (settings.latent_dim / 2) ** 0.5)
+        parts.append(replace(term, **{k: v for k, v in defaults.items() if getattr(term, k) is None}))
+    return Sum(parts=tuple(parts))
+
+
+def _state_units(settings: Settings, scaling: Scaling) -> StateUnits:
+    """Coordinates that are channels have their units. Hidden ones have none."""
+    offset, scale = torch.zeros(settings.latent_dim).double(), torch.ones(settings.latent_dim).double()
+    if settings.decoder == "identity":
+        offset[: len(scaling.offset)] = torch.tensor(scaling.offset)
+        scale[: len(scaling.scale)] = torch.tensor(scaling.scale)
+    if settings.order == 2:
+        scale[len(scale) // 2 :] = scale[: len(scale) // 2] / scaling.unit
+    inputs = torch.tensor(scaling.input_offset), torch.tensor(scaling.input_scale)
+    return StateUnits(offset, scale, *inputs, scaling.unit, settings.order)

@@ -1,0 +1,36 @@
+"""How long each input takes to act."""
+
+import numpy as np
+
+_ORDER = 4
+_MOST_LAGS = 40
+
+
+def estimate_delays(values: np.ndarray, u: np.ndarray) -> np.ndarray:
+    """The dead time of each input, in rows, from a linear model of each row given those before.
+
+    An input's lag is the one that helps that model most. It counts only if it beats no lag by far
+    more than chance would, so a slow response is left for the dynamics to explain.
+    """
+    lags = np.zeros(u.shape[-1], int)
+    most = min(_MOST_LAGS, values.shape[1] // 4)
+    rows = np.arange(most + _ORDER, values.shape[1])
+    past = np.concatenate([values[:, rows - k] for k in range(1, _ORDER + 1)], -1)
+    usable = np.isfinite(past).all(-1) & np.isfinite(values[:, rows]).all(-1)
+    if most < 1 or usable.sum() < 5 * (past.shape[-1] + 2 * u.shape[-1]):
+        return lags
+    target = values[:, rows][usable]
+
+    def misfit(trial: np.ndarray) -> float:
+        acting = [u[:, rows - lag - k, i][usable] for i, lag in enumerate(trial) for k in (1, 2)]
+        design = np.column_stack([past[usable], *acting, np.ones(len(target))])
+        residual = target - design @ np.linalg.lstsq(design, target)[0]
+        return float(len(target) * np.log(residual.var(0) + 1e-12).sum())
+
+    for column in np.flatnonzero(np.ptp(u, axis=1).any(0)):
+        trials = np.tile(lags, (most + 1, 1))
+        trials[:, column] = np.arange(most + 1)
+        misfits = np.array([misfit(trial) for trial in trials])
+        if misfits[:2].min() - misfits.min() > 20 + 0.02 * len(target):
+            lags[column] = misfits.argmin()
+    return lags

@@ -1,0 +1,101 @@
+"""A few linear features of each observation, which stand in for the state before training."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from scipy.ndimage import gaussian_filter
+
+from pyro_gpode.building.smoothing import unexplained
+
+_MOST_ROWS = 1500
+
+
+@dataclass(frozen=True)
+class Features:
+    """`values = (observation - centre) @ projection`, each of unit variance."""
+
+    values: np.ndarray
+    """`(sequence, time, feature)`, NaN where missing."""
+    centre: np.ndarray
+    projection: np.ndarray | None = None
+    loadings: np.ndarray | None = None
+    """`(feature, channel)`: the way back to vectors."""
+    complete: bool = True
+    """Whether the features say most of what there is to say about an observation."""
+
+
+def of_vectors(y: np.ndarray, count: int | None) -> Features:
+    """`count` principal components; by default enough for 95% of the variance, from 3 to 8."""
+    channels = y.shape[-1]
+    if count is not None and count >= channels:
+        return Features(y, np.zeros(channels))
+    observed = np.isfinite(y).any(-1)
+    filled = _interpolated(y)
+    _, singular, axes = np.linalg.svd(_thinned(filled[observed], 20 * _MOST_ROWS), full_matrices=False)
+    shares = np.cumsum(singular**2) / np.sum(singular**2)
+    count = count or int(np.clip(np.searchsorted(shares, 0.95) + 1, 3, min(8, channels - 1)))
+    axes = _signed(np.pad(axes[:count], [(0, max(0, count - len(axes))), (0, 0)]))
+    spread = (filled[observed] @ axes.T).std(0).clip(1e-3)
+    values = np.where(observed[..., None], filled @ axes.T / spread, np.nan)
+    return Features(values, np.zeros(channels), axes.T / spread, axes * spread[:, None])
+
+
+def of_images(y: np.ndarray, count: int | None) -> Features:
+    """Principal components of blurred frames, leaving out those that earlier ones determine.
+
+    A small moving object spreads over many components, most of them harmonics of its position.
+    Blurring puts the position itself first.
+    """
+    observed = ~np.isnan(y.reshape(*y.shape[:2], -1)).all(-1)
+    event, frames = y.shape[2:], y[observed].reshape(observed.sum(), -1)
+    seen = np.isfinite(frames)
+    centre = np.nansum(frames, 0) / seen.sum(0).clip(1).astype(np.float32)
+    frames = np.nan_to_num(frames - centre, copy=False)
+
+    def blurred(flat: np.ndarray, share: float) -> np.ndarray:
+        sigma = share * max(event[-2:])
+        return gaussian_filter(flat.reshape(-1, *event), sigma, mode="constant", axes=(-2, -1)).reshape(flat.shape)
+
+    sample = _thinned(frames, _MOST_ROWS)
+    # The blur is symmetric, so blurring an axis is the same as blurring every frame.
+    projection = blurred(_leading(blurred(sample, 0.15), 8), 0.15).T
+    scores = sample @ projection
+    spread, place = scores.std(0).clip(1e-9), np.arange(len(sample))
+    scores, chosen = scores / spread, [0]
+    for candidate in np.flatnonzero(spread > 0.2 * spread[0])[1:]:
+        if len(chosen) < 3 and unexplained(scores[:, chosen], scores[:, [candidate]], place, 1).var() > 0.3:
+            chosen.append(int(candidate))
+    detail = blurred(sample, 0.03)
+    detail = detail @ _leading(detail, 20).T
+    complete = unexplained(scores[:, chosen], detail, place, 1).var(0).sum() < 0.2 * detail.var(0).sum()
+    chosen = chosen[:count]
+    projection = projection[:, chosen] / spread[chosen]
+    values = np.full((*observed.shape, len(chosen)), np.nan)
+    values[observed] = frames @ projection
+    return Features(values, centre, projection, complete=bool(complete))
+
+
+def _leading(rows: np.ndarray, count: int) -> np.ndarray:
+    axes = torch.svd_lowrank(torch.from_numpy(rows), min(count + 6, *rows.shape), niter=4)[2]
+    return _signed(axes.T[:count].numpy())
+
+
+def _signed(axes: np.ndarray) -> np.ndarray:
+    """Fix each axis's arbitrary sign, so that rounding cannot flip it."""
+    return axes * np.where((axes**3).sum(1, keepdims=True) < 0, -1, 1).astype(axes.dtype)
+
+
+def _thinned(rows: np.ndarray, most: int) -> np.ndarray:
+    return rows[np.sort(np.random.default_rng(0).permutation(len(rows))[:most])]
+
+
+def _interpolated(y: np.ndarray) -> np.ndarray:
+    filled, rows = y.copy(), np.arange(y.shape[1])
+    for sequence, channel in np.argwhere(np.isnan(y).any(1)):
+        series = filled[sequence, :, channel]
+        seen = np.isfinite(series)
+        series[:] = np.interp(rows, rows[seen], series[seen]) if seen.any() else 0
+    return filled

@@ -1,0 +1,114 @@
+"""Start the parameters from the data: states by smoothing, the field by regression on slopes."""
+
+from __future__ import annotations
+
+import warnings
+
+import numpy as np
+import torch
+from scipy.cluster.vq import kmeans2
+from torch import Tensor
+
+from pyro_gpode.building.survey import Survey
+from pyro_gpode.data.sequences import Sequences
+from pyro_gpode.models.base import LatentModel, Start
+from pyro_gpode.models.decoders import Decoder
+
+
+@torch.no_grad()
+def start_from_data(model: LatentModel, data: Sequences, survey: Survey, hidden: np.ndarray) -> None:
+    """Set the model's own parameters, and leave a `Start` on it for the guide."""
+    features, pace = survey.features, survey.pace
+    lift = _lift(model, survey, hidden)
+    value, slope, curvature = survey.estimates * pace ** np.arange(3)[:, None, None]
+    states, rates = np.hstack([value, slope]) @ lift, np.hstack([slope, curvature]) @ lift
+    # A coordinate that the data suggests nothing for starts out spread, and decaying.
+    idle = ~lift.any(0) | (model.settings.encoder != "projection" and data.is_images)
+    states[:, idle] = torch.randn(len(states), int(idle.sum())).numpy() * (1 if data.is_images else 0.5)
+    rates[:, idle] = 0 if data.is_images else -0.5 * states[:, idle]
+    batch, index = model.batch(data), (survey.sequences, survey.rows)
+    assert model.solver.clock is not None
+    inputs = model.solver.clock.extend(batch.u[index], batch.t[index])
+    x = torch.cat([_tensor(states), inputs], 1)
+    _place_inducing_points(model, x)
+    inducing = _regression(model, x, _tensor(rates[:, -model.process.outputs :]))
+    _start_emission(model, survey)
+    model.start = Start(
+        inducing=inducing,
+        states=_tensor(_at_anchors(model, data, survey) @ lift),
+        projection=None if features.projection is None else _tensor(features.projection),
+        centre=_tensor(features.centre),
+        lift=_tensor(lift),
+        bandwidth=max(1.5 * survey.smoother.bandwidth, 1.5 * model.settings.stride) / pace,
+    )
+
+
+def _lift(model: LatentModel, survey: Survey, hidden: np.ndarray) -> np.ndarray:
+    """`(2 * feature, state)`: the state as a linear function of the features and their slopes."""
+    seen, size = model.features, model.settings.latent_dim
+    lift = np.zeros((2 * seen, size))
+    lift[:seen, :seen] = np.eye(seen)
+    if model.settings.order == 2:
+        lift[seen:, size // 2 : size // 2 + seen] = np.eye(seen)
+        return lift
+    spare = min(size - seen, seen)
+    axes = hidden[:, :spare] if hidden.shape[1] >= spare else np.eye(seen, spare)
+    lift[seen:, seen : seen + spare] = axes / (survey.pace * survey.estimates[1] @ axes).std(0).clip(0.1 * abs(axes).max(0))
+    return lift
+
+
+def _at_anchors(model: LatentModel, data: Sequences, survey: Survey) -> np.ndarray:
+    """Smoothed features and slopes at the rows where a guide may anchor a state; 0 elsewhere."""
+    rank = data.observed.cumsum(1) - 1
+    index = np.nonzero(data.observed & (rank % (model.settings.segment or rank.shape[1]) == 0))
+    value, slope, _ = survey.smoother.at(*index)
+    table = np.zeros((*rank.shape, 2 * model.features))
+    table[index] = np.hstack([value, slope * survey.pace])
+    return table
+
+
+def _place_inducing_points(model: LatentModel, x: Tensor) -> None:
+    for term in model.process.terms:
+        if term.noise_shape:
+            count = term.shape[0]
+            cloud = x.repeat(-(-2 * count // len(x)), 1)
+            cloud = cloud + torch.randn_like(cloud) * (0.02 if len(x) >= 2 * count else 0.2)
+            with warnings.catch_warnings(action="ignore"):  # an empty cluster just stays put
+                centres = kmeans2(cloud.double().numpy(), count, minit="++", rng=model.settings.seed)[0]
+            term.points.copy_(_tensor(centres))
+
+
+def _regression(model: LatentModel, x: Tensor, rates: Tensor) -> dict[str, Tensor]:
+    """The whitened values whose mean field best fits the rates, under their prior."""
+    process = model.process
+    sites = process.typical()
+    if process.physics:
+        rates = rates - process.physics.part(sites, process.units)(x[None])[0].nan_to_num(0, 0, 0)
+    sizes = [term.shape[0] * term.shape[1] for term in process.terms]
+    if sum(sizes) > 4096 or not rates.any():
+        return {term.site: torch.zeros(term.shape) for term in process.terms}
+    chosen = torch.randperm(len(x))[: max(50, 4_000_000 // (sum(sizes) * process.outputs))]
+    design = torch.cat([gp.basis(x[None, chosen])[0].flatten(0, 1) for gp in process.at(sites)], 1).double()
+    # Smoothed slopes are rough and their errors are shared, so no number of them counts for much.
+    ridge = 0.05 * max(1, len(chosen) / 200) * torch.eye(design.shape[1])
+    weights = torch.linalg.solve(design.T @ design + ridge, design.T @ rates[chosen].flatten().double())
+    parts = zip(process.terms, weights.to(x).split(sizes), strict=True)
+    return {term.site: part.reshape(term.shape) for term, part in parts}
+
+
+def _start_emission(model: LatentModel, survey: Survey) -> None:
+    features = survey.features
+    bias, loadings = _tensor(features.centre), None
+    if model.scaling.is_images:
+        bias = bias.logit(1e-3)
+    else:
+        direct = features.loadings is None
+        loadings = torch.eye(len(bias)) if features.loadings is None else _tensor(features.loadings)
+        noise = survey.noise.clip(0.1, 1) if direct else np.full(len(bias), 0.4)
+        model.likelihood.start_at(_tensor(noise))
+    if isinstance(model.decoder, Decoder):
+        model.decoder.start_at(bias, loadings)
+
+
+def _tensor(values: np.ndarray) -> Tensor:
+    return torch.tensor(values, dtype=torch.get_default_dtype())

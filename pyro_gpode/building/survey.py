@@ -1,0 +1,77 @@
+"""A first look at the data: how fast it moves, and whether its state is all in view."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from pyro_gpode.building.features import Features
+from pyro_gpode.building.smoothing import Smoother, unexplained
+
+_MOST_POINTS = 1500
+
+
+@dataclass(frozen=True)
+class Survey:
+    """Smoothed features at a sample of the observed rows. Times are in median spacings."""
+
+    features: Features
+    smoother: Smoother
+    sequences: np.ndarray
+    rows: np.ndarray
+    estimates: np.ndarray
+    """Value, slope and curvature: `(3, point, feature)`."""
+    noise: np.ndarray
+
+    @classmethod
+    def of(cls, features: Features, t: np.ndarray) -> Survey:
+        points = np.argwhere(np.isfinite(features.values).any(-1))
+        sequences, rows = points[np.sort(np.random.default_rng(0).permutation(len(points))[:_MOST_POINTS])].T
+        smoother, noise = Smoother.tuned(t, features.values, sequences, rows)
+        return cls(features, smoother, sequences, rows, smoother.at(sequences, rows), noise)
+
+    @property
+    def pace(self) -> float:
+        """The time in which the features move by their own spread: a radian of an oscillation."""
+        values, slopes = self.estimates[:2]
+        speed = np.sqrt(np.mean(slopes**2) / max(values.var(0).mean(), 1e-6))
+        longest = np.nanmax(np.nanmax(self.smoother.t, 1) - np.nanmin(self.smoother.t, 1))
+        # Rounding keeps the choices that follow from flipping with the user's units.
+        return float(f"{np.clip(1 / max(speed, 1e-12), 0.7, max(longest / 2, 0.7)):.3g}")
+
+    def hidden_slopes(self, inputs: np.ndarray) -> np.ndarray:
+        """Combinations of the slopes, `(feature, hidden)`, that the state should also hold.
+
+        They are those that neither the features nor the inputs determine, as when a pendulum's
+        angle is seen without its speed. Data that wanders like a diffusion has none.
+        """
+        values, slopes = self.estimates[:2]
+        count = values.shape[1]
+        if len(values) < 8 or not self._has_momentum():
+            return np.zeros((count, 0))
+        place = self.sequences * 2 * self.smoother.t.shape[1] + self.rows
+        known = np.hstack([values, inputs[self.sequences, self.rows]])
+        spread = slopes.std(0).clip(1e-3 * slopes.std() + 1e-12)
+        left = unexplained(known, slopes / spread, place, 2 * self.smoother.bandwidth)
+        if count == 1:
+            return np.ones((1, int(np.mean(left**2) > 0.15)))
+        # Noise in the slopes cannot be explained either, and is no sign of a hidden state.
+        noise = (self.noise / spread) ** 2 / (4 * self.smoother.bandwidth**3)
+        shares, axes = np.linalg.eigh(left.T @ left / len(left) - np.diag(noise))
+        axes = (axes * np.sign(np.sum(axes**3, 0)))[:, shares > 0.7] / spread[:, None]
+        return axes[:, ::-1][:, :2]
+
+    def _has_momentum(self) -> bool:
+        """Whether, at some lag, a change tends to go on. A diffusion's changes tend to reverse."""
+        values = self.features.values
+        for lag in 2 ** np.arange(int(np.log2(max(values.shape[1] // 3, 1))) + 1):
+            changes = values[:, lag:] - values[:, :-lag]
+            first, second = changes[:, :-lag], changes[:, lag:]
+            both = np.isfinite(first * second)
+            first, second = np.where(both, first, 0), np.where(both, second, 0)
+            sizes = np.sqrt((first**2).sum((0, 1)) * (second**2).sum((0, 1))).clip(1e-12)
+            chance = np.minimum(2 * np.sqrt(lag / both.sum((0, 1)).clip(1)), 0.2 * np.sqrt(lag))
+            if ((first * second).sum((0, 1)) / sizes > np.maximum(chance, 0.1)).any():
+                return True
+        return False

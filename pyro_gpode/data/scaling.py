@@ -1,0 +1,191 @@
+"""The map between the user's units and the model's."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, fields
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from pyro_gpode.data.sequences import Sequences
+from pyro_gpode.errors import UsageError
+
+COUNT_SHIFT = 0.5
+"""Added to counts before their logarithm is taken."""
+
+
+@dataclass(frozen=True)
+class Scaling:
+    """`value = (g(y) - offset) / scale` and `time = (t - origin) / unit`, all in float64.
+
+    `g` is the identity, or `log(y + shift)`. Channels that never change are not modelled: `keep`
+    marks the others, and `constants` holds every channel's first value. Images stay as they are.
+    """
+
+    event: list[int]
+    keep: np.ndarray
+    constants: np.ndarray
+    log: bool
+    shift: np.ndarray
+    offset: np.ndarray
+    scale: np.ndarray
+    input_offset: np.ndarray
+    input_scale: np.ndarray
+    delay: np.ndarray
+    origin: float
+    span: float
+    unit: float
+
+    @classmethod
+    def of(cls, data: Sequences, log: bool, counts: bool, same_units: bool) -> Scaling:
+        """Standardize the channels and inputs. The time unit starts as the median spacing."""
+        y = np.zeros((1, 0)) if data.is_images else data.y[data.observed]
+        for name, column in zip(data.labels.channels, y.T, strict=True):
+            if np.isnan(column).all():
+                raise UsageError(f"Channel {name} holds no value. Leave it out with --columns.")
+        low, high = np.nanmin(y, 0), np.nanmax(y, 0)
+        keep = high - low > 1e-12 * np.maximum(abs(low), abs(high))
+        if not data.is_images and not keep.any():
+            raise UsageError("Every channel is constant, so there is no motion to learn.")
+        y = y[:, keep]
+        shift = np.full(keep.sum(), COUNT_SHIFT if counts else 0.0)
+        if log and not counts:
+            # A measured 0 is taken to lie below the smallest value that was detected.
+            shift = np.where(low[keep] == 0, np.where(y > 0, y, np.inf).min(0) / 2, 0)
+        if log or counts:
+            _check_logarithm(data, keep, shift)
+            y = np.log(y + shift)
+        size = np.nanmax(abs(y), 0)
+        scale = np.nanstd(y / size, 0) * size
+        if same_units and len(scale):
+            scale = np.full_like(scale, np.sqrt(np.mean(scale**2)))
+        u = held_inputs(data)[np.isfinite(data.t)]
+        varies = np.ptp(u, axis=0) > 0
+        origin = float(np.nanmin(data.t))
+        return cls(
+            event=list(data.y.shape[2:]),
+            keep=keep,
+            constants=low,
+            log=log or counts,
+            shift=shift,
+            offset=np.nanmean(y, 0),
+            scale=scale,
+            input_offset=u.mean(0),
+            input_scale=np.where(varies, u.std(0), np.where(u[0] == 0, 1, abs(u[0]))),
+            delay=np.zeros(u.shape[1]),
+            origin=origin,
+            span=float(np.nanmax(data.t)) - origin,
+            unit=data.spacing,
+        )
+
+    @property
+    def is_images(self) -> bool:
+        return len(self.event) > 1
+
+    @property
+    def modelled(self) -> tuple[int, ...]:
+        """The shape of one observation in the model."""
+        return tuple(self.event) if self.is_images else (int(self.keep.sum()),)
+
+    def check(self, data: Sequences) -> None:
+        """Refuse data that is laid out differently from the training data."""
+        if list(data.y.shape[2:]) != self.event:
+            raise UsageError(
+                f"One observation has shape {data.y.shape[2:]}, but the model was built for "
+                f"{tuple(self.event)}. Give data with the same channels or image size."
+            )
+        if data.u.shape[2] != len(self.input_scale):
+            raise UsageError(
+                f"The data has {data.u.shape[2]} input(s), but the model was built with "
+                f"{len(self.input_scale)}. Give the same inputs as in training."
+            )
+
+    def select(self, y: np.ndarray) -> np.ndarray:
+        """The modelled channels of `(..., *event)`."""
+        return y if self.is_images else y[..., self.keep]
+
+    def values(self, data: Sequences) -> np.ndarray:
+        """`data.y` in the model's units, with NaN where it is missing."""
+        if self.is_images:
+            return data.y
+        y = self.select(data.y)
+        if self.log:
+            _check_logarithm(data, self.keep, self.shift)
+            y = np.log(y + self.shift)
+        return (y - self.offset) / self.scale
+
+    def restore(self, values: np.ndarray) -> np.ndarray:
+        """Modelled channels in the user's units."""
+        if self.is_images:
+            return values
+        y = values * self.scale + self.offset
+        with np.errstate(over="ignore"):
+            return np.maximum(np.exp(y) - self.shift, 0) if self.log else y
+
+    def with_constants(self, y: np.ndarray, fill: float | None = None) -> np.ndarray:
+        """Put the constant channels, or `fill` in their place, back among the modelled ones."""
+        if self.keep.all():
+            return y
+        full = np.full((*y.shape[:-1], len(self.keep)), self.constants if fill is None else fill, float)
+        full[..., self.keep] = y
+        return full
+
+    def times(self, data: Sequences) -> np.ndarray:
+        """`data.t` in the model's units, with the last time repeated over the padding."""
+        return (np.fmax.accumulate(data.t, axis=1) - self.origin) / self.unit
+
+    def inputs(self, data: Sequences) -> np.ndarray:
+        """The inputs in the model's units: the mean of each, delayed, up to the next row."""
+        u = (held_inputs(data) - self.input_offset) / self.input_scale
+        times = self.times(data)
+        for column in np.flatnonzero(self.delay):
+            for t, values in zip(times, u[..., column], strict=True):
+                values[:] = _delayed(t, values, self.delay[column] / self.unit)
+        return u
+
+    def to_dict(self) -> dict[str, Any]:
+        values = {f.name: getattr(self, f.name) for f in fields(self)}
+        return {k: v.tolist() if isinstance(v, np.ndarray) else v for k, v in values.items()}
+
+    @classmethod
+    def from_dict(cls, values: dict[str, Any]) -> Scaling:
+        arrays = {f.name for f in fields(cls) if f.type == "np.ndarray"}
+        parts: dict[str, Any] = {
+            k: np.array(v, bool if k == "keep" else float) if k in arrays else v
+            for k, v in values.items()
+        }
+        return cls(**parts)
+
+
+def held_inputs(data: Sequences) -> np.ndarray:
+    """`data.u` with each missing value replaced by the one before, or by the first."""
+    u = data.u.copy()
+    for row in np.flatnonzero(np.isnan(u).any((1, 2))):
+        u[row] = pd.DataFrame(u[row]).ffill().bfill().to_numpy()
+        if np.isnan(u[row]).any():
+            name = data.labels.inputs[np.isnan(u[row, 0]).argmax()]
+            raise UsageError(f"Input {name} has no value in sequence {data.labels.ids[row]}.")
+    return u
+
+
+def _delayed(t: np.ndarray, values: np.ndarray, delay: float) -> np.ndarray:
+    gaps = np.diff(t)
+    integral = np.concatenate([[0], np.cumsum(values[:-1] * gaps)])
+    # Before the record begins, the input is taken to have had its first value.
+    shifted = np.interp(t - delay, t, integral) + values[0] * np.minimum(t - delay - t[0], 0)
+    held = values[np.maximum(np.searchsorted(t, t - delay, side="right") - 1, 0)]
+    np.divide(np.diff(shifted), gaps, out=held[:-1], where=gaps > 0)
+    return held
+
+
+def _check_logarithm(data: Sequences, keep: np.ndarray, shift: np.ndarray) -> None:
+    y = data.y[..., keep]
+    bad = (y < 0) | (y + shift <= 0)
+    if bad.any():
+        row, time, channel = np.argwhere(bad)[0]
+        name = data.labels.channels[np.flatnonzero(keep)[channel]]
+        raise UsageError(
+            f"Channel {name} holds {y[row, time, channel]:g}, which has no logarithm. "
+            "--log and --likelihood poisson are for quantities that cannot be negative."
+        )

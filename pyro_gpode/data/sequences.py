@@ -1,0 +1,263 @@
+"""The one container for data. It checks its arrays once, so nothing downstream has to."""
+
+from __future__ import annotations
+
+import hashlib
+import math
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import ArrayLike
+
+from pyro_gpode.errors import MAX_SOLVER_STEPS, UsageError, check_size
+
+
+@dataclass(frozen=True)
+class Labels:
+    """The user's names for things. With `dates`, times are seconds since 1970 in UTC."""
+
+    channels: list[str] = field(default_factory=list)
+    inputs: list[str] = field(default_factory=list)
+    time: str = "t"
+    sequence: str | None = None
+    ids: list[str] = field(default_factory=list)
+    dates: bool = False
+    timezone: str | None = None
+    left_out: dict[str, str] = field(default_factory=dict)
+    reading: dict[str, Any] = field(default_factory=dict)
+    """The options of `read` that make another file come out the same way."""
+
+    def shown(self, t: np.ndarray) -> Any:
+        """A vector of times as the user wrote them: numbers or dates."""
+        if not self.dates:
+            return t
+        dates = pd.to_datetime(np.round(t * 1e6), unit="us")
+        return dates.tz_localize("UTC").tz_convert(self.timezone) if self.timezone else dates
+
+    def instant(self, value: Any, option: str) -> float:
+        """One time given by the user, as a number."""
+        try:
+            if not self.dates:
+                return float(value)
+            date = pd.Timestamp(str(value))
+            return float((date if date.tz else date.tz_localize(self.timezone or "UTC")).timestamp())
+        except ValueError:
+            expected = "a date such as 2031-05-17" if self.dates else "a number"
+            raise UsageError(f"{option} is {value!r}; expected {expected}.") from None
+
+    def duration(self, value: float | str, option: str) -> float:
+        """A length of time given by the user, as a number. Dates need a unit, as in `24h`."""
+        try:
+            length = float(value)
+        except ValueError:
+            try:
+                length = pd.Timedelta(value).total_seconds() if self.dates else math.nan
+            except ValueError:
+                length = math.nan
+        else:
+            length = math.nan if self.dates and length else length
+        if not 0 <= length < math.inf:
+            expected = "a duration such as 24h or 365.25D" if self.dates else "a number from 0 up"
+            raise UsageError(f"{option} is {value!r}; expected {expected}.")
+        return length
+
+
+class Sequences:
+    """Sequences of vectors or images.
+
+    `y` is `(sequence, time, channel)`, `(sequence, time, height, width)` or
+    `(sequence, time, channel, height, width)`, and NaN means missing. `t` is `(time,)` or
+    `(sequence, time)`, numbers or `datetime64`, and NaN at its end pads a short sequence. `u` is
+    `(sequence, time, input)`; an input holds until the next value. Rows are sorted by time.
+    """
+
+    def __init__(
+        self,
+        y: ArrayLike,
+        t: ArrayLike | None = None,
+        u: ArrayLike | None = None,
+        labels: Labels | None = None,
+    ) -> None:
+        labels = labels or Labels()
+        self.y = _checked_values(y)
+        shape = self.y.shape[:2]
+        times = np.arange(shape[1]) if t is None else np.asarray(t)
+        if times.dtype.kind == "M":
+            times = (times - np.datetime64(0, "s")) / np.timedelta64(1, "s")
+            labels = replace(labels, dates=True)
+        self.t = _checked_times(times, shape)
+        self.u = np.zeros((*shape, 0)) if u is None else _numbers(u, "u")
+        if self.u.ndim != 3 or self.u.shape[:2] != shape:
+            raise UsageError(f"u has shape {self.u.shape}; expected ({shape[0]}, {shape[1]}, inputs).")
+        if (np.diff(self.t) < 0).any():
+            order = np.arange(shape[0])[:, None], np.argsort(self.t, kind="stable")
+            self.y, self.t, self.u = self.y[order], self.t[order], self.u[order]
+        self.y[np.isnan(self.t)] = np.nan
+        channels = [] if self.is_images else [f"y{i}" for i in range(self.y.shape[2])]
+        self.labels = replace(
+            labels,
+            channels=labels.channels or channels,
+            inputs=labels.inputs or [f"u{i}" for i in range(self.u.shape[2])],
+            ids=labels.ids or [str(i) for i in range(len(self))],
+        )
+
+    def __len__(self) -> int:
+        return len(self.y)
+
+    def __getitem__(self, which: Any) -> Sequences:
+        """Some of the sequences."""
+        rows = np.atleast_1d(np.arange(len(self))[which])
+        labels = replace(self.labels, ids=[self.labels.ids[i] for i in rows])
+        return Sequences(self.y[rows], self.t[rows], self.u[rows], labels)
+
+    def __repr__(self) -> str:
+        return f"<Sequences: {self.describe()}>"
+
+    @property
+    def is_images(self) -> bool:
+        return self.y.ndim > 3
+
+    @cached_property
+    def observed(self) -> np.ndarray:
+        """`(sequence, time)`: the rows that hold a value."""
+        return ~np.isnan(self.y.reshape(*self.t.shape, -1)).all(-1)
+
+    @cached_property
+    def spacing(self) -> float:
+        """The median gap between distinct times, or NaN where there is none."""
+        gaps = np.diff(self.t)
+        return float(np.median(gaps[gaps > 0])) if (gaps > 0).any() else math.nan
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """A digest of what was observed. Rows that only ask for a prediction do not change it."""
+        digest = hashlib.sha256(self.observed.sum(1).astype("<i8").tobytes())
+        for array in (self.y, self.t, self.u):
+            digest.update(np.nan_to_num(array[self.observed], nan=-1e30).tobytes())
+        return digest.hexdigest()
+
+    def context_rows(self, context: int | np.ndarray | None) -> np.ndarray:
+        """`(sequence, time)`: the first `context` rows that hold a value."""
+        if context is None:
+            return self.observed
+        counts = np.asarray(context)
+        if counts.dtype.kind not in "iu" or counts.size not in (1, len(self)) or counts.min() < 1:
+            raise UsageError(f"--context is {context}; expected a whole number from 1 up.")
+        return self.observed & (self.observed.cumsum(1) <= counts.reshape(-1, 1))
+
+    def first(self, context: int | np.ndarray | None) -> Sequences:
+        """The same times and inputs, with values in the context only."""
+        y = self.y.copy()
+        y[~self.context_rows(context)] = np.nan
+        return Sequences(y, self.t, self.u, self.labels)
+
+    def packed(self, keep: np.ndarray) -> Sequences:
+        """Only the rows that `keep`, of shape `(sequence, time)`, marks."""
+        order = np.argsort(~keep, kind="stable")[:, : keep.sum(1).max()]
+        index = np.arange(len(self))[:, None], order
+        t = np.where(keep[index], self.t[index], np.nan)
+        return Sequences(self.y[index], t, self.u[index], self.labels)
+
+    def extended(self, until: float, spacing: float) -> Sequences:
+        """With empty rows added to each sequence, `spacing` apart, up to the time `until`."""
+        last = np.nanmax(self.t, axis=1)
+        extra = np.floor((until - last) / spacing + 1e-4).clip(min=0)
+        remedy = "Give an earlier --until."
+        check_size(extra.max(), "The number of added times", remedy, MAX_SOLVER_STEPS)
+        check_size(extra.max() * self.y[:, 0].size, "The number of values", remedy)
+        lengths = np.isfinite(self.t).sum(1)
+        more = max(int((lengths + extra).max()) - self.t.shape[1], 0)
+        y, t, u = (
+            np.pad(a, [(0, 0), (0, more), *[(0, 0)] * (a.ndim - 2)], constant_values=np.nan)
+            for a in (self.y, self.t, self.u)
+        )
+        for row, (length, count) in enumerate(zip(lengths, extra.astype(int), strict=True)):
+            t[row, length : length + count] = last[row] + spacing * np.arange(1, count + 1)
+        return Sequences(y, t, u, self.labels)
+
+    def require_values(self) -> None:
+        """Refuse a sequence with nothing to start from."""
+        empty = np.flatnonzero(~self.observed.any(1))
+        if len(empty):
+            name = self.labels.ids[empty[0]]
+            raise UsageError(f"Sequence {name} is empty: it holds no value. Remove it, or give it one.")
+
+    def describe(self) -> str:
+        """What was read, in a sentence or two."""
+        labels, real = self.labels, np.isfinite(self.t)
+        shortest, longest = real.sum(1).min(), real.sum(1).max()
+        rows = str(longest) if shortest == longest else f"{shortest} to {longest}"
+        if self.is_images:
+            what = "images of " + " x ".join(map(str, self.y.shape[2:]))
+        else:
+            names = ", ".join(labels.channels[:8]) + (", ..." if len(labels.channels) > 8 else "")
+            what = f"{len(labels.channels)} channel(s): {names}"
+        start, end = labels.shown(np.array([np.nanmin(self.t), np.nanmax(self.t)]))
+        span = f"{start} to {end}" if labels.dates else f"{start:.10g} to {end:.10g}"
+        text = (
+            f"{len(self)} sequence(s) of {rows} rows; {what}; {labels.time} from {span}; "
+            f"{np.isnan(self.y)[real].mean():.1%} missing"
+        )
+        if labels.inputs:
+            text += "; inputs: " + ", ".join(labels.inputs)
+        if labels.left_out:
+            text += "; left out: " + ", ".join(f"{k} ({v})" for k, v in labels.left_out.items())
+        return text
+
+
+def _numbers(values: ArrayLike, name: str, dtype: type = np.float64) -> np.ndarray:
+    array = np.asarray(values)
+    if array.dtype.kind not in "biuf":
+        raise UsageError(f"{name} has type {array.dtype}; expected real numbers.")
+    check_size(array.size, f"The number of values in {name}", "Use fewer or shorter sequences.")
+    array = array.astype(dtype, order="C")
+    if np.isinf(array).any():
+        where = tuple(np.argwhere(np.isinf(array))[0].tolist())
+        raise UsageError(f"{name} is infinite at index {where}. Use NaN for a missing value.")
+    return array
+
+
+def _checked_values(values: ArrayLike) -> np.ndarray:
+    y = np.asarray(values)
+    if not 3 <= y.ndim <= 5 or y.size == 0:
+        raise UsageError(
+            f"y has shape {y.shape}; expected (sequences, times, channels) for vectors or "
+            "(sequences, times, [channels,] height, width) for images, with no empty axis. "
+            "For one sequence, add a first axis: y[None]."
+        )
+    if y.ndim == 3:
+        return _numbers(y, "y")
+    if y.ndim == 5 and y.shape[-1] in (1, 3, 4) and y.shape[2] > 4:
+        raise UsageError(
+            f"y has shape {y.shape}, which looks like colour last. Images are "
+            "(sequences, times, channels, height, width): use np.moveaxis(y, -1, 2)."
+        )
+    images = _numbers(y, "y", np.float32)
+    if y.dtype == np.uint8:
+        images /= 255
+    if ((images < -1e-5) | (images > 1 + 1e-5)).any():
+        raise UsageError(
+            f"The images range from {np.nanmin(images):g} to {np.nanmax(images):g}; expected "
+            "[0, 1], or uint8. Rescale them, for example by dividing by 255."
+        )
+    return images.clip(0, 1, out=images)
+
+
+def _checked_times(times: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    t = _numbers(times, "t")
+    if t.shape not in (shape, shape[1:]):
+        raise UsageError(f"t has shape {t.shape}; expected {shape[1:]} or {shape}, to match y.")
+    t = np.broadcast_to(t, shape).copy()
+    missing = np.isnan(t)
+    if missing.all(1).any():
+        raise UsageError(f"Sequence {missing.all(1).argmax()} is empty: all its times are NaN.")
+    holes = (missing[:, :-1] & ~missing[:, 1:]).any(1)
+    if holes.any():
+        raise UsageError(
+            f"t has NaN before a later time in sequence {holes.argmax()}. "
+            "NaN in t may only pad the end of a sequence."
+        )
+    return t

@@ -1,0 +1,29 @@
+"""The errors that the library raises on purpose, and the size limits behind some of them."""
+
+MAX_VALUES = 1_000_000_000
+"""Most numbers in one data set, or in the samples of one forecast."""
+
+MAX_SOLVER_STEPS = 2_000_000
+"""Most solver steps along one sequence."""
+
+
+class UsageError(ValueError):
+    """Bad data or options. The message says what arrived and what to change."""
+
+
+class NumericalError(ArithmeticError):
+    """A computation left the finite numbers."""
+
+
+class DivergenceError(NumericalError):
+    """A rollout blew up. `row` and `column` index the first bad sequence and time, if known."""
+
+    def __init__(self, message: str, row: int | None = None, column: int | None = None) -> None:
+        super().__init__(message)
+        self.row, self.column = row, column
+
+
+def check_size(count: float, what: str, remedy: str, limit: int = MAX_VALUES) -> None:
+    """Refuse work that is past a limit, before anything is allocated for it."""
+    if not count <= limit:
+        raise UsageError(f"{what} would be {count:,.0f}, past the limit of {limit:,}. {remedy}")

@@ -1,0 +1,1 @@
+"""The sparse GP over vector fields, and fields drawn from it."""

@@ -1,0 +1,183 @@
+"""Drawn vector fields: immutable functions, batched over draws.
+
+Every part maps `x`, the state followed by the inputs, from `(draw, row, input)` to
+`(draw, row, output)`. A tensor that is the same in all draws may have a first axis of 1.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Affine:
+    """`A x + c`. `matrix` is `A^T` stacked on `c`: `(draw, input + 1, output)`."""
+
+    matrix: Tensor
+
+    @cached_property
+    def _split(self) -> tuple[Tensor, Tensor]:
+        return self.matrix[:, :-1], self.matrix[:, -1:]
+
+    def __call__(self, x: Tensor) -> Tensor:
+        slope, constant = self._split
+        return x @ slope + constant
+
+    def jacobian(self, x: Tensor) -> Tensor:
+        return self._split[0].mT[:, None].expand(*x.shape[:2], -1, -1)
+
+
+@dataclass(frozen=True)
+class Fourier:
+    """`sum_i cos(w_i . x / lengthscale + phase_i) amplitude_i`."""
+
+    inverse_lengthscale: Tensor
+    frequencies: Tensor
+    phases: Tensor
+    amplitudes: Tensor
+
+    @cached_property
+    def _waves(self) -> tuple[Tensor, Tensor]:
+        return (self.frequencies * self.inverse_lengthscale[:, None]).mT, self.phases[:, None]
+
+    def __call__(self, x: Tensor) -> Tensor:
+        frequencies, phases = self._waves
+        return torch.cos(x @ frequencies + phases) @ self.amplitudes
+
+    def jacobian(self, x: Tensor) -> Tensor:
+        frequencies, phases = self._waves
+        slopes = -torch.sin(x @ frequencies + phases)
+        return torch.einsum("srf,sfo,sif->sroi", slopes, self.amplitudes, frequencies)
+
+
+@dataclass(frozen=True)
+class Radial:
+    """`B sum_m [a d (d . v_m) + (b - c |d|^2) v_m] exp(-|d|^2 / 2)`, `d = x / lengthscale - z_m`.
+
+    `centres` holds the `z_m`, already divided by the lengthscale, and `weights` the `v_m`.
+    Without `mixing`, which is `B`, it is a plain RBF expansion.
+    """
+
+    inverse_lengthscale: Tensor
+    centres: Tensor
+    weights: Tensor
+    mixing: Tensor | None = None
+    coefficients: tuple[int, int, int] = (0, 1, 0)
+
+    @cached_property
+    def _fixed(self) -> tuple[Tensor, ...]:
+        own = self.centres[..., : self.weights.shape[-1]]
+        return (
+            self.inverse_lengthscale[:, None],
+            self.centres.mT,
+            -0.5 * self.centres.square().sum(-1)[:, None],
+            own,
+            own.square().sum(-1)[:, None],
+            (own * self.weights).sum(-1)[:, None],
+        )
+
+    def __call__(self, x: Tensor) -> Tensor:
+        # Expanding the squares leaves only matrix products of shape (row, inducing).
+        inverse, centres, half_norms, own, own_norms, along = self._fixed
+        x = x * inverse
+        exponent = torch.add(x @ centres + half_norms, (x * x).sum(-1, keepdim=True), alpha=-0.5)
+        decay = exponent.clamp(max=1).exp()
+        if self.mixing is None:
+            return decay @ self.weights
+        a, b, c = self.coefficients
+        states = self.weights.shape[-1]
+        if states < x.shape[-1]:
+            x = x[..., :states]
+            exponent = x @ own.mT - 0.5 * (own_norms + (x * x).sum(-1, keepdim=True))
+        outward = (x @ self.weights.mT - along) * decay
+        straight = ((b + 2 * c * exponent) * decay if c else b * decay) @ self.weights
+        bent = x * outward.sum(-1, keepdim=True) - outward @ own
+        return torch.add(straight, bent, alpha=a) @ self.mixing.mT
+
+    def jacobian(self, x: Tensor) -> Tensor:
+        inverse, v = self.inverse_lengthscale[:, None], self.weights[:, None]
+        d = (x * inverse)[:, :, None] - self.centres[:, None]
+        decay = torch.exp(-0.5 * d.square().sum(-1, keepdim=True))
+        if self.mixing is None:
+            return -((decay * v).mT @ d) * inverse[:, None]
+        a, b, c = self.coefficients
+        states = v.shape[-1]
+        own = d[..., :states]
+        along = (own * v).sum(-1, keepdim=True) * decay
+        terms = a * along * own + (b - c * own.square().sum(-1, keepdim=True)) * decay * v
+        cross = (decay * own).mT @ v
+        identity = torch.eye(states, dtype=x.dtype, device=x.device)
+        bracket = a * (along.sum(-2, keepdim=True) * identity + cross) - 2 * c * cross.mT
+        total = torch.nn.functional.pad(bracket, (0, x.shape[-1] - states)) - terms.mT @ d
+        return self.mixing[:, None] @ total * inverse[:, None]
+
+
+@dataclass(frozen=True)
+class Function:
+    """Any other part, such as a user's kernel or known physics. It runs on the torch back end."""
+
+    function: Callable[[Tensor], Tensor]
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.function(x)
+
+    def jacobian(self, x: Tensor) -> Tensor:
+        return row_jacobian(self.function, x)
+
+
+Part = Affine | Fourier | Radial | Function
+
+
+@dataclass(frozen=True)
+class DrawnField:
+    """The right-hand side of the ODE, as a sum of named terms.
+
+    At order 2 the state is a position and a velocity, and the terms give the acceleration.
+    """
+
+    terms: dict[str, tuple[Part, ...]]
+    draws: int
+    order: int = 1
+
+    @cached_property
+    def parts(self) -> tuple[Part, ...]:
+        return tuple(part for parts in self.terms.values() for part in parts)
+
+    def only(self, name: str) -> DrawnField:
+        """The field of one term."""
+        return DrawnField({name: self.terms[name]}, self.draws, self.order)
+
+    def __call__(self, state: Tensor, inputs: Tensor | None = None) -> Tensor:
+        """`d state / dt` at `state`, `(draw, row, state)`, and `inputs`, `(row, input)`."""
+        x = with_inputs(state, inputs)
+        rate = self.parts[0](x)
+        for part in self.parts[1:]:
+            rate = rate + part(x)
+        return rate if self.order == 1 else torch.cat([state[..., rate.shape[-1] :], rate], -1)
+
+    def jacobian(self, state: Tensor, inputs: Tensor | None = None) -> Tensor:
+        """The derivative of the rate by the state: `(draw, row, state, state)`."""
+        x, size = with_inputs(state, inputs), state.shape[-1]
+        jacobian = torch.stack([part.jacobian(x) for part in self.parts]).sum(0)[..., :size]
+        if self.order == 1:
+            return jacobian
+        velocity = torch.eye(size, dtype=x.dtype, device=x.device)[size // 2 :]
+        return torch.cat([velocity.expand_as(jacobian), jacobian], -2)
+
+
+def with_inputs(state: Tensor, inputs: Tensor | None) -> Tensor:
+    """The state with the inputs after it."""
+    if inputs is None or not inputs.shape[-1]:
+        return state
+    return torch.cat([state, inputs.expand(*state.shape[:-1], -1)], -1)
+
+
+def row_jacobian(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    """`(..., output, input)` by autograd, for a function that treats the rows of `x` apart."""
+    rows = tuple(range(x.dim() - 1))
+    return torch.func.jacrev(lambda z: function(z).sum(rows) if rows else function(z))(x).movedim(0, -2)

@@ -1,0 +1,107 @@
+"""The GP over vector fields as a Pyro program: the model's global sites."""
+
+from __future__ import annotations
+
+from collections import Counter
+
+import pyro
+import pyro.distributions as dist
+import torch
+from torch import Tensor, nn
+from torch.distributions import Distribution
+
+from pyro_gpode.errors import UsageError
+from pyro_gpode.fields.drawn import DrawnField
+from pyro_gpode.fields.physics import Physics, StateUnits
+from pyro_gpode.fields.terms import SparseGP, Term, WeightGP
+from pyro_gpode.kernels import Kernel
+
+Sites = dict[str, Tensor]
+"""Values of the global sites by name, each `(draw, *event)`."""
+
+
+class FieldProcess(nn.Module):
+    """A sum of GP terms, with known physics as an optional mean."""
+
+    def __init__(
+        self,
+        kernel: Kernel,
+        units: StateUnits,
+        inputs: int,
+        num_inducing: int,
+        num_features: int,
+        physics: Physics | None = None,
+    ) -> None:
+        """`inputs` counts what the field sees besides the state. With no features, fields are
+        conditional means instead of draws."""
+        super().__init__()
+        self.like = nn.Buffer(torch.empty(0), persistent=False)  # follows dtype and device
+        states = len(units.scale)
+        self.units, self.physics, self.num_features = units, physics, num_features
+        self.outputs = states // units.order
+        seen: Counter[str] = Counter()
+        self.terms: list[Term] = []
+        for part in kernel.terms:
+            part.check(states, units.order)
+            seen[part.name] += 1
+            name = part.name.replace("-", "_") + (f"_{n}" if (n := seen[part.name]) > 1 else "")
+            term = Term(name, part, states + inputs, self.outputs, num_inducing, num_features)
+            self.terms.append(term)
+            self.add_module(f"term_{name}", term)
+        self.hyperpriors: dict[str, Distribution] = {
+            site: prior for term in self.terms for site, prior in term.hyperpriors.items()
+        }
+        for name, prior in (physics.parameters if physics else {}).items():
+            if prior.batch_shape or prior.event_shape or name in ("position", "velocity", "path", "obs"):
+                raise UsageError(f"The physics parameter {name!r} needs a scalar prior and a name of its own.")
+            self.hyperpriors[name] = prior
+
+    @property
+    def noise_shapes(self) -> dict[str, tuple[int, int]]:
+        """The sites that hold the standard noise of the prior draws."""
+        return {t.noise_site: t.noise_shape for t in self.terms if t.noise_shape and self.num_features}
+
+    @property
+    def event_shapes(self) -> dict[str, tuple[int, ...]]:
+        """Every global site."""
+        hyper = {site: tuple(prior.event_shape) for site, prior in self.hyperpriors.items()}
+        return hyper | {term.site: term.shape for term in self.terms} | self.noise_shapes
+
+    def sample(self) -> Sites:
+        """Sample every global site from the prior."""
+        sites = {site: pyro.sample(site, prior) for site, prior in self.hyperpriors.items()}
+        sites |= {t.site: pyro.sample(t.site, self._standard(t.shape)) for t in self.terms}
+        return self.flatten(sites | self.sample_noise())
+
+    def sample_noise(self) -> Sites:
+        """Sample the prior draws' noise. Guides call this too, so it cancels in the ELBO."""
+        return {s: pyro.sample(s, self._standard(shape)) for s, shape in self.noise_shapes.items()}
+
+    def typical(self) -> Sites:
+        """A central value of each hyperparameter's prior, as one draw."""
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(0)
+            draws = {site: prior.sample((101,)) for site, prior in self.hyperpriors.items()}
+        return self.flatten({site: values.median(0).values for site, values in draws.items()})
+
+    def flatten(self, sites: Sites) -> Sites:
+        """Fold whatever batch axes Pyro put on the global sites into one axis of draws."""
+        shapes, like = self.event_shapes, self.like
+        return {k: v.reshape(-1, *shapes[k]).to(like) for k, v in sites.items() if k in shapes}
+
+    def at(self, sites: Sites) -> list[SparseGP | WeightGP]:
+        return [term.at(sites) for term in self.terms]
+
+    def field(self, sites: Sites, gps: list[SparseGP | WeightGP] | None = None) -> DrawnField:
+        """The functions that the sites stand for. Pass `at(sites)` as `gps` to share its work."""
+        terms = {
+            term.name: gp.parts(sites[term.site], sites.get(term.noise_site))
+            for term, gp in zip(self.terms, gps or self.at(sites), strict=True)
+        }
+        if self.physics:
+            terms["physics"] = (self.physics.part(sites, self.units),)
+        return DrawnField(terms, max(map(len, sites.values())), self.units.order)
+
+    def _standard(self, shape: tuple[int, ...]) -> Distribution:
+        zero = self.like.new_zeros(shape)
+        return dist.Normal(zero, torch.ones_like(zero), validate_args=False).to_event(len(shape))

@@ -1,0 +1,127 @@
+"""A whole guide: a global part for the field, composed with a local part for the states."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import pyro
+import pyro.distributions as dist
+import torch
+from pyro.infer.autoguide import init_to_median, init_to_value
+from torch import Tensor, nn
+from torch.distributions import biject_to
+
+from pyro_gpode.data.batch import Batch
+from pyro_gpode.data.sequences import Sequences
+from pyro_gpode.errors import UsageError
+from pyro_gpode.guides.inducing import INDUCING_GUIDES, InducingGuide
+from pyro_gpode.guides.states import STATE_GUIDES, StateGuide
+from pyro_gpode.models.base import LatentModel, register
+
+
+class FieldGuide(nn.Module):
+    """One inducing guide for each term, and a transformed Gaussian for each hyperparameter."""
+
+    def __init__(self, model: LatentModel, family: Callable[[Tensor], InducingGuide]) -> None:
+        super().__init__()
+        starts = model.start.inducing if model.start else {}
+        self.inducing = nn.ModuleDict(
+            {t.site: family(starts.get(t.site, torch.zeros(t.shape))) for t in model.process.terms}
+        )
+        priors = model.process.hyperpriors
+        self.transforms = {site: biject_to(prior.support) for site, prior in priors.items()}
+        centres = [self.transforms[site].inv(value[0]) for site, value in model.process.typical().items()]
+        self.locs = nn.ParameterList(centres)
+        self.log_scales = nn.ParameterList(torch.full_like(c, math.log(0.02)) for c in centres)
+
+    def forward(self, batch: Batch | None = None) -> None:
+        for (site, transform), loc, log_scale in zip(self.transforms.items(), self.locs, self.log_scales, strict=True):
+            normal = dist.Normal(loc, log_scale.exp()).to_event(loc.dim())
+            pyro.sample(site, dist.TransformedDistribution(normal, [transform]))
+        for site, guide in self.inducing.items():
+            pyro.sample(site, guide())
+
+    def gaussians(self) -> dict[str, tuple[Tensor, Tensor]] | None:
+        """Each inducing site's mean and covariance factor, if all are Gaussian."""
+        moments = {site: (guide.loc, guide.spread()) for site, guide in self.inducing.items()}
+        return None if any(spread is None for _, spread in moments.values()) else moments
+
+
+class Guide(nn.Module):
+    """`q(field) q(initial states)`. Parts that are not given follow the model's settings.
+
+    `states` is a name or a `StateGuide` class, and `inducing` a name or an `InducingGuide` class.
+    `field` is any Pyro guide over `model.sample_field`, in place of the inducing guides.
+    """
+
+    def __init__(
+        self,
+        model: LatentModel,
+        data: Sequences,
+        states: str | Callable[[LatentModel, Sequences], StateGuide] | None = None,
+        inducing: str | Callable[[Tensor], InducingGuide] | None = None,
+        field: Callable[[Batch], Any] | None = None,
+    ) -> None:
+        super().__init__()
+        settings = model.settings
+        states = states or (settings.guide if settings.guide in STATE_GUIDES else "amortized")
+        inducing = inducing or settings.inducing_guide
+        if (states == "shooting") != bool(settings.segment):
+            raise UsageError("The shooting guide and --segment go together. Build the model with guide='shooting'.")
+        self.sample_noise = model.process.sample_noise
+        self.field = field or FieldGuide(model, _chosen(inducing, INDUCING_GUIDES))
+        self.states = _chosen(states, STATE_GUIDES)(model, data) if model.state_sites else None
+        if isinstance(self.field, FieldGuide):
+            model.use_posterior(self.field.gaussians)
+
+    def forward(self, batch: Batch) -> None:
+        self.sample_field(batch)
+        if self.states is not None:
+            register(self.states)
+            with batch.plate():
+                self.states.sample(batch)
+
+    def sample_field(self, batch: Batch) -> None:
+        """The global sites alone."""
+        if isinstance(self.field, FieldGuide):
+            register(self.field)
+        self.field(batch)
+        self.sample_noise()
+
+
+def autoguide(family: Callable[..., nn.Module], model: LatentModel, data: Sequences, states: str | None = None, **options: Any) -> nn.Module:
+    """One of Pyro's autoguides, started at the first guess and kept off the prior draws' noise.
+
+    It covers all latent sites and trains on all sequences at once. With `states`, it covers the
+    field alone, and that guide covers the initial states.
+    """
+    values: dict[str, Tensor] = {}
+    if model.start and model.state_sites:
+        first = model.start.states[torch.arange(len(data)), model.batch(data).start.cpu()]
+        values = dict(zip(model.state_sites, first.chunk(len(model.state_sites), -1), strict=True))
+    values |= model.start.inducing if model.start else {}
+    values = {site: value.to(model.process.like) for site, value in values.items()}
+    hidden = partial(pyro.poutine.block, hide=list(model.process.noise_shapes))
+    options = {"init_loc_fn": init_to_value(values=values, fallback=init_to_median)} | options
+    if states is not None:
+        return Guide(model, data, states, field=family(hidden(model.sample_field), **options))
+    return _WithNoise(family(hidden(model), **options), model.process.sample_noise)
+
+
+class _WithNoise(nn.Module):
+    def __init__(self, guide: nn.Module, sample_noise: Callable[[], Any]) -> None:
+        super().__init__()
+        self.guide, self.sample_noise = guide, sample_noise
+
+    def forward(self, batch: Batch) -> None:
+        self.sample_noise()
+        self.guide(batch)
+
+
+def _chosen(choice: Any, table: dict[str, Any]) -> Any:
+    if isinstance(choice, str) and choice not in table:
+        raise UsageError(f"There is no guide {choice!r}; choose from {', '.join(table)}.")
+    return table[choice] if isinstance(choice, str) else choice

@@ -1,0 +1,37 @@
+"""Kernels whose fields are linear, and so go on beyond the data."""
+
+import numpy as np
+from torch import Tensor
+from torch.nn.functional import pad
+
+from pyro_gpode.kernels.base import WeightKernel, equal_scales
+
+
+class Linear(WeightKernel):
+    """`f = A x + c` with independent Gaussian entries."""
+
+    name = "linear"
+
+    def weight_shape(self, inputs: int, outputs: int) -> tuple[int, int]:
+        return inputs + 1, outputs
+
+    def affine(self, weights: Tensor, inputs: int) -> Tensor:
+        return weights
+
+
+class Rotation(WeightKernel):
+    """`f = (A - A^T) x`: steady turning about the origin, in planes and at rates to be learned."""
+
+    name = "rotation"
+    square = True
+    min_states = 2
+    shift_invariant = False
+
+    def weight_shape(self, inputs: int, outputs: int) -> tuple[int, int]:
+        return outputs, outputs
+
+    def affine(self, weights: Tensor, inputs: int) -> Tensor:
+        return pad(weights - weights.mT, (0, 0, 0, inputs + 1 - weights.shape[-1]))
+
+    def channel_scales(self, scales: np.ndarray, states: int) -> np.ndarray:
+        return equal_scales(scales)

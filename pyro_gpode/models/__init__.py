@@ -1,0 +1,8 @@
+"""The Pyro models, and the parts that they are made of."""
+
+from pyro_gpode.models.base import LatentModel
+from pyro_gpode.models.likelihoods import Likelihood
+from pyro_gpode.models.ode import GPODE
+
+__all__ = ["GPODE", "LatentModel", "Likelihood"]
+GPSDE = GPODE

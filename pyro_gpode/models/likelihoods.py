@@ -1,0 +1,158 @@
+"""Observation models. Each turns the decoder's output, `(..., *event)`, into a distribution."""
+
+import math
+
+import numpy as np
+import pyro.distributions as dist
+import torch
+from torch import Tensor, nn
+from torch.distributions import Distribution
+
+from pyro_gpode.data.scaling import COUNT_SHIFT, Scaling
+from pyro_gpode.data.sequences import Sequences
+from pyro_gpode.errors import UsageError
+
+NOISE_FLOOR = 1e-3
+"""The least noise, relative to a channel's spread. Noise-free data would drive it to 0."""
+
+
+class Likelihood(nn.Module):
+    """Independent values around a decoded location. By default they are in the model's units."""
+
+    def __init__(self, scaling: Scaling, shared: bool = False) -> None:
+        super().__init__()
+        self.scaling = scaling
+
+    def forward(self, decoded: Tensor) -> Distribution:
+        """The distribution of each value, with no event axes."""
+        raise NotImplementedError
+
+    def information(self, decoded: Tensor, y: Tensor) -> Tensor:
+        """A positive stand-in for the curvature of `-log p(y)` in `decoded`."""
+        return self(decoded).variance.reciprocal()
+
+    def start_at(self, noise: Tensor) -> None:
+        """Take a first guess of each channel's noise."""
+
+    def targets(self, data: Sequences) -> np.ndarray:
+        """The values to score."""
+        return self.scaling.values(data)
+
+    def standardized(self, y: Tensor) -> Tensor:
+        """Scored values as an encoder should see them."""
+        return y
+
+    def mean(self, decoded: Tensor) -> np.ndarray:
+        """The expected observation, in the user's units."""
+        return self.scaling.restore(self(decoded).mean.cpu().numpy())
+
+    def draw(self, decoded: Tensor) -> np.ndarray:
+        """One observation, in the user's units."""
+        return self.scaling.restore(self(decoded).sample().cpu().numpy())
+
+    def log_jacobian(self, y: np.ndarray) -> np.ndarray | float:
+        """What turns a log-density of the targets `y` into one in the user's units."""
+        if self.scaling.is_images:
+            return 0.0
+        logarithm = y * self.scaling.scale + self.scaling.offset if self.scaling.log else 0
+        return -np.log(self.scaling.scale) - logarithm
+
+
+class Bernoulli(Likelihood):
+    """Pixels in [0, 1], from logits."""
+
+    def forward(self, decoded: Tensor) -> Distribution:
+        # Validation would refuse grey values. Their range is checked when they are read.
+        return dist.Bernoulli(logits=decoded, validate_args=False)
+
+    def information(self, decoded: Tensor, y: Tensor) -> Tensor:
+        return self(decoded).variance
+
+    def draw(self, decoded: Tensor) -> np.ndarray:
+        return self.mean(decoded)
+
+
+class Gaussian(Likelihood):
+    """Normal noise with a learned scale for each channel, or one for all."""
+
+    def __init__(self, scaling: Scaling, shared: bool = False) -> None:
+        super().__init__(scaling)
+        shape = () if shared or scaling.is_images else scaling.modelled
+        self.log_noise = nn.Parameter(torch.full(shape, math.log(0.2)))
+
+    @property
+    def noise(self) -> Tensor:
+        return self.log_noise.exp() + NOISE_FLOOR
+
+    def start_at(self, noise: Tensor) -> None:
+        self.log_noise.data.copy_((noise if self.log_noise.dim() else noise.mean()).log())
+
+    def forward(self, decoded: Tensor) -> Distribution:
+        return dist.Normal(decoded, self.noise, validate_args=False)
+
+    def mean(self, decoded: Tensor) -> np.ndarray:
+        if not self.scaling.log:
+            return super().mean(decoded)
+        lift = self.noise.cpu().numpy() ** 2 * self.scaling.scale / 2
+        return self.scaling.restore(decoded.cpu().numpy() + lift)
+
+
+class StudentT(Gaussian):
+    """Heavy-tailed noise, with four degrees of freedom, for data with outliers."""
+
+    freedom = 4.0
+
+    def forward(self, decoded: Tensor) -> Distribution:
+        return dist.StudentT(self.freedom, decoded, self.noise, validate_args=False)
+
+    def information(self, decoded: Tensor, y: Tensor) -> Tensor:
+        return (self.freedom + 1) / (self.freedom * self.noise**2 + (y - decoded) ** 2)
+
+    def mean(self, decoded: Tensor) -> np.ndarray:
+        # Under --log no mean exists, and this is the median.
+        return self.scaling.restore(decoded.cpu().numpy())
+
+
+class Poisson(Likelihood):
+    """Counts. The decoder gives the standardized logarithm of the rate."""
+
+    def __init__(self, scaling: Scaling, shared: bool = False) -> None:
+        super().__init__(scaling)
+        self.offset = nn.Buffer(torch.tensor(scaling.offset.tolist()))
+        self.scale = nn.Buffer(torch.tensor(scaling.scale.tolist()))
+
+    def forward(self, decoded: Tensor) -> Distribution:
+        return dist.Poisson((decoded * self.scale + self.offset).clamp(-30, 30).exp(), validate_args=False)
+
+    def information(self, decoded: Tensor, y: Tensor) -> Tensor:
+        return self(decoded).mean * self.scale**2
+
+    def targets(self, data: Sequences) -> np.ndarray:
+        bad = (data.y < 0) | (data.y % 1 > 0)
+        if bad.any():
+            name = data.labels.channels[np.argwhere(bad)[0, 2]]
+            raise UsageError(
+                f"--likelihood poisson needs counts, but channel {name} holds {data.y[bad][0]:g}. "
+                "For other positive quantities use --log with a Gaussian likelihood."
+            )
+        return self.scaling.select(data.y)
+
+    def standardized(self, y: Tensor) -> Tensor:
+        return ((y + COUNT_SHIFT).log() - self.offset) / self.scale
+
+    def mean(self, decoded: Tensor) -> np.ndarray:
+        return self(decoded).mean.double().cpu().numpy()
+
+    def draw(self, decoded: Tensor) -> np.ndarray:
+        return self(decoded).sample().double().cpu().numpy()
+
+    def log_jacobian(self, y: np.ndarray) -> float:
+        return 0.0
+
+
+LIKELIHOODS: dict[str, type[Likelihood]] = {
+    "bernoulli": Bernoulli,
+    "gaussian": Gaussian,
+    "student-t": StudentT,
+    "poisson": Poisson,
+}

@@ -1,0 +1,69 @@
+"""Multiple shooting: a path in segments, each tied to the end of the one before."""
+
+from __future__ import annotations
+
+import pyro.distributions as dist
+import torch
+from torch import Tensor
+
+from pyro_gpode.data.batch import Batch
+from pyro_gpode.fields.drawn import DrawnField
+from pyro_gpode.solvers.ode import Solver
+
+TIE = 0.02
+"""The standard deviation of the jump between segments, in standardized units."""
+
+
+class Chain(dist.TorchDistribution):
+    """The states at which the later segments start: `(..., sequence, segment - 1, state)`.
+
+    Each is Gaussian around the end of the segment before. Sampling has to go segment by segment,
+    but scoring rolls all of them out at once, and the model reuses that rollout for its path.
+    """
+
+    support = dist.constraints.independent(dist.constraints.real, 2)
+    has_rsample = True
+
+    def __init__(
+        self, solver: Solver, field: DrawnField, first: Tensor, lead: tuple[int, ...], batch: Batch, every: int
+    ) -> None:
+        self.solver, self.field, self.first, self.batch = solver, field, first, batch
+        self.anchors, self.exists = batch.anchors(every)
+        count = self.anchors.shape[1]
+        self.starts = torch.nn.functional.pad(self.anchors[:, 1:], (1, 0))
+        stops = torch.cat([self.anchors[:, 1:] + 1, batch.lengths[:, None]], 1)
+        owners = torch.arange(len(batch), device=first.device).repeat_interleave(count)
+        self.pieces = batch.cut(owners, self.starts.flatten(), stops.flatten())
+        self._scored: tuple[Tensor, Tensor] | None = None
+        shapes = torch.Size([*lead, len(batch)]), torch.Size([count - 1, first.shape[-1]])
+        super().__init__(*shapes, validate_args=False)
+
+    def rsample(self, sample_shape: tuple[int, ...] = ()) -> Tensor:
+        count, states = self.anchors.shape[1], [self.first]
+        for k in range(count - 1):
+            piece = self.pieces.select(slice(k, None, count))
+            anchor = (self.anchors - self.starts)[:, k]
+            end = self.solver.rollout(self.field, states[-1], piece.t, piece.u, anchor)[:, :, -1]
+            states.append(end + TIE * torch.randn_like(end))
+        return torch.stack(states[1:], 2).reshape(self.shape(torch.Size(sample_shape)))
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        ends = self._rollouts(value)[:, :, :-1, -1].reshape(self.shape())
+        ties = dist.Normal(ends, TIE, validate_args=False).log_prob(value).sum(-1)
+        return (ties * self.exists[:, 1:]).sum(-1)
+
+    def path(self, value: Tensor) -> Tensor:
+        """`(draw, sequence, time, state)`: each row from the last segment that starts by then."""
+        rows = torch.arange(self.batch.t.shape[1], device=value.device)
+        segment = ((self.anchors[:, None, 1:] <= rows[:, None]) & self.exists[:, None, 1:]).sum(-1)
+        within = (rows - self.starts.gather(1, segment)).clamp(max=self.pieces.t.shape[1] - 1)
+        return self._rollouts(value)[:, torch.arange(len(self.batch))[:, None], segment, within]
+
+    def _rollouts(self, value: Tensor) -> Tensor:
+        if self._scored is None or self._scored[0] is not value:
+            later = value.expand(self.shape()).reshape(*self.first.shape[:2], *self.event_shape)
+            states = torch.cat([self.first[:, :, None], later], 2)
+            anchor = (self.anchors - self.starts).flatten()
+            paths = self.solver.rollout(self.field, states.flatten(1, 2), self.pieces.t, self.pieces.u, anchor)
+            self._scored = value, paths.unflatten(1, states.shape[1:3])
+        return self._scored[1]

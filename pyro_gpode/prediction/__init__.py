@@ -1,0 +1,1 @@
+"""Posterior and prior predictive samples, and their scores."""

@@ -1,0 +1,146 @@
+"""Every option of a fit, in one table. It imports nothing heavy, so `--help` stays quick."""
+
+from __future__ import annotations
+
+import difflib
+import math
+import numbers
+from dataclasses import dataclass, field, fields, replace
+from typing import Any
+
+from pyro_gpode.errors import UsageError
+
+
+def _option(
+    group: str,
+    help: str,
+    default: Any = None,
+    *,
+    kind: type | None = str,
+    choices: tuple[Any, ...] = (),
+    bounds: tuple[float, float] | None = None,
+) -> Any:
+    """`kind` is the type on the command line; an option without one is for Python alone."""
+    about = {"group": group, "help": help, "kind": kind, "choices": choices, "bounds": bounds}
+    return field(default=default, metadata=about)
+
+
+def _count(group: str, help: str, most: int, default: int | None = None, least: int = 1) -> Any:
+    return _option(group, help, default, kind=int, bounds=(least, most))
+
+
+def _positive(group: str, help: str) -> Any:
+    return _option(group, help, kind=float, bounds=(1e-300, 1e300))
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The options of `fit` and `build`. None means that the data decides."""
+
+    model: Any = _option("model", "or a .py file with build_model(data)", "ode", choices=("ode", "sde"))
+    guide: Any = _option(
+        "model",
+        "for initial states; or a .py file with build_guide(model, data)",
+        "amortized",
+        choices=("amortized", "per-sequence", "map", "shooting"),
+    )
+    inducing_guide: Any = _option(
+        "model", "for inducing values", "mean-field", choices=("mean-field", "diagonal", "full")
+    )
+    prior: Any = _option(
+        "model",
+        "rbf, matern32, matern52, divergence-free, curl-free, hamiltonian, linear, rotation, "
+        "or a sum such as rbf+linear",
+    )
+    order: Any = _option("model", "2 makes the field an acceleration", kind=int, choices=(1, 2))
+    likelihood: Any = _option(
+        "model", "the observation noise", choices=("bernoulli", "gaussian", "student-t", "poisson")
+    )
+    decoder: Any = _option(
+        "model", "from position to observation", choices=("identity", "linear", "mlp", "conv")
+    )
+    encoder: Any = _option("model", "what the amortized guide runs", choices=("projection", "conv"))
+    solver: Any = _option("model", "for the ODE", "rk4", choices=("rk4", "dopri5"))
+    moments: Any = _option("model", "for the SDE", "cubature", choices=("linearized", "cubature"))
+    diffusion: Any = _option(
+        "model",
+        "the SDE's GP covariance: given the inducing values, or over them as in the paper",
+        choices=("conditional", "marginal"),
+    )
+    physics: Any = _option("model", "known equations, as the GP's mean", kind=None)
+    state_prior: Any = _option("model", "a distribution for the initial position", kind=None)
+
+    log: Any = _option("data", "model the logarithm of positive quantities", False, kind=bool)
+    same_units: Any = _option("data", "give all channels one scale and noise level", False, kind=bool)
+    time_input: Any = _option("data", "let the field change with time", False, kind=bool)
+    period: Any = _option("data", "let the field see the phase of time in this period, as 12 or 24h")
+    delay: Any = _option("data", "how long inputs take to act (default: estimated)")
+
+    latent_dim: Any = _count("sizes", "the whole state, velocity included", 256)
+    num_inducing: Any = _count("sizes", "inducing points for each kernel", 2048)
+    num_features: Any = _count("sizes", "Fourier features for each kernel", 65536)
+    width: Any = _count("sizes", "hidden units of the networks", 8192)
+    lengthscale: Any = _positive("sizes", "starting lengthscale, in standardized units")
+    variance: Any = _positive("sizes", "starting kernel variance, in standardized units")
+    max_step: Any = _option("sizes", "the longest solver step, in the data's time unit")
+    context: Any = _count("sizes", "rows that the encoder reads and that evaluation is given", 10**6)
+    window: Any = _count("sizes", "rows in the longest training window", 10**7, least=2)
+    segment: Any = _count("sizes", "rows in a segment of the shooting guide", 10**7)
+    stride: Any = _count("sizes", "training windows take every so many rows", 10**6)
+
+    steps: Any = _count("training", "optimizer steps", 10**8)
+    batch_size: Any = _count("training", "windows or sequences in a step", 10**6)
+    learning_rate: Any = _positive("training", "Adam's peak rate for the GP; networks get a fifth")
+    particles: Any = _count("training", "draws for each gradient", 1024)
+    restarts: Any = _count("training", "short trials, of which the best goes on", 100)
+    seed: Any = _count("training", "for every random choice", 2**32 - 1, default=0, least=0)
+    backend: Any = _option("training", "for rollouts", "auto", choices=("auto", "torch", "fused"))
+    device: Any = _option("training", "cpu or cuda", "cpu")
+
+    def __post_init__(self) -> None:
+        for option in fields(self):
+            value, about = getattr(self, option.name), option.metadata
+            if value is None:
+                object.__setattr__(self, option.name, option.default)
+            elif about["bounds"]:
+                object.__setattr__(self, option.name, number(option.name, value, about["kind"], *about["bounds"]))
+            elif about["kind"] is bool:
+                object.__setattr__(self, option.name, bool(value))
+            elif about["choices"] and value not in about["choices"] and not _is_part(option.name, value):
+                choices = ", ".join(map(str, about["choices"]))
+                raise UsageError(f"{flag(option.name)} is {value!r}; choose from {choices}.")
+
+    def given(self, **options: Any) -> Settings:
+        """With these options in place of the present ones. None leaves an option as it is."""
+        known = [option.name for option in fields(self)]
+        for name in options.keys() - known:
+            close = difflib.get_close_matches(name, known, 1)
+            raise UsageError(f"There is no option {name!r}." + "".join(f" Did you mean {c!r}?" for c in close))
+        return replace(self, **{k: v for k, v in options.items() if v is not None})
+
+    def otherwise(self, **defaults: Any) -> Settings:
+        """With these values for the options that are still open."""
+        return replace(self, **{k: v for k, v in defaults.items() if getattr(self, k) is None})
+
+
+PARTS = ("model", "guide", "inducing_guide", "prior", "likelihood", "decoder", "encoder", "physics", "state_prior")
+"""The options that take an object of the user's own."""
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def number(name: str, value: Any, kind: type, least: float, most: float) -> Any:
+    """The value as a plain number, if it is one within the bounds."""
+    family = numbers.Integral if kind is int else numbers.Real
+    if isinstance(value, family) and math.isfinite(value) and least <= kind(value) <= most:
+        return kind(value)
+    expected = f"a whole number from {least:,} to {most:,}" if kind is int else "a positive number"
+    raise UsageError(f"{flag(name)} is {value!r}; expected {expected}.")
+
+
+def _is_part(name: str, value: Any) -> bool:
+    if isinstance(value, str):
+        return name in ("model", "guide") and value.endswith(".py")
+    return name in PARTS and not isinstance(value, numbers.Number)

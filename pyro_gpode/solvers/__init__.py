@@ -1,0 +1,1 @@
+"""ODE rollouts, SDE moment equations and Euler-Maruyama."""

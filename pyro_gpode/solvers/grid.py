@@ -1,0 +1,74 @@
+"""Solver steps for sequences that each have their own times."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from pyro_gpode.errors import MAX_SOLVER_STEPS, check_size
+
+
+@dataclass(frozen=True)
+class Clock:
+    """Time as an input: a trend that runs from -1 to 1 over `span`, and a phase in `period`."""
+
+    span: float | None = None
+    period: float | None = None
+
+    @property
+    def size(self) -> int:
+        return (self.span is not None) + 2 * (self.period is not None)
+
+    def extend(self, inputs: Tensor, t: Tensor) -> Tensor:
+        """`inputs`, of shape `(..., input)`, with the clock's readings at `t` after them."""
+        readings = [] if self.span is None else [2 * t / self.span - 1]
+        if self.period is not None:
+            angle = 2 * math.pi / self.period * t
+            readings += [angle.sin(), angle.cos()]
+        return torch.cat([inputs, torch.stack(readings, -1).to(inputs)], -1) if readings else inputs
+
+
+@dataclass(frozen=True)
+class Grid:
+    """Each interval cut into a whole number of equal steps. Steps of length 0 pad."""
+
+    steps: Tensor
+    """`(row, step)`; negative for a rollout that goes back in time."""
+    inputs: Tensor
+    """`(row, step, input)`, held during each step."""
+    ends: Tensor
+    """`(row, time)`: the number of steps taken on reaching each time."""
+
+    @classmethod
+    def of(
+        cls, t: Tensor, u: Tensor, max_step: float, clock: Clock | None = None, even: bool = False
+    ) -> Grid:
+        """Steps through the monotone times `t`, `(row, time)`, with `u[:, k]` after time k.
+
+        With `even`, an interval that needs several steps gets an even number of them.
+        """
+        gaps = t.diff(dim=1)
+        # The slack keeps rounding in the user's times from changing the number of steps.
+        counts = torch.where(gaps == 0, 0, (gaps.abs() / max_step - 0.01).ceil().clamp(min=1))
+        if even:
+            counts = counts + (counts > 1) * (counts % 2)
+        longest = float(counts.sum(1).max())
+        remedy = "Check the times for a stray value or another unit, or raise --max-step."
+        check_size(longest, "The number of solver steps", remedy, MAX_SOLVER_STEPS)
+        check_size(longest * len(t), "The number of solver steps in all sequences", remedy)
+        ends = torch.nn.functional.pad(counts.long().cumsum(1), (1, 0))
+        taken = torch.arange(int(longest), device=t.device).repeat(len(t), 1)
+        interval = (torch.searchsorted(ends, taken, right=True) - 1).clamp(max=t.shape[1] - 2)
+        steps = (gaps / counts.clamp(min=1)).gather(1, interval) * (taken < ends[:, -1:])
+        inputs = u.gather(1, interval[..., None].expand(-1, -1, u.shape[-1]))
+        if clock and clock.size:
+            inputs = clock.extend(inputs, t[:, :1] + steps.cumsum(1) - steps / 2)
+        return cls(steps.to(u.dtype), inputs, ends)
+
+    def at_times(self, values: Tensor) -> Tensor:
+        """Pick `(draw, row, time, ...)` out of `(draw, row, step + 1, ...)`."""
+        index = self.ends.reshape(1, *self.ends.shape, *[1] * (values.dim() - 3))
+        return values.gather(2, index.expand(len(values), -1, -1, *values.shape[3:]))

@@ -1,0 +1,85 @@
+"""ODE rollouts at each sequence's own times, on either back end."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from pyro_gpode.errors import DivergenceError, UsageError
+from pyro_gpode.fields.drawn import DrawnField, Function
+from pyro_gpode.solvers import reference
+from pyro_gpode.solvers.grid import Clock, Grid
+
+BLOW_UP = 1e8
+"""A standardized state past this size counts as diverged."""
+
+
+@dataclass(frozen=True)
+class Solver:
+    """How fields are integrated. `max_step` and the clock are in the model's time unit."""
+
+    max_step: float
+    method: str = "rk4"
+    backend: str = "auto"
+    clock: Clock | None = None
+
+    def fuses(self, field: DrawnField, state: Tensor) -> bool:
+        """Whether the compiled back end runs this field. Insisting on it is refused if it cannot."""
+        if self.method != "rk4":
+            return self.without_fusing(f"--solver {self.method}")
+        if state.device.type != "cpu":
+            return self.without_fusing(f"--device {state.device.type}")
+        if any(isinstance(part, Function) for part in field.parts):
+            return self.without_fusing("Matern kernels, users' own kernels or known physics")
+        return self.backend != "torch"
+
+    def without_fusing(self, obstacle: str) -> bool:
+        if self.backend == "fused":
+            raise UsageError(f"--backend fused does not cover {obstacle}. Use --backend auto.")
+        return False
+
+    def rollout(
+        self,
+        field: DrawnField,
+        state: Tensor,
+        t: Tensor,
+        u: Tensor,
+        anchor: Tensor | None = None,
+        check: bool = True,
+    ) -> Tensor:
+        """The path `(draw, row, time, state)` through `state`, `(draw, row, state)`.
+
+        `state` holds at `t[row, anchor[row]]`, by default the first time, and the path runs
+        forward and backward from there. Without `check`, a blow-up is left for the caller to find.
+        """
+        if anchor is None or not anchor.any():
+            path = self._through(field, state, t, u)
+        else:
+            start = t.gather(1, anchor[:, None])
+            after = self._through(field, state, torch.maximum(t, start), u)
+            held = u.flip(1).roll(-1, 1)
+            before = self._through(field, state, torch.minimum(t, start).flip(1), held).flip(2)
+            path = torch.where((t < start)[..., None], before, after)
+        return checked(path) if check else path
+
+    def _through(self, field: DrawnField, state: Tensor, t: Tensor, u: Tensor) -> Tensor:
+        # An adaptive solver needs no step limit, unless a clock has to be read along the way.
+        adaptive = self.method != "rk4" and not (self.clock and self.clock.size)
+        grid = Grid.of(t, u, torch.inf if adaptive else self.max_step, self.clock)
+        if not grid.steps.shape[1]:
+            return grid.at_times(state[:, :, None])
+        if self.fuses(field, state):
+            from pyro_gpode.solvers.fused.rk4 import integrate
+
+            return grid.at_times(integrate(field, state, grid.steps, grid.inputs))
+        return grid.at_times(reference.integrate(field, state, grid.steps, grid.inputs, self.method))
+
+
+def checked(path: Tensor) -> Tensor:
+    """The path `(draw, row, time, state)`, unless it has blown up."""
+    if not path.detach().abs().max() < BLOW_UP:
+        column, row = (~(path.abs() < BLOW_UP)).any(-1).any(0).T.nonzero()[0].tolist()
+        raise DivergenceError(f"The rollout of row {row} blew up at time index {column}.", row, column)
+    return path

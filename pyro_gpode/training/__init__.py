@@ -1,0 +1,1 @@
+"""Stochastic variational inference that loses nothing when it is interrupted."""

@@ -1,0 +1,87 @@
+"""`Trace_ELBO`, with its three terms recorded, on one process or several."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+from pyro.infer import Trace_ELBO
+from torch import Tensor, distributed, nn
+
+from pyro_gpode.data.batch import Batch
+from pyro_gpode.errors import NumericalError
+
+TERMS = ("likelihood", "state_kl", "field_kl")
+
+
+def ranks() -> tuple[int, int]:
+    """This process's rank, and the number of processes."""
+    if distributed.is_available() and distributed.is_initialized():
+        return distributed.get_rank(), distributed.get_world_size()
+    return 0, 1
+
+
+class Objective(Trace_ELBO):
+    """After each step, `terms` holds the expected log-likelihood and the two divergences."""
+
+    def __init__(self, particles: int, parameters: list[Tensor]) -> None:
+        super().__init__(particles, max_plate_nesting=1, vectorize_particles=particles > 1)
+        self.terms = [math.nan] * len(TERMS)
+        self.failure = ""
+        self.loss_module = _Loss(self, parameters)
+        self.parallel: nn.Module = self.loss_module
+        if ranks()[1] > 1:
+            # SVI.step would bypass the wrapper, so the gradient is taken through it here.
+            self.parallel = nn.parallel.DistributedDataParallel(self.loss_module, find_unused_parameters=True)
+
+    def loss_and_grads(self, model: Callable[..., Any], guide: Callable[..., Any], batch: Batch) -> float:
+        loss = self.parallel(lambda: self.differentiable_loss(model, guide, shard(batch)))
+        loss.backward()
+        if (count := ranks()[1]) > 1:
+            terms = torch.tensor(self.terms, device=loss.device) / count
+            distributed.all_reduce(terms)
+            self.terms = terms.tolist()
+        return self.terms[1] + self.terms[2] - self.terms[0]
+
+    def _get_traces(self, model: Any, guide: Any, args: Any, kwargs: Any) -> Iterator[Any]:
+        for traces in super()._get_traces(model, guide, args, kwargs):
+            self.terms = [0.0] * len(TERMS)
+            for sign, trace in zip((-1, 1), traces, strict=True):
+                for name, site in trace.nodes.items():
+                    if site["type"] == "sample":
+                        local = any(frame.name == "sequences" for frame in site["cond_indep_stack"])
+                        value = site["log_prob_sum"].item() / self.num_particles
+                        which = 0 if name == "obs" else 1 if local else 2
+                        self.terms[which] += sign * value if which else value
+            yield traces
+
+
+class _Loss(nn.Module):
+    def __init__(self, objective: Objective, parameters: list[Tensor]) -> None:
+        super().__init__()
+        self.objective = objective
+        self.trained = nn.ParameterList()
+        for index, parameter in enumerate(parameters):
+            # A tensor from Pyro's store is no nn.Parameter, and wrapping would copy it.
+            self.trained._parameters[str(index)] = parameter  # type: ignore[assignment]
+
+    def forward(self, compute: Callable[[], Tensor]) -> Tensor:
+        self.objective.failure = "the loss or its gradient was not finite"
+        try:
+            return compute()
+        except (NumericalError, torch.linalg.LinAlgError) as error:
+            # A NaN gradient takes the usual way, so that every rank learns to skip this step.
+            self.objective.terms, self.objective.failure = [math.nan] * len(TERMS), str(error)
+            return torch.stack([p.sum() for p in self.parameters()]).sum() * math.nan
+
+
+def shard(batch: Batch) -> Batch:
+    """This rank's share, weighted so that the mean over ranks is the whole batch's estimate."""
+    rank, count = ranks()
+    if count == 1 or len(batch) < count or not batch.divisible:
+        return batch
+    share = batch.select(slice(rank, None, count))
+    return replace(share, weight=batch.weight * len(share) * count / len(batch))

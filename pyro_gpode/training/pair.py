@@ -1,0 +1,54 @@
+"""A model with its guide, and every tensor that the two have learned."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import pyro
+import torch
+from torch import Tensor, nn
+
+from pyro_gpode.data.batch import Batch
+from pyro_gpode.errors import UsageError
+from pyro_gpode.models import LatentModel
+from pyro_gpode.randomness import seeded
+
+
+class Pair:
+    """Keeps the two in a parameter store of their own, so that fits never share parameters."""
+
+    def __init__(self, model: LatentModel, guide: Callable[..., Any], example: Batch) -> None:
+        self.model, self.guide = model, guide
+        self._store: Any = None
+        with self.scope(), seeded(model.settings.seed, 3):
+            guide(example)  # autoguides and plain functions make their parameters on first use
+            stored = dict(pyro.get_param_store().named_parameters())
+        modules = {"model": model} | ({"guide": guide} if isinstance(guide, nn.Module) else {})
+        named = [(f"{k}.{n}", p) for k, m in modules.items() for n, p in m.named_parameters()]
+        named += [(f"store.{name}", value) for name, value in sorted(stored.items())]
+        unique = {id(value): (name, value) for name, value in reversed(named)}
+        self.parameters: dict[str, Tensor] = dict(reversed(unique.values()))
+        self.buffers = {f"{k}.{n}": b for k, m in modules.items() for n, b in m.named_buffers()}
+
+    @contextmanager
+    def scope(self) -> Iterator[None]:
+        """Call the model and the guide in here."""
+        with pyro.get_param_store().scope(self._store) as self._store, pyro.validation_enabled(False):
+            yield
+
+    def state(self) -> dict[str, Tensor]:
+        """A copy of every tensor, on the CPU."""
+        return {k: v.detach().to("cpu", copy=True) for k, v in (self.parameters | self.buffers).items()}
+
+    @torch.no_grad()
+    def restore(self, state: dict[str, Tensor]) -> None:
+        tensors = self.parameters | self.buffers
+        for name in sorted(tensors.keys() | state.keys()):
+            if name not in tensors or name not in state or tensors[name].shape != state[name].shape:
+                raise UsageError(
+                    f"The saved parameters do not fit this model and guide, starting at {name}. "
+                    "Give the same model and guide as in training."
+                )
+            tensors[name].copy_(state[name])

@@ -1,0 +1,132 @@
+"""The training loop. Each step's randomness depends on the seed and the step's number alone."""
+
+from __future__ import annotations
+
+import copy
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from pyro.infer import SVI
+from tqdm import tqdm
+
+from pyro_gpode.errors import NumericalError
+from pyro_gpode.randomness import seeded
+from pyro_gpode.training.objective import TERMS, Objective
+from pyro_gpode.training.optimizer import GuardedAdam
+from pyro_gpode.training.pair import Pair
+from pyro_gpode.training.windows import Curriculum
+
+TRIAL = 0.3
+"""The share of the steps that each restart gets before the best one is chosen."""
+
+PATIENCE = 10
+"""Bad steps in a row, after which training goes back to its last good state."""
+
+MOST_RETREATS = 4
+
+
+class Trainer:
+    """`done` counts steps over all restarts; `state` is all that a later run needs to go on."""
+
+    def __init__(self, pair: Pair, curriculum: Curriculum) -> None:
+        self.pair, self.curriculum, self.settings = pair, curriculum, pair.model.settings
+        trained = {k: v for k, v in pair.parameters.items() if v.requires_grad}
+        self.objective = Objective(self.settings.particles, list(trained.values()))
+        self.optimizer = GuardedAdam(
+            trained, self.settings.learning_rate, lambda: math.isfinite(sum(self.objective.terms))
+        )
+        self.svi = SVI(pair.model, pair.guide, self.optimizer, self.objective)
+        self.trial_steps = int(TRIAL * self.settings.steps) if self.settings.restarts > 1 else 0
+        self.total = self.settings.steps + (self.settings.restarts - 1) * self.trial_steps
+        self.history = torch.full((self.settings.steps, len(TERMS)), math.nan)
+        self.done = self.failures = self.retreats = 0
+        # `good` is the last snapshot that a finite step was taken from.
+        self.kept: dict[str, Any] = {"good": self._snapshot()}
+        if self.trial_steps:
+            self.kept["first"] = self.kept["good"]
+
+    def run(self, checkpoint: Callable[[], None], interrupted: Callable[[], bool], progress: bool) -> None:
+        """Train to the end, calling `checkpoint` at least every twentieth of the way."""
+        every = max(1, self.total // 20)
+        with tqdm(total=self.total, initial=self.done, disable=not progress, unit="step", mininterval=0.5) as bar:
+            while self.done < self.total:
+                try:
+                    loss = self.step(keep=self.done % every == 0)
+                except NumericalError:
+                    checkpoint()
+                    raise
+                bar.set_postfix_str(f"ELBO {-loss:.4g}", refresh=False)
+                bar.update()
+                stop = interrupted()
+                if stop or self.done % every == 0 or self.done == self.total:
+                    checkpoint()
+                if stop:
+                    raise KeyboardInterrupt
+        if self.history[-PATIENCE:].isnan().all():
+            raise NumericalError(self._advice())
+
+    def step(self, keep: bool = False) -> float:
+        """One step of SVI. A bad one changes no parameter."""
+        trial = self.done // self.trial_steps if self.trial_steps else 0
+        index = self.done - min(trial, self.settings.restarts - 1) * self.trial_steps
+        before = self._snapshot() if keep else None
+        self.optimizer.schedule(index / self.settings.steps, 0.3**self.retreats)
+        with seeded(self.settings.seed, 4, index, self.retreats), self.pair.scope():
+            loss = self.svi.step(self.curriculum.batch(index / self.settings.steps))
+        self.history[index] = torch.tensor(self.objective.terms) if self.optimizer.stepped else math.nan
+        self.failures = 0 if self.optimizer.stepped else self.failures + 1
+        if before and self.optimizer.stepped:
+            self.kept["good"] = before
+        if self.failures >= PATIENCE:
+            self._return_to(self.kept["good"])
+            self.failures = 0
+            if self.retreats == MOST_RETREATS:
+                raise NumericalError(self._advice())
+            self.retreats += 1
+        self.done += 1
+        if index + 1 == self.trial_steps:
+            self._end_trial(trial)
+        return loss
+
+    def state(self) -> dict[str, Any]:
+        counters = {name: getattr(self, name) for name in ("done", "failures", "retreats")}
+        return counters | {"optimizer": self.optimizer.get_state(), "kept": self.kept}
+
+    def restore(self, state: dict[str, Any], history: torch.Tensor) -> None:
+        self.done, self.failures, self.retreats = state["done"], state["failures"], state["retreats"]
+        self.optimizer.set_state(state["optimizer"])
+        self.kept, self.history = state["kept"], history
+
+    def _end_trial(self, trial: int) -> None:
+        """All trials see the same windows and draws, so their last losses can be compared."""
+        recent = self.history[self.trial_steps * 2 // 3 : self.trial_steps]
+        elbo = float((recent[:, 0] - recent[:, 1:].sum(1)).nan_to_num(-1e30).median())
+        if "best" not in self.kept or elbo > self.kept["best"]["elbo"]:
+            self.kept["best"] = self._snapshot() | {"elbo": elbo, "history": self.history.clone()}
+        if trial + 1 == self.settings.restarts:
+            self.history = self.kept["best"]["history"]
+            self._return_to(self.kept["best"])
+        else:
+            self._return_to(self.kept["first"])
+            with seeded(self.settings.seed, 5, trial), torch.no_grad():
+                for name, value in self.pair.parameters.items():
+                    if ".inducing." in name and name.endswith(".loc"):
+                        value.add_(0.3 * torch.randn_like(value))
+        rest = {} if trial + 1 == self.settings.restarts else self.kept
+        self.kept = rest | {"good": self._snapshot()}
+
+    def _snapshot(self) -> dict[str, Any]:
+        return {"parameters": self.pair.state(), "optimizer": copy.deepcopy(self.optimizer.get_state())}
+
+    def _return_to(self, snapshot: dict[str, Any]) -> None:
+        self.pair.restore(snapshot["parameters"])
+        self.optimizer.set_state(copy.deepcopy(snapshot["optimizer"]))
+
+    def _advice(self) -> str:
+        return (
+            f"Training stopped at step {self.done}, with its last good state kept: "
+            f"{self.objective.failure.rstrip('.')}. Lower --learning-rate, --variance or "
+            "--max-step, or try --likelihood student-t if the data has outliers."
+        )
