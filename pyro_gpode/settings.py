@@ -1,4 +1,4 @@
-"""Every option of a fit, in one table. It imports nothing heavy, so `--help` stays quick."""
+"""Every option of `fit` and `read`. It imports nothing heavy, so `--help` stays quick."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import difflib
 import math
 import numbers
 from dataclasses import dataclass, field, fields, replace
-from typing import Any
+from typing import Any, Self
 
 from pyro_gpode.errors import UsageError
 
@@ -34,10 +34,50 @@ def _positive(group: str, help: str) -> Any:
 
 
 @dataclass(frozen=True)
-class Settings:
+class _Options:
+    """A table of options that checks its values."""
+
+    def __post_init__(self) -> None:
+        for option in fields(self):
+            value, about = getattr(self, option.name), option.metadata
+            if value is None:
+                object.__setattr__(self, option.name, option.default)
+            elif about["bounds"]:
+                object.__setattr__(
+                    self, option.name, number(option.name, value, about["kind"], *about["bounds"])
+                )
+            elif about["kind"] is bool:
+                object.__setattr__(self, option.name, bool(value))
+            elif (
+                about["choices"]
+                and value not in about["choices"]
+                and not _is_part(option.name, value)
+            ):
+                choices = ", ".join(map(str, about["choices"]))
+                raise UsageError(f"{flag(option.name)} is {value!r}; choose from {choices}.")
+
+    def given(self, **options: Any) -> Self:
+        """With these options in place of the present ones. None leaves an option as it is."""
+        known = [option.name for option in fields(self)]
+        for name in options.keys() - known:
+            close = difflib.get_close_matches(name, known, 1)
+            raise UsageError(
+                f"There is no option {name!r}." + "".join(f" Did you mean {c!r}?" for c in close)
+            )
+        return replace(self, **{k: v for k, v in options.items() if v is not None})
+
+    def otherwise(self, **defaults: Any) -> Self:
+        """With these values for the options that are still open."""
+        return replace(self, **{k: v for k, v in defaults.items() if getattr(self, k) is None})
+
+
+@dataclass(frozen=True)
+class Settings(_Options):
     """The options of `fit` and `build`. None means that the data decides."""
 
-    model: Any = _option("model", "or a .py file with build_model(data)", "ode", choices=("ode", "sde"))
+    model: Any = _option(
+        "model", "or a .py file with build_model(data)", "ode", choices=("ode", "sde")
+    )
     guide: Any = _option(
         "model",
         "for initial states; or a .py file with build_guide(model, data)",
@@ -71,9 +111,13 @@ class Settings:
     state_prior: Any = _option("model", "a distribution for the initial position", kind=None)
 
     log: Any = _option("data", "model the logarithm of positive quantities", False, kind=bool)
-    same_units: Any = _option("data", "give all channels one scale and noise level", False, kind=bool)
+    same_units: Any = _option(
+        "data", "give all channels one scale and noise level", False, kind=bool
+    )
     time_input: Any = _option("data", "let the field change with time", False, kind=bool)
-    period: Any = _option("data", "let the field see the phase of time in this period, as 12 or 24h")
+    period: Any = _option(
+        "data", "let the field see the phase of time in this period, as 12 or 24h"
+    )
     delay: Any = _option("data", "how long inputs take to act (default: estimated)")
 
     latent_dim: Any = _count("sizes", "the whole state, velocity included", 256)
@@ -83,7 +127,9 @@ class Settings:
     lengthscale: Any = _positive("sizes", "starting lengthscale, in standardized units")
     variance: Any = _positive("sizes", "starting kernel variance, in standardized units")
     max_step: Any = _option("sizes", "the longest solver step, in the data's time unit")
-    context: Any = _count("sizes", "rows that the encoder reads and that evaluation is given", 10**6)
+    context: Any = _count(
+        "sizes", "rows that the encoder reads and that evaluation is given", 10**6
+    )
     window: Any = _count("sizes", "rows in the longest training window", 10**7, least=2)
     segment: Any = _count("sizes", "rows in a segment of the shooting guide", 10**7)
     stride: Any = _count("sizes", "training windows take every so many rows", 10**6)
@@ -97,33 +143,50 @@ class Settings:
     backend: Any = _option("training", "for rollouts", "auto", choices=("auto", "torch", "fused"))
     device: Any = _option("training", "cpu or cuda", "cpu")
 
+
+@dataclass(frozen=True)
+class Reading(_Options):
+    """The options of `read`."""
+
+    time: Any = _option("tables", "the column of times: numbers or dates")
+    sequence: Any = _option("tables", "the column that says which sequence a row belongs to")
+    columns: Any = _option("tables", "the channels, as A,B (default: all that look like data)")
+    inputs: Any = _option("tables", "controls and covariates, as U,V")
+    dt: Any = _positive("tables", "the time between rows or frames, where the data has no times")
+    separator: Any = _option("tables", "one character, tab or space (default: detected)")
+    decimal: Any = _option("tables", "the decimal mark (default: detected)", choices=(".", ","))
+    date_format: Any = _option("tables", "as for strptime, where day and month are in doubt")
+    skip_rows: Any = _count("tables", "lines to pass over at the top", 10**9, least=0)
+    sheet: Any = _option("tables", "the name of the workbook's sheet (default: the first)")
+    size: Any = _option("frames", "pixels along the longer side (default: at most 64)", kind=int)
+    colour: Any = _option("frames", "keep colour", False, kind=bool)
+
     def __post_init__(self) -> None:
-        for option in fields(self):
-            value, about = getattr(self, option.name), option.metadata
-            if value is None:
-                object.__setattr__(self, option.name, option.default)
-            elif about["bounds"]:
-                object.__setattr__(self, option.name, number(option.name, value, about["kind"], *about["bounds"]))
-            elif about["kind"] is bool:
-                object.__setattr__(self, option.name, bool(value))
-            elif about["choices"] and value not in about["choices"] and not _is_part(option.name, value):
-                choices = ", ".join(map(str, about["choices"]))
-                raise UsageError(f"{flag(option.name)} is {value!r}; choose from {choices}.")
+        super().__post_init__()
+        if self.size is not None:
+            for side in self.size if isinstance(self.size, list | tuple) else [self.size]:
+                number("size", side, int, 1, 4096)
 
-    def given(self, **options: Any) -> Settings:
-        """With these options in place of the present ones. None leaves an option as it is."""
-        known = [option.name for option in fields(self)]
-        for name in options.keys() - known:
-            close = difflib.get_close_matches(name, known, 1)
-            raise UsageError(f"There is no option {name!r}." + "".join(f" Did you mean {c!r}?" for c in close))
-        return replace(self, **{k: v for k, v in options.items() if v is not None})
-
-    def otherwise(self, **defaults: Any) -> Settings:
-        """With these values for the options that are still open."""
-        return replace(self, **{k: v for k, v in defaults.items() if getattr(self, k) is None})
+    def chosen(self) -> dict[str, Any]:
+        """The options that are not at their defaults."""
+        return {
+            f.name: getattr(self, f.name)
+            for f in fields(self)
+            if getattr(self, f.name) != f.default
+        }
 
 
-PARTS = ("model", "guide", "inducing_guide", "prior", "likelihood", "decoder", "encoder", "physics", "state_prior")
+PARTS = (
+    "model",
+    "guide",
+    "inducing_guide",
+    "prior",
+    "likelihood",
+    "decoder",
+    "encoder",
+    "physics",
+    "state_prior",
+)
 """The options that take an object of the user's own."""
 
 

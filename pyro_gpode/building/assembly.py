@@ -34,7 +34,16 @@ from pyro_gpode.solvers.ode import Solver
 
 MODELS: dict[str, type[LatentModel]] = {"ode": GPODE, "sde": GPSDE}
 
-_OPEN_AFTER_BUILDING = {"model", "guide", "inducing_guide", "moments", "backend", "context", "window", "segment"}
+_OPEN_AFTER_BUILDING = {
+    "model",
+    "guide",
+    "inducing_guide",
+    "moments",
+    "backend",
+    "context",
+    "window",
+    "segment",
+}
 """With the training options, these may still be set for a model that the user built."""
 
 
@@ -47,14 +56,20 @@ def build(data: Sequences, **options: Any) -> tuple[LatentModel, Callable[..., A
 def build_model(data: Sequences, **options: Any) -> LatentModel:
     """The model alone, with its parameters started from the data."""
     if not isinstance(data, Sequences):
-        raise UsageError(f"The data is a {type(data).__name__}. Pass it through pg.read or pg.Sequences.")
+        raise UsageError(
+            f"The data is a {type(data).__name__}. Pass it through pg.read or pg.Sequences."
+        )
     options = {k: os.fspath(v) if isinstance(v, Path) else v for k, v in options.items()}
     settings = Settings().given(**options)
     with seeded(settings.seed, 1):
         if not isinstance(settings.model, str) or settings.model not in MODELS:
             return _adopted(data, settings, options)
         # Training changes a module in place, and the caller's should stay as it is.
-        own = {k: copy.deepcopy(v) for k, v in options.items() if isinstance(v, nn.Module) and k != "guide"}
+        own = {
+            k: copy.deepcopy(v)
+            for k, v in options.items()
+            if isinstance(v, nn.Module) and k != "guide"
+        }
         settings, scaling, survey, hidden = settle(data, settings.given(**own))
         model = construct(settings, scaling, survey.features.values.shape[-1])
         start_from_data(model, data, survey, hidden)
@@ -80,11 +95,13 @@ def build_guide(model: LatentModel, data: Sequences) -> Callable[..., Any]:
 
 def construct(settings: Settings, scaling: Scaling, features: int) -> LatentModel:
     """A model of the right shape for complete settings, without a look at any data."""
-    size, outputs = settings.latent_dim, settings.latent_dim // settings.order
+    outputs = settings.latent_dim // settings.order
     prior, clock = _with_hyperparameters(settings, scaling), clock_of(settings, scaling)
     remedy = "Lower --num-inducing or --latent-dim."
     check_size(settings.num_inducing * outputs, "The number of inducing values", remedy, 16_384)
-    check_size(settings.width * np.prod(scaling.modelled), "The decoder's size", "Use smaller images.")
+    check_size(
+        settings.width * np.prod(scaling.modelled), "The decoder's size", "Use smaller images."
+    )
     process = FieldProcess(
         prior,
         _state_units(settings, scaling),
@@ -93,7 +110,10 @@ def construct(settings: Settings, scaling: Scaling, features: int) -> LatentMode
         settings.num_features if settings.model == "ode" else 0,
         settings.physics,
     )
-    if (own := settings.state_prior) is not None and (own.batch_shape + own.event_shape) not in ((), (outputs,)):
+    if (own := settings.state_prior) is not None and (own.batch_shape + own.event_shape) not in (
+        (),
+        (outputs,),
+    ):
         raise UsageError(f"state_prior must be over one number, or over the {outputs} positions.")
     decoder = settings.decoder
     if isinstance(decoder, str):
@@ -110,7 +130,9 @@ def device_of(name: Any) -> torch.device:
     if kind not in ("cpu", "cuda") or not (index or "0").isdigit():
         raise UsageError(f"--device is {name!r}; expected cpu, cuda or cuda:N.")
     if kind == "cuda" and int(index or 0) >= torch.cuda.device_count():
-        raise UsageError(f"--device is {name}, but PyTorch finds no such CUDA GPU. Use --device cpu.")
+        raise UsageError(
+            f"--device is {name}, but PyTorch finds no such CUDA GPU. Use --device cpu."
+        )
     return torch.device(name)
 
 
@@ -120,16 +142,24 @@ def _adopted(data: Sequences, settings: Settings, options: dict[str, Any]) -> La
     if not isinstance(model, nn.Module):
         model = (_exported(model, "build_model") if isinstance(model, str) else model)(data)
     if not isinstance(model, LatentModel):
-        raise UsageError(f"build_model returned {type(model).__name__}; expected the result of pg.build_model.")
-    allowed = _OPEN_AFTER_BUILDING | {f.name for f in fields(settings) if f.metadata["group"] == "training"}
+        raise UsageError(
+            f"build_model returned {type(model).__name__}; expected the result of pg.build_model."
+        )
+    allowed = _OPEN_AFTER_BUILDING | {
+        f.name for f in fields(settings) if f.metadata["group"] == "training"
+    }
     for name, value in options.items():
         if name not in allowed and value is not None and value != getattr(model.settings, name):
-            raise UsageError(f"{flag(name)} cannot change a model that is already built. Set it where the model is.")
-    model.settings = model.settings.given(**{k: v for k, v in options.items() if k in allowed - {"model"}})
+            raise UsageError(
+                f"{flag(name)} cannot change a model that is already built. Set it where the model is."
+            )
+    model.settings = model.settings.given(
+        **{k: v for k, v in options.items() if k in allowed - {"model"}}
+    )
     if model.settings.guide == "shooting" and isinstance(model, GPODE):
         model.settings = model.settings.otherwise(segment=max(2, model.settings.window // 4))
     model.solver = replace(model.solver, backend=model.settings.backend)
-    model.supplied = True
+    model.supplied = {"model", "guide", "inducing_guide"} - (options.keys() - {"model"})
     return model.to(device_of(model.settings.device))
 
 
@@ -150,14 +180,21 @@ def _with_hyperparameters(settings: Settings, scaling: Scaling) -> kernels.Kerne
     for term in terms:
         defaults = {"variance": settings.variance or (0.1 if learned_space else 1.0)}
         if isinstance(term, kernels.StationaryKernel):
-            defaults["lengthscale"] = settings.lengthscale or (2.0 if learned_space else 1.5 * (settings.latent_dim / 2) ** 0.5)
-        parts.append(replace(term, **{k: v for k, v in defaults.items() if getattr(term, k) is None}))
+            defaults["lengthscale"] = settings.lengthscale or (
+                2.0 if learned_space else 1.5 * (settings.latent_dim / 2) ** 0.5
+            )
+        parts.append(
+            replace(term, **{k: v for k, v in defaults.items() if getattr(term, k) is None})
+        )
     return Sum(parts=tuple(parts))
 
 
 def _state_units(settings: Settings, scaling: Scaling) -> StateUnits:
     """Coordinates that are channels have their units. Hidden ones have none."""
-    offset, scale = torch.zeros(settings.latent_dim).double(), torch.ones(settings.latent_dim).double()
+    offset, scale = (
+        torch.zeros(settings.latent_dim).double(),
+        torch.ones(settings.latent_dim).double(),
+    )
     if settings.decoder == "identity":
         offset[: len(scaling.offset)] = torch.tensor(scaling.offset)
         scale[: len(scaling.scale)] = torch.tensor(scaling.scale)

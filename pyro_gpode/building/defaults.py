@@ -27,12 +27,14 @@ def settle(data: Sequences, settings: Settings) -> tuple[Settings, Scaling, Surv
     """Complete settings, the scaling, the survey, and the slopes that are hidden states."""
     data.require_values()
     if data.observed.sum(1).max() < 2 or math.isnan(data.packed(data.observed).spacing):
-        raise UsageError("No sequence has values at two different times, so there is no motion to learn.")
-    settings = _in_numbers(data, settings).otherwise(likelihood="bernoulli" if data.is_images else "gaussian")
+        raise UsageError(
+            "No sequence has values at two different times, so there is no motion to learn."
+        )
+    settings = in_numbers(data, settings).otherwise(
+        likelihood="bernoulli" if data.is_images else "gaussian"
+    )
     _refuse_mismatches(data, settings)
     scaling = Scaling.of(data, settings.log, settings.likelihood == "poisson", settings.same_units)
-    # Rows that only ask for a prediction say nothing about how densely the system was sampled.
-    scaling = replace(scaling, unit=data.packed(data.observed).spacing)
     if not data.is_images:
         settings = _with_decoder(settings, scaling.modelled[0])
     survey = _survey(data, settings, scaling)
@@ -41,7 +43,10 @@ def settle(data: Sequences, settings: Settings) -> tuple[Settings, Scaling, Surv
     inputs = clock.extend(torch.tensor(scaling.inputs(data)), torch.tensor(scaling.times(data)))
     hidden = survey.hidden_slopes(inputs.numpy())
     settings = _with_state(data, settings, survey, hidden.shape[1])
-    if settings.decoder == "identity" and (kept := _keeping_structure(scaling, settings)) is not scaling:
+    if (
+        settings.decoder == "identity"
+        and (kept := _keeping_structure(scaling, settings)) is not scaling
+    ):
         scaling, survey = kept, _survey(data, settings, kept)
     settings = _with_effort(data, _with_times(data, settings, survey.pace, scaling.unit))
     return settings, replace(scaling, unit=scaling.unit * survey.pace), survey, hidden
@@ -52,35 +57,59 @@ def clock_of(settings: Settings, scaling: Scaling) -> Clock:
     return Clock(span, settings.period / scaling.unit if settings.period else None)
 
 
-def _in_numbers(data: Sequences, settings: Settings) -> Settings:
-    """Durations as numbers. One that a model has settled already is a number of seconds."""
+def in_numbers(data: Sequences, settings: Settings) -> Settings:
+    """The settings with their durations as numbers, which for dates are seconds."""
     lengths = {
-        name: value if isinstance(value, float) and data.labels.dates else data.labels.duration(value, flag(name))
+        name: data.labels.duration(value, flag(name))
         for name in ("period", "delay", "max_step")
         if (value := getattr(settings, name)) is not None
     }
     for name in ("period", "max_step"):
         if lengths.get(name, 1) <= 0:
             raise UsageError(f"{flag(name)} must be longer than 0.")
-    clocked = settings.time_input or data.labels.reading.get("time_is_input", False)
+    clocked = settings.time_input or data.labels.time in data.labels.reading.get("inputs", ())
     return settings.given(**lengths, time_input=clocked)
 
 
 def _refuse_mismatches(data: Sequences, settings: Settings) -> None:
     images, sde = data.is_images, settings.model == "sde"
     for wrong, message in (
-        (images and settings.likelihood == "poisson", "--likelihood poisson is for counts, not images. Use bernoulli."),
+        (
+            images and settings.likelihood == "poisson",
+            "--likelihood poisson is for counts, not images. Use bernoulli.",
+        ),
         (images and settings.log, "--log is for positive quantities, not images. Leave it out."),
-        (images and settings.decoder == "identity", "--decoder identity is for vectors. Use mlp or conv."),
-        (not images and settings.likelihood == "bernoulli", "--likelihood bernoulli is for images. Use gaussian, student-t or poisson."),
-        (not images and settings.decoder == "conv", "--decoder conv is for images. Use identity, linear or mlp."),
-        (not images and settings.encoder == "conv", "--encoder conv is for images. Use projection."),
+        (
+            images and settings.decoder == "identity",
+            "--decoder identity is for vectors. Use mlp or conv.",
+        ),
+        (
+            not images and settings.likelihood == "bernoulli",
+            "--likelihood bernoulli is for images. Use gaussian, student-t or poisson.",
+        ),
+        (
+            not images and settings.decoder == "conv",
+            "--decoder conv is for images. Use identity, linear or mlp.",
+        ),
+        (
+            not images and settings.encoder == "conv",
+            "--encoder conv is for images. Use projection.",
+        ),
         (settings.delay and not data.u.shape[2], "--delay needs inputs. Name them with --inputs."),
         (settings.segment and settings.guide != "shooting", "--segment needs --guide shooting."),
-        (sde and settings.guide == "shooting", "The SDE's own noise does what shooting would. Use another --guide."),
-        (sde and settings.solver != "rk4", "The SDE's moments take fixed steps. Use --solver rk4, and --max-step for accuracy."),
+        (
+            sde and settings.guide == "shooting",
+            "The SDE's own noise does what shooting would. Use another --guide.",
+        ),
+        (
+            sde and settings.solver != "rk4",
+            "The SDE's moments take fixed steps. Use --solver rk4, and --max-step for accuracy.",
+        ),
         (not sde and settings.diffusion, "--diffusion needs --model sde."),
-        (settings.order == 2 and (settings.latent_dim or 0) % 2, "At --order 2 the state is a position and a velocity. Give an even --latent-dim."),
+        (
+            settings.order == 2 and (settings.latent_dim or 0) % 2,
+            "At --order 2 the state is a position and a velocity. Give an even --latent-dim.",
+        ),
     ):
         if wrong:
             raise UsageError(message)
@@ -89,7 +118,9 @@ def _refuse_mismatches(data: Sequences, settings: Settings) -> None:
 def _with_decoder(settings: Settings, channels: int) -> Settings:
     room = settings.latent_dim // (settings.order or 1) if settings.latent_dim else None
     direct = channels <= MOST_DIRECT_CHANNELS or settings.physics is not None
-    settings = settings.otherwise(decoder="identity" if direct and channels <= (room or channels) else "linear")
+    settings = settings.otherwise(
+        decoder="identity" if direct and channels <= (room or channels) else "linear"
+    )
     if settings.decoder == "identity" and room is not None and room < channels:
         raise UsageError(
             f"--decoder identity needs a position for each of the {channels} channels, but "
@@ -123,7 +154,9 @@ def _with_state(data: Sequences, settings: Settings, survey: Survey, hidden: int
     settings = settings.otherwise(encoder="projection" if followed else "conv", decoder="mlp")
     if data.is_images and settings.encoder != "projection":
         settings = settings.otherwise(order=1)
-        settings = settings.otherwise(latent_dim=6 * settings.order, context=1 if settings.order == 1 else 5)
+        settings = settings.otherwise(
+            latent_dim=6 * settings.order, context=1 if settings.order == 1 else 5
+        )
     else:
         size = settings.latent_dim or 2 * seen
         free = not any(term.square for term in terms) and size % 2 == 0 and size >= 2 * seen
@@ -179,11 +212,22 @@ def _with_effort(data: Sequences, settings: Settings) -> Settings:
     states = settings.latent_dim + data.u.shape[2]
     if settings.encoder == "conv" or data.is_images:
         return settings.otherwise(
-            num_inducing=16, num_features=64, width=256, steps=3000, batch_size=32,
-            particles=1, learning_rate=0.01, restarts=1,
+            num_inducing=16,
+            num_features=64,
+            width=256,
+            steps=2000,
+            batch_size=32,
+            particles=1,
+            learning_rate=0.01,
+            restarts=1,
         )
-    compiled = settings.physics is None and settings.solver == "rk4" and all(
-        type(term) is kernels.RBF or isinstance(term, StructuredKernel | kernels.WeightKernel) for term in terms
+    compiled = (
+        settings.physics is None
+        and settings.solver == "rk4"
+        and all(
+            type(term) is kernels.RBF or isinstance(term, StructuredKernel | kernels.WeightKernel)
+            for term in terms
+        )
     )
     return settings.otherwise(
         num_inducing=min(16 * states, 32 if coupled else 64),

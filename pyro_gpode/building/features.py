@@ -34,7 +34,9 @@ def of_vectors(y: np.ndarray, count: int | None) -> Features:
         return Features(y, np.zeros(channels))
     observed = np.isfinite(y).any(-1)
     filled = _interpolated(y)
-    _, singular, axes = np.linalg.svd(_thinned(filled[observed], 20 * _MOST_ROWS), full_matrices=False)
+    _, singular, axes = np.linalg.svd(
+        _thinned(filled[observed], 20 * _MOST_ROWS), full_matrices=False
+    )
     shares = np.cumsum(singular**2) / np.sum(singular**2)
     count = count or int(np.clip(np.searchsorted(shares, 0.95) + 1, 3, min(8, channels - 1)))
     axes = _signed(np.pad(axes[:count], [(0, max(0, count - len(axes))), (0, 0)]))
@@ -57,7 +59,9 @@ def of_images(y: np.ndarray, count: int | None) -> Features:
 
     def blurred(flat: np.ndarray, share: float) -> np.ndarray:
         sigma = share * max(event[-2:])
-        return gaussian_filter(flat.reshape(-1, *event), sigma, mode="constant", axes=(-2, -1)).reshape(flat.shape)
+        return gaussian_filter(
+            flat.reshape(-1, *event), sigma, mode="constant", axes=(-2, -1)
+        ).reshape(flat.shape)
 
     sample = _thinned(frames, _MOST_ROWS)
     # The blur is symmetric, so blurring an axis is the same as blurring every frame.
@@ -66,11 +70,16 @@ def of_images(y: np.ndarray, count: int | None) -> Features:
     spread, place = scores.std(0).clip(1e-9), np.arange(len(sample))
     scores, chosen = scores / spread, [0]
     for candidate in np.flatnonzero(spread > 0.2 * spread[0])[1:]:
-        if len(chosen) < 3 and unexplained(scores[:, chosen], scores[:, [candidate]], place, 1).var() > 0.3:
+        if (
+            len(chosen) < 3
+            and unexplained(scores[:, chosen], scores[:, [candidate]], place, 1).var() > 0.3
+        ):
             chosen.append(int(candidate))
     detail = blurred(sample, 0.03)
     detail = detail @ _leading(detail, 20).T
-    complete = unexplained(scores[:, chosen], detail, place, 1).var(0).sum() < 0.2 * detail.var(0).sum()
+    complete = (
+        unexplained(scores[:, chosen], detail, place, 1).var(0).sum() < 0.2 * detail.var(0).sum()
+    )
     chosen = chosen[:count]
     projection = projection[:, chosen] / spread[chosen]
     values = np.full((*observed.shape, len(chosen)), np.nan)

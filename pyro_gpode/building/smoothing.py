@@ -20,7 +20,9 @@ class Smoother:
     bandwidth: float
 
     @classmethod
-    def tuned(cls, t: np.ndarray, values: np.ndarray, sequences: np.ndarray, rows: np.ndarray) -> tuple[Smoother, np.ndarray]:
+    def tuned(
+        cls, t: np.ndarray, values: np.ndarray, sequences: np.ndarray, rows: np.ndarray
+    ) -> tuple[Smoother, np.ndarray]:
         """The smoother that best predicts left-out rows, and its error on each channel."""
         best: tuple[float, Smoother, np.ndarray] | None = None
         for bandwidth in 1.5 ** np.arange(12):

@@ -16,7 +16,9 @@ from pyro_gpode.models.decoders import Decoder
 
 
 @torch.no_grad()
-def start_from_data(model: LatentModel, data: Sequences, survey: Survey, hidden: np.ndarray) -> None:
+def start_from_data(
+    model: LatentModel, data: Sequences, survey: Survey, hidden: np.ndarray
+) -> None:
     """Set the model's own parameters, and leave a `Start` on it for the guide."""
     features, pace = survey.features, survey.pace
     lift = _lift(model, survey, hidden)
@@ -24,7 +26,9 @@ def start_from_data(model: LatentModel, data: Sequences, survey: Survey, hidden:
     states, rates = np.hstack([value, slope]) @ lift, np.hstack([slope, curvature]) @ lift
     # A coordinate that the data suggests nothing for starts out spread, and decaying.
     idle = ~lift.any(0) | (model.settings.encoder != "projection" and data.is_images)
-    states[:, idle] = torch.randn(len(states), int(idle.sum())).numpy() * (1 if data.is_images else 0.5)
+    states[:, idle] = torch.randn(len(states), int(idle.sum())).numpy() * (
+        1 if data.is_images else 0.5
+    )
     rates[:, idle] = 0 if data.is_images else -0.5 * states[:, idle]
     batch, index = model.batch(data), (survey.sequences, survey.rows)
     assert model.solver.clock is not None
@@ -53,7 +57,9 @@ def _lift(model: LatentModel, survey: Survey, hidden: np.ndarray) -> np.ndarray:
         return lift
     spare = min(size - seen, seen)
     axes = hidden[:, :spare] if hidden.shape[1] >= spare else np.eye(seen, spare)
-    lift[seen:, seen : seen + spare] = axes / (survey.pace * survey.estimates[1] @ axes).std(0).clip(0.1 * abs(axes).max(0))
+    lift[seen:, seen : seen + spare] = axes / (survey.pace * survey.estimates[1] @ axes).std(
+        0
+    ).clip(0.1 * abs(axes).max(0))
     return lift
 
 
@@ -74,7 +80,9 @@ def _place_inducing_points(model: LatentModel, x: Tensor) -> None:
             cloud = x.repeat(-(-2 * count // len(x)), 1)
             cloud = cloud + torch.randn_like(cloud) * (0.02 if len(x) >= 2 * count else 0.2)
             with warnings.catch_warnings(action="ignore"):  # an empty cluster just stays put
-                centres = kmeans2(cloud.double().numpy(), count, minit="++", rng=model.settings.seed)[0]
+                centres = kmeans2(
+                    cloud.double().numpy(), count, minit="++", rng=model.settings.seed
+                )[0]
             term.points.copy_(_tensor(centres))
 
 
@@ -88,10 +96,14 @@ def _regression(model: LatentModel, x: Tensor, rates: Tensor) -> dict[str, Tenso
     if sum(sizes) > 4096 or not rates.any():
         return {term.site: torch.zeros(term.shape) for term in process.terms}
     chosen = torch.randperm(len(x))[: max(50, 4_000_000 // (sum(sizes) * process.outputs))]
-    design = torch.cat([gp.basis(x[None, chosen])[0].flatten(0, 1) for gp in process.at(sites)], 1).double()
+    design = torch.cat(
+        [gp.basis(x[None, chosen])[0].flatten(0, 1) for gp in process.at(sites)], 1
+    ).double()
     # Smoothed slopes are rough and their errors are shared, so no number of them counts for much.
     ridge = 0.05 * max(1, len(chosen) / 200) * torch.eye(design.shape[1])
-    weights = torch.linalg.solve(design.T @ design + ridge, design.T @ rates[chosen].flatten().double())
+    weights = torch.linalg.solve(
+        design.T @ design + ridge, design.T @ rates[chosen].flatten().double()
+    )
     parts = zip(process.terms, weights.to(x).split(sizes), strict=True)
     return {term.site: part.reshape(term.shape) for term, part in parts}
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
+from itertools import combinations_with_replacement
 
 import numpy as np
 
@@ -27,7 +29,9 @@ class Survey:
     @classmethod
     def of(cls, features: Features, t: np.ndarray) -> Survey:
         points = np.argwhere(np.isfinite(features.values).any(-1))
-        sequences, rows = points[np.sort(np.random.default_rng(0).permutation(len(points))[:_MOST_POINTS])].T
+        sequences, rows = points[
+            np.sort(np.random.default_rng(0).permutation(len(points))[:_MOST_POINTS])
+        ].T
         smoother, noise = Smoother.tuned(t, features.values, sequences, rows)
         return cls(features, smoother, sequences, rows, smoother.at(sequences, rows), noise)
 
@@ -53,7 +57,9 @@ class Survey:
         place = self.sequences * 2 * self.smoother.t.shape[1] + self.rows
         known = np.hstack([values, inputs[self.sequences, self.rows]])
         spread = slopes.std(0).clip(1e-3 * slopes.std() + 1e-12)
-        left = unexplained(known, slopes / spread, place, 2 * self.smoother.bandwidth)
+        # Neighbours follow any shape, but need the data to pass the same place twice.
+        by_neighbours = unexplained(known, slopes / spread, place, 2 * self.smoother.bandwidth)
+        left = min(by_neighbours, _polynomial_residual(known, slopes / spread), key=np.linalg.norm)
         if count == 1:
             return np.ones((1, int(np.mean(left**2) > 0.15)))
         # Noise in the slopes cannot be explained either, and is no sign of a hidden state.
@@ -75,3 +81,14 @@ class Survey:
             if ((first * second).sum((0, 1)) / sizes > np.maximum(chance, 0.1)).any():
                 return True
         return False
+
+
+def _polynomial_residual(x: np.ndarray, y: np.ndarray) -> np.ndarray:
+    """What the best polynomial leaves of `y`, up to the third degree as the points allow."""
+    columns = [np.ones(len(x))]
+    for degree in (1, 2, 3):
+        if degree == 1 or math.comb(x.shape[1] + degree, degree) <= min(len(x) / 5, 100):
+            products = combinations_with_replacement(x.T, degree)
+            columns += [np.prod(factors, 0) for factors in products]
+    design = np.column_stack(columns)
+    return y - design @ np.linalg.lstsq(design, y)[0]

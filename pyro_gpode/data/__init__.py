@@ -1,0 +1,1 @@
+"""The container for data, its readers, and its way into the model's units."""

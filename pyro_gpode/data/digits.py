@@ -26,9 +26,7 @@ def turning(images: np.ndarray, turns: int = 1, upright: bool = False, seed: int
     return Sequences(views[np.arange(count)[:, None], frames])
 
 
-def rotating_digits(
-    split: str = "train", turns: int = 1, upright: bool = False
-) -> Sequences:
+def rotating_digits(split: str = "train", turns: int = 1, upright: bool = False) -> Sequences:
     """The 360 `train`, 40 `test` or 100 `validation` sequences, which share no digit."""
     start, stop = {"train": (0, 360), "test": (360, 400), "validation": (400, 500)}[split]
     return turning(threes()[start:stop], turns, upright, seed=start)

@@ -35,6 +35,7 @@ class Scaling:
     delay: np.ndarray
     origin: float
     span: float
+    spacing: float
     unit: float
 
     @classmethod
@@ -63,6 +64,8 @@ class Scaling:
         u = held_inputs(data)[np.isfinite(data.t)]
         varies = np.ptp(u, axis=0) > 0
         origin = float(np.nanmin(data.t))
+        # Rows that only ask for a prediction say nothing about how densely the system was sampled.
+        spacing = data.packed(data.observed).spacing
         return cls(
             event=list(data.y.shape[2:]),
             keep=keep,
@@ -76,7 +79,8 @@ class Scaling:
             delay=np.zeros(u.shape[1]),
             origin=origin,
             span=float(np.nanmax(data.t)) - origin,
-            unit=data.spacing,
+            spacing=spacing,
+            unit=spacing,
         )
 
     @property
@@ -127,7 +131,9 @@ class Scaling:
         """Put the constant channels, or `fill` in their place, back among the modelled ones."""
         if self.keep.all():
             return y
-        full = np.full((*y.shape[:-1], len(self.keep)), self.constants if fill is None else fill, float)
+        full = np.full(
+            (*y.shape[:-1], len(self.keep)), self.constants if fill is None else fill, float
+        )
         full[..., self.keep] = y
         return full
 

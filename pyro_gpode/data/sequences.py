@@ -43,7 +43,9 @@ class Labels:
             if not self.dates:
                 return float(value)
             date = pd.Timestamp(str(value))
-            return float((date if date.tz else date.tz_localize(self.timezone or "UTC")).timestamp())
+            return float(
+                (date if date.tz else date.tz_localize(self.timezone or "UTC")).timestamp()
+            )
         except ValueError:
             expected = "a date such as 2031-05-17" if self.dates else "a number"
             raise UsageError(f"{option} is {value!r}; expected {expected}.") from None
@@ -91,7 +93,9 @@ class Sequences:
         self.t = _checked_times(times, shape)
         self.u = np.zeros((*shape, 0)) if u is None else _numbers(u, "u")
         if self.u.ndim != 3 or self.u.shape[:2] != shape:
-            raise UsageError(f"u has shape {self.u.shape}; expected ({shape[0]}, {shape[1]}, inputs).")
+            raise UsageError(
+                f"u has shape {self.u.shape}; expected ({shape[0]}, {shape[1]}, inputs)."
+            )
         if (np.diff(self.t) < 0).any():
             order = np.arange(shape[0])[:, None], np.argsort(self.t, kind="stable")
             self.y, self.t, self.u = self.y[order], self.t[order], self.u[order]
@@ -161,6 +165,18 @@ class Sequences:
         t = np.where(keep[index], self.t[index], np.nan)
         return Sequences(self.y[index], t, self.u[index], self.labels)
 
+    def padded(self, length: int) -> Sequences:
+        """With padding up to `length` rows."""
+        y, t, u = (
+            np.pad(
+                a,
+                [(0, 0), (0, length - a.shape[1]), *[(0, 0)] * (a.ndim - 2)],
+                constant_values=np.nan,
+            )
+            for a in (self.y, self.t, self.u)
+        )
+        return Sequences(y, t, u, self.labels)
+
     def extended(self, until: float, spacing: float) -> Sequences:
         """With empty rows added to each sequence, `spacing` apart, up to the time `until`."""
         last = np.nanmax(self.t, axis=1)
@@ -170,10 +186,8 @@ class Sequences:
         check_size(extra.max() * self.y[:, 0].size, "The number of values", remedy)
         lengths = np.isfinite(self.t).sum(1)
         more = max(int((lengths + extra).max()) - self.t.shape[1], 0)
-        y, t, u = (
-            np.pad(a, [(0, 0), (0, more), *[(0, 0)] * (a.ndim - 2)], constant_values=np.nan)
-            for a in (self.y, self.t, self.u)
-        )
+        longer = self.padded(self.t.shape[1] + more)
+        y, t, u = longer.y, longer.t, longer.u
         for row, (length, count) in enumerate(zip(lengths, extra.astype(int), strict=True)):
             t[row, length : length + count] = last[row] + spacing * np.arange(1, count + 1)
         return Sequences(y, t, u, self.labels)
@@ -183,7 +197,9 @@ class Sequences:
         empty = np.flatnonzero(~self.observed.any(1))
         if len(empty):
             name = self.labels.ids[empty[0]]
-            raise UsageError(f"Sequence {name} is empty: it holds no value. Remove it, or give it one.")
+            raise UsageError(
+                f"Sequence {name} is empty: it holds no value. Remove it, or give it one."
+            )
 
     def describe(self) -> str:
         """What was read, in a sentence or two."""

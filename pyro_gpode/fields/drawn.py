@@ -180,4 +180,6 @@ def with_inputs(state: Tensor, inputs: Tensor | None) -> Tensor:
 def row_jacobian(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     """`(..., output, input)` by autograd, for a function that treats the rows of `x` apart."""
     rows = tuple(range(x.dim() - 1))
-    return torch.func.jacrev(lambda z: function(z).sum(rows) if rows else function(z))(x).movedim(0, -2)
+    return torch.func.jacrev(lambda z: function(z).sum(rows) if rows else function(z))(x).movedim(
+        0, -2
+    )

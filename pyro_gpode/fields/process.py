@@ -52,14 +52,22 @@ class FieldProcess(nn.Module):
             site: prior for term in self.terms for site, prior in term.hyperpriors.items()
         }
         for name, prior in (physics.parameters if physics else {}).items():
-            if prior.batch_shape or prior.event_shape or name in ("position", "velocity", "path", "obs"):
-                raise UsageError(f"The physics parameter {name!r} needs a scalar prior and a name of its own.")
+            if (
+                prior.batch_shape
+                or prior.event_shape
+                or name in ("position", "velocity", "path", "obs")
+            ):
+                raise UsageError(
+                    f"The physics parameter {name!r} needs a scalar prior and a name of its own."
+                )
             self.hyperpriors[name] = prior
 
     @property
     def noise_shapes(self) -> dict[str, tuple[int, int]]:
         """The sites that hold the standard noise of the prior draws."""
-        return {t.noise_site: t.noise_shape for t in self.terms if t.noise_shape and self.num_features}
+        return {
+            t.noise_site: t.noise_shape for t in self.terms if t.noise_shape and self.num_features
+        }
 
     @property
     def event_shapes(self) -> dict[str, tuple[int, ...]]:

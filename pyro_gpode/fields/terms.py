@@ -35,6 +35,10 @@ class SparseGP:
     variance: Tensor
     outputs: int
 
+    @property
+    def inputs(self) -> int:
+        return self.points.shape[-1]
+
     @cached_property
     def centres(self) -> Tensor:
         return self.points / self.lengthscale[:, None]
@@ -107,7 +111,9 @@ class SparseGP:
         if len(factor) > 1:
             return torch.linalg.solve_triangular(factor, right, upper=upper)
         # With one factor for all draws, the draws are just more columns.
-        wide = torch.linalg.solve_triangular(factor[0], right.transpose(0, 1).flatten(1), upper=upper)
+        wide = torch.linalg.solve_triangular(
+            factor[0], right.transpose(0, 1).flatten(1), upper=upper
+        )
         return wide.unflatten(1, (len(right), -1)).transpose(0, 1)
 
     def _prior_draw(self, noise: Tensor) -> Fourier:
@@ -154,7 +160,9 @@ class WeightGP:
         return (Affine(scale * self.kernel.affine(whitened, self.inputs)),)
 
     def basis(self, x: Tensor) -> Tensor:
-        basis = (x @ self._unit_fields[:-1] + self._unit_fields[-1]).unflatten(-1, (self.outputs, -1))
+        basis = (x @ self._unit_fields[:-1] + self._unit_fields[-1]).unflatten(
+            -1, (self.outputs, -1)
+        )
         return basis * self.variance.sqrt()[:, None, None, None]
 
     def covariance(self, x: Tensor, spread: Tensor | None) -> Tensor:
@@ -202,7 +210,9 @@ class Term(nn.Module):
         if isinstance(value, Distribution):
             if getattr(value.support, "lower_bound", -1) < 0:
                 raise UsageError(f"The prior on the {what} must be positive, such as a LogNormal.")
-            self.hyperpriors[f"{what}_{self.name}"] = dist.Independent(value.expand(shape), len(shape))
+            self.hyperpriors[f"{what}_{self.name}"] = dist.Independent(
+                value.expand(shape), len(shape)
+            )
             return
         start = torch.as_tensor(1.0 if value is None else value, dtype=torch.get_default_dtype())
         if start.shape not in ((), shape) or not (start.isfinite() & (start > 0)).all():

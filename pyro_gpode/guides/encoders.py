@@ -43,7 +43,9 @@ class ProjectionEncoder(nn.Module):
             if start.projection is not None:
                 self.projection.copy_(start.projection)
 
-    def forward(self, values: Tensor, mask: Tensor, times: Tensor, inputs: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(
+        self, values: Tensor, mask: Tensor, times: Tensor, inputs: Tensor
+    ) -> tuple[Tensor, Tensor]:
         present = mask.expand_as(values).flatten(2).to(values)
         real, times = present.amax(-1, keepdim=True), times[..., None]
         features = values = (values.flatten(2) - self.centre) * present
@@ -69,7 +71,9 @@ class ProjectionEncoder(nn.Module):
         s0, s1, s2 = weights.sum(1) + 1e-3, moment.sum(1), (moment * x).sum(1) + 1e-2
         y0, y1 = (weights * features).sum(1), (moment * features).sum(1)
         determinant = s0 * s2 - s1 * s1
-        return torch.cat([(s2 * y0 - s1 * y1) / determinant, (s0 * y1 - s1 * y0) / determinant / bandwidth], -1)
+        return torch.cat(
+            [(s2 * y0 - s1 * y1) / determinant, (s0 * y1 - s1 * y0) / determinant / bandwidth], -1
+        )
 
 
 class ConvEncoder(nn.Module):
@@ -82,7 +86,9 @@ class ConvEncoder(nn.Module):
         sizes = model.scaling.modelled, model.process.outputs, settings.width
         self.parts = nn.ModuleList(_FrameReader(*sizes, reads) for reads in several)
 
-    def forward(self, values: Tensor, mask: Tensor, times: Tensor, inputs: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(
+        self, values: Tensor, mask: Tensor, times: Tensor, inputs: Tensor
+    ) -> tuple[Tensor, Tensor]:
         real = mask.flatten(2).any(-1).to(values)
         loc, log_scale = torch.cat([part(values, real, times) for part in self.parts], -1).unbind(1)
         return loc, _scale(log_scale)
@@ -95,9 +101,14 @@ class _FrameReader(nn.Module):
         layers: list[nn.Module] = []
         while not layers or max(rows, columns) > 4:
             after = max(8, min(width // 16 << len(layers) // 2, width // 4))
-            layers += [nn.Conv2d(depth, after, 3 if layers else 5, 2, 1 if layers else 2), nn.SiLU()]
+            layers += [
+                nn.Conv2d(depth, after, 3 if layers else 5, 2, 1 if layers else 2),
+                nn.SiLU(),
+            ]
             depth, rows, columns = after, (rows + 1) // 2, (columns + 1) // 2
-        self.trunk = nn.Sequential(*layers, nn.Flatten(), nn.Linear(depth * rows * columns, width), nn.SiLU())
+        self.trunk = nn.Sequential(
+            *layers, nn.Flatten(), nn.Linear(depth * rows * columns, width), nn.SiLU()
+        )
         self.pairs = nn.Sequential(nn.Linear(2 * width + 1, width), nn.SiLU()) if several else None
         self.out = nn.Linear(width, 2 * outputs)
         for layer in self.trunk:
@@ -109,8 +120,12 @@ class _FrameReader(nn.Module):
             summary = self.trunk(values[:, 0].reshape(-1, *self.shape))
         else:
             frames = self.trunk(values.reshape(-1, *self.shape)).unflatten(0, real.shape)
-            pairs = self.pairs(torch.cat([frames[:, :1].expand_as(frames), frames, times[..., None]], -1))
-            summary = frames[:, 0] + (pairs * real[..., None]).sum(1) / real.sum(1, keepdim=True).clamp(min=1)
+            pairs = self.pairs(
+                torch.cat([frames[:, :1].expand_as(frames), frames, times[..., None]], -1)
+            )
+            summary = frames[:, 0] + (pairs * real[..., None]).sum(1) / real.sum(
+                1, keepdim=True
+            ).clamp(min=1)
         return self.out(summary).unflatten(-1, (2, -1))
 
 

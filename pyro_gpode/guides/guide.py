@@ -19,7 +19,7 @@ from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import UsageError
 from pyro_gpode.guides.inducing import INDUCING_GUIDES, InducingGuide
 from pyro_gpode.guides.states import STATE_GUIDES, StateGuide
-from pyro_gpode.models.base import LatentModel, register
+from pyro_gpode.models.base import Gaussians, LatentModel, register
 
 
 class FieldGuide(nn.Module):
@@ -33,18 +33,22 @@ class FieldGuide(nn.Module):
         )
         priors = model.process.hyperpriors
         self.transforms = {site: biject_to(prior.support) for site, prior in priors.items()}
-        centres = [self.transforms[site].inv(value[0]) for site, value in model.process.typical().items()]
+        centres = [
+            self.transforms[site].inv(value[0]) for site, value in model.process.typical().items()
+        ]
         self.locs = nn.ParameterList(centres)
         self.log_scales = nn.ParameterList(torch.full_like(c, math.log(0.02)) for c in centres)
 
     def forward(self, batch: Batch | None = None) -> None:
-        for (site, transform), loc, log_scale in zip(self.transforms.items(), self.locs, self.log_scales, strict=True):
+        for (site, transform), loc, log_scale in zip(
+            self.transforms.items(), self.locs, self.log_scales, strict=True
+        ):
             normal = dist.Normal(loc, log_scale.exp()).to_event(loc.dim())
             pyro.sample(site, dist.TransformedDistribution(normal, [transform]))
         for site, guide in self.inducing.items():
             pyro.sample(site, guide())
 
-    def gaussians(self) -> dict[str, tuple[Tensor, Tensor]] | None:
+    def gaussians(self) -> Gaussians | None:
         """Each inducing site's mean and covariance factor, if all are Gaussian."""
         moments = {site: (guide.loc, guide.spread()) for site, guide in self.inducing.items()}
         return None if any(spread is None for _, spread in moments.values()) else moments
@@ -70,7 +74,9 @@ class Guide(nn.Module):
         states = states or (settings.guide if settings.guide in STATE_GUIDES else "amortized")
         inducing = inducing or settings.inducing_guide
         if (states == "shooting") != bool(settings.segment):
-            raise UsageError("The shooting guide and --segment go together. Build the model with guide='shooting'.")
+            raise UsageError(
+                "The shooting guide and --segment go together. Build the model with guide='shooting'."
+            )
         self.sample_noise = model.process.sample_noise
         self.field = field or FieldGuide(model, _chosen(inducing, INDUCING_GUIDES))
         self.states = _chosen(states, STATE_GUIDES)(model, data) if model.state_sites else None
@@ -92,7 +98,13 @@ class Guide(nn.Module):
         self.sample_noise()
 
 
-def autoguide(family: Callable[..., nn.Module], model: LatentModel, data: Sequences, states: str | None = None, **options: Any) -> nn.Module:
+def autoguide(
+    family: Callable[..., nn.Module],
+    model: LatentModel,
+    data: Sequences,
+    states: str | None = None,
+    **options: Any,
+) -> nn.Module:
     """One of Pyro's autoguides, started at the first guess and kept off the prior draws' noise.
 
     It covers all latent sites and trains on all sequences at once. With `states`, it covers the

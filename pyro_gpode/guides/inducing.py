@@ -94,8 +94,15 @@ class _BlockNormal(dist.TorchDistribution):
         blocks, size = self.factor.shape[:2]
         residual = (value - self.loc).reshape(-1, size, blocks).permute(2, 1, 0)
         noise = torch.linalg.solve_triangular(self.factor, residual, upper=False)
-        volume = self.factor.diagonal(dim1=-2, dim2=-1).log().sum() + blocks * size * math.log(2 * math.pi) / 2
+        volume = (
+            self.factor.diagonal(dim1=-2, dim2=-1).log().sum()
+            + blocks * size * math.log(2 * math.pi) / 2
+        )
         return (-0.5 * noise.square().sum((0, 1)) - volume).reshape(value.shape[:-2])
 
 
-INDUCING_GUIDES: dict[str, type[InducingGuide]] = {"mean-field": MeanField, "diagonal": Diagonal, "full": Full}
+INDUCING_GUIDES: dict[str, type[InducingGuide]] = {
+    "mean-field": MeanField,
+    "diagonal": Diagonal,
+    "full": Full,
+}

@@ -3,6 +3,6 @@
 from pyro_gpode.models.base import LatentModel
 from pyro_gpode.models.likelihoods import Likelihood
 from pyro_gpode.models.ode import GPODE
+from pyro_gpode.models.sde import GPSDE
 
-__all__ = ["GPODE", "LatentModel", "Likelihood"]
-GPSDE = GPODE
+__all__ = ["GPODE", "GPSDE", "LatentModel", "Likelihood"]

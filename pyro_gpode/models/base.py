@@ -15,10 +15,14 @@ from torch import Tensor, nn
 from pyro_gpode.data.batch import Batch
 from pyro_gpode.data.scaling import Scaling
 from pyro_gpode.data.sequences import Sequences
+from pyro_gpode.fields.drawn import DrawnField
 from pyro_gpode.fields.process import FieldProcess, Sites
 from pyro_gpode.models.likelihoods import Bernoulli, Likelihood
 from pyro_gpode.settings import Settings
 from pyro_gpode.solvers.ode import Solver
+
+Gaussians = dict[str, tuple[Tensor, Tensor]]
+"""For each inducing site, a mean and a factor of the flattened values' covariance."""
 
 
 @dataclass(frozen=True)
@@ -58,15 +62,17 @@ class LatentModel(nn.Module):
         """How many features of an observation the projection encoder follows."""
         self.start: Start | None = None
         """Absent in a model that is rebuilt to take saved parameters."""
-        self.supplied = False
-        """Whether the user built it, and so has to supply it again to load a run."""
+        self.supplied: set[str] = set()
+        """If the user built it, the options that come with it when it is given again."""
 
     @property
     def state_sites(self) -> tuple[str, ...]:
         """The sites of the initial state, which split it equally."""
         return ("position", "velocity")[: self.settings.order]
 
-    def batch(self, data: Sequences, indices: Any = None, context: int | np.ndarray | None = None) -> Batch:
+    def batch(
+        self, data: Sequences, indices: Any = None, context: int | np.ndarray | None = None
+    ) -> Batch:
         """Scaled tensors of all sequences, or of a minibatch. The guide may read `context` rows."""
         self.scaling.check(data)
         data.require_values()
@@ -88,9 +94,11 @@ class LatentModel(nn.Module):
             size=len(data),
             source=data.fingerprint,
         )
-        return batch if indices is None else batch.select(torch.as_tensor(indices, device=like.device))
+        return (
+            batch if indices is None else batch.select(torch.as_tensor(indices, device=like.device))
+        )
 
-    def use_posterior(self, gaussians: Callable[[], dict[str, tuple[Tensor, Tensor]] | None]) -> None:
+    def use_posterior(self, gaussians: Callable[[], Gaussians | None]) -> None:
         """Learn where the guide's inducing moments are, for a model that integrates them out."""
 
     def sample_field(self, batch: Batch | None = None) -> Sites:
@@ -104,11 +112,18 @@ class LatentModel(nn.Module):
         priors = [dist.Normal(zero, torch.ones_like(zero)).to_event(1)] * self.settings.order
         if (own := self.settings.state_prior) is not None:
             priors[0] = own if own.event_shape else dist.Independent(own.expand(zero.shape), 1)
-        parts = [pyro.sample(site, prior) for site, prior in zip(("position", "velocity"), priors, strict=False)]
+        parts = [
+            pyro.sample(site, prior)
+            for site, prior in zip(("position", "velocity"), priors, strict=False)
+        ]
         return torch.cat(torch.broadcast_tensors(*parts), -1).to(zero)
 
     def paths(
-        self, sites: Sites, batch: Batch, state: tuple[Tensor, Tensor] | None, moments: str | None = None
+        self,
+        sites: Sites,
+        batch: Batch,
+        state: tuple[Tensor, Tensor] | None,
+        moments: str | None = None,
     ) -> Tensor:
         """One path for each draw of the global sites: `(draw, sequence, time, state)`.
 
@@ -118,9 +133,16 @@ class LatentModel(nn.Module):
 
     def prior_paths(self, sites: Sites, batch: Batch, moments: str | None = None) -> Tensor:
         """As `paths`, from initial states that the prior draws."""
-        with pyro.plate("draws", max(map(len, sites.values())), dim=-2), batch.plate():
-            state = self.sample_state()
+        state = self.prior_states(sites, batch)
         return self.paths(sites, batch, (state, torch.zeros_like(state)), moments)
+
+    def prior_states(self, sites: Sites, batch: Batch) -> Tensor:
+        with pyro.plate("draws", max(map(len, sites.values())), dim=-2), batch.plate():
+            return self.sample_state()
+
+    def field(self, sites: Sites) -> DrawnField:
+        """The ODE's right-hand side, or the SDE's drift, for each draw."""
+        return self.process.field(sites)
 
     def decode(self, path: Tensor) -> Tensor:
         """The likelihood's input, `(..., *event)`, from the position in `(..., state)`."""

@@ -99,4 +99,9 @@ class Conv(Decoder):
         self.bias.data.copy_(bias.reshape(self.event))
 
 
-DECODERS: dict[str, type[Decoder]] = {"identity": Identity, "linear": Linear, "mlp": MLP, "conv": Conv}
+DECODERS: dict[str, type[Decoder]] = {
+    "identity": Identity,
+    "linear": Linear,
+    "mlp": MLP,
+    "conv": Conv,
+}

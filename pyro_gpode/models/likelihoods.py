@@ -122,7 +122,9 @@ class Poisson(Likelihood):
         self.scale = nn.Buffer(torch.tensor(scaling.scale.tolist()))
 
     def forward(self, decoded: Tensor) -> Distribution:
-        return dist.Poisson((decoded * self.scale + self.offset).clamp(-30, 30).exp(), validate_args=False)
+        return dist.Poisson(
+            (decoded * self.scale + self.offset).clamp(-30, 30).exp(), validate_args=False
+        )
 
     def information(self, decoded: Tensor, y: Tensor) -> Tensor:
         return self(decoded).mean * self.scale**2

@@ -26,7 +26,11 @@ class GPODE(LatentModel):
             return self.emit(path.reshape(*lead, *path.shape[1:]), batch)
 
     def paths(
-        self, sites: Sites, batch: Batch, state: tuple[Tensor, Tensor] | None, moments: str | None = None
+        self,
+        sites: Sites,
+        batch: Batch,
+        state: tuple[Tensor, Tensor] | None,
+        moments: str | None = None,
     ) -> Tensor:
         assert state is not None
         field, (loc, scale) = self.process.field(sites), state

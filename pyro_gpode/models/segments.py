@@ -25,7 +25,13 @@ class Chain(dist.TorchDistribution):
     has_rsample = True
 
     def __init__(
-        self, solver: Solver, field: DrawnField, first: Tensor, lead: tuple[int, ...], batch: Batch, every: int
+        self,
+        solver: Solver,
+        field: DrawnField,
+        first: Tensor,
+        lead: tuple[int, ...],
+        batch: Batch,
+        every: int,
     ) -> None:
         self.solver, self.field, self.first, self.batch = solver, field, first, batch
         self.anchors, self.exists = batch.anchors(every)
@@ -64,6 +70,8 @@ class Chain(dist.TorchDistribution):
             later = value.expand(self.shape()).reshape(*self.first.shape[:2], *self.event_shape)
             states = torch.cat([self.first[:, :, None], later], 2)
             anchor = (self.anchors - self.starts).flatten()
-            paths = self.solver.rollout(self.field, states.flatten(1, 2), self.pieces.t, self.pieces.u, anchor)
+            paths = self.solver.rollout(
+                self.field, states.flatten(1, 2), self.pieces.t, self.pieces.u, anchor
+            )
             self._scored = value, paths.unflatten(1, states.shape[1:3])
         return self._scored[1]

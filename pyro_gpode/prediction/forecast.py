@@ -3,16 +3,22 @@
 from __future__ import annotations
 
 import math
+import os
+from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor
 
 from pyro_gpode.data.batch import Batch
 from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import DivergenceError, check_size
+from pyro_gpode.fields.process import Sites
 from pyro_gpode.models import LatentModel
+from pyro_gpode.prediction import export
 from pyro_gpode.prediction.posterior import Posterior
 from pyro_gpode.randomness import seeded
 
@@ -47,6 +53,14 @@ class Forecast:
     def quantile(self, levels: float | list[float]) -> np.ndarray:
         return np.quantile(self.samples, levels, axis=0)
 
+    def to_frame(self) -> pd.DataFrame:
+        """A row for each time, with each channel's mean and quantiles under the user's names."""
+        return export.to_frame(self)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the arrays to `.npz`, or the table to `.csv`."""
+        export.save(self, Path(path))
+
 
 @torch.no_grad()
 def forecast(
@@ -63,16 +77,17 @@ def forecast(
     model = posterior.pair.model
     scaling, size = model.scaling, model.settings.latent_dim
     values = data.y.size * keep_samples + data.t.size * size
-    check_size(count * values, "The number of predicted values", "Ask for fewer --samples, sequences or times.")
+    check_size(
+        count * values,
+        "The number of predicted values",
+        "Ask for fewer --samples, sequences or times.",
+    )
     whole = model.batch(data, context=context)
     totals = _Totals(model, whole, count * keep_samples)
     latent = np.empty((count, *data.t.shape, size), np.float32 if data.is_images else np.float64)
-    for first in range(0, count, _DRAWS_AT_ONCE):
-        draws = slice(first, min(first + _DRAWS_AT_ONCE, count))
-        with seeded(seed, 10, first):
-            sites = posterior.sites(draws.stop - first, prior)
+    for draws, sites in site_chunks(posterior, count, seed, prior):
         for top in range(0, len(data), _SEQUENCES_AT_ONCE):
-            which, key = slice(top, top + _SEQUENCES_AT_ONCE), (seed, 11, first, top)
+            which, key = slice(top, top + _SEQUENCES_AT_ONCE), (seed, 11, draws.start, top)
             batch = whole.select(which).unobserved()
             try:
                 if prior:
@@ -83,7 +98,7 @@ def forecast(
                 with seeded(*key, 2):
                     totals.add(path, draws, which)
             except DivergenceError as error:
-                raise _located(error, data, top) from None
+                raise located(error, data, top) from None
             latent[draws, which] = model.process.units.to_user(path.double()).cpu().numpy()
     mean = totals.means / count
     spread = np.sqrt((totals.squares / count - (totals.sums / count) ** 2).clip(0))
@@ -95,7 +110,20 @@ def forecast(
     padding = np.isnan(data.t)
     for array in (mean[None], spread[None], samples, latent):
         array[:, padding] = np.nan
-    return Forecast(data, data.context_rows(context) & (not prior), mean, spread, samples, latent, density)
+    return Forecast(
+        data, data.context_rows(context) & (not prior), mean, spread, samples, latent, density
+    )
+
+
+def site_chunks(
+    posterior: Posterior, count: int, seed: int, prior: bool
+) -> Iterator[tuple[slice, Sites]]:
+    """The draws of the sites, a few at a time. One seed gives the same ones to every question."""
+    for first in range(0, count, _DRAWS_AT_ONCE):
+        draws = slice(first, min(first + _DRAWS_AT_ONCE, count))
+        with seeded(seed, 10, first):
+            sites = posterior.sites(draws.stop - first, prior, first)
+        yield draws, sites
 
 
 class _Totals:
@@ -132,7 +160,7 @@ class _Totals:
                 self.density[index] = torch.logaddexp(self.density[index], each)
 
 
-def _located(error: DivergenceError, data: Sequences, top: int) -> DivergenceError:
+def located(error: DivergenceError, data: Sequences, top: int) -> DivergenceError:
     if error.row is None or error.column is None:
         return error
     row = top + error.row

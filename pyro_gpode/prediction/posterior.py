@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import count as count_from
 
 import pyro
 import torch
@@ -20,6 +23,8 @@ from pyro_gpode.training.windows import Curriculum
 
 _BANK = 128
 
+Solve = Callable[[Sites, Batch, tuple[Tensor, Tensor] | None], Tensor]
+
 
 @dataclass(frozen=True)
 class Posterior:
@@ -33,32 +38,58 @@ class Posterior:
     pair: Pair
     curriculum: Curriculum
     memory: int
+    chain: Sites | None = None
+    """Draws of all sites by MCMC, which then stand in for the guide's."""
 
-    def sites(self, count: int, prior: bool = False) -> Sites:
-        """Draws of the global sites and, from a guide that cannot leave them out, the local ones."""
+    def sites(self, count: int, prior: bool = False, first: int = 0) -> Sites:
+        """Draws of the global sites, and of the training states where the guide holds them."""
+        if self.chain is not None and not prior:
+            length = len(next(iter(self.chain.values())))
+            # A stride near the golden section spreads any run of draws over the whole chain.
+            stride = next(k for k in count_from(int(0.618 * length)) if math.gcd(k, length) == 1)
+            rows = torch.arange(first, first + count) * stride % length
+            return {site: values[rows] for site, values in self.chain.items()}
         model, guide = self.pair.model, self.pair.guide
-        source = model.sample_field if prior else guide.sample_field if isinstance(guide, Guide) else guide
+        held = model.state_sites if self._holds_states and not prior else ()
+        source = guide.sample_field if isinstance(guide, Guide) and not held else guide
         draws = []
         with self.pair.scope():
             for _ in range(count):
-                guided = pyro.poutine.trace(source).get_trace(self.curriculum.all)
-                draws.append(pyro.poutine.replay(model.sample_field, trace=guided)())
+                guided = pyro.poutine.trace(model.sample_field if prior else source).get_trace(
+                    self.curriculum.all
+                )
+                states = {site: guided.nodes[site]["value"][None] for site in held}
+                draws.append(pyro.poutine.replay(model.sample_field, trace=guided)() | states)
         return {site: torch.cat([draw[site] for draw in draws]) for site in draws[0]}
 
-    def paths(self, sites: Sites, batch: Batch, key: tuple[int, ...], moments: str | None = None) -> Tensor:
+    def paths(
+        self, sites: Sites, batch: Batch, key: tuple[int, ...], moments: str | None = None
+    ) -> Tensor:
         """`(draw, sequence, time, state)`, from a batch that holds the context alone."""
-        model = self.pair.model
-        if not model.state_sites:
+        return self.along(sites, batch, key, lambda *given: self.pair.model.paths(*given, moments))
+
+    def along(self, sites: Sites, batch: Batch, key: tuple[int, ...], solve: Solve) -> Tensor:
+        """Join what `solve` makes of each segment's state into `(draw, sequence, time, ...)`."""
+        model, known = self.pair.model, self.curriculum
+        held = [
+            sites[site][:, batch.indices]
+            for site in model.state_sites
+            if site in sites and batch.source == known.all.source
+        ]
+        sites = {site: values for site, values in sites.items() if site not in model.state_sites}
+        trained = bool(held) and torch.equal(batch.context.sum(1), known.counts[batch.indices])
+        if trained or not model.state_sites:
+            state = torch.cat(held, -1) if trained else None
             with seeded(*key, 0):
-                return model.paths(sites, batch, None, moments)
+                return solve(
+                    sites, batch, None if state is None else (state, torch.zeros_like(state))
+                )
         owner, start, stop, end = self._segments(batch)
-        windows = batch.cut(owner, start, stop)
         with seeded(*key, 0):
-            loc, scale = self._states(sites, windows)
+            loc, scale = self._states(sites, batch.cut(owner, start, stop))
         # The first segment also runs back to the rows before it, and the last to the very end.
         first = torch.cat([owner[:1] >= 0, owner[1:] != owner[:-1]])
-        begin, last = torch.where(first, 0, start), first.roll(-1)
-        path = loc.new_zeros(max(map(len, sites.values())), *batch.t.shape, loc.shape[-1])
+        begin, last, path = torch.where(first, 0, start), first.roll(-1), None
         for group in (~last, last):
             if not group.any():
                 continue
@@ -67,14 +98,28 @@ class Posterior:
             pieces = replace(pieces, context=rows == (start - begin)[group, None])
             try:
                 with seeded(*key, 1, int(group is last)):
-                    found = model.paths(sites, pieces, (loc[:, group], scale[:, group]), moments)
+                    found = solve(sites, pieces, (loc[:, group], scale[:, group]))
             except DivergenceError as error:
                 if error.row is not None and error.column is not None:
-                    error.row, error.column = int(owner[group][error.row]), int(begin[group][error.row]) + error.column
+                    error.row, error.column = (
+                        int(owner[group][error.row]),
+                        int(begin[group][error.row]) + error.column,
+                    )
                 raise
+            path = (
+                found.new_zeros(len(found), *batch.t.shape, *found.shape[3:])
+                if path is None
+                else path
+            )
             piece, row = (rows < pieces.lengths[:, None]).nonzero().T
             path[:, owner[group][piece], begin[group][piece] + row] = found[:, piece, row]
+        assert path is not None
         return path
+
+    @property
+    def _holds_states(self) -> bool:
+        """Whether the guide has a state for each whole training sequence."""
+        return not self.curriculum.anywhere and not self.pair.model.settings.segment
 
     def _segments(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """Each segment's sequence, first row, end of the rows it reads, and end of those it gives."""
@@ -92,13 +137,15 @@ class Posterior:
         """The location and scale of each segment's state, `(draw or 1, segment, state)`."""
         model = self.pair.model
         states = getattr(self.pair.guide, "states", None)
-        field = model.process.field(sites)
+        field = model.field(sites)
         guess = windows.y.new_zeros(field.draws, len(windows), model.settings.latent_dim)
         noise = torch.randn_like(guess) * (not isinstance(states, MAP))
         unread = torch.ones_like(windows.lengths, dtype=torch.bool)
         if isinstance(states, Amortized):
             loc, scale = states(windows)
-            enough = 1 if self.curriculum.varies or self.curriculum.images else model.settings.context
+            enough = (
+                1 if self.curriculum.varies or self.curriculum.images else model.settings.context
+            )
             unread = windows.context.sum(1) < enough
             if not self.memory and not unread.any():
                 return loc[None], scale[None]
@@ -119,12 +166,23 @@ class Posterior:
                 batch = self.curriculum.windows(model.settings.window // 2 + 1, _BANK // 2)
             batch = replace(batch, frames=torch.zeros_like(batch.lengths)[:, None])
             guided = pyro.poutine.trace(self.pair.guide).get_trace(batch)
-            path = pyro.poutine.trace(pyro.poutine.replay(model, guided)).get_trace(batch).nodes["path"]["value"]
+            path = (
+                pyro.poutine.trace(pyro.poutine.replay(model, guided))
+                .get_trace(batch)
+                .nodes["path"]["value"]
+            )
             along = path[batch.context]
-            return torch.cat([path[: _BANK // 4, 0], along[torch.randperm(len(along))[: 3 * _BANK // 4]]])
+            return torch.cat(
+                [path[: _BANK // 4, 0], along[torch.randperm(len(along))[: 3 * _BANK // 4]]]
+            )
 
 
-def choose_memory(posterior: Posterior) -> int:
+def with_memory(posterior: Posterior) -> Posterior:
+    """The posterior of a finished fit, with its memory chosen."""
+    return replace(posterior, memory=_best_memory(posterior))
+
+
+def _best_memory(posterior: Posterior) -> int:
     """The memory that forecasts the training data best.
 
     A long one averages noise away. A short one follows a system that strays from any one solution.
@@ -145,13 +203,17 @@ def choose_memory(posterior: Posterior) -> int:
         owner = torch.multinomial((counts >= given + ahead) * counts.double(), 24, replacement=True)
         first = (torch.rand(24).to(counts.device) * (counts[owner] - given - ahead + 1)).long()
         rows = curriculum.rows
-        batch = curriculum.all.cut(owner, rows[owner, first], rows[owner, first + given + ahead - 1] + 1)
+        batch = curriculum.all.cut(
+            owner, rows[owner, first], rows[owner, first + given + ahead - 1] + 1
+        )
         sites = posterior.sites(4)
-    batch = replace(batch, context=batch.context & (batch.context.cumsum(1) <= given))
+    batch = replace(batch, context=batch.context & (batch.context.cumsum(1) <= given), source="")
     scored = batch.mask & ~batch.context[..., None]
     for memory in candidates:
         try:
-            path = replace(posterior, memory=memory).paths(sites, batch.unobserved(), (settings.seed, 8))
+            path = replace(posterior, memory=memory).paths(
+                sites, batch.unobserved(), (settings.seed, 8)
+            )
         except DivergenceError:
             candidates[memory] = torch.inf
             continue

@@ -30,7 +30,7 @@ def decode_from(model: LatentModel, field: DrawnField, states: Tensor, window: B
     """`(draw, try, sequence, time, *event)` from several tries, `(draw, try, sequence, state)`."""
     tries = states.shape[1]
     t, u = window.t.repeat(tries, 1), window.u.repeat(tries, 1, 1)
-    path = model.solver.rollout(field, states.flatten(1, 2), t, u, check=False)
+    path = model.solver.unchecked().rollout(field, states.flatten(1, 2), t, u)
     return model.decode(path.unflatten(1, states.shape[1:3]))
 
 
@@ -48,22 +48,32 @@ def best_guess(model: LatentModel, field: DrawnField, bank: Tensor, window: Batc
     return bank[(gumbel - cost.nan_to_num(0, torch.inf) / temperature).argmax(1)]
 
 
-def refit(model: LatentModel, field: DrawnField, guess: Tensor, window: Batch, noise: Tensor) -> Tensor:
+def refit(
+    model: LatentModel, field: DrawnField, guess: Tensor, window: Batch, noise: Tensor
+) -> Tensor:
     """A state for each `(draw, sequence)` at the window's first row. `noise` of 0 gives the mode."""
     cost = field.draws * (guess.shape[-1] + 1) * window.y[0].numel()
     pieces = torch.arange(len(window), device=guess.device).split(max(1, _VALUES_AT_ONCE // cost))
-    return torch.cat([_refit(model, field, guess[:, p], window.select(p), noise[:, p]) for p in pieces], 1)
+    return torch.cat(
+        [_refit(model, field, guess[:, p], window.select(p), noise[:, p]) for p in pieces], 1
+    )
 
 
-def _refit(model: LatentModel, field: DrawnField, guess: Tensor, window: Batch, noise: Tensor) -> Tensor:
+def _refit(
+    model: LatentModel, field: DrawnField, guess: Tensor, window: Batch, noise: Tensor
+) -> Tensor:
     state, rows = guess, window.t.shape[1]
     everything = torch.arange(len(window), device=guess.device)
     # A long rollout has a local optimum for every turn it could slip, so the window grows.
     for length in [rows // 9] * (rows // 9 >= model.settings.context) + [rows // 3] * (rows >= 12):
-        prefix = window.cut(everything, torch.zeros_like(everything), window.lengths.clamp(max=length))
+        prefix = window.cut(
+            everything, torch.zeros_like(everything), window.lengths.clamp(max=length)
+        )
         state = _descend(model, field, state, guess, prefix, 2)[0]
     state, cost, factor = _descend(model, field, state, guess, window, 6)
-    spread = torch.linalg.solve_triangular(factor.mT, noise.double()[..., None], upper=True)[..., 0].to(state)
+    spread = torch.linalg.solve_triangular(factor.mT, noise.double()[..., None], upper=True)[
+        ..., 0
+    ].to(state)
     # In a curved valley a straight step can land far up the side. Such a draw is pulled back.
     allowed = cost + noise.square().sum(-1) + 4
     for _ in range(3):
@@ -74,7 +84,12 @@ def _refit(model: LatentModel, field: DrawnField, guess: Tensor, window: Batch, 
 
 
 def _descend(
-    model: LatentModel, field: DrawnField, state: Tensor, guess: Tensor, window: Batch, iterations: int
+    model: LatentModel,
+    field: DrawnField,
+    state: Tensor,
+    guess: Tensor,
+    window: Batch,
+    iterations: int,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The best state found, its cost, and the Cholesky factor of the curvature there."""
     cost, gradient, factor = _linearize(model, field, state, guess, window)
@@ -85,7 +100,10 @@ def _descend(
         trial = state - step.to(state)
         new_cost, new_gradient, new_factor = _linearize(model, field, trial, guess, window)
         better = new_cost < cost
-        cost, length = torch.minimum(cost, new_cost), torch.where(better, 2 * length, length / 4).clamp(max=1)
+        cost, length = (
+            torch.minimum(cost, new_cost),
+            torch.where(better, 2 * length, length / 4).clamp(max=1),
+        )
         state = torch.where(better[..., None], trial, state)
         gradient = torch.where(better[..., None], new_gradient, gradient)
         factor = torch.where(better[..., None, None], new_factor, factor)

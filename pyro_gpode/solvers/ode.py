@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -24,6 +24,11 @@ class Solver:
     method: str = "rk4"
     backend: str = "auto"
     clock: Clock | None = None
+    checks: bool = True
+    """Whether a blow-up raises. A search that tries wild states would rather see infinity."""
+
+    def unchecked(self) -> Solver:
+        return replace(self, checks=False)
 
     def fuses(self, field: DrawnField, state: Tensor) -> bool:
         """Whether the compiled back end runs this field. Insisting on it is refused if it cannot."""
@@ -47,12 +52,11 @@ class Solver:
         t: Tensor,
         u: Tensor,
         anchor: Tensor | None = None,
-        check: bool = True,
     ) -> Tensor:
         """The path `(draw, row, time, state)` through `state`, `(draw, row, state)`.
 
         `state` holds at `t[row, anchor[row]]`, by default the first time, and the path runs
-        forward and backward from there. Without `check`, a blow-up is left for the caller to find.
+        forward and backward from there.
         """
         if anchor is None or not anchor.any():
             path = self._through(field, state, t, u)
@@ -62,7 +66,7 @@ class Solver:
             held = u.flip(1).roll(-1, 1)
             before = self._through(field, state, torch.minimum(t, start).flip(1), held).flip(2)
             path = torch.where((t < start)[..., None], before, after)
-        return checked(path) if check else path
+        return checked(path) if self.checks else path
 
     def _through(self, field: DrawnField, state: Tensor, t: Tensor, u: Tensor) -> Tensor:
         # An adaptive solver needs no step limit, unless a clock has to be read along the way.
@@ -74,12 +78,16 @@ class Solver:
             from pyro_gpode.solvers.fused.rk4 import integrate
 
             return grid.at_times(integrate(field, state, grid.steps, grid.inputs))
-        return grid.at_times(reference.integrate(field, state, grid.steps, grid.inputs, self.method))
+        return grid.at_times(
+            reference.integrate(field, state, grid.steps, grid.inputs, self.method)
+        )
 
 
 def checked(path: Tensor) -> Tensor:
     """The path `(draw, row, time, state)`, unless it has blown up."""
     if not path.detach().abs().max() < BLOW_UP:
         column, row = (~(path.abs() < BLOW_UP)).any(-1).any(0).T.nonzero()[0].tolist()
-        raise DivergenceError(f"The rollout of row {row} blew up at time index {column}.", row, column)
+        raise DivergenceError(
+            f"The rollout of row {row} blew up at time index {column}.", row, column
+        )
     return path

@@ -1,5 +1,6 @@
 """Rollouts by torchdiffeq: the reference, and the back end for GPUs and users' own parts."""
 
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -34,7 +35,15 @@ def integrate(
     states, unit = [state], torch.tensor([0.0, 1.0]).to(state)
     for index in range(len(lengths)):
         try:
-            ends = odeint(partial(rate, index), states[-1], unit, rtol=1e-5, atol=1e-6, method=method, options=_ADAPTIVE)
+            ends = odeint(
+                partial(rate, index),
+                states[-1],
+                unit,
+                rtol=1e-5,
+                atol=1e-6,
+                method=method,
+                options=_ADAPTIVE,
+            )
         except AssertionError as error:
             raise DivergenceError(
                 f"{method} could not finish solver step {index + 1}: the field is stiff or "
@@ -42,3 +51,11 @@ def integrate(
             ) from error
         states.append(ends[-1])
     return torch.stack(states, 2)
+
+
+def rk4_step(rate: Callable[[Tensor], Tensor], z: Tensor, h: Tensor) -> Tensor:
+    """A single step of torchdiffeq's tableau, without the cost of setting a solver up."""
+    k1 = h * rate(z)
+    k2 = h * rate(z + k1 / 3)
+    k3 = h * rate(z + k2 - k1 / 3)
+    return z + (k1 + 3 * (k2 + k3) + h * rate(z + k1 - k2 + k3)) / 8

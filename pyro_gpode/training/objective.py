@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,15 +12,9 @@ from torch import Tensor, distributed, nn
 
 from pyro_gpode.data.batch import Batch
 from pyro_gpode.errors import NumericalError
+from pyro_gpode.training.ranks import ranks, shard
 
 TERMS = ("likelihood", "state_kl", "field_kl")
-
-
-def ranks() -> tuple[int, int]:
-    """This process's rank, and the number of processes."""
-    if distributed.is_available() and distributed.is_initialized():
-        return distributed.get_rank(), distributed.get_world_size()
-    return 0, 1
 
 
 class Objective(Trace_ELBO):
@@ -35,9 +28,13 @@ class Objective(Trace_ELBO):
         self.parallel: nn.Module = self.loss_module
         if ranks()[1] > 1:
             # SVI.step would bypass the wrapper, so the gradient is taken through it here.
-            self.parallel = nn.parallel.DistributedDataParallel(self.loss_module, find_unused_parameters=True)
+            self.parallel = nn.parallel.DistributedDataParallel(
+                self.loss_module, find_unused_parameters=True
+            )
 
-    def loss_and_grads(self, model: Callable[..., Any], guide: Callable[..., Any], batch: Batch) -> float:
+    def loss_and_grads(
+        self, model: Callable[..., Any], guide: Callable[..., Any], batch: Batch
+    ) -> float:
         loss = self.parallel(lambda: self.differentiable_loss(model, guide, shard(batch)))
         loss.backward()
         if (count := ranks()[1]) > 1:
@@ -76,12 +73,3 @@ class _Loss(nn.Module):
             # A NaN gradient takes the usual way, so that every rank learns to skip this step.
             self.objective.terms, self.objective.failure = [math.nan] * len(TERMS), str(error)
             return torch.stack([p.sum() for p in self.parameters()]).sum() * math.nan
-
-
-def shard(batch: Batch) -> Batch:
-    """This rank's share, weighted so that the mean over ranks is the whole batch's estimate."""
-    rank, count = ranks()
-    if count == 1 or len(batch) < count or not batch.divisible:
-        return batch
-    share = batch.select(slice(rank, None, count))
-    return replace(share, weight=batch.weight * len(share) * count / len(batch))

@@ -14,8 +14,14 @@ from torch import Tensor
 class GuardedAdam(PyroOptim):
     """One Adam over named parameters, for `SVI`. After each call, `stepped` says if it moved."""
 
-    def __init__(self, parameters: dict[str, Tensor], rate: float, loss_is_finite: Callable[[], bool]) -> None:
-        self.parameters, self.rate, self.loss_is_finite = list(parameters.values()), rate, loss_is_finite
+    def __init__(
+        self, parameters: dict[str, Tensor], rate: float, loss_is_finite: Callable[[], bool]
+    ) -> None:
+        self.parameters, self.rate, self.loss_is_finite = (
+            list(parameters.values()),
+            rate,
+            loss_is_finite,
+        )
         groups: dict[float, list[Tensor]] = {}
         for name, parameter in parameters.items():
             groups.setdefault(_relative_rate(name), []).append(parameter)
@@ -29,7 +35,9 @@ class GuardedAdam(PyroOptim):
 
     def schedule(self, progress: float, damping: float) -> None:
         """A short warm-up, then a cosine decay to nearly nothing."""
-        factor = min(1, 0.1 + progress / 0.02) * (0.002 + 0.499 * (1 + math.cos(math.pi * progress)))
+        factor = min(1, 0.1 + progress / 0.02) * (
+            0.002 + 0.499 * (1 + math.cos(math.pi * progress))
+        )
         for group in self.adam.param_groups:
             group["lr"] = self.rate * group["relative"] * factor * damping
 
@@ -57,6 +65,6 @@ class GuardedAdam(PyroOptim):
 def _relative_rate(name: str) -> float:
     if ".decoder." in name or ".encoder." in name:
         return 0.2
-    if ".logs." in name or name.endswith(("log_scale", "log_noise")):
+    if ".logs." in name or name.endswith(("log_scale", "log_noise", "log_time_scale")):
         return 2.0  # logarithms have far to go
     return 0.5 if name.endswith(".lower") else 1.0

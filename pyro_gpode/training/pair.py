@@ -35,12 +35,17 @@ class Pair:
     @contextmanager
     def scope(self) -> Iterator[None]:
         """Call the model and the guide in here."""
-        with pyro.get_param_store().scope(self._store) as self._store, pyro.validation_enabled(False):
+        with (
+            pyro.get_param_store().scope(self._store) as self._store,
+            pyro.validation_enabled(False),
+        ):
             yield
 
     def state(self) -> dict[str, Tensor]:
         """A copy of every tensor, on the CPU."""
-        return {k: v.detach().to("cpu", copy=True) for k, v in (self.parameters | self.buffers).items()}
+        return {
+            k: v.detach().to("cpu", copy=True) for k, v in (self.parameters | self.buffers).items()
+        }
 
     @torch.no_grad()
     def restore(self, state: dict[str, Tensor]) -> None:

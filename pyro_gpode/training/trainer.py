@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import copy
 import math
+import sys
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -47,10 +49,18 @@ class Trainer:
         if self.trial_steps:
             self.kept["first"] = self.kept["good"]
 
-    def run(self, checkpoint: Callable[[], None], interrupted: Callable[[], bool], progress: bool) -> None:
+    def run(
+        self, checkpoint: Callable[[], None], interrupted: Callable[[], bool], progress: bool
+    ) -> None:
         """Train to the end, calling `checkpoint` at least every twentieth of the way."""
         every = max(1, self.total // 20)
-        with tqdm(total=self.total, initial=self.done, disable=not progress, unit="step", mininterval=0.5) as bar:
+        with tqdm(
+            total=self.total,
+            initial=self.done,
+            disable=not progress,
+            unit="step",
+            mininterval=0.3 if sys.stderr.isatty() else 5,
+        ) as bar:
             while self.done < self.total:
                 try:
                     loss = self.step(keep=self.done % every == 0)
@@ -67,6 +77,16 @@ class Trainer:
         if self.history[-PATIENCE:].isnan().all():
             raise NumericalError(self._advice())
 
+    def rehearse(self) -> None:
+        """Run the model once, so that what it refuses is refused before anything is written."""
+        with (
+            seeded(self.settings.seed, 4),
+            self.pair.scope(),
+            torch.no_grad(),
+            suppress(NumericalError),
+        ):
+            self.objective.loss(self.pair.model, self.pair.guide, self.curriculum.batch(0.0))
+
     def step(self, keep: bool = False) -> float:
         """One step of SVI. A bad one changes no parameter."""
         trial = self.done // self.trial_steps if self.trial_steps else 0
@@ -75,7 +95,9 @@ class Trainer:
         self.optimizer.schedule(index / self.settings.steps, 0.3**self.retreats)
         with seeded(self.settings.seed, 4, index, self.retreats), self.pair.scope():
             loss = self.svi.step(self.curriculum.batch(index / self.settings.steps))
-        self.history[index] = torch.tensor(self.objective.terms) if self.optimizer.stepped else math.nan
+        self.history[index] = (
+            torch.tensor(self.objective.terms) if self.optimizer.stepped else math.nan
+        )
         self.failures = 0 if self.optimizer.stepped else self.failures + 1
         if before and self.optimizer.stepped:
             self.kept["good"] = before
@@ -95,7 +117,11 @@ class Trainer:
         return counters | {"optimizer": self.optimizer.get_state(), "kept": self.kept}
 
     def restore(self, state: dict[str, Any], history: torch.Tensor) -> None:
-        self.done, self.failures, self.retreats = state["done"], state["failures"], state["retreats"]
+        self.done, self.failures, self.retreats = (
+            state["done"],
+            state["failures"],
+            state["retreats"],
+        )
         self.optimizer.set_state(state["optimizer"])
         self.kept, self.history = state["kept"], history
 
@@ -118,7 +144,10 @@ class Trainer:
         self.kept = rest | {"good": self._snapshot()}
 
     def _snapshot(self) -> dict[str, Any]:
-        return {"parameters": self.pair.state(), "optimizer": copy.deepcopy(self.optimizer.get_state())}
+        return {
+            "parameters": self.pair.state(),
+            "optimizer": copy.deepcopy(self.optimizer.get_state()),
+        }
 
     def _return_to(self, snapshot: dict[str, Any]) -> None:
         self.pair.restore(snapshot["parameters"])

@@ -27,10 +27,12 @@ class Curriculum:
     def __init__(self, model: LatentModel, guide: Callable[..., Any], data: Sequences) -> None:
         self.settings, self.images = model.settings, data.is_images
         self.minibatches = isinstance(guide, Guide)
-        self.anywhere = isinstance(guide, Guide) and (guide.states is None or isinstance(guide.states, Amortized))
+        self.anywhere = isinstance(guide, Guide) and (
+            guide.states is None or isinstance(guide.states, Amortized)
+        )
         self.filtered = not model.state_sites
         # An encoder in front of a learned decoder answers on its own, for any length of context.
-        self.varies = self.anywhere and not self.filtered and self.settings.decoder != "identity" and not self.images
+        self.varies = self.anywhere and self.settings.decoder != "identity" and not self.images
         if self.anywhere and not data.u.shape[2]:
             data = data.packed(data.observed)
         self.all = replace(model.batch(data), divisible=self.minibatches)
@@ -43,7 +45,9 @@ class Curriculum:
         final = settings.window if self.anywhere else longest
         if self.anywhere and final >= longest:
             final = 4 * longest  # most windows then hold a whole sequence
-        first = min(final, settings.context + settings.stride if self.anywhere else max(2, settings.context))
+        first = min(
+            final, settings.context + settings.stride if self.anywhere else max(2, settings.context)
+        )
         length = round(first * (final / first) ** min(1, progress / GROWTH))
         if self.anywhere:
             batch = self.windows(final if self.filtered else length, settings.batch_size)

@@ -37,8 +37,17 @@ def pack(field: DrawnField, like: Tensor, inputs: int) -> tuple[Tensor, np.ndarr
     draws, states = len(like), like.shape[-1]
     outputs = states // field.order
     matrices = [part.matrix for part in field.parts if isinstance(part, Affine)]
-    affine = sum(matrices[1:], matrices[0]) if matrices else like.new_zeros(1, (states + inputs + 1) * outputs)
-    pieces, layout = [_aligned(affine), ], [states, states + inputs, outputs, 0]
+    affine = (
+        sum(matrices[1:], matrices[0])
+        if matrices
+        else like.new_zeros(1, (states + inputs + 1) * outputs)
+    )
+    pieces, layout = (
+        [
+            _aligned(affine),
+        ],
+        [states, states + inputs, outputs, 0],
+    )
     for part in field.parts:
         if isinstance(part, Fourier):
             learned = part.frequencies.requires_grad or part.phases.requires_grad
@@ -141,7 +150,13 @@ def evaluate(row: Pointer, layout: Pointer, x: Pointer, rate: Pointer, scratch: 
 
 @inner
 def pull_back(
-    row: Pointer, grad: Pointer, layout: Pointer, x: Pointer, seed: Pointer, dx: Pointer, scratch: Pointer
+    row: Pointer,
+    grad: Pointer,
+    layout: Pointer,
+    x: Pointer,
+    seed: Pointer,
+    dx: Pointer,
+    scratch: Pointer,
 ) -> None:
     """Given `seed`, the gradient by the rate, write that by `x` to `dx` and add to `grad`."""
     width, outputs = layout[1], layout[2]
@@ -195,7 +210,9 @@ def pull_back(
             for _ in range(count):
                 block, change = shift(row, at), shift(grad, at)
                 angle = _angle(block, scaled, width, outputs)
-                slope = -1 * sin(angle) * _weights_back(block, change, pull, cos(angle), width, outputs)
+                slope = (
+                    -1 * sin(angle) * _weights_back(block, change, pull, cos(angle), width, outputs)
+                )
                 for i in range(width):
                     accumulate(sums, i, slope * load(block, i))
                 if kind == LEARNED_WAVES:
@@ -221,7 +238,13 @@ def distance(block: Pointer, scaled: Pointer, start: int, stop: int) -> Any:
 
 @inner
 def centres_back(
-    block: Pointer, change: Pointer, scaled: Pointer, sums: Pointer, slope: Any, start: int, stop: int
+    block: Pointer,
+    change: Pointer,
+    scaled: Pointer,
+    sums: Pointer,
+    slope: Any,
+    start: int,
+    stop: int,
 ) -> None:
     """Pass the gradient by `-|d|^2 / 2` on to the centres and to the scaled point."""
     for i in range(start, stop):
@@ -260,8 +283,17 @@ def _weights_back(
 
 @inner
 def _structured_back(
-    block: Pointer, change: Pointer, scaled: Pointer, pull: Pointer, sums: Pointer, bent: Pointer,
-    width: int, outputs: int, a: int, b: int, c: int,
+    block: Pointer,
+    change: Pointer,
+    scaled: Pointer,
+    pull: Pointer,
+    sums: Pointer,
+    bent: Pointer,
+    width: int,
+    outputs: int,
+    a: int,
+    b: int,
+    c: int,
 ) -> None:
     own, along, decay = _geometry(block, scaled, width, outputs)
     pull_d, pull_v = zeros(block), zeros(block)

@@ -1,5 +1,6 @@
 """Whole RK4 rollouts as one autograd function. The tableau is torchdiffeq's: the 3/8 rule."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -15,13 +16,22 @@ from pyro_gpode.solvers.fused.simd import LANES, address, shift
 
 def integrate(field: DrawnField, state: Tensor, steps: Tensor, inputs: Tensor) -> Tensor:
     """The state before the first step and after each: `(draw, row, step + 1, state)`."""
-    rows, layout = pack(field, state, inputs.shape[-1])
-    return _Rollout.apply(rows, state, inputs, steps, layout)
+    return integrator(field, state, inputs.shape[-1])(state, steps, inputs)
+
+
+def integrator(
+    field: DrawnField, like: Tensor, inputs: int
+) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
+    """`integrate` with the field packed once, for many calls."""
+    rows, layout = pack(field, like, inputs)
+    return lambda state, steps, held: _Rollout.apply(rows, state, held, steps, layout)
 
 
 def workspace(layout: np.ndarray, count: int, dtype: torch.dtype) -> np.ndarray:
     """Working memory for `step` and `step_back`, one cache-aligned row for each thread."""
-    return torch.empty(count, scratch_size(layout) + 2 * LANES * int(layout[1]), dtype=dtype).numpy()
+    return torch.empty(
+        count, scratch_size(layout) + 2 * LANES * int(layout[1]), dtype=dtype
+    ).numpy()
 
 
 def array(tensor: Tensor) -> np.ndarray:
@@ -51,22 +61,44 @@ class _Rollout(torch.autograd.Function):
     def backward(ctx: Any, seed: Tensor) -> tuple[Tensor | None, ...]:
         rows, steps, inputs = ctx.saved_tensors
         count = threads(*ctx.work)
-        by_rows, by_inputs = rows.new_zeros(count, *rows.shape), rows.new_zeros(count, *inputs.shape)
+        by_rows, by_inputs = (
+            rows.new_zeros(count, *rows.shape),
+            rows.new_zeros(count, *inputs.shape),
+        )
         by_state = seed.new_zeros(seed[:, :, 0].shape)
         _backward(
-            array(rows), ctx.layout, array(steps), ctx.stages, array(seed),
-            by_rows.numpy(), by_state.numpy(), by_inputs.numpy(), workspace(ctx.layout, count, rows.dtype),
+            array(rows),
+            ctx.layout,
+            array(steps),
+            ctx.stages,
+            array(seed),
+            by_rows.numpy(),
+            by_state.numpy(),
+            by_inputs.numpy(),
+            workspace(ctx.layout, count, rows.dtype),
         )
         return by_rows.sum(0), by_state, by_inputs.sum(0), None, None
 
 
 @inner
 def step(
-    row: Pointer, layout: Pointer, y: Pointer, u: Pointer, h: float, out: Pointer, stages: Pointer, scratch: Pointer
+    row: Pointer,
+    layout: Pointer,
+    y: Pointer,
+    u: Pointer,
+    h: float,
+    out: Pointer,
+    stages: Pointer,
+    scratch: Pointer,
 ) -> None:
     """One step from `y` to `out`, which may be the same. `stages` keeps the four points."""
     size, width = layout[0], layout[1]
-    k1, k2, k3, k4 = scratch, shift(scratch, size), shift(scratch, 2 * size), shift(scratch, 3 * size)
+    k1, k2, k3, k4 = (
+        scratch,
+        shift(scratch, size),
+        shift(scratch, 2 * size),
+        shift(scratch, 3 * size),
+    )
     rest = shift(scratch, LANES * width)
     for stage in range(4):
         x = shift(stages, stage * width)
@@ -88,11 +120,23 @@ def step(
 
 @inner
 def step_back(
-    row: Pointer, grad: Pointer, layout: Pointer, stages: Pointer, h: float, dy: Pointer, du: Pointer, scratch: Pointer
+    row: Pointer,
+    grad: Pointer,
+    layout: Pointer,
+    stages: Pointer,
+    h: float,
+    dy: Pointer,
+    du: Pointer,
+    scratch: Pointer,
 ) -> None:
     """Carry `dy` from the end of a step to its start, and add to `grad` and `du`."""
     size, width = layout[0], layout[1]
-    d1, d2, d3, d4 = scratch, shift(scratch, width), shift(scratch, 2 * width), shift(scratch, 3 * width)
+    d1, d2, d3, d4 = (
+        scratch,
+        shift(scratch, width),
+        shift(scratch, 2 * width),
+        shift(scratch, 3 * width),
+    )
     seed, rest = shift(scratch, 4 * width), shift(scratch, LANES * width)
     for stage in range(3, -1, -1):
         for i in range(size):
@@ -114,14 +158,22 @@ def step_back(
 
 @entry
 def _forward(
-    rows: np.ndarray, layout: np.ndarray, steps: np.ndarray, inputs: np.ndarray,
-    path: np.ndarray, stages: np.ndarray, scratch: np.ndarray,
+    rows: np.ndarray,
+    layout: np.ndarray,
+    steps: np.ndarray,
+    inputs: np.ndarray,
+    path: np.ndarray,
+    stages: np.ndarray,
+    scratch: np.ndarray,
 ) -> None:
     draws, count, points, size = path.shape
     kept, width, workers = stages.shape[1], stages.shape[3], len(scratch)
     for worker in prange(workers):
         memory = address(scratch, np.int64(worker) * scratch.shape[1])
-        for job in range(draws * count * np.int64(worker) // workers, draws * count * (np.int64(worker) + 1) // workers):
+        for job in range(
+            draws * count * np.int64(worker) // workers,
+            draws * count * (np.int64(worker) + 1) // workers,
+        ):
             row, sequence = address(rows, job // count * rows.shape[1]), job % count
             for j in range(points - 1):
                 y, h = address(path, (job * points + j) * size), steps[sequence, j]
@@ -136,8 +188,15 @@ def _forward(
 
 @entry
 def _backward(
-    rows: np.ndarray, layout: np.ndarray, steps: np.ndarray, stages: np.ndarray, seed: np.ndarray,
-    by_rows: np.ndarray, by_state: np.ndarray, by_inputs: np.ndarray, scratch: np.ndarray,
+    rows: np.ndarray,
+    layout: np.ndarray,
+    steps: np.ndarray,
+    stages: np.ndarray,
+    seed: np.ndarray,
+    by_rows: np.ndarray,
+    by_state: np.ndarray,
+    by_inputs: np.ndarray,
+    scratch: np.ndarray,
 ) -> None:
     draws, count, points, size = seed.shape
     width, workers = stages.shape[3], len(scratch)
@@ -146,7 +205,9 @@ def _backward(
         memory = address(scratch, worker * scratch.shape[1])
         # The running gradient sits in this thread's own memory, away from others' cache lines.
         dy = shift(memory, 8 * width)
-        for job in range(draws * count * worker // workers, draws * count * (worker + 1) // workers):
+        for job in range(
+            draws * count * worker // workers, draws * count * (worker + 1) // workers
+        ):
             draw, sequence = job // count, job % count
             row = address(rows, draw * rows.shape[1])
             grad = address(by_rows, (worker * draws + draw) * rows.shape[1])
@@ -154,9 +215,13 @@ def _backward(
                 dy[i] = seed[draw, sequence, points - 1, i]
             for j in range(points - 2, -1, -1):
                 if steps[sequence, j] != 0:
-                    du = address(by_inputs, ((worker * count + sequence) * (points - 1) + j) * (width - size))
+                    du = address(
+                        by_inputs, ((worker * count + sequence) * (points - 1) + j) * (width - size)
+                    )
                     kept = address(stages, (job * (points - 1) + j) * 4 * width)
-                    step_back(row, grad, address(layout, 0), kept, steps[sequence, j], dy, du, memory)
+                    step_back(
+                        row, grad, address(layout, 0), kept, steps[sequence, j], dy, du, memory
+                    )
                 for i in range(size):
                     dy[i] += seed[draw, sequence, j, i]
             for i in range(size):

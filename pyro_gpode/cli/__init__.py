@@ -1,0 +1,30 @@
+"""The command line: a thin layer over `fit`, `load` and the result's methods."""
+
+import sys
+import warnings
+from typing import Any
+
+from pyro_gpode.cli.options import parse
+from pyro_gpode.errors import NumericalError, UsageError
+
+
+def main(argv: list[str] | None = None) -> int:
+    """Returns the exit status: 2 for a user's mistake, 1 if the numbers fail, 130 on Ctrl-C."""
+    options = parse(sys.argv[1:] if argv is None else argv)
+    try:
+        from pyro_gpode.cli import commands
+
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            getattr(commands, options.pop("command"))(options)
+    except (UsageError, NumericalError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2 if isinstance(error, UsageError) else 1
+    except KeyboardInterrupt as interruption:
+        print(f"Interrupted. {interruption}".strip(), file=sys.stderr)
+        return 130
+    return 0
+
+
+def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
+    print(f"warning: {message}", file=sys.stderr)

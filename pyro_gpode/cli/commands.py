@@ -1,0 +1,147 @@
+"""The four commands. Each takes the options that the user gave."""
+
+import json
+import shlex
+import sys
+import time
+from contextlib import suppress
+from dataclasses import fields
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from pyro_gpode import fitting, plots
+from pyro_gpode.cli import report
+from pyro_gpode.data.readers import read, read_like
+from pyro_gpode.errors import UsageError
+from pyro_gpode.plots import style
+from pyro_gpode.prediction import export
+from pyro_gpode.result import Result, load
+from pyro_gpode.runs.folder import RunFolder
+from pyro_gpode.settings import Reading, flag, number
+from pyro_gpode.training.ranks import leave, ranks
+
+Options = dict[str, Any]
+
+
+def fit(options: Options) -> None:
+    started, sources, reading = time.monotonic(), options.pop("data"), _reading(options)
+    samples, progress = options.pop("samples", None), not options.pop("quiet", False)
+    if samples is not None:
+        number("samples", samples, int, 1, 10**7)
+    if options.get("resume") and "out" not in options:
+        raise UsageError("--resume needs the run's folder as --out.")
+    out = options.setdefault(
+        "out", next(p for n in count(1) if not (p := Path("runs") / f"{n:03}").exists())
+    )
+    folder, data = RunFolder(out), None
+    if sources:
+        resumed = options.get("resume") and folder.holds_run
+        data = (
+            read_like(sources, folder.read()[0].data, **reading)
+            if resumed
+            else read(sources, **reading)
+        )
+        print(f"Read {data.describe()}.", file=sys.stderr)
+    for name in () if sources else reading:
+        raise UsageError(f"{flag(name)} says how to read DATA, but none is given.")
+    try:
+        result = fitting.fit(data, progress=progress, **options)
+        if ranks()[0] == 0:
+            print(report.write(result, folder, samples, started))
+    except KeyboardInterrupt:
+        own = [
+            part
+            for name in ("model", "guide")
+            if str(options.get(name)).endswith(".py")
+            for part in (flag(name), options[name])
+        ]
+        again = shlex.join(["pyro-gpode", "fit", "--out", str(out), "--resume", *own])
+        raise KeyboardInterrupt(
+            f"The run is saved. To go on: {again}" if folder.holds_run else ""
+        ) from None
+    finally:
+        leave()
+
+
+def predict(options: Options) -> None:
+    out, plot = options.get("out"), options.get("plot")
+    if out is None and plot is None:
+        raise UsageError("predict needs --out FILE, ending in .npz or .csv, or --plot FILE.")
+    result, data = _opened(options["run"], options)
+    for path, check in ((out, export.check_format), (plot, style.check_format)):
+        if path is not None:
+            check(path, result.data.is_images)
+            for source in [*options["data"], *options["run"].glob("run-data.npz")]:
+                with suppress(OSError):
+                    if path.samefile(source):
+                        raise UsageError(
+                            f"{path} is the data itself. Write the forecast to another file."
+                        )
+    found = result.predict(
+        data,
+        until=options.get("until"),
+        prior=options.get("prior_predictive", False),
+        **_sampling(options),
+    )
+    if out:
+        found.save(out)
+    if plot and plot.suffix.lower() == ".gif":
+        plots.animate(found, plot)
+    elif plot:
+        style.save(plots.forecast(found, report.trained_span(result)), plot)
+    print("Wrote " + " and ".join(str(path) for path in (out, plot) if path), file=sys.stderr)
+
+
+def evaluate(options: Options) -> None:
+    result, data = _opened(options["run"], options)
+    print(json.dumps(result.evaluate(data, **_sampling(options)), indent=1))
+
+
+def compare(options: Options) -> None:
+    figure = options.get("out", Path("compare.png"))
+    style.check_format(figure)
+    scores, rows, tests = {}, {}, set()
+    for path in options["runs"]:
+        own = RunFolder(path).read()[0].own
+        result, data = _opened(
+            path, {k: v for k, v in options.items() if k in own or k not in ("model", "guide")}
+        )
+        found = scores[str(path)] = result.evaluate(data, by_horizon=True, **_sampling(options))
+        rows[str(path)] = report.description(result) | found
+        tests.add(json.dumps(found["mse_by_horizon"]["last"]))
+    if len(tests) > 1:
+        print(
+            "warning: the runs are scored on different data or contexts. --data and --context make them alike.",
+            file=sys.stderr,
+        )
+    rows |= report.trivial_rows(next(iter(scores.values())))
+    table = pd.DataFrame.from_dict(rows, orient="index").drop(columns=["trivial", "mse_by_horizon"])
+    print(table.to_string(na_rep="", float_format="{:.4g}".format))
+    style.save(plots.horizon(scores), figure)
+    print(f"Wrote {figure}", file=sys.stderr)
+
+
+def _reading(options: Options) -> Options:
+    """Take the options of `read` out of the rest."""
+    return {f.name: options.pop(f.name) for f in fields(Reading) if f.name in options}
+
+
+def _opened(path: Path, options: Options) -> tuple[Result, Any]:
+    result = load(
+        path,
+        **{
+            k: options[k] for k in ("device", "model", "guide", "backend", "solver") if k in options
+        },
+    )
+    return result, read_like(options["data"], result.data, **_reading(dict(options))) if options[
+        "data"
+    ] else None
+
+
+def _sampling(options: Options) -> Options:
+    return {k: options[k] for k in ("context", "seed", "moments") if k in options} | {
+        "num_samples": options.get("samples")
+    }

@@ -1,0 +1,122 @@
+"""The argument parser. Most of its options come from the tables in `settings`."""
+
+import argparse
+from dataclasses import fields
+from pathlib import Path
+from typing import Any, NoReturn
+
+from pyro_gpode import __version__
+from pyro_gpode.settings import Reading, Settings, flag
+
+_COMMANDS = {
+    "fit": "train on DATA, or on the built-in rotating digits, and write a run folder",
+    "predict": "write posterior predictive samples to .npz, or means and quantiles to .csv",
+    "evaluate": "print the forecast's scores and the trivial forecasts' as JSON",
+    "compare": "set several runs side by side, in a table and a figure",
+}
+_DATA = "tables, .npz files, videos or folders of frames"
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"error: {message}. See {self.prog} --help.\n")
+
+
+def parse(argv: list[str]) -> dict[str, Any]:
+    """The options that were given, and the `command`, which is `fit` if none is named."""
+    command, rest = (argv[0], argv[1:]) if argv and argv[0] in _COMMANDS else ("fit", argv)
+    overview = "commands, each with its own --help:\n" + "\n".join(
+        f"  {k:9} {v}" for k, v in _COMMANDS.items()
+    )
+    parser = _Parser(
+        prog=f"pyro-gpode {command}",
+        usage=f"%(prog)s { {'fit': '[DATA ...]', 'compare': 'RUN ...'}.get(command, 'RUN [DATA ...]') } [options]",
+        description=_COMMANDS[command]
+        if rest is not argv
+        else overview + "\n\nWith no command, fit runs. Its options follow.",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        argument_default=argparse.SUPPRESS,
+        allow_abbrev=False,
+    )
+    parser.add_argument("--version", action="version", version=__version__)
+    if command == "fit":
+        _add_fit(parser)
+    else:
+        _add_use(parser, command)
+    _add_table(parser, Reading)
+    return vars(parser.parse_intermixed_args(rest)) | {"command": command}
+
+
+def _add_fit(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("data", nargs="*", default=[], metavar="DATA", help=_DATA)
+    add("--out", type=Path, metavar="RUN", help="the run folder (default: a new one under runs/)")
+    add("--holdout", help="a share or count to keep back and score; also tail:0.2 or sequences:3")
+    add("--resume", action="store_true", help="go on from the run's last checkpoint")
+    add("--overwrite", action="store_true", help="replace the run in --out")
+    add("--samples", type=int, help="for the closing scores and figures")
+    add("--quiet", action="store_true", help="show no progress bar")
+    _add_table(parser, Settings)
+
+
+def _add_use(parser: argparse.ArgumentParser, command: str) -> None:
+    add = parser.add_argument
+    if command == "compare":
+        add("runs", nargs="+", type=Path, metavar="RUN")
+        add(
+            "--data",
+            nargs="+",
+            default=[],
+            help=f"{_DATA} to score all runs on (default: each run's own)",
+        )
+        add("--out", "--plot", type=Path, metavar="FILE", help="the figure (default: compare.png)")
+    else:
+        add("run", type=Path, metavar="RUN")
+        add(
+            "data",
+            nargs="*",
+            default=[],
+            metavar="DATA",
+            help=f"{_DATA} (default: the held-out or training data)",
+        )
+    add(
+        "--context",
+        type=int,
+        metavar="K",
+        help="give the forecast only the first K rows that hold a value",
+    )
+    if command == "predict":
+        add("--out", type=Path, metavar="FILE", help=".npz or .csv")
+        add("--plot", type=Path, metavar="FILE", help=".png, .pdf or .svg; for images also .gif")
+        add("--until", metavar="T", help="go on past the data's times to this time or date")
+        add("--prior-predictive", action="store_true", help="draw from the prior instead")
+    add("--samples", type=int, help="default: 200, or 16 for images")
+    add("--seed", type=int, help="default: 0")
+    add("--moments", choices=("linearized", "cubature", "euler-maruyama"), help="for the SDE")
+    add("--backend", choices=("auto", "torch", "fused"), help="default: as in training")
+    add("--solver", choices=("rk4", "dopri5"), help="default: as in training")
+    add("--device", help="cpu (default) or cuda")
+    add("--model", metavar="FILE.py", help="the model file that the run was trained with")
+    add("--guide", metavar="FILE.py", help="the guide file that the run was trained with")
+
+
+def _add_table(parser: argparse.ArgumentParser, table: type) -> None:
+    groups: dict[str, Any] = {}
+    for option in fields(table):
+        about = option.metadata
+        if about["kind"] is None:
+            continue
+        if about["group"] not in groups:
+            groups[about["group"]] = parser.add_argument_group(about["group"])
+        how: dict[str, Any] = {"action": "store_true"}
+        text = about["help"] + (
+            f" (default: {option.default})" if option.default not in (None, False) else ""
+        )
+        if about["kind"] is not bool:
+            how = {
+                "type": about["kind"],
+                "metavar": "|".join(map(str, about["choices"]))
+                or {int: "N", float: "X"}.get(about["kind"]),
+            }
+        names = [flag(option.name)] + ["--color"] * (option.name == "colour")
+        groups[about["group"]].add_argument(*names, help=text, **how)

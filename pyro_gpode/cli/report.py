@@ -1,0 +1,145 @@
+"""The end of a fit: `metrics.json`, the figures and a short summary."""
+
+import time
+import warnings
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from pyro_gpode import plots
+from pyro_gpode.data.digits import FRAMES_PER_TURN, rotating_digits
+from pyro_gpode.errors import DivergenceError, UsageError
+from pyro_gpode.plots.style import save
+from pyro_gpode.prediction.metrics import Scores
+from pyro_gpode.result import Result
+from pyro_gpode.runs.folder import FIGURES, METRICS, RunFolder
+
+_MOST_VALUES = 200_000
+"""Training data is scored on about this many values, or on one sequence."""
+
+
+def write(result: Result, folder: RunFolder, samples: int | None, started: float) -> str:
+    """Returns the summary."""
+    metrics: dict[str, Any] = {"scored_on": "held-out data" if result.holdout else "training data"}
+    data = None if result.holdout else result.data[: max(3, _MOST_VALUES // result.data.y[0].size)]
+    size = (data or result.holdout.data).y.size  # type: ignore[union-attr]
+    if samples is None and size > _MOST_VALUES and not result.data.is_images:
+        samples = max(20, 200 * _MOST_VALUES // size)
+    lines = [
+        "Fitted "
+        + ", ".join(f"{name} {value}" for name, value in description(result).items())
+        + "."
+    ]
+    if (delay := result.model.scaling.delay).any():
+        lines.append(
+            "Input delays: "
+            + ", ".join(f"{k} {v:g}" for k, v in zip(result.data.labels.inputs, delay, strict=True))
+        )
+    save(plots.elbo(result), folder.path / FIGURES / "elbo.png")
+    try:
+        scores = result._scores(data, num_samples=samples, seed=result.settings.seed)
+        metrics |= (
+            scores.summary() | _turns(result, scores) | {"mse_by_horizon": scores.by_horizon()}
+        )
+        lines += _verdict(metrics, scores)
+        _draw(result, scores, metrics, folder)
+    except (DivergenceError, UsageError) as error:
+        warnings.warn(
+            f"The run is saved, but its scores or figures are incomplete. {error}", stacklevel=1
+        )
+        metrics["incomplete"] = str(error)
+    metrics["seconds"] = round(time.monotonic() - started, 1)
+    folder.save_json(METRICS, metrics)
+    return "\n".join(
+        [
+            *lines,
+            f"Took {metrics['seconds']:.0f} s. Run: {folder.path}  Figures: {folder.path / FIGURES}",
+        ]
+    )
+
+
+def description(result: Result) -> dict[str, Any]:
+    settings = result.settings
+    guide = settings.guide if isinstance(settings.guide, str) else "own"
+    prior = "+".join(term.kernel.name for term in result.model.process.terms)
+    return {
+        "model": settings.model,
+        "guide": guide,
+        "prior": prior,
+        "order": settings.order,
+        "states": settings.latent_dim,
+    }
+
+
+def trivial_rows(scores: dict[str, Any]) -> dict[str, Any]:
+    return {"training mean": scores["trivial"]["mean"], "last value": scores["trivial"]["last"]}
+
+
+def trained_span(result: Result) -> float:
+    return float(np.max(np.nanmax(result.data.t, 1) - result.data.t[:, 0]))
+
+
+def _turns(result: Result, scores: Scores) -> dict[str, float]:
+    """For the built-in digits, the papers' measure: whole turns, the given frames included."""
+    found = scores.forecast
+    if (
+        found.data.y.shape != (40, 10 * FRAMES_PER_TURN, 28, 28)
+        or result.data.fingerprint != rotating_digits().fingerprint
+    ):
+        return {}
+    errors = ((found.mean - found.data.y) ** 2).mean((0, 2, 3)).reshape(10, -1).mean(1)
+    return {f"mse_turn_{turn}": float(errors[turn - 1]) for turn in (1, 2, 10)}
+
+
+def _verdict(metrics: dict[str, Any], scores: Scores) -> list[str]:
+    trivial, given = trivial_rows(metrics), scores.forecast.given.sum(1)
+    table = pd.DataFrame.from_dict({"model": metrics} | trivial, orient="index")
+    lines = [
+        f"Forecast of the {metrics['scored_on']}, given {'up to ' * bool(np.ptp(given))}{given.max()} row(s):",
+        table.filter(["mse", "nll", "crps", "coverage90"]).to_string(float_format="{:.4g}".format),
+    ]
+    if "mse_turn_1" in metrics:
+        lines.append(
+            "MSE over turn 1: {mse_turn_1:.4f}, turn 2: {mse_turn_2:.4f}, turn 10: {mse_turn_10:.4f}".format(
+                **metrics
+            )
+        )
+    # A model that has learned nothing ties with a trivial forecast, give or take sampling noise.
+    unbeaten = [
+        name
+        for name, other in trivial.items()
+        if any(metrics[k] > 0.95 * other[k] for k in ("mse", "scaled_mse"))
+    ]
+    if unbeaten:
+        lines.append(
+            f"The model does no better than the trivial forecast by the {' or the '.join(unbeaten)}. Do not rely on it this far ahead."
+        )
+    if metrics["scored_on"] == "training data":
+        lines.append("Training saw these rows. --holdout 0.2 gives a fair test.")
+    return lines
+
+
+def _draw(result: Result, scores: Scores, metrics: dict[str, Any], folder: RunFolder) -> None:
+    found, span, place = scores.forecast, trained_span(result), folder.path / FIGURES
+    save(plots.horizon({"model": metrics}), place / "horizon.png")
+    if not result.holdout and not result.data.u.shape[2]:
+        # With nothing held out, the picture worth seeing is the forecast past the data's end.
+        few, images = result.data[:3], result.data.is_images
+        until = np.nanmax(few.t) + min(span if images else span / 2, 500 * few.spacing)
+        found = result.predict(
+            few.extended(until, few.spacing),
+            context=result.settings.context if images and len(few) > 1 else None,
+            num_samples=16 if images else 100,
+        )
+    save(plots.forecast(found, span), place / "forecast.png")
+    save(plots.latent(found, span), place / "latent.png")
+    if result.data.is_images:
+        plots.animate(found, place / "forecast.gif")
+    else:
+        save(plots.phase(found), place / "phase.png")
+        structured = all(term.kernel.square for term in result.model.process.terms)
+        save(
+            plots.field(result, structured or bool(result.settings.physics), found),
+            place / "field.png",
+        )

@@ -1,0 +1,144 @@
+"""From users' files to `Sequences`."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from pyro_gpode.data.readers import arrays, frames, tables, text
+from pyro_gpode.data.sequences import Sequences
+from pyro_gpode.errors import UsageError, check_size
+from pyro_gpode.settings import Reading, flag
+
+
+def read(source: Any, **options: Any) -> Sequences:
+    """Read a file, a folder of frames, a DataFrame or an array, or a list of them.
+
+    Tables take `time`, `sequence`, `columns`, `inputs` and `dt`, and where a file is ambiguous
+    `separator`, `decimal`, `date_format`, `skip_rows` and `sheet`. Frames take `size`, `colour`
+    and `dt`. An array is laid out as for `Sequences`, or is one sequence, `(time[, channel])`.
+    """
+    reading = Reading().given(**options)
+    if not isinstance(source, list | tuple):
+        return _read_one(source, reading)
+    if not source:
+        raise UsageError("The list of data is empty.")
+    first = _read_one(source[0], reading)
+    alike = Reading().given(**first.labels.reading)
+    parts = [first, *(_read_one(item, alike) for item in source[1:])]
+    names = [
+        Path(s).stem if isinstance(s, str | os.PathLike) else str(i) for i, s in enumerate(source)
+    ]
+    return (
+        first
+        if len(parts) == 1
+        else _joined(parts, names if len(set(names)) == len(names) else list(map(str, source)))
+    )
+
+
+def _read_one(source: Any, reading: Reading) -> Sequences:
+    if isinstance(source, Sequences):
+        return source
+    if isinstance(source, pd.DataFrame | pd.Series):
+        return tables.sequences(text.Table.of_frame(pd.DataFrame(source)), reading)
+    if not isinstance(source, str | os.PathLike):
+        _only(reading, "an array", "dt")
+        return arrays.of_arrays({"y": np.asarray(source)}, reading)
+    path = Path(source)
+    if not path.exists():
+        raise UsageError(f"There is no file or folder {path}.")
+    suffix = path.suffix.lower()
+    try:
+        if path.is_dir() and not frames.listed(path):
+            inside = [
+                p
+                for p in frames.entries(path)
+                if p.is_dir() or p.suffix.lower() in (*frames.VIDEOS, *text.TABLES)
+            ]
+            if not inside:
+                raise UsageError("The folder holds no images, videos or tables.")
+            return read(inside, **reading.chosen())
+        if path.is_dir() or suffix in frames.VIDEOS:
+            _only(reading, "frames", "dt", "size", "colour")
+            return frames.sequences(path, reading)
+        if suffix in (".npz", ".npy"):
+            _only(reading, "arrays", "dt")
+            return arrays.of_arrays(arrays.load(path, ("y", "t", "u")), reading)
+        return tables.sequences(text.Table.of_file(path, reading), reading)
+    except (UsageError, OSError) as error:
+        raise UsageError(f"{path}: {getattr(error, 'strerror', None) or error}") from None
+
+
+def is_table(source: Any) -> bool:
+    """Whether `read` takes column options for this source."""
+    if isinstance(source, list | tuple):
+        return bool(source) and is_table(source[0])
+    if not isinstance(source, str | os.PathLike):
+        return isinstance(source, pd.DataFrame | pd.Series)
+    path = Path(source)
+    if path.is_dir():
+        return not frames.listed(path) and is_table(frames.entries(path))
+    return path.suffix.lower() not in (".npz", ".npy", *frames.VIDEOS)
+
+
+def read_like(source: Any, trained: Sequences, **options: Any) -> Sequences:
+    """Read new data as `trained` was read. `options` take the place of the stored ones."""
+    stored, first = (
+        trained.labels.reading,
+        source[0] if isinstance(source, list | tuple) and source else source,
+    )
+    if not is_table(source):
+        pictures = isinstance(first, str | os.PathLike) and Path(first).suffix.lower() not in (
+            ".npz",
+            ".npy",
+        )
+        stored = {"dt": stored.get("dt")}
+        if pictures and trained.is_images:
+            stored |= {"size": trained.y.shape[-2:], "colour": trained.y.ndim == 5}
+    data = read(source, **(stored | {k: v for k, v in options.items() if v is not None}))
+    if data.labels.dates != trained.labels.dates:
+        kinds = ("numbers", "dates")[:: 1 if data.labels.dates else -1]
+        raise UsageError(
+            "The run's times are {}, but this data's are {}. Give them as in training.".format(
+                *kinds
+            )
+        )
+    return data
+
+
+def _only(reading: Reading, what: str, *allowed: str) -> None:
+    for name in sorted(reading.chosen().keys() - set(allowed)):
+        raise UsageError(f"{flag(name)} does not apply to {what}. Leave it out.")
+
+
+def _joined(parts: list[Sequences], names: list[str]) -> Sequences:
+    first, longest = parts[0], max(part.t.shape[1] for part in parts)
+    for name, part in zip(names, parts, strict=True):
+        if (part.y.shape[2:], part.u.shape[2], part.labels.dates) != (
+            first.y.shape[2:],
+            first.u.shape[2],
+            first.labels.dates,
+        ):
+            raise UsageError(
+                f"{name} differs from {names[0]} in its channels, image size, inputs or kind of time."
+            )
+    check_size(
+        sum(map(len, parts)) * longest * first.y[0, 0].size,
+        "The number of values",
+        "Read fewer files.",
+    )
+    y, t, u = (
+        np.concatenate([getattr(part.padded(longest), name) for part in parts]) for name in "ytu"
+    )
+    ids = [
+        name if len(p) == 1 else f"{name}/{own}"
+        for name, p in zip(names, parts, strict=True)
+        for own in p.labels.ids
+    ]
+    left_out = {name: why for part in parts for name, why in part.labels.left_out.items()}
+    return Sequences(y, t, u, replace(first.labels, ids=ids, left_out=left_out))

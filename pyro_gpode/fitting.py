@@ -1,0 +1,167 @@
+"""`fit`: from data and options to a result, with a run folder kept whole along the way."""
+
+from __future__ import annotations
+
+import os
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from pyro_gpode.building.assembly import build
+from pyro_gpode.building.defaults import in_numbers
+from pyro_gpode.data.digits import rotating_digits
+from pyro_gpode.data.holdout import Holdout, split
+from pyro_gpode.data.readers import read
+from pyro_gpode.data.sequences import Sequences
+from pyro_gpode.errors import UsageError
+from pyro_gpode.prediction.posterior import Posterior, with_memory
+from pyro_gpode.result import Result, checkpoint, prepared, reopened
+from pyro_gpode.runs.folder import RunFolder
+from pyro_gpode.runs.record import Record, plain
+from pyro_gpode.settings import Settings, flag
+from pyro_gpode.training.ranks import any_rank, join, ranks
+from pyro_gpode.training.trainer import Trainer
+
+
+def fit(
+    data: Any = None,
+    *,
+    out: str | os.PathLike[str] | None = None,
+    holdout: float | str | None = None,
+    resume: bool = False,
+    overwrite: bool = False,
+    progress: bool = True,
+    **options: Any,
+) -> Result:
+    """Fit a model to `Sequences`, to anything that `read` takes, or to the built-in digits.
+
+    `options` are the fields of `Settings`, and the data decides those that are left out. With
+    `out`, checkpoints go to that folder, and `resume` goes on from the last of them.
+    """
+    options = {
+        k: os.fspath(v) if isinstance(v, Path) else v for k, v in options.items() if v is not None
+    }
+    settings = Settings().given(**options)
+    folder = None if out is None else RunFolder(Path(out))
+    if resume and (folder is None or overwrite):
+        raise UsageError(
+            "--resume needs the run's folder as --out, and does not go with --overwrite."
+        )
+    options["device"] = join(str(settings.device))
+    writes = folder if ranks()[0] == 0 else None
+    saved = None
+    if folder and resume and folder.holds_run:
+        record, saved = folder.read()
+        _check_same(record, data, holdout, options)
+        own = {name: options.get(name) for name in record.own}
+        posterior = reopened(folder, record, saved, options["device"], **own)
+        if saved["trainer"] is None:
+            return Result(record, posterior, saved["history"])
+    else:
+        if writes:
+            writes.check_free(overwrite)
+        trained, held = _divided(data, holdout)
+        posterior = prepared(*build(trained, **options), trained)
+        record = Record.of(posterior.pair.model, trained, held)
+    return _train(record, posterior, saved, writes, progress and ranks()[0] == 0)
+
+
+def _train(
+    record: Record,
+    posterior: Posterior,
+    saved: dict[str, Any] | None,
+    folder: RunFolder | None,
+    progress: bool,
+) -> Result:
+    trainer = Trainer(posterior.pair, posterior.curriculum)
+
+    def current() -> dict[str, Any]:
+        return checkpoint(posterior.pair, trainer.history, trainer=trainer.state())
+
+    with _interruption(folder is not None or ranks()[1] > 1) as interrupted:
+        if saved:
+            trainer.restore(saved["trainer"], saved["history"])
+        elif folder:
+            trainer.rehearse()
+            folder.create(record, current())
+        trainer.run(
+            lambda: folder.save_checkpoint(current()) if folder else None, interrupted, progress
+        )
+    with torch.no_grad():
+        result = Result(record, with_memory(replace(posterior, memory=0)), trainer.history)
+    if folder:
+        folder.save_checkpoint(result._checkpoint())
+    return result
+
+
+def _divided(data: Any, holdout: float | str | None) -> tuple[Sequences, Holdout | None]:
+    if data is None and holdout is None:
+        return rotating_digits(), Holdout(rotating_digits("test", turns=10))
+    return split(rotating_digits() if data is None else read(data), holdout)
+
+
+def _check_same(
+    record: Record, data: Any, holdout: float | str | None, options: dict[str, Any]
+) -> None:
+    """What is given must be what the run has. What is left out is taken from the run."""
+    if data is not None or holdout is not None:
+        trained, held = _divided(data, holdout)
+        stored = record.holdout
+        if holdout is None and stored and len(trained) >= len(stored.data):
+            # The data is given whole, as it was at first.
+            tail = stored.context is not None
+            held = Holdout(trained if tail else trained[-len(stored.data) :])
+            trained = (
+                record.data
+                if tail or len(trained) == len(stored.data)
+                else trained[: -len(stored.data)]
+            )
+        prints = [
+            (a.fingerprint, b and b.data.fingerprint)
+            for a, b in ((trained, held), (record.data, stored))
+        ]
+        if prints[0] != prints[1]:
+            raise UsageError(
+                "--resume needs the run's own data and --holdout, and these are different. Leave them out, or give a new --out."
+            )
+    given = in_numbers(record.data, Settings().given(**options))
+    for name in sorted(options.keys() - {"device", *record.own}):
+        now, before = plain(name, getattr(given, name)), record.settings[name]
+        if not (
+            now == before
+            or (
+                isinstance(now, float)
+                and isinstance(before, float)
+                and np.isclose(now, before, 1e-12, 0)
+            )
+        ):
+            raise UsageError(
+                f"--resume cannot change settings: {flag(name)} is {before} in the run, not {options[name]}. Leave it out, or give a new --out."
+            )
+
+
+@contextmanager
+def _interruption(wanted: bool) -> Iterator[Callable[[], bool]]:
+    """The first Ctrl-C or SIGTERM asks for a stop after this step. A second one does not wait."""
+    asked = False
+
+    def ask(*_: Any) -> None:
+        nonlocal asked
+        if asked:
+            raise KeyboardInterrupt
+        asked = True
+
+    handles = wanted and threading.current_thread() is threading.main_thread()
+    before = {kind: signal.signal(kind, ask) for kind in (signal.SIGINT, signal.SIGTERM) if handles}
+    try:
+        yield lambda: any_rank(asked)
+    finally:
+        for kind, handler in before.items():
+            signal.signal(kind, handler)

@@ -1,0 +1,102 @@
+"""Pictures of the state space: paths, the phase portrait, and the learned field."""
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from pyro_gpode.plots.style import GIVEN, LATER, MODEL, TRUTH, literal, panels
+from pyro_gpode.prediction.forecast import Forecast
+from pyro_gpode.result import Result
+
+
+def latent(found: Forecast, trained_span: float = np.inf) -> Figure:
+    """Mean paths in their principal components, over twice `trained_span`."""
+    since = found.t[:12] - found.t[:12, :1]
+    paths = np.where(
+        (since <= 2 * trained_span + found.data.spacing)[..., None],
+        found.latent[:, :12].mean(0),
+        np.nan,
+    )
+    points = paths[np.isfinite(paths[..., 0])]
+    _, singular, axes = np.linalg.svd(points - points.mean(0), full_matrices=False)
+    scores, shares = (
+        (paths - points.mean(0)) @ axes.T,
+        singular**2 / max(np.sum(singular**2), 1e-30),
+    )
+    names = [f"component {i + 1} ({share:.0%})" for i, share in enumerate(shares)]
+    if len(names) == 1:
+        scores, names = np.dstack([since, scores]), ["time", *names]
+    figure, grid = panels(1, min(2, len(names) // 2), 4.2, 3.8)
+    for k, axis in enumerate(grid[0]):
+        for path, time in zip(scores[..., 2 * k : 2 * k + 2], since, strict=True):
+            axis.plot(
+                *path[time <= trained_span].T, color=MODEL, linewidth=1.2, label="training length"
+            )
+            axis.plot(*path[time >= trained_span].T, "--", color=LATER, linewidth=1, label="later")
+            axis.plot(*path[0], "o", color=GIVEN, markersize=4, label="start")
+        axis.set(xlabel=names[2 * k], ylabel=names[2 * k + 1])
+    figure.legend(handles=grid[0, 0].lines[:3], loc="outside upper center", ncols=3, frameon=False)
+    return figure
+
+
+def phase(found: Forecast) -> Figure:
+    """The first two channels against each other, or one channel against its rate of change."""
+    figure, ((axis,),) = panels(1, 1, 5, 4.2)
+    names = [literal(name) for name in found.data.labels.channels]
+    for n in range(min(len(found.data), 6)):
+        mean, t = found.mean[n], found.t[n]
+        if len(names) > 1:
+            axis.plot(*found.data.y[n, :, :2].T, ".", color=TRUTH, markersize=3, label="data")
+            axis.plot(*mean[:, :2].T, color=MODEL, label="mean")
+        else:
+            rate = np.diff(mean[:, 0]) / np.where(np.diff(t) > 0, np.diff(t), np.nan)
+            axis.plot((mean[1:, 0] + mean[:-1, 0]) / 2, rate, color=MODEL, label="mean")
+    axis.set(
+        xlabel=names[0], ylabel=names[1] if len(names) > 1 else f"rate of change of {names[0]}"
+    )
+    axis.legend(handles=axis.lines[: min(2, len(names))], frameon=False)
+    return figure
+
+
+def field(result: Result, parts: bool = False, found: Forecast | None = None) -> Figure:
+    """The mean field over the first two states, on its standard deviation. The others stay at
+    their means. With `parts`, each term of the prior also gets a panel. `found` gives the paths."""
+    found = found or result.predict(result.data[:6], num_samples=8)
+    paths = np.median(found.latent, 0)
+    points = paths[np.isfinite(paths[..., 0])]
+    size = min(2, points.shape[1])
+    margin = 0.3 * np.ptp(points, axis=0) + 0.1 * result.model.process.units.scale.numpy()
+    lines = np.linspace(points.min(0) - margin, points.max(0) + margin, 33).T[:size]
+    states = np.tile(points.mean(0), (*[33] * size, 1))
+    states[..., :size] = np.stack(np.meshgrid(*lines), -1)
+    terms = [term.name for term in result.model.process.terms] + ["physics"] * bool(
+        result.settings.physics
+    )
+    shown = [None, *terms] if parts and len(terms) > 1 else [None]
+    figure, axes = panels(1, len(shown), 5, 4)
+    names = _state_names(result)
+    for axis, term in zip(axes[0], shown, strict=True):
+        rates = result.field(states, term=term, num_samples=48)[..., :size]
+        axis.set(title=(term or "learned field").replace("_", "-"), xlabel=names[0])
+        if size == 1:
+            axis.fill_between(
+                lines[0], *np.percentile(rates[..., 0], [5, 95], axis=0), color=MODEL, alpha=0.2
+            )
+            axis.plot(lines[0], rates.mean(0), color=MODEL)
+            axis.set_ylabel("rate of change, with 90% band")
+            continue
+        shade = axis.contourf(*lines, np.sqrt(rates.var(0).mean(-1)), 12, cmap="Oranges")
+        figure.colorbar(shade, label="standard deviation")
+        axis.streamplot(
+            *lines, *np.moveaxis(rates.mean(0), -1, 0), color="0.35", linewidth=0.6, density=0.9
+        )
+        axis.plot(paths[:12, :, 0].T, paths[:12, :, 1].T, color=MODEL, linewidth=1.2)
+        axis.set(ylabel=names[1], xlim=lines[0, [0, -1]], ylim=lines[1, [0, -1]])
+    return figure
+
+
+def _state_names(result: Result) -> list[str]:
+    scaling, names = result.model.scaling, []
+    if result.settings.decoder == "identity":
+        kept = np.array(result.data.labels.channels)[scaling.keep]
+        names = [literal("log " * scaling.log + name) for name in kept]
+    return names + [f"state {i + 1}" for i in range(len(names), 2)]

@@ -1,0 +1,46 @@
+"""Figures of training and of accuracy."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from matplotlib.figure import Figure
+
+from pyro_gpode.plots.style import MODEL, literal, panels
+from pyro_gpode.result import Result
+
+
+def elbo(result: Result) -> Figure:
+    """The ELBO's three terms at each step, with their running medians."""
+    figure, axes = panels(1, 3, 3.6, 2.6)
+    names = "expected log-likelihood", "KL of the initial states", "KL of the field"
+    for axis, name, values in zip(axes[0], names, result.history.numpy().T, strict=True):
+        smooth = (
+            pd.Series(values).rolling(len(values) // 40 + 1, min_periods=1, center=True).median()
+        )
+        axis.plot(values, color=MODEL, alpha=0.2, linewidth=0.5)
+        axis.plot(smooth, color=MODEL)
+        axis.set(title=name, xlabel="step")
+        if (reach := smooth.max() - smooth.min()) > 0:
+            axis.set_ylim(smooth.min() - 0.2 * reach, smooth.max() + 0.2 * reach)
+    return figure
+
+
+def horizon(runs: dict[str, dict[str, Any]]) -> Figure:
+    """Error against horizon for each named `evaluate(by_horizon=True)`, beside the first one's trivial forecasts."""
+    figure, ((axis,),) = panels(1, 1, 6.5, 3.4)
+    first = next(iter(runs.values()))["mse_by_horizon"]
+    curves = [
+        (literal(name), scores["mse_by_horizon"]["model"], {}) for name, scores in runs.items()
+    ]
+    curves += [
+        ("training mean", first["mean"], {"color": "0.3", "linestyle": "--"}),
+        ("last value", first["last"], {"color": "0.65", "linewidth": 0.8}),
+    ]
+    lines = [
+        axis.plot(np.arange(len(errors)) + 1, errors, marker="." * (len(errors) < 20), **style)[0]
+        for _, errors, style in curves
+    ]
+    axis.set(xlabel="rows after the context", ylabel="mean squared error", ylim=(0, None))
+    figure.legend(lines, [name for name, _, _ in curves], loc="outside right upper", frameon=False)
+    return figure

@@ -1,0 +1,49 @@
+"""What the figures share."""
+
+import warnings
+from pathlib import Path
+
+import numpy as np
+from matplotlib.backend_bases import FigureCanvasBase
+from matplotlib.figure import Figure
+
+from pyro_gpode.errors import UsageError
+from pyro_gpode.files import replacing
+
+# Okabe and Ito's colours, which stay apart for colour-blind readers.
+MODEL, GIVEN, LATER, TRUTH = "#0072B2", "#009E73", "#D55E00", "#222222"
+
+
+def panels(
+    rows: int, columns: int, width: float, height: float, **options: bool | str
+) -> tuple[Figure, np.ndarray]:
+    """A figure with a grid of axes, each of the given size in inches."""
+    figure = Figure(figsize=(width * columns, height * rows + 0.4), dpi=150, layout="constrained")
+    axes = figure.subplots(rows, columns, squeeze=False, **options)  # type: ignore[call-overload]
+    for axis in axes.flat:
+        axis.spines[["top", "right"]].set_visible(False)
+    return figure, axes
+
+
+def literal(text: str) -> str:
+    """A user's text, such that Matplotlib does not take it for mathematics."""
+    return text.replace("$", r"\$")
+
+
+def check_format(path: Path, images: bool = False) -> None:
+    known = {
+        "png",
+        "pdf",
+        "svg",
+        "jpg",
+        "eps",
+    } & FigureCanvasBase.get_supported_filetypes().keys() | ({"gif"} if images else set())
+    if path.suffix[1:].lower() not in known:
+        raise UsageError(f"{path} must end in one of {', '.join(sorted(known))}.")
+
+
+def save(figure: Figure, path: Path) -> None:
+    check_format(path)
+    with replacing(path) as file, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        figure.savefig(file, format=path.suffix[1:].lower())

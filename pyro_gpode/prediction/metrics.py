@@ -1,0 +1,136 @@
+"""Scores of forecasts, in the user's units, over the values after the context."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+from scipy.special import ndtr, ndtri
+
+from pyro_gpode.data.sequences import Sequences
+from pyro_gpode.errors import UsageError
+from pyro_gpode.prediction.forecast import Forecast
+
+_LEAST_PROBABILITY = 1e-3
+"""A trivial forecast of a pixel is kept this far from certainty."""
+
+
+def crps(samples: np.ndarray, truth: np.ndarray) -> np.ndarray:
+    """`E|X - y| - E|X - X'| / 2` for each value, unbiased for a finite number of samples."""
+    count = len(samples)
+    ranks = (2 * np.arange(count) - count + 1) / max(1, count * (count - 1))
+    return abs(samples - truth).mean(0) - np.tensordot(ranks, np.sort(samples, 0), 1)
+
+
+def covered(samples: np.ndarray, truth: np.ndarray) -> np.ndarray:
+    """Whether each value lies in the samples' central 90% interval."""
+    low, high = np.quantile(samples, [0.05, 0.95], axis=0, method="weibull")
+    return (low <= truth) & (truth <= high)
+
+
+class Scores:
+    """A forecast beside the two trivial ones, which are Gaussian with the training data's errors."""
+
+    def __init__(self, forecast: Forecast, trained: Sequences, bernoulli: bool) -> None:
+        self.forecast, self.bernoulli, data = forecast, bernoulli, forecast.data
+        self.scored = ~np.isnan(data.y) & ~_by_value(forecast.given, data.y)
+        if not self.scored.any():
+            raise UsageError(
+                "The context covers every observed row, so nothing is left to score. Lower --context."
+            )
+        self.ahead = (data.observed & ~forecast.given).cumsum(1)
+        rows = trained.y[trained.observed]
+        counts = (~np.isnan(rows)).sum(0).clip(1).astype(rows.dtype)
+        centre = np.nansum(rows, 0) / counts
+        self.variance = np.nansum((rows - centre) ** 2, 0) / counts
+        self.varies = ~np.isnan(forecast.log_density) & self.scored
+        if data.is_images:
+            self.variance = np.full_like(self.variance, self.variance.mean())
+        last = np.broadcast_to(centre, data.y[:, 0].shape).copy()
+        for k in np.flatnonzero(forecast.given.any(0)):
+            np.copyto(last, data.y[:, k], where=~np.isnan(data.y[:, k]) & ~self.scored[:, k])
+        self.means = {"model": forecast.mean, "mean": centre, "last": last[:, None]}
+        self.trained = trained
+
+    def summary(self) -> dict[str, Any]:
+        found, y = self.forecast, self.forecast.data.y
+        scores = self._point("model")
+        if self.bernoulli:
+            scores["mse_per_sample"] = scores["mse"] + _mean(found.std[self.scored] ** 2)
+        else:
+            scores["mse_per_sample"] = _mean(
+                [_mean((s[self.scored] - y[self.scored]) ** 2) for s in found.samples]
+            )
+        scores["nll"] = -_mean(found.log_density[self.varies])
+        if not self.bernoulli:
+            scores["crps"] = _mean(crps(found.samples[:, self.scored], y[self.scored]))
+            scores["coverage90"] = _mean(covered(found.samples[:, self.varies], y[self.varies]))
+        return scores | {"trivial": {name: self._trivial(name) for name in ("mean", "last")}}
+
+    def by_horizon(self) -> dict[str, list[float]]:
+        """The squared error of each forecast, by the number of observed rows since the context."""
+        y, curves = self.forecast.data.y, {}
+        counts = np.bincount(self.ahead.ravel(), self.scored.reshape(self.ahead.size, -1).sum(1))[
+            1:
+        ]
+        for name, mean in self.means.items():
+            errors = np.where(self.scored, (mean - y) ** 2, 0).reshape(self.ahead.size, -1).sum(1)
+            curves[name] = (np.bincount(self.ahead.ravel(), errors)[1:] / counts).tolist()
+        return curves
+
+    def _point(self, name: str) -> dict[str, float]:
+        errors = (self.means[name] - self.forecast.data.y) ** 2
+        relative = errors[self.varies] / np.broadcast_to(self.variance, errors.shape)[self.varies]
+        return {"mse": _mean(errors[self.scored]), "scaled_mse": _mean(relative)}
+
+    def _trivial(self, name: str) -> dict[str, float]:
+        y, scores = self.forecast.data.y, self._point(name)
+        mean, truth = np.broadcast_to(self.means[name], y.shape)[self.varies], y[self.varies]
+        if self.bernoulli:
+            p = mean.clip(_LEAST_PROBABILITY, 1 - _LEAST_PROBABILITY)
+            return scores | {
+                "mse_per_sample": scores["mse"],
+                "nll": -_mean(truth * np.log(p) + (1 - truth) * np.log1p(-p)),
+            }
+        variance = np.broadcast_to(self.variance if name == "mean" else self._drift(), y.shape)[
+            self.varies
+        ]
+        z, share = (truth - mean) / np.sqrt(variance), self.varies.sum() / self.scored.sum()
+        distance = (
+            z * (2 * ndtr(z) - 1) + np.sqrt(2 / np.pi) * np.exp(-z * z / 2) - 1 / math.sqrt(math.pi)
+        )
+        return scores | {
+            "mse_per_sample": scores["mse"] + _mean(variance) * share,
+            "nll": _mean(z * z + np.log(2 * np.pi * variance)) / 2,
+            "crps": _mean(np.sqrt(variance) * distance) * share,
+            "coverage90": _mean(abs(z) <= ndtri(0.95)),
+        }
+
+    def _drift(self) -> np.ndarray:
+        """The mean squared change of the training data over as many rows as each row lies ahead."""
+        y = self.trained.packed(self.trained.observed).y
+        lags = np.unique(
+            np.geomspace(1, max(1, min(self.ahead.max(), y.shape[1] // 2)), 32).round().astype(int)
+        )
+        table = []
+        for lag in lags:
+            squares = (y[:, lag:] - y[:, :-lag]) ** 2
+            axes = None if self.trained.is_images else (0, 1)
+            total = (np.nansum(squares, axes) + 2 * self.variance) / (
+                np.sum(~np.isnan(squares), axes) + 1
+            )
+            table.append(total)
+        return np.array(table)[np.searchsorted(lags, self.ahead).clip(max=len(lags) - 1)]
+
+
+def _by_value(rows: np.ndarray, like: np.ndarray) -> np.ndarray:
+    return rows.reshape(*rows.shape, *[1] * (like.ndim - 2))
+
+
+def _mean(values: Any) -> float:
+    if not np.size(values):
+        raise UsageError(
+            "Only constant channels have values after the context, so nothing is left to score."
+        )
+    return float(np.mean(values, dtype=np.float64))

@@ -1,0 +1,142 @@
+"""What a posterior says besides forecasts: moments, the field, and parameters."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor
+
+from pyro_gpode.data.batch import Batch
+from pyro_gpode.data.sequences import Sequences
+from pyro_gpode.errors import DivergenceError, UsageError, check_size
+from pyro_gpode.fields.process import Sites
+from pyro_gpode.guides.guide import FieldGuide
+from pyro_gpode.models import GPSDE
+from pyro_gpode.prediction.forecast import Forecast, located, site_chunks
+from pyro_gpode.prediction.posterior import Posterior
+from pyro_gpode.randomness import seeded
+
+
+@torch.no_grad()
+def moments(
+    posterior: Posterior, data: Sequences, context: int | np.ndarray | None, method: str | None
+) -> tuple[np.ndarray, np.ndarray]:
+    model = posterior.pair.model
+    assert isinstance(model, GPSDE)
+    check_size(
+        data.t.size * model.settings.latent_dim**2,
+        "The number of covariances",
+        "Ask for fewer times.",
+    )
+    with seeded(0, 10):
+        sites = {site: values.mean(0, keepdim=True) for site, values in posterior.sites(64).items()}
+    guide = getattr(posterior.pair.guide, "field", None)
+    if isinstance(guide, FieldGuide) and posterior.chain is None:
+        sites |= {site: loc[None] for site, (loc, _) in (guide.gaussians() or {}).items()}
+
+    def solve(sites: Sites, batch: Batch, state: tuple[Tensor, Tensor] | None) -> Tensor:
+        mean, covariance = model.smoothed(sites, batch, state, method)
+        return torch.cat([mean[..., None, :], covariance], -2)
+
+    try:
+        both = (
+            posterior.along(sites, model.batch(data, context=context).unobserved(), (0, 11), solve)[
+                0
+            ]
+            .double()
+            .cpu()
+        )
+    except DivergenceError as error:
+        raise located(error, data, 0) from None
+    both[np.isnan(data.t)] = torch.nan
+    units = model.process.units
+    return units.to_user(both[..., 0, :]).numpy(), (
+        both[..., 1:, :] * units.scale.outer(units.scale)
+    ).numpy()
+
+
+@torch.no_grad()
+def field(
+    posterior: Posterior,
+    states: ArrayLike,
+    inputs: ArrayLike | None,
+    time: float | None,
+    term: str | None,
+    count: int,
+    seed: int,
+    prior: bool,
+) -> np.ndarray:
+    model, points = posterior.pair.model, torch.tensor(np.array(states, float))
+    units, like = model.process.units, model.process.like
+    given = units.input_offset if inputs is None else torch.tensor(np.array(inputs, float))
+    if points.shape[-1:] != units.scale.shape or given.shape[-1:] != units.input_scale.shape:
+        raise UsageError(
+            f"Expected {len(units.scale)} states and {len(units.input_scale)} input(s) on the last axis."
+        )
+    check_size(
+        count * points.numel(), "The number of field values", "Ask for fewer samples or states."
+    )
+    z = units.to_model(points).reshape(-1, points.shape[-1]).to(like)
+    u = (
+        ((given - units.input_offset) / units.input_scale)
+        .expand(*points.shape[:-1], -1)
+        .reshape(len(z), given.shape[-1])
+    )
+    when = 0.0 if time is None else (time - model.scaling.origin) / model.scaling.unit
+    assert model.solver.clock is not None
+    u = model.solver.clock.extend(u, torch.full((len(z),), when, dtype=torch.float64)).to(like)
+    rates = []
+    for sites in _global_sites(posterior, count, seed, prior):
+        drawn = model.process.field(sites)
+        if term is not None:
+            if term.replace("-", "_") not in drawn.terms:
+                raise UsageError(f"The field has no term {term!r}, only {', '.join(drawn.terms)}.")
+            drawn = drawn.only(term.replace("-", "_"))
+        pieces = zip(z.split(1024), u.split(1024), strict=True)
+        rates.append(
+            torch.cat([drawn(x.expand(drawn.draws, -1, -1), held) for x, held in pieces], 1).cpu()
+        )
+    return (torch.cat(rates) * units.scale / units.time).reshape(count, *points.shape).numpy()
+
+
+@torch.no_grad()
+def parameters(posterior: Posterior, count: int, seed: int) -> dict[str, np.ndarray]:
+    noise = posterior.pair.model.process.noise_shapes
+    chunks = [
+        {k: v for k, v in sites.items() if k not in noise}
+        for sites in _global_sites(posterior, count, seed, False)
+    ]
+    return {site: torch.cat([chunk[site] for chunk in chunks]).cpu().numpy() for site in chunks[0]}
+
+
+def to_arviz(found: Forecast, draws: dict[str, np.ndarray]) -> Any:
+    try:
+        import arviz
+    except ImportError:
+        raise UsageError(
+            'This needs the arviz extra: in the checkout, run pip install ".[arviz]".'
+        ) from None
+    labels = found.data.labels
+    event = ["channel"] * bool(labels.channels)
+    return arviz.from_dict(
+        posterior={name: values[None] for name, values in (draws | {"path": found.latent}).items()},
+        posterior_predictive={"obs": found.samples[None]},
+        observed_data={"obs": found.data.y},
+        constant_data={"t": found.t},
+        coords={"sequence": labels.ids} | dict.fromkeys(event, labels.channels),
+        dims={
+            "obs": ["sequence", "row", *event],
+            "path": ["sequence", "row", "state"],
+            "t": ["sequence", "row"],
+        },
+    )
+
+
+def _global_sites(posterior: Posterior, count: int, seed: int, prior: bool) -> Iterator[Sites]:
+    shapes = posterior.pair.model.process.event_shapes
+    for _, sites in site_chunks(posterior, count, seed, prior):
+        yield {site: values for site, values in sites.items() if site in shapes}

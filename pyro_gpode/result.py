@@ -1,0 +1,273 @@
+"""A fitted model, and all that can be asked of it."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor
+
+from pyro_gpode.data.holdout import Holdout
+from pyro_gpode.data.readers import read_like
+from pyro_gpode.data.sequences import Sequences
+from pyro_gpode.errors import UsageError
+from pyro_gpode.models import GPSDE, LatentModel
+from pyro_gpode.prediction import summaries
+from pyro_gpode.prediction.forecast import Forecast, forecast
+from pyro_gpode.prediction.metrics import Scores
+from pyro_gpode.prediction.nuts import run_nuts
+from pyro_gpode.prediction.posterior import Posterior, with_memory
+from pyro_gpode.runs.folder import SETTINGS, RunFolder
+from pyro_gpode.runs.record import Record
+from pyro_gpode.settings import Settings, number
+from pyro_gpode.training.pair import Pair
+from pyro_gpode.training.windows import Curriculum
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Result:
+    """What `fit` and `load` return.
+
+    Methods take `Sequences`, or anything that `read` takes, which is then read as the training
+    data was. With no data they use the held-out sequences, or else the training sequences.
+    """
+
+    _record: Record
+    _posterior: Posterior
+    history: Tensor
+    """`(step, 3)`: the expected log-likelihood, and the KL of the states and of the field."""
+
+    @property
+    def model(self) -> LatentModel:
+        return self._posterior.pair.model
+
+    @property
+    def guide(self) -> Callable[..., Any]:
+        return self._posterior.pair.guide
+
+    @property
+    def settings(self) -> Settings:
+        return self.model.settings
+
+    @property
+    def data(self) -> Sequences:
+        """The training data."""
+        return self._record.data
+
+    @property
+    def holdout(self) -> Holdout | None:
+        return self._record.holdout
+
+    def predict(
+        self,
+        data: Any = None,
+        *,
+        context: int | np.ndarray | None = None,
+        until: Any = None,
+        num_samples: int | None = None,
+        seed: int = 0,
+        moments: str | None = None,
+        prior: bool = False,
+    ) -> Forecast:
+        """Posterior predictive samples at the data's times and on to `until`, or the prior's.
+
+        They are given the first `context` rows that hold a value; by default, all of them.
+        """
+        draws = self._draws(num_samples, seed, moments)
+        return forecast(self._posterior, self._asked(data, until), context, *draws, prior)
+
+    def evaluate(
+        self,
+        data: Any = None,
+        *,
+        context: int | np.ndarray | None = None,
+        num_samples: int | None = None,
+        seed: int = 0,
+        moments: str | None = None,
+        by_horizon: bool = False,
+    ) -> dict[str, Any]:
+        """Scores of the rows after the context, with those of the trivial forecasts."""
+        scores = self._scores(data, context, num_samples, seed, moments)
+        return scores.summary() | ({"mse_by_horizon": scores.by_horizon()} if by_horizon else {})
+
+    def moments(
+        self,
+        data: Any = None,
+        *,
+        context: int | np.ndarray | None = None,
+        until: Any = None,
+        method: str | None = None,
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The SDE's Gaussian over the state, without sampling, at the field's posterior mean.
+
+        The mean is `(sequence, time, state)` and the covariance `(sequence, time, state, state)`.
+        """
+        if not isinstance(self.model, GPSDE) or method not in (None, "linearized", "cubature"):
+            raise UsageError("Moments need --model sde, and a method of linearized or cubature.")
+        return summaries.moments(self._posterior, self._asked(data, until), context, method)
+
+    def field(
+        self,
+        states: ArrayLike,
+        inputs: ArrayLike | None = None,
+        *,
+        time: Any = None,
+        term: str | None = None,
+        num_samples: int = 100,
+        seed: int = 0,
+        prior: bool = False,
+    ) -> np.ndarray:
+        """Draws of `d state / dt`, `(sample, ..., state)`, at `(..., state)`, in the user's units.
+
+        `term` picks one part of a sum. Inputs default to their training mean.
+        """
+        when = None if time is None else self.data.labels.instant(time, "time")
+        count, seed, _ = self._draws(num_samples, seed, None)
+        return summaries.field(self._posterior, states, inputs, when, term, count, seed, prior)
+
+    def parameters(self, num_samples: int = 200, seed: int = 0) -> dict[str, np.ndarray]:
+        """Draws of the inducing values, and of hyperparameters and physics that have priors."""
+        return summaries.parameters(self._posterior, *self._draws(num_samples, seed, None)[:2])
+
+    def to_arviz(
+        self, data: Any = None, *, num_samples: int | None = None, seed: int = 0, **options: Any
+    ) -> Any:
+        """An `InferenceData` of parameters, paths and predictions. `options` go to `predict`."""
+        found = self.predict(data, num_samples=num_samples, seed=seed, **options)
+        return summaries.to_arviz(found, self.parameters(len(found.samples), seed))
+
+    def nuts(
+        self,
+        num_samples: int = 200,
+        warmup: int = 200,
+        max_tree_depth: int = 7,
+        seed: int = 0,
+        progress: bool = True,
+    ) -> Result:
+        """The same fit with draws by NUTS in place of the guide's. For small problems."""
+        sizes = (
+            number("samples", num_samples, int, 1, 10**6),
+            number("warmup", warmup, int, 0, 10**6),
+        )
+        chain = run_nuts(self._posterior.pair, self.data, *sizes, max_tree_depth, seed, progress)
+        return replace(self, _posterior=replace(self._posterior, chain=chain))
+
+    def save(self, path: str | os.PathLike[str], overwrite: bool = False) -> None:
+        """Write a run folder that `load` and the command line open."""
+        folder = RunFolder(Path(path))
+        folder.check_free(overwrite)
+        folder.create(self._record, self._checkpoint())
+
+    def _checkpoint(self) -> dict[str, Any]:
+        posterior = self._posterior
+        return checkpoint(
+            posterior.pair, self.history, memory=posterior.memory, chain=posterior.chain
+        )
+
+    def _scores(
+        self,
+        data: Any = None,
+        context: int | np.ndarray | None = None,
+        num_samples: int | None = None,
+        seed: int = 0,
+        moments: str | None = None,
+    ) -> Scores:
+        if context is None and data is None and self.holdout:
+            context = self.holdout.context
+        asked, bernoulli = self._asked(data, None), self.settings.likelihood == "bernoulli"
+        if context is None:
+            context = np.minimum(self.settings.context, (asked.observed.sum(1) - 1).clip(1))
+        draws = self._draws(num_samples, seed, moments)
+        return Scores(
+            forecast(self._posterior, asked, context, *draws, keep_samples=not bernoulli),
+            self.data,
+            bernoulli,
+        )
+
+    def _asked(self, data: Any, until: Any) -> Sequences:
+        default = self.holdout.data if self.holdout else self.data
+        asked = default if data is None else read_like(data, self.data)
+        if until is None:
+            return asked
+        if asked.u.shape[2]:
+            raise UsageError(
+                "--until cannot know the inputs to come. Add rows with times and inputs, and no values, to the data."
+            )
+        spacing = self.data.spacing if np.isnan(asked.spacing) else asked.spacing
+        end = asked.labels.instant(until, "--until")
+        if not end >= np.nanmax(asked.t, 1).min():
+            last = asked.labels.shown(np.nanmax(asked.t, 1))[0]
+            raise UsageError(
+                f"--until is {until}, but the data already goes on to {last}. Give a later time."
+            )
+        return asked.extended(end, spacing)
+
+    def _draws(
+        self, count: int | None, seed: int, moments: str | None
+    ) -> tuple[int, int, str | None]:
+        if moments is not None and (
+            not isinstance(self.model, GPSDE)
+            or moments not in ("linearized", "cubature", "euler-maruyama")
+        ):
+            raise UsageError(
+                "--moments is for runs of --model sde: linearized, cubature or euler-maruyama."
+            )
+        count = (16 if self.data.is_images else 200) if count is None else count
+        return (
+            number("samples", count, int, 1, 10**7),
+            number("seed", seed, int, 0, 2**32 - 1),
+            moments,
+        )
+
+
+def checkpoint(pair: Pair, history: Tensor, **rest: Any) -> dict[str, Any]:
+    """What `checkpoint.pt` holds. `trainer` is None once training has finished."""
+    return {
+        "parameters": pair.state(),
+        "history": history,
+        "memory": None,
+        "trainer": None,
+        "chain": None,
+    } | rest
+
+
+def prepared(model: LatentModel, guide: Callable[..., Any], data: Sequences) -> Posterior:
+    curriculum = Curriculum(model, guide, data)
+    return Posterior(
+        Pair(model, guide, curriculum.all.select(slice(None if not curriculum.anywhere else 2))),
+        curriculum,
+        0,
+    )
+
+
+def reopened(
+    folder: RunFolder, record: Record, saved: dict[str, Any], device: str, **parts: Any
+) -> Posterior:
+    """The saved model and guide, with their parameters."""
+    with folder.reading(SETTINGS, passing=(Exception,) if record.own else (UsageError,)):
+        posterior = prepared(*record.rebuild(device, **parts), record.data)
+        posterior.pair.restore(saved["parameters"])
+    chain = saved["chain"] and {site: values.to(device) for site, values in saved["chain"].items()}
+    return replace(posterior, memory=saved["memory"] or 0, chain=chain)
+
+
+def load(path: str | os.PathLike[str], device: str = "cpu", **parts: Any) -> Result:
+    """Open a run folder. Parts of your own, such as `model=` or `guide=`, are given again.
+
+    `backend` and `solver` may differ from those of training.
+    """
+    folder = RunFolder(Path(path))
+    record, saved = folder.read()
+    posterior = reopened(folder, record, saved, device, **parts)
+    if saved["trainer"] is not None:
+        warnings.warn(f"{path} has not finished training. fit --resume finishes it.", stacklevel=2)
+        with torch.no_grad():
+            posterior = with_memory(posterior)
+    return Result(record, posterior, saved["history"])

@@ -1,0 +1,210 @@
+"""The files of a run. `settings.json` is written last, so a folder that has it is whole."""
+
+from __future__ import annotations
+
+import io
+import json
+import pickle
+import shutil
+import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from pyro_gpode.data.holdout import Holdout
+from pyro_gpode.data.readers import arrays
+from pyro_gpode.data.scaling import Scaling
+from pyro_gpode.data.sequences import Labels, Sequences
+from pyro_gpode.errors import MAX_VALUES, UsageError, check_size
+from pyro_gpode.files import replacing
+from pyro_gpode.runs.record import Record
+
+FORMAT = 1
+SETTINGS, DATA, CHECKPOINT, METRICS, FIGURES = (
+    "settings.json",
+    "run-data.npz",
+    "checkpoint.pt",
+    "metrics.json",
+    "figures",
+)
+FIGURE_NAMES = (
+    "forecast.png",
+    "forecast.gif",
+    "latent.png",
+    "elbo.png",
+    "horizon.png",
+    "phase.png",
+    "field.png",
+)
+_ARRAYS = ("y", "t", "u", "held_y", "held_t", "held_u", "held_context")
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @property
+    def holds_run(self) -> bool:
+        return (self.path / SETTINGS).exists()
+
+    def check_free(self, overwrite: bool) -> None:
+        """Refuse to write over a run, unless told to, and over anyone else's files in any case."""
+        if self.path.exists() and not self.path.is_dir():
+            raise UsageError(f"{self.path} is a file. A run needs a folder.")
+        if self.holds_run:
+            if not overwrite:
+                raise UsageError(
+                    f"{self.path} already holds a run. Give --resume to go on, --overwrite to replace it, or another --out."
+                )
+            ours = (self.path / DATA).exists() or b'"pyro_gpode"' in (
+                self.path / SETTINGS
+            ).read_bytes()
+        else:
+            ours = (self.path / DATA).exists() or not any(
+                path.exists() for path in [self.path / CHECKPOINT, *self._reports()]
+            )
+        if not ours:
+            raise UsageError(
+                f"{self.path} holds other files with the names that a run uses. Give another --out."
+            )
+
+    def create(self, record: Record, checkpoint: dict[str, Any]) -> None:
+        content, labels = _arrays(record.data), {"labels": asdict(record.data.labels)}
+        if held := record.holdout:
+            content |= {f"held_{k}": v for k, v in _arrays(held.data).items()}
+            content |= {} if held.context is None else {"held_context": held.context}
+            labels["held_labels"] = asdict(held.data.labels)
+        packed = io.BytesIO()
+        np.savez_compressed(packed, allow_pickle=False, **content)
+        # A checkpoint grows by Adam's moments and the fallback states, and is briefly there twice.
+        needed = packed.tell() + 24 * sum(p.nbytes for p in checkpoint["parameters"].values())
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            if shutil.disk_usage(self.path).free < needed:
+                raise UsageError(
+                    f"The disk of {self.path} is too full: the run needs {needed / 1e6:.1f} MB."
+                )
+            for stale in [self.path / SETTINGS, *self._reports()]:
+                stale.unlink(missing_ok=True)
+        except OSError as error:
+            raise UsageError(
+                f"Cannot write to {self.path}: {error.strerror}. Give another --out."
+            ) from None
+        with replacing(self.path / DATA) as file:
+            file.write(packed.getbuffer())
+        self.save_checkpoint(checkpoint)
+        about = {
+            "settings": record.settings,
+            "own": record.own,
+            "features": record.features,
+            "scaling": record.scaling.to_dict(),
+        }
+        self.save_json(SETTINGS, {"library": "pyro_gpode", "format": FORMAT} | about | labels)
+
+    def save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        buffer = io.BytesIO()
+        torch.save(checkpoint, buffer)
+        with replacing(self.path / CHECKPOINT) as file:
+            file.write(buffer.getbuffer())
+
+    def save_json(self, name: str, content: dict[str, Any]) -> None:
+        with replacing(self.path / name) as file:
+            file.write(json.dumps(content, indent=1).encode() + b"\n")
+
+    def read(self) -> tuple[Record, dict[str, Any]]:
+        if not self.holds_run:
+            raise UsageError(f"{self.path} is not a run folder: it has no {SETTINGS}.")
+        with self.reading(SETTINGS):
+            about = json.loads((self.path / SETTINGS).read_text(encoding="utf-8-sig"))
+            if not isinstance(about, dict) or about.get("library") != "pyro_gpode":
+                raise ValueError("another program wrote it")
+            newer = about["format"] > FORMAT
+        if newer:
+            raise UsageError(
+                f"{self.path} has run format {about['format']}, newer than this release's {FORMAT}. Upgrade pyro-gpode."
+            )
+        with self.reading(DATA):
+            content = arrays.load(self.path / DATA, _ARRAYS)
+        with self.reading(SETTINGS):
+            data, holdout = (
+                Sequences(content["y"], content["t"], content["u"], Labels(**about["labels"])),
+                None,
+            )
+            if "held_y" in content:
+                held = Sequences(
+                    content["held_y"],
+                    content["held_t"],
+                    content["held_u"],
+                    Labels(**about["held_labels"]),
+                )
+                holdout = Holdout(held, content.get("held_context"))
+            record = Record(
+                about["settings"],
+                about["own"],
+                Scaling.from_dict(about["scaling"]),
+                about["features"],
+                data,
+                holdout,
+            )
+            record.check()
+        with self.reading(CHECKPOINT):
+            with zipfile.ZipFile(self.path / CHECKPOINT) as archive:
+                check_size(
+                    sum(item.file_size for item in archive.infolist()),
+                    "Its size",
+                    "",
+                    8 * MAX_VALUES,
+                )
+                if archive.testzip():
+                    raise ValueError("its checksum is wrong")
+            saved = torch.load(self.path / CHECKPOINT, map_location="cpu", weights_only=True)
+            return record, {
+                key: saved[key] for key in ("parameters", "history", "memory", "trainer", "chain")
+            }
+
+    @contextmanager
+    def reading(self, name: str, passing: tuple[type[Exception], ...] = ()) -> Iterator[None]:
+        """Name the file that a failure inside comes from."""
+        try:
+            yield
+        except passing:
+            raise
+        except (
+            ValueError,
+            LookupError,
+            TypeError,
+            AttributeError,
+            OSError,
+            EOFError,
+            RuntimeError,
+            pickle.UnpicklingError,
+            zipfile.BadZipFile,
+        ) as error:
+            why = (
+                "it holds more than tensors and plain values"
+                if isinstance(error, pickle.UnpicklingError)
+                else error
+            )
+            raise UsageError(
+                f"{self.path / name} is damaged, cut short or not from a pyro-gpode run: {why}"
+            ) from None
+
+    def _reports(self) -> list[Path]:
+        figures = self.path / FIGURES
+        return [
+            self.path / METRICS,
+            *(figures / name for name in FIGURE_NAMES if not figures.is_symlink()),
+        ]
+
+
+def _arrays(data: Sequences) -> dict[str, np.ndarray]:
+    y = data.y
+    if data.is_images and not np.isnan(y).any():
+        small = np.round(y * 255).astype(np.uint8)
+        y = small if np.array_equal(small / np.float32(255), y) else y
+    return {"y": y, "t": data.t, "u": data.u}

@@ -1,0 +1,124 @@
+"""All that is fixed before training starts, and its form as JSON."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+from pyro_gpode import kernels
+from pyro_gpode.building.assembly import MODELS, build_guide, build_model, construct, device_of
+from pyro_gpode.data.holdout import Holdout
+from pyro_gpode.data.scaling import Scaling
+from pyro_gpode.data.sequences import Sequences
+from pyro_gpode.errors import UsageError
+from pyro_gpode.guides.states import STATE_GUIDES
+from pyro_gpode.kernels.base import Sum
+from pyro_gpode.models import LatentModel
+from pyro_gpode.randomness import seeded
+from pyro_gpode.settings import PARTS, Settings
+
+
+@dataclass(frozen=True)
+class Record:
+    settings: dict[str, Any]
+    """Every option, settled. Those in `own` are None."""
+    own: list[str]
+    """The options that were the user's own objects or files."""
+    scaling: Scaling
+    features: int
+    data: Sequences
+    holdout: Holdout | None
+
+    @classmethod
+    def of(cls, model: LatentModel, data: Sequences, holdout: Holdout | None) -> Record:
+        values = {f.name: plain(f.name, getattr(model.settings, f.name)) for f in fields(Settings)}
+        own = [
+            name
+            for name in PARTS
+            if values[name] is None and getattr(model.settings, name) is not None
+        ]
+        if model.supplied:
+            own = [
+                "model",
+                *(
+                    name
+                    for name in own
+                    if name in ("guide", "inducing_guide") and name not in model.supplied
+                ),
+            ]
+        return cls(values, own, model.scaling, model.features, data, holdout)
+
+    def rebuild(self, device: str, **parts: Any) -> tuple[LatentModel, Callable[..., Any]]:
+        """The model and guide, ready for the saved parameters. `parts` are the user's own."""
+        for name in self.own:
+            if parts.get(name) is None:
+                how = f"--{name} FILE.py, or " if name in ("model", "guide") else ""
+                raise UsageError(
+                    f"This run has the user's own {name}, and a run stores no code. Give it again: {how}pg.load(path, {name}=...)."
+                )
+        changed = {k: v for k in ("backend", "solver") if (v := parts.pop(k, None))}
+        for name, value in parts.items():
+            if (
+                value is not None
+                and name not in self.own
+                and plain(name, value) != self.settings.get(name)
+            ):
+                raise UsageError(f"This run needs no {name} of your own. Leave it out.")
+        stored = {
+            k: _kernel(v) if k == "prior" and isinstance(v, list) else v
+            for k, v in self.settings.items()
+        }
+        stored |= (
+            {name: parts[name] for name in self.own if name != "model"}
+            | changed
+            | {"device": device}
+        )
+        if "model" in self.own:
+            model = build_model(self.data, model=parts["model"], device=device)
+            model.settings = model.settings.given(
+                **{k: v for k, v in stored.items() if k != "prior"}
+            )
+            model.solver = replace(
+                model.solver, backend=model.settings.backend, method=model.settings.solver
+            )
+        else:
+            settings = Settings().given(**stored)
+            with seeded(settings.seed, 1):
+                model = construct(settings, self.scaling, self.features).to(device_of(device))
+        return model, build_guide(model, self.data)
+
+    def check(self) -> None:
+        """A stranger's record may not name a file to run."""
+        if (
+            self.settings["model"] not in MODELS
+            or self.settings["guide"] not in (*STATE_GUIDES, None)
+            or set(self.own) - set(PARTS)
+        ):
+            raise ValueError("it names a model or a guide that is not built in")
+
+
+def plain(name: str, value: Any) -> Any:
+    """An option as JSON holds it, or None if it is code."""
+    if isinstance(value, kernels.Kernel):
+        terms = [{"name": term.name, **vars(term)} for term in value.terms]
+        built_in = all(type(term) is kernels.KERNELS.get(term.name) for term in value.terms)
+        return (
+            terms
+            if built_in
+            and all(isinstance(v, str | int | float | None) for t in terms for v in t.values())
+            else None
+        )
+    if name == "device":
+        return str(value)
+    if name in ("model", "guide") and str(value).endswith(".py"):
+        return None
+    return value if isinstance(value, str | int | float) else None
+
+
+def _kernel(terms: list[dict[str, Any]]) -> kernels.Kernel:
+    return Sum(
+        parts=tuple(
+            kernels.KERNELS[t["name"]](**{k: v for k, v in t.items() if k != "name"}) for t in terms
+        )
+    )

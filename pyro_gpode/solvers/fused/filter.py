@@ -1,0 +1,319 @@
+"""The whole continuous-discrete filter as one autograd function, in float64.
+
+Moments are stored as one `(1 + state, state)` matrix: the mean above the covariance.
+"""
+
+from typing import Any
+
+import numpy as np
+import torch
+from numba import prange
+from torch import Tensor
+from torch.nn.functional import pad
+
+from pyro_gpode.fields.drawn import DrawnField
+from pyro_gpode.fields.terms import SparseGP
+from pyro_gpode.solvers.fused.field import blocks, cost, pack
+from pyro_gpode.solvers.fused.gaussian import Array, cholesky, update, update_back
+from pyro_gpode.solvers.fused.rk4 import array
+from pyro_gpode.solvers.fused.runtime import entry, inner, threads
+from pyro_gpode.solvers.fused.simd import LANES
+from pyro_gpode.solvers.fused.stage import (
+    Drawn,
+    extend_transition,
+    memory,
+    shares,
+    stage,
+    stage_back,
+)
+from pyro_gpode.solvers.grid import Grid
+from pyro_gpode.solvers.moments import Measurement, Sweep
+
+_REACH = {"cubature": 1.0, "linearized": 1e-3}
+
+
+def fused_sweep(
+    field: DrawnField,
+    rbf: list[SparseGP],
+    time_scale: Tensor,
+    process_noise: Tensor,
+    mean: Tensor,
+    covariance: Tensor,
+    grid: Grid,
+    method: str,
+    measurement: Measurement | None,
+    noise: Tensor | None,
+) -> Sweep:
+    """As `moments.sweep`, with at most one RBF term. Only the log-likelihood has a gradient."""
+    draws, _, size = mean.shape
+    rows, layout = pack(field, mean, grid.inputs.shape[-1])
+    gram, variance, count = rows.new_zeros(1, LANES * int(layout[1])), rows.new_zeros(1), 0
+    for gp in rbf:
+        extra, inverse = -len(gp.points) % LANES, gp.lengthscale.reciprocal()
+        solved = pad(gp.whitener.mT @ gp.whitener, (0, extra, 0, extra)).flatten(1)
+        gram = torch.cat(
+            [pad(inverse, (0, -inverse.shape[1] % LANES)), blocks(gp.centres), solved], 1
+        )
+        variance, count = gp.variance, (len(gp.points) + extra) // LANES
+    rates = torch.stack(
+        torch.broadcast_tensors(process_noise.square(), time_scale * variance[:, None]), 1
+    )
+    rates = pad(rates, (size - len(process_noise), 0)).flatten(1)
+    table, y, used = rows.new_zeros(0, size + 2), rows.new_zeros(*grid.ends.shape, 0), grid.ends < 0
+    if measurement is not None:
+        columns = measurement.bias, measurement.variance.expand_as(measurement.bias)
+        table = torch.cat([measurement.matrix, torch.stack(columns, 1)], 1)
+        y, used = measurement.y.masked_fill(~measurement.mask, torch.nan), measurement.used
+    steps, inputs, y = (array(part.double()) for part in (grid.steps, grid.inputs, y))
+    fixed = layout, count, _REACH[method], steps, inputs, array(grid.ends), y, array(used)
+    learned = [part.double().expand(draws, -1) for part in (rows, gram, rates)]
+    start = torch.cat([mean[:, :, None], covariance], 2).double()
+    shocks = np.zeros((0, 0, 0, 0)) if noise is None else array(noise.double())
+    score, after, before, transition = _Filter.apply(*learned, table.double(), start, fixed, shocks)
+    moments = (part for both in (after, before) for part in (both[..., 0, :], both[..., 1:, :]))
+    return Sweep(*(part.to(mean) for part in (score, *moments, transition)))
+
+
+class _Filter(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        rows: Tensor,
+        gram: Tensor,
+        rates: Tensor,
+        table: Tensor,
+        start: Tensor,
+        fixed: tuple[Any, ...],
+        noise: Array,
+    ) -> tuple[Tensor, ...]:
+        draws, count, _, size = start.shape
+        layout, steps, times = fixed[0], fixed[3], fixed[5].shape[1]
+        after, before = start.new_zeros(2, draws, count, times, size + 1, size).unbind()
+        before[:, :, 0] = start
+        score, transition = (
+            start.new_zeros(draws, count),
+            start.new_zeros(draws, count, times, size, size),
+        )
+        ctx.work = draws * count, 16 * size * draws * steps.size * cost(layout)
+        ctx.arrays = (
+            *map(array, (rows, gram, rates, table)),
+            *fixed,
+            after.numpy(),
+            before.numpy(),
+        )
+        _forward(*ctx.arrays, noise, score.numpy(), transition.numpy(), threads(*ctx.work))
+        ctx.mark_non_differentiable(after, before, transition)
+        return score, after, before, transition
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, seed: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
+        workers = threads(*ctx.work)
+        grads = [np.zeros((workers, *part.shape)) for part in ctx.arrays[:4]]
+        by_start = np.zeros_like(ctx.arrays[-1][:, :, 0])
+        _backward(*ctx.arrays, array(seed), *grads, by_start)
+        return (
+            *(torch.from_numpy(grad.sum(0)) for grad in grads),
+            torch.from_numpy(by_start),
+            None,
+            None,
+        )
+
+
+@inner
+def _copy(source: Array, target: Array) -> None:
+    for i in range(source.shape[0]):
+        for j in range(source.shape[1]):
+            target[i, j] = source[i, j]
+
+
+@inner
+def _forward_share(
+    shared: Any, noise: Array, score: Array, transition: Array, worker: int, workers: int
+) -> None:
+    rows, gram, rates, table, layout, count, reach, steps, inputs, ends, y, used, after, before = (
+        shared
+    )
+    draws, sequences, times, _, size = after.shape
+    work, notes = memory(layout, count, reach), np.zeros(table.shape)
+    for job in range(
+        draws * sequences * worker // workers, draws * sequences * (worker + 1) // workers
+    ):
+        d, n = job // sequences, job % sequences
+        drawn = Drawn(rows[d], gram[d], rates[d])
+        for k in range(times):
+            predicted, now, slope = before[d, n, k], after[d, n, k], transition[d, n, k]
+            for i in range(size):
+                slope[i, i] = 1
+            if k:
+                _copy(after[d, n, k - 1], predicted)
+                first, taken = ends[n, k - 1], ends[n, k] - ends[n, k - 1]
+                for j in range(taken + 1 if taken else 0):
+                    h, weight = shares(j, taken, steps[n, first])
+                    stage(
+                        drawn,
+                        work,
+                        predicted[0],
+                        predicted[1:],
+                        inputs[n, first + max(j - 1, 0)],
+                        h,
+                        weight,
+                    )
+                    if j:
+                        extend_transition(work, slope)
+            _copy(predicted, now)
+            score[d, n] += update(now[0], now[1:], y[n, k], table, notes)
+            if not used[n, k]:
+                _copy(predicted, now)
+            if k and len(noise):
+                cholesky(now[1:], work.lower)
+                for i in range(size):
+                    for j in range(size):
+                        now[0, i] += work.lower[i, j] * noise[d, n, k, j]
+                        now[1 + i, j] = 0
+
+
+@inner
+def _backward_share(
+    shared: Any, seed: Array, grads: Any, by_start: Array, worker: int, workers: int
+) -> None:
+    rows, gram, rates, table, layout, count, reach, steps, inputs, ends, y, used, after, before = (
+        shared
+    )
+    draws, sequences, times, _, size = after.shape
+    work, notes, by_table = memory(layout, count, reach), np.zeros(table.shape), grads[3][worker]
+    now, aside, by_shared = np.zeros((size + 1, size)), np.zeros((size + 1, size)), np.zeros(size)
+    for job in range(
+        draws * sequences * worker // workers, draws * sequences * (worker + 1) // workers
+    ):
+        d, n = job // sequences, job % sequences
+        drawn, by = Drawn(rows[d], gram[d], rates[d]), by_start[d, n]
+        grad = Drawn(grads[0][worker, d], grads[1][worker, d], grads[2][worker, d])
+        for k in range(times - 1, -1, -1):
+            _copy(before[d, n, k], now)
+            update(now[0], now[1:], y[n, k], table, notes)
+            # A row that is only scored is a side branch, whose gradient joins the main one.
+            branch = by if used[n, k] else aside
+            update_back(
+                now[0],
+                now[1:],
+                y[n, k],
+                table,
+                notes,
+                seed[d, n],
+                branch[0],
+                branch[1:],
+                by_table,
+                by_shared,
+            )
+            for i in range(size + 1):
+                for j in range(size):
+                    by[i, j] += aside[i, j]
+                    aside[i, j] = 0
+            first = ends[n, max(k - 1, 0)]
+            taken = ends[n, k] - first
+            if not taken:
+                continue
+            tape = np.empty((taken + 1, size + 1, size))
+            _copy(after[d, n, k - 1], now)
+            for j in range(taken + 1):
+                _copy(now, tape[j])
+                h, weight = shares(j, taken, steps[n, first])
+                stage(drawn, work, now[0], now[1:], inputs[n, first + max(j - 1, 0)], h, weight)
+            for j in range(taken, -1, -1):
+                h, weight = shares(j, taken, steps[n, first])
+                if j < taken:
+                    _copy(tape[j], now)
+                    stage(drawn, work, now[0], now[1:], inputs[n, first + max(j - 1, 0)], h, weight)
+                stage_back(drawn, grad, work, now[0], h, weight, by[0], by[1:])
+
+
+@entry
+def _forward(
+    rows: Array,
+    gram: Array,
+    rates: Array,
+    table: Array,
+    layout: Array,
+    count: int,
+    reach: float,
+    steps: Array,
+    inputs: Array,
+    ends: Array,
+    y: Array,
+    used: Array,
+    after: Array,
+    before: Array,
+    noise: Array,
+    score: Array,
+    transition: Array,
+    workers: int,
+) -> None:
+    for worker in prange(workers):
+        shared = (
+            rows,
+            gram,
+            rates,
+            table,
+            layout,
+            count,
+            reach,
+            steps,
+            inputs,
+            ends,
+            y,
+            used,
+            after,
+            before,
+        )
+        _forward_share(shared, noise, score, transition, np.int64(worker), workers)
+
+
+@entry
+def _backward(
+    rows: Array,
+    gram: Array,
+    rates: Array,
+    table: Array,
+    layout: Array,
+    count: int,
+    reach: float,
+    steps: Array,
+    inputs: Array,
+    ends: Array,
+    y: Array,
+    used: Array,
+    after: Array,
+    before: Array,
+    seed: Array,
+    by_rows: Array,
+    by_gram: Array,
+    by_rates: Array,
+    by_table: Array,
+    by_start: Array,
+) -> None:
+    for worker in prange(len(by_rows)):
+        shared = (
+            rows,
+            gram,
+            rates,
+            table,
+            layout,
+            count,
+            reach,
+            steps,
+            inputs,
+            ends,
+            y,
+            used,
+            after,
+            before,
+        )
+        _backward_share(
+            shared,
+            seed,
+            (by_rows, by_gram, by_rates, by_table),
+            by_start,
+            np.int64(worker),
+            len(by_rows),
+        )

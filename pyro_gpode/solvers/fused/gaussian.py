@@ -1,0 +1,181 @@
+"""The filter's small algebra, each piece with its reverse pass. Covariances' gradients are symmetric."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from pyro_gpode.solvers.fused.field import Pointer, aligned, centres_back, distance
+from pyro_gpode.solvers.fused.runtime import inner
+from pyro_gpode.solvers.fused.simd import LANES, accumulate, bell, load, shift, store, total, zeros
+from pyro_gpode.solvers.moments import JITTER
+
+Array = np.ndarray
+
+
+@inner
+def cholesky(covariance: Array, lower: Array) -> None:
+    for j in range(len(lower)):
+        for i in range(j, len(lower)):
+            left = covariance[i, j]
+            for k in range(j):
+                left -= lower[i, k] * lower[j, k]
+            if i == j:
+                lower[j, j] = math.sqrt(abs(left) + JITTER + 1e-15 * abs(covariance[j, j]))
+            else:
+                lower[i, j] = left / lower[j, j]
+
+
+@inner
+def cholesky_back(lower: Array, by_lower: Array, by_covariance: Array) -> None:
+    """Writes `by_covariance`, and uses `by_lower` up."""
+    for j in range(len(lower) - 1, -1, -1):
+        for i in range(len(lower) - 1, j - 1, -1):
+            by_left = by_lower[i, j] / lower[j, j]
+            by_covariance[i, j] = by_covariance[j, i] = by_left / 2
+            if i == j:
+                by_left /= 2
+            else:
+                by_lower[j, j] -= by_left * lower[i, j]
+            for k in range(j):
+                by_lower[i, k] -= by_left * lower[j, k]
+                by_lower[j, k] -= by_left * lower[i, k]
+
+
+@inner
+def update(mean: Array, covariance: Array, y: Array, table: Array, notes: Array) -> float:
+    """Condition on one channel after another, skipping NaN, and return the log-likelihood.
+
+    A row of `table` is a channel's loadings, bias and variance. One of `notes` gets its
+    covariance with the state, its miss, and its predictive variance.
+    """
+    size, score = len(mean), 0.0
+    for c in range(len(y)):
+        if math.isnan(y[c]):
+            continue
+        miss, variance = y[c] - table[c, size], table[c, size + 1]
+        for i in range(size):
+            shared = 0.0
+            for j in range(size):
+                shared += covariance[i, j] * table[c, j]
+            notes[c, i] = shared
+            miss -= table[c, i] * mean[i]
+            variance += table[c, i] * shared
+        notes[c, size], notes[c, size + 1] = miss, variance
+        score -= 0.5 * (math.log(2 * math.pi * variance) + miss * miss / variance)
+        _move(mean, covariance, notes, c, 1 / variance)
+    return score
+
+
+@inner
+def update_back(
+    mean: Array,
+    covariance: Array,
+    y: Array,
+    table: Array,
+    notes: Array,
+    seed: float,
+    by_mean: Array,
+    by_covariance: Array,
+    by_table: Array,
+    by_shared: Array,
+) -> None:
+    """Undo `update` on the moments, and carry their gradients back with them."""
+    size = len(mean)
+    for c in range(len(y) - 1, -1, -1):
+        if math.isnan(y[c]):
+            continue
+        precision = 1 / notes[c, size + 1]
+        pull, along, across = notes[c, size] * precision, 0.0, 0.0
+        _move(mean, covariance, notes, c, -precision)
+        for i in range(size):
+            turned = 0.0
+            for j in range(size):
+                turned += by_covariance[i, j] * notes[c, j]
+            by_shared[i] = by_mean[i] * pull - 2 * turned * precision
+            along += by_mean[i] * notes[c, i]
+            across += turned * notes[c, i]
+        by_miss = along * precision - seed * pull
+        by_variance = (across * precision - along * pull) * precision + seed * (
+            pull * pull - precision
+        ) / 2
+        by_table[c, size] -= by_miss
+        by_table[c, size + 1] += by_variance
+        for i in range(size):
+            by_shared[i] += by_variance * table[c, i]
+        for i in range(size):
+            by_loading = by_variance * notes[c, i] - by_miss * mean[i]
+            for j in range(size):
+                by_loading += covariance[i, j] * by_shared[j]
+                by_covariance[i, j] += (by_shared[i] * table[c, j] + by_shared[j] * table[c, i]) / 2
+            by_table[c, i] += by_loading
+            by_mean[i] -= by_miss * table[c, i]
+
+
+@inner
+def _move(mean: Array, covariance: Array, notes: Array, c: int, precision: float) -> None:
+    size = len(mean)
+    for i in range(size):
+        gain = notes[c, i] * precision
+        mean[i] += gain * notes[c, size]
+        for j in range(size):
+            covariance[i, j] -= gain * notes[c, j]
+
+
+@inner
+def residual(row: Pointer, blocks: int, width: int, x: Pointer, scratch: Pointer) -> Any:
+    """`1 - k^T K^-1 k`: the share of an RBF's variance that its inducing values leave at `x`.
+
+    `row` is the inverse lengthscale, the blocks of centres, and `K^-1`. `scratch` keeps `k`,
+    `K^-1 k` and the scaled point for the reverse pass.
+    """
+    count, centres = blocks * LANES, shift(row, aligned(width))
+    inverse, scaled = shift(centres, count * width), shift(scratch, 2 * count)
+    for i in range(width):
+        scaled[i] = x[i] * row[i]
+    for b in range(blocks):
+        store(scratch, b, bell(distance(shift(centres, b * LANES * width), scaled, 0, width)))
+    explained = zeros(row)
+    for b in range(blocks):
+        solved = zeros(row)
+        for m in range(count):
+            solved = solved + scratch[m] * load(inverse, m * blocks + b)
+        store(scratch, blocks + b, solved)
+        explained = explained + solved * load(scratch, b)
+    return 1 - total(explained)
+
+
+@inner
+def residual_back(
+    row: Pointer,
+    grad: Pointer,
+    blocks: int,
+    width: int,
+    x: Pointer,
+    seed: float,
+    dx: Pointer,
+    scratch: Pointer,
+) -> None:
+    """Add to `grad` and `dx`, straight after `residual` at the same point."""
+    count, first = blocks * LANES, aligned(width)
+    scaled = shift(scratch, 2 * count)
+    sums, by_inverse = shift(scaled, first), shift(grad, first + count * width)
+    for i in range(width):
+        store(sums, i, zeros(row))
+    for b in range(blocks):
+        height, at = -seed * load(scratch, b), first + b * LANES * width
+        centres_back(
+            shift(row, at),
+            shift(grad, at),
+            scaled,
+            sums,
+            2 * height * load(scratch, blocks + b),
+            0,
+            width,
+        )
+        for m in range(count):
+            accumulate(by_inverse, m * blocks + b, scratch[m] * height)
+    for i in range(width):
+        value = total(load(sums, i))
+        dx[i] += value * row[i]
+        grad[i] += value * x[i]

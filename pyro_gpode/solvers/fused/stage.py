@@ -1,0 +1,190 @@
+"""One stage of the moment equations: carry 2D points along the drift, then add noise.
+
+The points lie `reach` times as far out as the cubature rule's. A small reach turns the rule into
+linearization, by central differences that are exact to about `reach^2`.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pyro_gpode.solvers.fused.gaussian import (
+    Array,
+    cholesky,
+    cholesky_back,
+    residual,
+    residual_back,
+)
+from pyro_gpode.solvers.fused.rk4 import step, step_back
+from pyro_gpode.solvers.fused.runtime import inner
+from pyro_gpode.solvers.fused.simd import LANES, address
+
+
+class Drawn(NamedTuple):
+    """One draw's SDE, or the gradient by it."""
+
+    field: Array
+    gram: Array
+    """The row that `residual` reads."""
+    rates: Array
+    """For each state, the process noise's variance and then the GP's."""
+
+
+class Memory(NamedTuple):
+    """What one thread needs besides. A stage leaves in it what its reverse pass reads."""
+
+    layout: Array
+    inducing_blocks: int
+    reach: float
+    scratch: Array
+    lower: Array
+    points: Array
+    kept: Array
+    by_lower: Array
+    by_point: Array
+
+
+@inner
+def memory(layout: Array, blocks: int, reach: float) -> Any:
+    size, width = layout[0], layout[1]
+    scratch = np.zeros(LANES * (6 * width + 2 * blocks + 1))
+    points, kept = np.zeros((2 * size, width)), np.zeros((2 * size, 4 * width))
+    return Memory(
+        layout,
+        blocks,
+        reach,
+        scratch,
+        np.zeros((size, size)),
+        points,
+        kept,
+        np.zeros((size, size)),
+        np.zeros(width),
+    )
+
+
+@inner
+def stage(
+    drawn: Drawn, work: Memory, mean: Array, covariance: Array, u: Array, h: float, weight: float
+) -> None:
+    """Move the moments in place, by the time `h`, and add `weight` times the noise's rate."""
+    size, width = len(mean), work.points.shape[1]
+    points, lower, scratch = work.points, work.lower, address(work.scratch, 0)
+    cholesky(covariance, lower)
+    left = 0.0
+    for p in range(2 * size):
+        for i in range(size):
+            points[p, i] = mean[i] + _side(p, size, work.reach) * lower[i, p % size]
+        for i in range(size, width):
+            points[p, i] = u[i - size]
+        x = address(points, p * width)
+        if h != 0:
+            kept = address(work.kept, p * 4 * width)
+            step(
+                address(drawn.field, 0),
+                address(work.layout, 0),
+                x,
+                address(u, 0),
+                h,
+                x,
+                kept,
+                scratch,
+            )
+        left += residual(address(drawn.gram, 0), work.inducing_blocks, width, x, scratch) / (
+            2 * size
+        )
+    for i in range(size):
+        centre = 0.0
+        for p in range(2 * size):
+            centre += points[p, i]
+        mean[i] = centre / (2 * size)
+        for j in range(i + 1):
+            product = 0.0
+            for p in range(2 * size):
+                product += (points[p, i] - mean[i]) * (points[p, j] - mean[j])
+            covariance[i, j] = covariance[j, i] = product / (2 * size * work.reach**2)
+        covariance[i, i] += weight * (drawn.rates[i] + drawn.rates[size + i] * left)
+
+
+@inner
+def stage_back(
+    drawn: Drawn,
+    grad: Drawn,
+    work: Memory,
+    mean: Array,
+    h: float,
+    weight: float,
+    by_mean: Array,
+    by_covariance: Array,
+) -> None:
+    """Carry the moments' gradients back over the stage that has just ended at `mean`."""
+    size, width = len(mean), work.points.shape[1]
+    points, by_point, by_lower = work.points, work.by_point, work.by_lower
+    scratch, dx, gram = address(work.scratch, 0), address(by_point, 0), address(drawn.gram, 0)
+    by_left = 0.0
+    for i in range(size):
+        grad.rates[i] += weight * by_covariance[i, i]
+        by_left += weight * by_covariance[i, i] * drawn.rates[size + i] / (2 * size)
+        for j in range(size):
+            by_lower[i, j] = 0
+    for p in range(2 * size):
+        x = address(points, p * width)
+        left = residual(gram, work.inducing_blocks, width, x, scratch) / (2 * size)
+        for i in range(size):
+            grad.rates[size + i] += weight * by_covariance[i, i] * left
+            spread = 0.0
+            for j in range(size):
+                spread += by_covariance[i, j] * (points[p, j] - mean[j])
+            by_point[i] = (by_mean[i] / 2 + spread / work.reach**2) / size
+        residual_back(
+            gram, address(grad.gram, 0), work.inducing_blocks, width, x, by_left, dx, scratch
+        )
+        if h != 0:
+            kept, by_input = address(work.kept, p * 4 * width), address(by_point, size)
+            step_back(
+                address(drawn.field, 0),
+                address(grad.field, 0),
+                address(work.layout, 0),
+                kept,
+                h,
+                dx,
+                by_input,
+                scratch,
+            )
+        for i in range(size):
+            by_lower[i, p % size] += _side(p, size, work.reach) * by_point[i]
+            points[p, i] = by_point[i]
+    for i in range(size):
+        by_mean[i] = 0
+        for p in range(2 * size):
+            by_mean[i] += points[p, i]
+    cholesky_back(work.lower, by_lower, by_covariance)
+
+
+@inner
+def extend_transition(work: Memory, transition: Array) -> None:
+    """Multiply by the slope of the stage that has just ended."""
+    size, solved = len(transition), work.by_point
+    for j in range(size):
+        for i in range(size):
+            solved[i] = transition[i, j]
+            for k in range(i):
+                solved[i] -= work.lower[i, k] * solved[k]
+            solved[i] /= work.lower[i, i]
+        for i in range(size):
+            stretched = 0.0
+            for k in range(size):
+                stretched += (work.points[k, i] - work.points[size + k, i]) * solved[k]
+            transition[i, j] = stretched / (2 * _side(0, size, work.reach))
+
+
+@inner
+def shares(j: int, count: int, h: float) -> tuple[float, float]:
+    """The time and the noise's weight in stage `j` of the `count + 1` that make up an interval."""
+    weight = 1 / 2 if count == 1 else 1 / 3 if j == 0 or j == count else 2 * (1 + j % 2) / 3
+    return (h if j else 0.0), h * weight
+
+
+@inner
+def _side(point: int, size: int, reach: float) -> float:
+    return reach * math.sqrt(size) * (1 if point < size else -1)

@@ -1,0 +1,111 @@
+"""The SDE whose drift is a GP's mean and whose diffusion is a root of its covariance."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from pyro_gpode.fields.drawn import DrawnField, with_inputs
+from pyro_gpode.fields.terms import SparseGP, WeightGP
+from pyro_gpode.kernels import RBF
+from pyro_gpode.solvers.grid import Grid
+from pyro_gpode.solvers.moments import Measurement, Sweep, factor, sweep
+from pyro_gpode.solvers.ode import Solver
+from pyro_gpode.solvers.reference import rk4_step
+from pyro_gpode.solvers.sde import simulate
+from pyro_gpode.solvers.smoother import path_noise
+
+
+@dataclass(frozen=True)
+class GPDynamics:
+    """`L L^T = time_scale * Cov f(z) + diag(noise^2)`. At order 2 it acts on the velocity."""
+
+    field: DrawnField
+    gps: list[SparseGP | WeightGP]
+    spreads: list[Tensor | None]
+    """For each term, a factor of its whitened values' covariance; None where they are given."""
+    time_scale: Tensor
+    noise: Tensor
+    solver: Solver
+
+    def drift(self, z: Tensor, u: Tensor) -> Tensor:
+        return self.field(z, u)
+
+    def jacobian(self, z: Tensor, u: Tensor) -> Tensor:
+        return self.field.jacobian(z, u)
+
+    def covariance(self, z: Tensor, u: Tensor) -> Tensor:
+        x, total = with_inputs(z, u), self.noise.square().diag()
+        for gp, spread in zip(self.gps, self.spreads, strict=True):
+            total = total + self.time_scale * gp.covariance(x, spread)
+        lead = z.shape[-1] - len(self.noise)
+        return pad(total, (lead, 0, lead, 0))
+
+    def root(self, z: Tensor, u: Tensor) -> Tensor:
+        return factor(self.covariance(z, u))
+
+    def flow(self, z: Tensor, u: Tensor, h: Tensor) -> Tensor:
+        if self._fused_steps is None:
+            return rk4_step(lambda state: self.field(state, u), z, h[:, None])
+        # Several states may share one draw of the field, and are then just more rows.
+        copies = len(z) // self.field.draws
+        rows = z.reshape(self.field.draws, -1, z.shape[-1])
+        ends = self._fused_steps(rows, h.repeat(copies)[:, None], u.repeat(copies, 1)[:, None])
+        return ends[:, :, 1].reshape(z.shape)
+
+    def sweep(
+        self,
+        mean: Tensor,
+        covariance: Tensor,
+        grid: Grid,
+        method: str,
+        measurement: Measurement | None = None,
+        noise: Tensor | None = None,
+    ) -> Sweep:
+        """As `moments.sweep`. The conditional RBF model's filter and sampler run compiled."""
+        sparse = [gp for gp in self.gps if isinstance(gp, SparseGP)]
+        plain = len(sparse) <= 1 and all(type(gp.kernel) is RBF for gp in sparse)
+        conditional = all(spread is None for spread in self.spreads)
+        if (
+            (measurement or noise is not None)
+            and plain
+            and conditional
+            and self.solver.fuses(self.field, mean)
+        ):
+            from pyro_gpode.solvers.fused.filter import fused_sweep
+
+            rates = self.time_scale, self.noise
+            return fused_sweep(
+                self.field, sparse, *rates, mean, covariance, grid, method, measurement, noise
+            )
+        return sweep(self, mean, covariance, grid, method, measurement, noise)
+
+    def grid(self, t: Tensor, u: Tensor, finer: int = 1, even: bool = True) -> Grid:
+        return Grid.of(t, u, self.solver.max_step / finer, self.solver.clock, even)
+
+    def paths(self, state: Tensor, t: Tensor, u: Tensor, method: str) -> Tensor:
+        """Sample paths `(draw, row, time, state)` that are Gaussian over one step at most."""
+        if method == "euler-maruyama":
+            # Euler's method spirals outward, by a share of the step in each radian.
+            return simulate(self, state, self.grid(t, u, finer=32, even=False))
+        grid = self.grid(t, u, finer=2, even=False)
+        every = torch.arange(grid.steps.shape[1] + 1, device=t.device).repeat(len(t), 1)
+        noise = path_noise(len(state), *every.shape, state.shape[-1]).to(state)
+        zero = torch.zeros_like(state).diag_embed()
+        return grid.at_times(
+            self.sweep(state, zero, replace(grid, ends=every), method, noise=noise).mean
+        )
+
+    @cached_property
+    def _fused_steps(self) -> Callable[[Tensor, Tensor, Tensor], Tensor] | None:
+        like = self.noise.new_empty(self.field.draws, 1, len(self.noise) * self.field.order)
+        if not self.solver.fuses(self.field, like):
+            return None
+        from pyro_gpode.solvers.fused.rk4 import integrator
+
+        return integrator(self.field, like, self.gps[0].inputs - like.shape[-1])

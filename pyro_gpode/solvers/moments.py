@@ -1,0 +1,191 @@
+"""Gaussian moments of an SDE, with Kalman updates where there are observations.
+
+A step adds some noise, carries the Gaussian along the drift, and adds the rest. The shares are
+the trapezoid rule's, or Simpson's where an interval has several steps. Each of the three parts
+keeps the covariance positive semi-definite, whatever the step's length.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from pyro_gpode.solvers.grid import Grid
+
+JITTER = 1e-12
+"""Added to a covariance's diagonal before it is factored, so that it may start at zero."""
+
+
+class Dynamics(Protocol):
+    """An SDE at states `z`, `(draw, row, state)`, and inputs `u`, `(row, input)`."""
+
+    def drift(self, z: Tensor, u: Tensor) -> Tensor: ...
+
+    def jacobian(self, z: Tensor, u: Tensor) -> Tensor: ...
+
+    def covariance(self, z: Tensor, u: Tensor) -> Tensor:
+        """`L L^T`. It has one row if it is the same everywhere."""
+
+    def root(self, z: Tensor, u: Tensor) -> Tensor:
+        """`L`."""
+
+    def flow(self, z: Tensor, u: Tensor, h: Tensor) -> Tensor:
+        """One RK4 step of the drift, of length `h`, `(row,)`."""
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """`y = matrix z + bias + noise`, with independent channels."""
+
+    y: Tensor
+    """`(row, time, channel)`."""
+    mask: Tensor
+    """The values that are scored."""
+    used: Tensor
+    """`(row, time)`: the rows that also update the state. The others are scored as forecasts."""
+    matrix: Tensor
+    bias: Tensor
+    variance: Tensor
+
+
+class Sweep(NamedTuple):
+    """One pass forward. All but the first are `(draw, row, time, ...)`."""
+
+    log_likelihood: Tensor
+    mean: Tensor
+    covariance: Tensor
+    predicted_mean: Tensor
+    """Before the update at that time."""
+    predicted_covariance: Tensor
+    transition: Tensor
+    """The slope of the state in the state one time earlier; the identity at first."""
+
+
+def sweep(
+    dynamics: Dynamics,
+    mean: Tensor,
+    covariance: Tensor,
+    grid: Grid,
+    method: str,
+    measurement: Measurement | None = None,
+    noise: Tensor | None = None,
+) -> Sweep:
+    """Propagate `(draw, row, state)` moments through a grid that was made with `even`.
+
+    With standard normal `noise`, `(draw, row, time, state)`, the Gaussian gives way to a draw from
+    it at each time after the first, so that `mean` is a sample path.
+    """
+    advance = {"cubature": _cubature, "linearized": _linearized}[method]
+    identity = torch.eye(mean.shape[-1]).to(mean).expand_as(covariance)
+    total, rows = mean.new_zeros(mean.shape[:2]), torch.arange(mean.shape[1], device=mean.device)
+    counts, rate, records = grid.ends.diff(dim=1, prepend=grid.ends[:, :1]), None, []
+    for k, most in enumerate(counts.amax(0).tolist()):
+        transition = identity
+        for j in range(most):
+            index = rows, (grid.ends[:, k - 1] + j).clamp(max=grid.steps.shape[1] - 1)
+            h, u = grid.steps[index] * (j < counts[:, k]), grid.inputs[index]
+            early = (h * torch.where(counts[:, k] == 1, 1 / 2, (1 + j % 2) / 3).to(h))[
+                :, None, None
+            ]
+            if rate is None:
+                rate = advance(dynamics, mean, covariance, u, None)[3]
+            mean, covariance, slope, rate = advance(dynamics, mean, covariance + early * rate, u, h)
+            covariance = covariance + (h[:, None, None] - early) * rate
+            transition = slope @ transition
+        predicted = mean, covariance
+        if measurement is not None and measurement.mask[:, k].any():
+            mean, covariance, score = _update(mean, covariance, measurement, k)
+            total = total + score
+        if noise is not None and k:
+            mean = mean + (factor(covariance) @ noise[:, :, k, :, None])[..., 0]
+            covariance = torch.zeros_like(covariance)
+        if (
+            measurement is not None
+            or noise is not None
+            or grid.inputs.shape[-1]
+            or len(counts[:, k].unique()) > 1
+        ):
+            rate = None
+        records.append((mean, covariance, *predicted, transition))
+    return Sweep(total, *(torch.stack(column, 2) for column in zip(*records, strict=True)))
+
+
+def factor(covariance: Tensor) -> Tensor:
+    """A Cholesky factor of a matrix that may be singular. It is NaN after a blow-up."""
+    diagonal = covariance.diagonal(dim1=-2, dim2=-1).detach()
+    slack = 2 * covariance.shape[-1] * torch.finfo(covariance.dtype).eps
+    lower, failed = torch.linalg.cholesky_ex(covariance + (slack * diagonal + JITTER).diag_embed())
+    return lower.masked_fill(failed[..., None, None] > 0, torch.nan) if failed.any() else lower
+
+
+def _cubature(
+    dynamics: Dynamics, mean: Tensor, covariance: Tensor, u: Tensor, h: Tensor | None
+) -> tuple[Tensor, ...]:
+    """The moments after the flow, its slope, and the expected `L L^T` there."""
+    size = mean.shape[-1]
+    axes = math.sqrt(size) * factor(covariance).mT
+    points = (mean[:, :, None] + torch.cat([axes, -axes], 2)).flatten(1, 2)
+    u, slope = u.repeat_interleave(2 * size, 0), covariance
+    if h is not None:
+        points = dynamics.flow(points, u, h.repeat_interleave(2 * size))
+        cloud = points.unflatten(1, (-1, 2 * size))
+        mean = cloud.mean(2)
+        away = cloud - mean[:, :, None]
+        covariance = away.mT @ away / (2 * size)
+        stretched = (away[:, :, :size] - away[:, :, size:]).detach() / 2
+        slope = torch.linalg.solve_triangular(axes.detach(), stretched, upper=True).mT
+    rate = dynamics.covariance(points, u)
+    return (
+        mean,
+        covariance,
+        slope,
+        rate if rate.shape[1] == 1 else rate.unflatten(1, (-1, 2 * size)).mean(2),
+    )
+
+
+def _linearized(
+    dynamics: Dynamics, mean: Tensor, covariance: Tensor, u: Tensor, h: Tensor | None
+) -> tuple[Tensor, ...]:
+    slope = covariance
+    if h is not None:
+        ahead = dynamics.flow(mean.repeat(1, 2, 1), u.repeat(2, 1), torch.cat([h / 2, h]))
+        jacobians = dynamics.jacobian(torch.cat([mean, ahead], 1), u.repeat(3, 1))
+        first, middle, last = (jacobians * h.repeat(3)[:, None, None]).chunk(3, 1)
+        second = middle + middle @ first / 2
+        third = middle + middle @ second / 2
+        slope = (
+            torch.eye(mean.shape[-1]).to(mean)
+            + (first + 2 * (second + third) + last + last @ third) / 6
+        )
+        mean, covariance = ahead.chunk(2, 1)[1], slope @ covariance @ slope.mT
+        covariance = (covariance + covariance.mT) / 2
+    return mean, covariance, slope, dynamics.covariance(mean, u)
+
+
+def _update(
+    mean: Tensor, covariance: Tensor, measurement: Measurement, k: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The information form, whose cost is linear in the number of channels."""
+    mask, variance = measurement.mask[:, k], measurement.variance.double()
+    weight, lower = mask * variance.rsqrt(), factor(covariance).double()
+    miss = weight * (measurement.y[:, k] - measurement.bias - mean @ measurement.matrix.T)
+    seen = weight[..., None] * (measurement.matrix.double() @ lower)
+    precision = torch.linalg.cholesky_ex(torch.eye(mean.shape[-1]).to(lower) + seen.mT @ seen)[0]
+    both = torch.cat([lower.mT, seen.mT @ miss[..., None]], -1)
+    root, pull = torch.linalg.solve_triangular(precision, both, upper=False).split(
+        mean.shape[-1], -1
+    )
+    distance = miss.square().sum(-1) - pull.square().sum((-1, -2))
+    volume = (mask * (2 * math.pi * variance).log()).sum(-1) + 2 * precision.diagonal(
+        dim1=-2, dim2=-1
+    ).log().sum(-1)
+    used = measurement.used[:, k, None]
+    return (
+        mean + used * (root.mT @ pull)[..., 0].to(mean),
+        torch.where(used[..., None], (root.mT @ root).to(mean), covariance),
+        -0.5 * (distance + volume).to(mean),
+    )
