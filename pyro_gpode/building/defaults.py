@@ -211,6 +211,8 @@ def _with_effort(data: Sequences, settings: Settings) -> Settings:
     coupled = any(isinstance(term, StructuredKernel) for term in terms)
     states = settings.latent_dim + data.u.shape[2]
     if settings.encoder == "conv" or data.is_images:
+        if settings.model == "sde":  # each cubature point needs the GP's whole covariance
+            settings = settings.otherwise(num_inducing=8, batch_size=16)
         return settings.otherwise(
             num_inducing=16,
             num_features=64,

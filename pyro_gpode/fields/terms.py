@@ -78,7 +78,7 @@ class SparseGP:
 
     def basis(self, x: Tensor) -> Tensor:
         """`(draw, row, output, weight)`, for the whitened values flattened."""
-        basis = self._whitened_cross(x) * self.variance.sqrt()[:, None, None]
+        basis = self._whitened_cross(x, self.variance.sqrt()[:, None, None])
         if not isinstance(self.kernel, ScalarKernel):
             return basis.unflatten(1, (-1, self.outputs))
         identity = torch.eye(self.outputs).to(x)
@@ -93,8 +93,9 @@ class SparseGP:
         if spread is None and isinstance(self.kernel, ScalarKernel):
             return prior * (1 - self._whitened_cross(x).square().sum(-1))[..., None, None].clamp(0)
         basis = self.basis(x)
-        covariance = prior - basis @ basis.mT
-        return covariance if spread is None else covariance + _outer(basis @ spread)
+        if spread is None:
+            return prior - _outer(basis)
+        return prior + basis @ (_outer(spread) - torch.eye(len(spread)).to(x)) @ basis.mT
 
     def _cross(self, scaled: Tensor) -> Tensor:
         d = scaled[:, :, None] - self.centres.to(scaled)[:, None]
@@ -103,8 +104,8 @@ class SparseGP:
         blocks = self.kernel.matrix(d, self.lengthscale.to(d), self.outputs)
         return blocks.transpose(2, 3).flatten(3).flatten(1, 2)
 
-    def _whitened_cross(self, x: Tensor) -> Tensor:
-        return self._cross(x / self.lengthscale[:, None]) @ self.whitener.mT.to(x)
+    def _whitened_cross(self, x: Tensor, scale: Tensor | float = 1.0) -> Tensor:
+        return self._cross(x / self.lengthscale[:, None]) @ (scale * self.whitener.mT).to(x)
 
     @staticmethod
     def _solve(factor: Tensor, right: Tensor, upper: bool) -> Tensor:

@@ -17,7 +17,7 @@ from torch.distributions import biject_to
 from pyro_gpode.data.batch import Batch
 from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import UsageError
-from pyro_gpode.guides.inducing import INDUCING_GUIDES, InducingGuide
+from pyro_gpode.guides.inducing import INDUCING_GUIDES, Full, InducingGuide
 from pyro_gpode.guides.states import STATE_GUIDES, StateGuide
 from pyro_gpode.models.base import Gaussians, LatentModel, register
 
@@ -31,6 +31,12 @@ class FieldGuide(nn.Module):
         self.inducing = nn.ModuleDict(
             {t.site: family(starts.get(t.site, torch.zeros(t.shape))) for t in model.process.terms}
         )
+        # Terms can stand in for each other, so a full covariance also runs across them.
+        self.couplings = nn.ParameterDict()
+        if family is Full and model.settings.diffusion != "marginal":
+            sizes = [math.prod(term.shape) for term in model.process.terms]
+            for k, term in enumerate(model.process.terms[1:], 1):
+                self.couplings[term.site] = nn.Parameter(torch.zeros(sum(sizes[:k]), sizes[k]))
         priors = model.process.hyperpriors
         self.transforms = {site: biject_to(prior.support) for site, prior in priors.items()}
         centres = [
@@ -45,8 +51,14 @@ class FieldGuide(nn.Module):
         ):
             normal = dist.Normal(loc, log_scale.exp()).to_event(loc.dim())
             pyro.sample(site, dist.TransformedDistribution(normal, [transform]))
+        earlier: list[Tensor] = []
         for site, guide in self.inducing.items():
-            pyro.sample(site, guide())
+            family = guide()
+            if site in self.couplings:
+                shift = torch.cat(earlier, -1) @ self.couplings[site]
+                family = family.shifted(shift.unflatten(-1, guide.loc.shape))
+            drawn = pyro.sample(site, family)
+            earlier += [(drawn - guide.loc).flatten(-2)] if self.couplings else []
 
     def gaussians(self) -> Gaussians | None:
         """Each inducing site's mean and covariance factor, if all are Gaussian."""

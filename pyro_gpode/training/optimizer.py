@@ -67,4 +67,4 @@ def _relative_rate(name: str) -> float:
         return 0.2
     if ".logs." in name or name.endswith(("log_scale", "log_noise", "log_time_scale")):
         return 2.0  # logarithms have far to go
-    return 0.5 if name.endswith(".lower") else 1.0
+    return 0.5 if name.endswith(".lower") or ".couplings." in name else 1.0
