@@ -132,6 +132,15 @@ class Result:
         count, seed, _ = self._draws(num_samples, seed, None)
         return summaries.field(self._posterior, states, inputs, when, term, count, seed, prior)
 
+    def diffusion(
+        self, states: ArrayLike, inputs: ArrayLike | None = None, *, time: Any = None
+    ) -> np.ndarray:
+        """The SDE's `L L^T`, `(..., state, state)`, at `(..., state)`, in the user's units."""
+        if not isinstance(self.model, GPSDE):
+            raise UsageError("Only runs of --model sde have a diffusion.")
+        when = None if time is None else self.data.labels.instant(time, "time")
+        return summaries.diffusion(self._posterior, states, inputs, when)
+
     def parameters(self, num_samples: int = 200, seed: int = 0) -> dict[str, np.ndarray]:
         """Draws of the inducing values, and of hyperparameters and physics that have priors."""
         return summaries.parameters(self._posterior, *self._draws(num_samples, seed, None)[:2])

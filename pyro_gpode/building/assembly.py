@@ -6,6 +6,7 @@ import copy
 import os
 import runpy
 from collections.abc import Callable
+from contextvars import ContextVar
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
@@ -47,6 +48,10 @@ _OPEN_AFTER_BUILDING = {
 """With the training options, these may still be set for a model that the user built."""
 
 
+_default_seed = ContextVar("seed", default=0)
+"""While a model file runs, the fit's seed, so that --seed reaches the model that it builds."""
+
+
 def build(data: Sequences, **options: Any) -> tuple[LatentModel, Callable[..., Any]]:
     """A Pyro model and guide for the data, not yet fitted. The options are those of `fit`."""
     model = build_model(data, **options)
@@ -60,7 +65,7 @@ def build_model(data: Sequences, **options: Any) -> LatentModel:
             f"The data is a {type(data).__name__}. Pass it through pg.read or pg.Sequences."
         )
     options = {k: os.fspath(v) if isinstance(v, Path) else v for k, v in options.items()}
-    settings = Settings().given(**options)
+    settings = Settings(seed=_default_seed.get()).given(**options)
     with seeded(settings.seed, 1):
         if not isinstance(settings.model, str) or settings.model not in MODELS:
             return _adopted(data, settings, options)
@@ -140,7 +145,11 @@ def _adopted(data: Sequences, settings: Settings, options: dict[str, Any]) -> La
     """The user's own model, with the options that do not change its shape."""
     model = settings.model
     if not isinstance(model, nn.Module):
-        model = (_exported(model, "build_model") if isinstance(model, str) else model)(data)
+        token = _default_seed.set(settings.seed)
+        try:
+            model = (_exported(model, "build_model") if isinstance(model, str) else model)(data)
+        finally:
+            _default_seed.reset(token)
     if not isinstance(model, LatentModel):
         raise UsageError(
             f"build_model returned {type(model).__name__}; expected the result of pg.build_model."

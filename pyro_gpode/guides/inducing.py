@@ -80,7 +80,9 @@ class _BlockNormal(dist.TorchDistribution):
 
     def __init__(self, loc: Tensor, factor: Tensor, batch_shape: tuple[int, ...] = ()) -> None:
         self.loc, self.factor = loc, factor
-        super().__init__(torch.Size(batch_shape or loc.shape[:-2]), loc.shape[-2:], validate_args=False)
+        super().__init__(
+            torch.Size(batch_shape or loc.shape[:-2]), loc.shape[-2:], validate_args=False
+        )
 
     def shifted(self, shift: Tensor) -> Distribution:
         return _BlockNormal(self.loc + shift, self.factor)

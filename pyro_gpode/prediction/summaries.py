@@ -15,7 +15,7 @@ from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import DivergenceError, UsageError, check_size
 from pyro_gpode.fields.process import Sites
 from pyro_gpode.guides.guide import FieldGuide
-from pyro_gpode.models import GPSDE
+from pyro_gpode.models import GPSDE, LatentModel
 from pyro_gpode.prediction.forecast import Forecast, located, site_chunks
 from pyro_gpode.prediction.posterior import Posterior
 from pyro_gpode.randomness import seeded
@@ -32,11 +32,7 @@ def moments(
         "The number of covariances",
         "Ask for fewer times.",
     )
-    with seeded(0, 10):
-        sites = {site: values.mean(0, keepdim=True) for site, values in posterior.sites(64).items()}
-    guide = getattr(posterior.pair.guide, "field", None)
-    if isinstance(guide, FieldGuide) and posterior.chain is None:
-        sites |= {site: loc[None] for site, (loc, _) in (guide.gaussians() or {}).items()}
+    sites = _central_sites(posterior)
 
     def solve(sites: Sites, batch: Batch, state: tuple[Tensor, Tensor] | None) -> Tensor:
         mean, covariance = model.smoothed(sites, batch, state, method)
@@ -70,25 +66,9 @@ def field(
     seed: int,
     prior: bool,
 ) -> np.ndarray:
-    model, points = posterior.pair.model, torch.tensor(np.array(states, float))
-    units, like = model.process.units, model.process.like
-    given = units.input_offset if inputs is None else torch.tensor(np.array(inputs, float))
-    if points.shape[-1:] != units.scale.shape or given.shape[-1:] != units.input_scale.shape:
-        raise UsageError(
-            f"Expected {len(units.scale)} states and {len(units.input_scale)} input(s) on the last axis."
-        )
-    check_size(
-        count * points.numel(), "The number of field values", "Ask for fewer samples or states."
-    )
-    z = units.to_model(points).reshape(-1, points.shape[-1]).to(like)
-    u = (
-        ((given - units.input_offset) / units.input_scale)
-        .expand(*points.shape[:-1], -1)
-        .reshape(len(z), given.shape[-1])
-    )
-    when = 0.0 if time is None else (time - model.scaling.origin) / model.scaling.unit
-    assert model.solver.clock is not None
-    u = model.solver.clock.extend(u, torch.full((len(z),), when, dtype=torch.float64)).to(like)
+    model = posterior.pair.model
+    units, (z, u) = model.process.units, _scaled(model, states, inputs, time)
+    check_size(count * z.numel(), "The number of field values", "Ask for fewer samples or states.")
     rates = []
     for sites in _global_sites(posterior, count, seed, prior):
         drawn = model.process.field(sites)
@@ -100,7 +80,20 @@ def field(
         rates.append(
             torch.cat([drawn(x.expand(drawn.draws, -1, -1), held) for x, held in pieces], 1).cpu()
         )
-    return (torch.cat(rates) * units.scale / units.time).reshape(count, *points.shape).numpy()
+    return (torch.cat(rates) * units.scale / units.time).reshape(count, *np.shape(states)).numpy()
+
+
+@torch.no_grad()
+def diffusion(
+    posterior: Posterior, states: ArrayLike, inputs: ArrayLike | None, time: float | None
+) -> np.ndarray:
+    model = posterior.pair.model
+    assert isinstance(model, GPSDE)
+    units, (z, u) = model.process.units, _scaled(model, states, inputs, time)
+    dynamics = model.dynamics(model.process.flatten(_central_sites(posterior)))
+    rate = dynamics.covariance(z[None], u)[0].expand(len(z), -1, -1).cpu()
+    rate = rate * units.scale.outer(units.scale) / units.time
+    return rate.reshape(*np.shape(states), -1).numpy()
 
 
 @torch.no_grad()
@@ -140,3 +133,33 @@ def _global_sites(posterior: Posterior, count: int, seed: int, prior: bool) -> I
     shapes = posterior.pair.model.process.event_shapes
     for _, sites in site_chunks(posterior, count, seed, prior):
         yield {site: values for site, values in sites.items() if site in shapes}
+
+
+def _central_sites(posterior: Posterior) -> Sites:
+    """The posterior mean of every site, as one draw."""
+    with seeded(0, 10):
+        sites = {site: values.mean(0, keepdim=True) for site, values in posterior.sites(64).items()}
+    guide = getattr(posterior.pair.guide, "field", None)
+    if isinstance(guide, FieldGuide) and posterior.chain is None:
+        sites |= {site: loc[None] for site, (loc, _) in (guide.gaussians() or {}).items()}
+    return sites
+
+
+def _scaled(
+    model: LatentModel, states: ArrayLike, inputs: ArrayLike | None, time: float | None
+) -> tuple[Tensor, Tensor]:
+    """The user's points as rows of states and of inputs, in the model's units."""
+    units, like = model.process.units, model.process.like
+    points = torch.tensor(np.array(states, float))
+    given = units.input_offset if inputs is None else torch.tensor(np.array(inputs, float))
+    if points.shape[-1:] != units.scale.shape or given.shape[-1:] != units.input_scale.shape:
+        raise UsageError(
+            f"Expected {len(units.scale)} states and {len(units.input_scale)} input(s) on the "
+            "last axis."
+        )
+    z = units.to_model(points).reshape(-1, points.shape[-1])
+    u = ((given - units.input_offset) / units.input_scale).expand(*points.shape[:-1], -1)
+    when = 0.0 if time is None else (time - model.scaling.origin) / model.scaling.unit
+    assert model.solver.clock is not None
+    u = model.solver.clock.extend(u.reshape(len(z), given.shape[-1]), z.new_full((len(z),), when))
+    return z.to(like), u.to(like)

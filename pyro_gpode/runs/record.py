@@ -75,7 +75,7 @@ class Record:
             | {"device": device}
         )
         if "model" in self.own:
-            model = build_model(self.data, model=parts["model"], device=device)
+            model = build_model(self.data, model=parts["model"], device=device, seed=stored["seed"])
             model.settings = model.settings.given(
                 **{k: v for k, v in stored.items() if k != "prior"}
             )

@@ -1,0 +1,1 @@
+"""Speed and accuracy figures. Run each module from the checkout: `python -m benchmarks.NAME`."""

@@ -1,0 +1,95 @@
+"""Accuracy and calibration on simulated systems."""
+
+import tempfile
+from functools import partial
+from pathlib import Path
+
+import imageio.v3 as iio
+import numpy as np
+
+import pyro_gpode as pg
+from benchmarks import systems
+from benchmarks.harness import Case, Row, Trial, errors, run, show
+from pyro_gpode.plots.style import save
+from pyro_gpode.prediction.metrics import covered
+
+
+def van_der_pol(trial: Trial) -> Row:
+    """A fresh noise draw for each seed. Coverage is of the 50 new noisy observations."""
+    data, truth = systems.van_der_pol(trial.seed)
+    found = trial.fit(data.packed(data.context_rows(50))).predict(data, context=50)
+    inside = covered(found.samples[:, :, 50:], data.y[:, 50:])
+    return errors(found, truth[50:], slice(50, None)) | {"coverage90": inside.mean()}
+
+
+def frictionless(prior: str, trial: Trial) -> Row:
+    """Three pendulums are seen for about a period, and forecast for ten more."""
+    t = 0.25 * np.arange(330)
+    data, truth = systems.pendulum([0.7, 1.3, 1.9], t, 0.1, trial.seed)
+    result = trial.fit(data.packed(data.context_rows(30)), prior=prior)
+    return errors(result.predict(data, context=30), truth[:, 30:], slice(30, None))
+
+
+def double_well(trial: Trial) -> Row:
+    result = trial.fit(systems.double_well(trial.seed)[0], model="sde")
+    model, z = result.model, np.linspace(-1.3, 1.3, 261)
+    drift, truth = result.field(z[:, None]).mean(0)[:, 0], 4 * z * (1 - z * z)
+    wells = z[1:][(drift[:-1] > 0) & (drift[1:] <= 0)]
+    # Fresh pieces are forecast 20 rows ahead from their first 20.
+    fresh = systems.double_well(trial.seed + 1000)[0].y.reshape(-1, 40, 1)
+    scores = result.evaluate(pg.Sequences(fresh, 0.05 * np.arange(40)), context=20)
+    return {
+        "wells": len(wells),
+        "left_well": wells[0],
+        "right_well": wells[-1],
+        "drift_error": np.linalg.norm(drift - truth) / np.linalg.norm(truth),
+        "diffusion": np.sqrt(result.diffusion(z[:, None]).mean()),
+        "noise": model.likelihood.noise.item() * model.scaling.scale[0],
+        "coverage90": scores["coverage90"],
+    }
+
+
+def video(trial: Trial) -> Row:
+    """Three swings of an MP4 are trained on, and the next two forecast."""
+    with tempfile.TemporaryDirectory() as folder:
+        iio.imwrite(path := Path(folder) / "pendulum.mp4", systems.pendulum_film(trial.seed))
+        result = trial.fit(pg.read(path), holdout=0.4)
+    scores = result.evaluate()
+    save(pg.plots.forecast(result.predict(context=72), 71), trial.figure())
+    return {"mse_over_mean_image": scores["mse"] / scores["trivial"]["mean"]["mse"]}
+
+
+def guides(trial: Trial) -> Row:
+    """The width of 90% intervals for the noise-free Van der Pol path, by each guide and by NUTS."""
+    data, truth = systems.van_der_pol(trial.seed)
+    train = data.packed(data.context_rows(50))
+
+    def intervals(result: pg.Result) -> Row:
+        path, row = result.predict(data, context=50).latent[:, 0], {}
+        for name, rows in (("fitted", slice(50)), ("ahead", slice(50, None))):
+            row[f"width_{name}"] = np.ptp(np.quantile(path[:, rows], [0.05, 0.95], 0), 0).mean()
+        return row | {"truth_covered": covered(path, truth).mean()}
+
+    def fit(**options: str) -> pg.Result:
+        return trial.fit(train, num_inducing=16, num_features=32, **options)
+
+    for guide in ("amortized", "map", "shooting"):
+        show(f"  {guide}, mean-field", intervals(fit(guide=guide)))
+    for inducing in ("diagonal", "mean-field", "full"):
+        result = fit(guide="per-sequence", inducing_guide=inducing)
+        show(f"  per-sequence, {inducing}", intervals(result))
+    count = min(trial.steps or 150, 150)
+    return intervals(result.nuts(count, count, seed=trial.seed, progress=False))
+
+
+CASES: dict[str, Case] = {
+    "van-der-pol": van_der_pol,
+    "hamiltonian": partial(frictionless, "hamiltonian"),
+    "rbf": partial(frictionless, "rbf"),
+    "double-well": double_well,
+    "video": video,
+    "nuts": guides,
+}
+
+if __name__ == "__main__":
+    run(__doc__, CASES, {"van-der-pol": 20, "hamiltonian": 5, "rbf": 5, "video": 1, "nuts": 1})
