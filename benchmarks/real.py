@@ -34,7 +34,9 @@ def walking(given: int, frames: int, trial: Trial) -> Row:
     arrays = np.load(trial.data / "mocap" / "mocap35.npz")
     walks = {part: y - y.mean(1, keepdims=True) for part, y in arrays.items()}
     result = trial.fit(pg.Sequences(walks["train"][:, :frames]), "mocap_sde")
-    scores = [result.evaluate(walks[p], context=given, num_samples=64) for p in ("test", "validation")]
+    scores = [
+        result.evaluate(walks[p], context=given, num_samples=64) for p in ("test", "validation")
+    ]
     return beside_trivial(scores[0]) | {"validation_mse": scores[1]["mse"]}
 
 

@@ -45,9 +45,7 @@ def fit(
     `options` are the fields of `Settings`, and the data decides those that are left out. With
     `out`, checkpoints go to that folder, and `resume` goes on from the last of them.
     """
-    options = {
-        k: os.fspath(v) if isinstance(v, Path) else v for k, v in options.items() if v is not None
-    }
+    options = {name: value for name, value in options.items() if value is not None}
     settings = Settings().given(**options)
     folder = None if out is None else RunFolder(Path(out))
     if resume and (folder is None or overwrite):
@@ -129,7 +127,8 @@ def _check_same(
         ]
         if prints[0] != prints[1]:
             raise UsageError(
-                "--resume needs the run's own data and --holdout, and these are different. Leave them out, or give a new --out."
+                "--resume needs the run's own data and --holdout, and these are different. Leave "
+                "them out, or give a new --out."
             )
     given = in_numbers(record.data, Settings().given(**options))
     for name in sorted(options.keys() - {"device", *record.own}):
@@ -143,7 +142,8 @@ def _check_same(
             )
         ):
             raise UsageError(
-                f"--resume cannot change settings: {flag(name)} is {before} in the run, not {options[name]}. Leave it out, or give a new --out."
+                f"--resume cannot change settings: {flag(name)} is {before} in the run, not "
+                f"{options[name]}. Leave it out, or give a new --out."
             )
 
 

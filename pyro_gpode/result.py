@@ -207,7 +207,8 @@ class Result:
             return asked
         if asked.u.shape[2]:
             raise UsageError(
-                "--until cannot know the inputs to come. Add rows with times and inputs, and no values, to the data."
+                "--until cannot know the inputs to come. Add rows with times and inputs, and no "
+                "values, to the data."
             )
         spacing = self.data.spacing if np.isnan(asked.spacing) else asked.spacing
         end = asked.labels.instant(until, "--until")

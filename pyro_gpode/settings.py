@@ -5,6 +5,7 @@ from __future__ import annotations
 import difflib
 import math
 import numbers
+import os
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, Self
 
@@ -40,6 +41,8 @@ class _Options:
     def __post_init__(self) -> None:
         for option in fields(self):
             value, about = getattr(self, option.name), option.metadata
+            if isinstance(value, os.PathLike):
+                object.__setattr__(self, option.name, value := os.fspath(value))
             if value is None:
                 object.__setattr__(self, option.name, option.default)
             elif about["bounds"]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import os
 import runpy
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -64,7 +63,6 @@ def build_model(data: Sequences, **options: Any) -> LatentModel:
         raise UsageError(
             f"The data is a {type(data).__name__}. Pass it through pg.read or pg.Sequences."
         )
-    options = {k: os.fspath(v) if isinstance(v, Path) else v for k, v in options.items()}
     settings = Settings(seed=_default_seed.get()).given(**options)
     with seeded(settings.seed, 1):
         if not isinstance(settings.model, str) or settings.model not in MODELS:
@@ -160,7 +158,8 @@ def _adopted(data: Sequences, settings: Settings, options: dict[str, Any]) -> La
     for name, value in options.items():
         if name not in allowed and value is not None and value != getattr(model.settings, name):
             raise UsageError(
-                f"{flag(name)} cannot change a model that is already built. Set it where the model is."
+                f"{flag(name)} cannot change a model that is already built. Set it where the model "
+                "is."
             )
     model.settings = model.settings.given(
         **{k: v for k, v in options.items() if k in allowed - {"model"}}
@@ -187,7 +186,10 @@ def _with_hyperparameters(settings: Settings, scaling: Scaling) -> kernels.Kerne
     terms = kernels.parse(settings.prior).terms
     parts = []
     for term in terms:
-        defaults = {"variance": settings.variance or (0.1 if learned_space else 1.0)}
+        # Beside a nonlinear term, a linear one that starts strong pushes that term out.
+        minor = isinstance(term, kernels.Linear) and len(terms) > 1
+        usual = 0.1 if learned_space else 0.03 if minor else 1.0
+        defaults = {"variance": settings.variance or usual}
         if isinstance(term, kernels.StationaryKernel):
             defaults["lengthscale"] = settings.lengthscale or (
                 2.0 if learned_space else 1.5 * (settings.latent_dim / 2) ** 0.5

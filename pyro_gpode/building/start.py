@@ -67,7 +67,7 @@ def _at_anchors(model: LatentModel, data: Sequences, survey: Survey) -> np.ndarr
     """Smoothed features and slopes at the rows where a guide may anchor a state; 0 elsewhere."""
     rank = data.observed.cumsum(1) - 1
     index = np.nonzero(data.observed & (rank % (model.settings.segment or rank.shape[1]) == 0))
-    value, slope, _ = survey.smoother.at(*index)
+    value, slope, _ = survey.smoother.at(index[0], index[1])
     table = np.zeros((*rank.shape, 2 * model.features))
     table[index] = np.hstack([value, slope * survey.pace])
     return table
@@ -100,10 +100,14 @@ def _regression(model: LatentModel, x: Tensor, rates: Tensor) -> dict[str, Tenso
         [gp.basis(x[None, chosen])[0].flatten(0, 1) for gp in process.at(sites)], 1
     ).double()
     # Smoothed slopes are rough and their errors are shared, so no number of them counts for much.
-    ridge = 0.05 * max(1, len(chosen) / 200) * torch.eye(design.shape[1])
-    weights = torch.linalg.solve(
-        design.T @ design + ridge, design.T @ rates[chosen].flatten().double()
-    )
+    ridge = 0.05 * max(1, len(chosen) / 200)
+    gram, pull = design.T @ design, design.T @ rates[chosen].flatten().double()
+    # Where they are mostly noise, a close fit would be far wilder than any draw of the prior.
+    for _ in range(12):
+        weights = torch.linalg.solve(gram + ridge * torch.eye(len(gram)), pull)
+        if weights.square().mean() <= 1:
+            break
+        ridge *= 3
     parts = zip(process.terms, weights.to(x).split(sizes), strict=True)
     return {term.site: part.reshape(term.shape) for term, part in parts}
 

@@ -114,7 +114,8 @@ def compare(options: Options) -> None:
         tests.add(json.dumps(found["mse_by_horizon"]["last"]))
     if len(tests) > 1:
         print(
-            "warning: the runs are scored on different data or contexts. --data and --context make them alike.",
+            "warning: the runs are scored on different data or contexts. --data and --context "
+            "make them alike.",
             file=sys.stderr,
         )
     rows |= report.trivial_rows(next(iter(scores.values())))

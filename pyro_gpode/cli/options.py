@@ -28,9 +28,10 @@ def parse(argv: list[str]) -> dict[str, Any]:
     overview = "commands, each with its own --help:\n" + "\n".join(
         f"  {k:9} {v}" for k, v in _COMMANDS.items()
     )
+    operands = {"fit": "[DATA ...]", "compare": "RUN ..."}.get(command, "RUN [DATA ...]")
     parser = _Parser(
         prog=f"pyro-gpode {command}",
-        usage=f"%(prog)s { {'fit': '[DATA ...]', 'compare': 'RUN ...'}.get(command, 'RUN [DATA ...]') } [options]",
+        usage=f"%(prog)s {operands} [options]",
         description=_COMMANDS[command]
         if rest is not argv
         else overview + "\n\nWith no command, fit runs. Its options follow.",

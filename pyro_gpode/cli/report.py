@@ -54,7 +54,8 @@ def write(result: Result, folder: RunFolder, samples: int | None, started: float
     return "\n".join(
         [
             *lines,
-            f"Took {metrics['seconds']:.0f} s. Run: {folder.path}  Figures: {folder.path / FIGURES}",
+            f"Took {metrics['seconds']:.0f} s. Run: {folder.path}  Figures: "
+            f"{folder.path / FIGURES}",
         ]
     )
 
@@ -96,15 +97,13 @@ def _verdict(metrics: dict[str, Any], scores: Scores) -> list[str]:
     trivial, given = trivial_rows(metrics), scores.forecast.given.sum(1)
     table = pd.DataFrame.from_dict({"model": metrics} | trivial, orient="index")
     lines = [
-        f"Forecast of the {metrics['scored_on']}, given {'up to ' * bool(np.ptp(given))}{given.max()} row(s):",
+        f"Forecast of the {metrics['scored_on']}, given "
+        f"{'up to ' * bool(np.ptp(given))}{given.max()} row(s):",
         table.filter(["mse", "nll", "crps", "coverage90"]).to_string(float_format="{:.4g}".format),
     ]
     if "mse_turn_1" in metrics:
-        lines.append(
-            "MSE over turn 1: {mse_turn_1:.4f}, turn 2: {mse_turn_2:.4f}, turn 10: {mse_turn_10:.4f}".format(
-                **metrics
-            )
-        )
+        turns = (f"turn {k}: {metrics[f'mse_turn_{k}']:.4f}" for k in (1, 2, 10))
+        lines.append("MSE over " + ", ".join(turns))
     # A model that has learned nothing ties with a trivial forecast, give or take sampling noise.
     unbeaten = [
         name
@@ -113,7 +112,8 @@ def _verdict(metrics: dict[str, Any], scores: Scores) -> list[str]:
     ]
     if unbeaten:
         lines.append(
-            f"The model does no better than the trivial forecast by the {' or the '.join(unbeaten)}. Do not rely on it this far ahead."
+            "The model does no better than the trivial forecast by the "
+            f"{' or the '.join(unbeaten)}. Do not rely on it this far ahead."
         )
     if metrics["scored_on"] == "training data":
         lines.append("Training saw these rows. --holdout 0.2 gives a fair test.")

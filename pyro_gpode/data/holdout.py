@@ -33,7 +33,8 @@ def split(data: Sequences, holdout: float | str | None) -> tuple[Sequences, Hold
         0 <= size < 1 or (size >= 1 and size.is_integer())
     ):
         raise UsageError(
-            f"--holdout is {holdout!r}; expected a share such as 0.2 or a count, or tail:0.2 or sequences:3."
+            f"--holdout is {holdout!r}; expected a share such as 0.2 or a count, or tail:0.2 or "
+            "sequences:3."
         )
     if size == 0:
         return data, None
@@ -42,7 +43,8 @@ def split(data: Sequences, holdout: float | str | None) -> tuple[Sequences, Hold
         count = int(size) if size >= 1 else max(1, round(size * len(data)))
         if count >= len(data):
             raise UsageError(
-                f"--holdout {holdout} leaves none of the {len(data)} sequence(s) to train on. Hold out fewer, or a tail."
+                f"--holdout {holdout} leaves none of the {len(data)} sequence(s) to train on. Hold "
+                "out fewer, or a tail."
             )
         return data[:-count], Holdout(data[-count:])
     rows = data.observed.sum(1)

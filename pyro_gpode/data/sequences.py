@@ -86,7 +86,7 @@ class Sequences:
         labels = labels or Labels()
         self.y = _checked_values(y)
         shape = self.y.shape[:2]
-        times = np.arange(shape[1]) if t is None else np.asarray(t)
+        times: Any = np.arange(shape[1]) if t is None else np.asarray(t)
         if times.dtype.kind == "M":
             times = (times - np.datetime64(0, "s")) / np.timedelta64(1, "s")
             labels = replace(labels, dates=True)

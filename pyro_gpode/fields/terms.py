@@ -137,7 +137,9 @@ class SparseGP:
         if not isinstance(self.kernel, ScalarKernel):
             weights = weights.flatten(1)[..., None]
         return Function(
-            lambda x: (self._cross(x * inverse[:, None]) @ weights).reshape(*x.shape[:2], -1)
+            lambda x: (self._cross(x * inverse[:, None]) @ weights).reshape(
+                -1, x.shape[1], self.outputs
+            )
         )
 
 
@@ -199,7 +201,7 @@ class Term(nn.Module):
             )
 
     def at(self, sites: dict[str, Tensor]) -> SparseGP | WeightGP:
-        """The GP at the drawn hyperparameters, or at the point estimates where there is no prior."""
+        """The GP at the drawn hyperparameters, or at point estimates where they have no prior."""
         variance = self._value("variance", sites)
         if isinstance(self.kernel, WeightKernel):
             return WeightGP(self.kernel, variance, self.inputs, self.outputs)

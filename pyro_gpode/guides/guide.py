@@ -62,8 +62,13 @@ class FieldGuide(nn.Module):
 
     def gaussians(self) -> Gaussians | None:
         """Each inducing site's mean and covariance factor, if all are Gaussian."""
-        moments = {site: (guide.loc, guide.spread()) for site, guide in self.inducing.items()}
-        return None if any(spread is None for _, spread in moments.values()) else moments
+        moments = {}
+        for site, guide in self.inducing.items():
+            assert isinstance(guide, InducingGuide)
+            if (spread := guide.spread()) is None:
+                return None
+            moments[site] = guide.loc, spread
+        return dict(moments)
 
 
 class Guide(nn.Module):
@@ -87,7 +92,8 @@ class Guide(nn.Module):
         inducing = inducing or settings.inducing_guide
         if (states == "shooting") != bool(settings.segment):
             raise UsageError(
-                "The shooting guide and --segment go together. Build the model with guide='shooting'."
+                "The shooting guide and --segment go together. Build the model with "
+                "guide='shooting'."
             )
         self.sample_noise = model.process.sample_noise
         self.field = field or FieldGuide(model, _chosen(inducing, INDUCING_GUIDES))

@@ -6,7 +6,6 @@ import pyro
 import pyro.distributions as dist
 import torch
 from torch import Tensor, nn
-from torch.distributions import Distribution
 
 from pyro_gpode.data.batch import Batch
 from pyro_gpode.data.sequences import Sequences
@@ -26,7 +25,7 @@ class StateGuide(nn.Module):
         """The location and scale of the state at the first context row: `(sequence, state)`."""
         raise NotImplementedError
 
-    def family(self, loc: Tensor, scale: Tensor) -> Distribution:
+    def family(self, loc: Tensor, scale: Tensor) -> dist.TorchDistribution:
         return dist.Normal(loc, scale, validate_args=False)
 
     def sample(self, batch: Batch) -> None:
@@ -86,7 +85,7 @@ class PerSequence(StateGuide):
 class MAP(PerSequence):
     """One point for each training sequence."""
 
-    def family(self, loc: Tensor, scale: Tensor) -> Distribution:
+    def family(self, loc: Tensor, scale: Tensor) -> dist.TorchDistribution:
         return dist.Delta(loc)
 
 

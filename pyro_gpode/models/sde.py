@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import pyro
 import torch
@@ -39,7 +39,8 @@ class GPSDE(LatentModel):
         self.filters = linear and type(self.likelihood) is Gaussian and not self.scaling.is_images
         if self.filters and self.settings.state_prior is not None:
             raise UsageError(
-                "The SDE's filter starts from a standard normal state. Leave state_prior out, or use the ODE."
+                "The SDE's filter starts from a standard normal state. Leave state_prior out, or "
+                "use the ODE."
             )
         # An expected log-likelihood would train these to zero, so only the filter learns them.
         noise = torch.full((self.process.outputs,), math.log(0.2 if self.filters else LEAST_NOISE))
@@ -88,13 +89,14 @@ class GPSDE(LatentModel):
         self._posterior = gaussians
 
     def dynamics(self, sites: Sites, conditional: bool = False) -> GPDynamics:
-        """The SDE for each draw. The marginal form has the guide's moments in place of the draws."""
+        """The SDE for each draw. The marginal form uses the guide's moments instead."""
         spreads: list[Tensor | None] = [None] * len(self.process.terms)
         if self.settings.diffusion == "marginal" and not conditional:
             gaussians = self._posterior()
             if gaussians is None:
                 raise UsageError(
-                    "--diffusion marginal needs the mean and covariance of a Gaussian --inducing-guide. "
+                    "--diffusion marginal needs the mean and covariance of a Gaussian "
+                    "--inducing-guide. "
                     "With this guide, use --diffusion conditional."
                 )
             sites = sites | {site: loc[None] for site, (loc, _) in gaussians.items()}
@@ -118,7 +120,7 @@ class GPSDE(LatentModel):
         method, draws = method or self.settings.moments, dynamics.field.draws
         if state is None:
             assert isinstance(self.decoder, Decoder) and isinstance(self.likelihood, Gaussian)
-            matrix, bias = self.decoder.affine() or ()
+            matrix, bias = cast(tuple[Tensor, Tensor], self.decoder.affine())
             matrix = nn.functional.pad(matrix, (0, self.settings.latent_dim - matrix.shape[1]))
             seen = Measurement(
                 batch.y, batch.mask, batch.context, matrix, bias, self.likelihood.noise.square()
@@ -175,7 +177,7 @@ class GPSDE(LatentModel):
                     batch,
                 )
             )
-        # Through the context the smoother's Gaussian serves. After it, paths may spread into any shape.
+        # Through the context the smoother's Gaussian serves. After it, paths take any shape.
         rows, everyone = (
             torch.arange(batch.t.shape[1]).to(batch.lengths),
             torch.arange(len(batch)).to(batch.lengths),

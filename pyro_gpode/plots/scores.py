@@ -27,10 +27,10 @@ def elbo(result: Result) -> Figure:
 
 
 def horizon(runs: dict[str, dict[str, Any]]) -> Figure:
-    """Error against horizon for each named `evaluate(by_horizon=True)`, beside the first one's trivial forecasts."""
+    """Each named `evaluate(by_horizon=True)`, beside the first one's trivial forecasts."""
     figure, ((axis,),) = panels(1, 1, 6.5, 3.4)
     first = next(iter(runs.values()))["mse_by_horizon"]
-    curves = [
+    curves: list[tuple[str, list[float], dict[str, Any]]] = [
         (literal(name), scores["mse_by_horizon"]["model"], {}) for name, scores in runs.items()
     ]
     curves += [

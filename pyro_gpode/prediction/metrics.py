@@ -30,14 +30,15 @@ def covered(samples: np.ndarray, truth: np.ndarray) -> np.ndarray:
 
 
 class Scores:
-    """A forecast beside the two trivial ones, which are Gaussian with the training data's errors."""
+    """A forecast beside the two trivial ones, which are Gaussian with their training errors."""
 
     def __init__(self, forecast: Forecast, trained: Sequences, bernoulli: bool) -> None:
         self.forecast, self.bernoulli, data = forecast, bernoulli, forecast.data
         self.scored = ~np.isnan(data.y) & ~_by_value(forecast.given, data.y)
         if not self.scored.any():
             raise UsageError(
-                "The context covers every observed row, so nothing is left to score. Lower --context."
+                "The context covers every observed row, so nothing is left to score. Lower "
+                "--context."
             )
         self.ahead = (data.observed & ~forecast.given).cumsum(1)
         rows = trained.y[trained.observed]
@@ -46,7 +47,7 @@ class Scores:
         self.variance = np.nansum((rows - centre) ** 2, 0) / counts
         self.varies = ~np.isnan(forecast.log_density) & self.scored
         if data.is_images:
-            self.variance = np.full_like(self.variance, self.variance.mean())
+            self.variance = np.full_like(self.variance, max(self.variance.mean(), 1e-6))
         last = np.broadcast_to(centre, data.y[:, 0].shape).copy()
         for k in np.flatnonzero(forecast.given.any(0)):
             np.copyto(last, data.y[:, k], where=~np.isnan(data.y[:, k]) & ~self.scored[:, k])

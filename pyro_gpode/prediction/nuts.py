@@ -22,13 +22,15 @@ def run_nuts(
     settings = pair.model.settings
     if settings.solver != "rk4" or settings.segment:
         raise UsageError(
-            "NUTS needs one rollout with fixed steps. Fit with --solver rk4, and a guide other than shooting."
+            "NUTS needs one rollout with fixed steps. Fit with --solver rk4, and a guide other "
+            "than shooting."
         )
     if isinstance(pair.model, GPSDE) and (
         not pair.model.filters or settings.diffusion == "marginal"
     ):
         raise UsageError(
-            "NUTS needs an exact likelihood: the ODE, or the conditional SDE with Gaussian noise on a linear decoder."
+            "NUTS needs an exact likelihood: the ODE, or the conditional SDE with Gaussian noise "
+            "on a linear decoder."
         )
     with seeded(seed, 12), pair.scope(), torch.no_grad():
         drawn = pyro.poutine.trace(pair.guide).get_trace(pair.model.batch(data))

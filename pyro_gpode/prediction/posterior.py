@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import count as count_from
 
 import pyro
@@ -66,7 +66,7 @@ class Posterior:
         self, sites: Sites, batch: Batch, key: tuple[int, ...], moments: str | None = None
     ) -> Tensor:
         """`(draw, sequence, time, state)`, from a batch that holds the context alone."""
-        return self.along(sites, batch, key, lambda *given: self.pair.model.paths(*given, moments))
+        return self.along(sites, batch, key, partial(self.pair.model.paths, moments=moments))
 
     def along(self, sites: Sites, batch: Batch, key: tuple[int, ...], solve: Solve) -> Tensor:
         """Join what `solve` makes of each segment's state into `(draw, sequence, time, ...)`."""
@@ -122,7 +122,7 @@ class Posterior:
         return not self.curriculum.anywhere and not self.pair.model.settings.segment
 
     def _segments(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """Each segment's sequence, first row, end of the rows it reads, and end of those it gives."""
+        """Each segment's sequence, first row, and the ends of the rows it reads and gives."""
         size = self.memory or self.pair.model.settings.context
         counts, rows = batch.context.sum(1), (~batch.context).byte().argsort(dim=1, stable=True)
         number = (counts + size - 1) // size

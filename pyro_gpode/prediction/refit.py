@@ -51,7 +51,7 @@ def best_guess(model: LatentModel, field: DrawnField, bank: Tensor, window: Batc
 def refit(
     model: LatentModel, field: DrawnField, guess: Tensor, window: Batch, noise: Tensor
 ) -> Tensor:
-    """A state for each `(draw, sequence)` at the window's first row. `noise` of 0 gives the mode."""
+    """A state for each `(draw, sequence)` at the window's first row. No `noise` gives the mode."""
     cost = field.draws * (guess.shape[-1] + 1) * window.y[0].numel()
     pieces = torch.arange(len(window), device=guess.device).split(max(1, _VALUES_AT_ONCE // cost))
     return torch.cat(

@@ -1,1 +1,1 @@
-"""Run folders: plain values and tensors, with a format version. Loading one runs no code from it."""
+"""Run folders: plain values and tensors, with a format version. Loading one runs no code."""

@@ -59,7 +59,8 @@ class RunFolder:
         if self.holds_run:
             if not overwrite:
                 raise UsageError(
-                    f"{self.path} already holds a run. Give --resume to go on, --overwrite to replace it, or another --out."
+                    f"{self.path} already holds a run. Give --resume to go on, --overwrite to "
+                    "replace it, or another --out."
                 )
             ours = (self.path / DATA).exists() or b'"pyro_gpode"' in (
                 self.path / SETTINGS
@@ -126,7 +127,8 @@ class RunFolder:
             newer = about["format"] > FORMAT
         if newer:
             raise UsageError(
-                f"{self.path} has run format {about['format']}, newer than this release's {FORMAT}. Upgrade pyro-gpode."
+                f"{self.path} has run format {about['format']}, newer than this release's "
+                f"{FORMAT}. Upgrade pyro-gpode."
             )
         with self.reading(DATA):
             content = arrays.load(self.path / DATA, _ARRAYS)

@@ -55,7 +55,8 @@ class Record:
             if parts.get(name) is None:
                 how = f"--{name} FILE.py, or " if name in ("model", "guide") else ""
                 raise UsageError(
-                    f"This run has the user's own {name}, and a run stores no code. Give it again: {how}pg.load(path, {name}=...)."
+                    f"This run has the user's own {name}, and a run stores no code. Give it again: "
+                    f"{how}pg.load(path, {name}=...)."
                 )
         changed = {k: v for k in ("backend", "solver") if (v := parts.pop(k, None))}
         for name, value in parts.items():

@@ -95,7 +95,7 @@ class GPDynamics:
             return simulate(self, state, self.grid(t, u, finer=32, even=False))
         grid = self.grid(t, u, finer=2, even=False)
         every = torch.arange(grid.steps.shape[1] + 1, device=t.device).repeat(len(t), 1)
-        noise = path_noise(len(state), *every.shape, state.shape[-1]).to(state)
+        noise = path_noise(len(state), len(t), every.shape[1], state.shape[-1]).to(state)
         zero = torch.zeros_like(state).diag_embed()
         return grid.at_times(
             self.sweep(state, zero, replace(grid, ends=every), method, noise=noise).mean

@@ -31,7 +31,7 @@ class Solver:
         return replace(self, checks=False)
 
     def fuses(self, field: DrawnField, state: Tensor) -> bool:
-        """Whether the compiled back end runs this field. Insisting on it is refused if it cannot."""
+        """Whether the compiled back end runs this field. If it cannot, insisting is refused."""
         if self.method != "rk4":
             return self.without_fusing(f"--solver {self.method}")
         if state.device.type != "cpu":

@@ -85,9 +85,9 @@ def simulate(dynamics: Dynamics, state: Tensor, grid: Grid) -> Tensor:
         state = state + h * dynamics.drift(state, u) + h.sqrt() * kick
         if j + 1 in stops:
             kept.append(state)
-    return Grid(grid.steps, grid.inputs, torch.searchsorted(wanted, grid.ends)).at_times(
-        torch.stack(kept, 2)
-    )
+    return Grid(
+        grid.steps, grid.inputs, torch.searchsorted(wanted, grid.ends.contiguous())
+    ).at_times(torch.stack(kept, 2))
 
 
 def _grid(state: Tensor, t: Tensor, max_step: float, even: bool = False) -> Grid:
@@ -121,7 +121,8 @@ class _Given:
         if root.shape[:-1] not in (z.shape[-1:], z.shape):
             raise UsageError(
                 f"The diffusion has shape {tuple(root.shape)} at states of shape {tuple(z.shape)}; "
-                "expected a matrix (state, noise), or one for each state. For a diagonal, use torch.diag_embed."
+                "expected a matrix (state, noise), or one for each state. For a diagonal, use "
+                "torch.diag_embed."
             )
         return root[None, None] if root.dim() == 2 else root
 

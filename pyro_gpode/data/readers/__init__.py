@@ -125,7 +125,8 @@ def _joined(parts: list[Sequences], names: list[str]) -> Sequences:
             first.labels.dates,
         ):
             raise UsageError(
-                f"{name} differs from {names[0]} in its channels, image size, inputs or kind of time."
+                f"{name} differs from {names[0]} in its channels, image size, inputs or kind of "
+                "time."
             )
     check_size(
         sum(map(len, parts)) * longest * first.y[0, 0].size,

@@ -21,7 +21,8 @@ def load(path: Path, names: tuple[str, ...]) -> dict[str, np.ndarray]:
         with np.load(path) as archive:
             if names[0] not in archive:
                 raise UsageError(
-                    f"There is no array {names[0]!r}, only {', '.join(archive)}. Save it as np.savez(path, y=..., t=...)."
+                    f"There is no array {names[0]!r}, only {', '.join(archive)}. Save it as "
+                    "np.savez(path, y=..., t=...)."
                 )
             for name in set(names) & set(archive):
                 with archive.zip.open(f"{name}.npy") as file:
@@ -51,7 +52,8 @@ def of_arrays(arrays: dict[str, np.ndarray], reading: Reading) -> Sequences:
     if y.ndim in (1, 2) and y.size:
         if t is not None and t.shape != y.shape[:1]:
             raise UsageError(
-                f"y has shape {y.shape}; expected (sequences, times, channels). For one channel, use y[..., None]."
+                f"y has shape {y.shape}; expected (sequences, times, channels). For one channel, "
+                "use y[..., None]."
             )
         y, u = (
             y.reshape(1, len(y), -1),

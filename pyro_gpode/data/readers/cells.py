@@ -14,7 +14,8 @@ MISSING = frozenset(
 )
 _MONTH = "(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
 DATE = re.compile(
-    rf"(?:\d{{1,4}}([-/.])\d\d?\1\d{{1,4}}|\d{{4}}[-/]\d\d?$|\d+:\d\d|(?:\w+,? )?(?:\d\d?[- ])?{_MONTH}\.?[- ]\d).*",
+    rf"(?:\d{{1,4}}([-/.])\d\d?\1\d{{1,4}}|\d{{4}}[-/]\d\d?$|\d+:\d\d|"
+    rf"(?:\w+,? )?(?:\d\d?[- ])?{_MONTH}\.?[- ]\d).*",
     re.I,
 )
 _SPACES = " '\u00a0\u202f"
@@ -45,7 +46,7 @@ def share_matching(column: pd.Series, *patterns: re.Pattern[str]) -> float:
     cells = cells.iloc[:: len(cells) // 500 + 1]
     return float(
         np.mean(
-            [any(p.fullmatch(_TRUTH.get(c.lower(), c)) for p in patterns) for c in cells] or [0]
+            [any(p.fullmatch(_TRUTH.get(c.lower(), c)) for p in patterns) for c in cells] or [False]
         )
     )
 
@@ -76,7 +77,7 @@ def decimal_mark(columns: list[pd.Series], separator: str) -> str:
             if len(fits) == 1:
                 proofs.setdefault(fits[0], where)
             elif fits:
-                # Among whole numbers, or against the separator's custom, the mark may group thousands.
+                # Among whole numbers, or against custom, the mark may group thousands.
                 usual = ("," in cell) == (separator == ";")
                 if ("," in cell or separator == ";") and (
                     len(marked) < len(column) or ("," in cell and not usual)
@@ -85,13 +86,15 @@ def decimal_mark(columns: list[pd.Series], separator: str) -> str:
                 proofs.setdefault("likely", "," if "," in cell else ".")
     if "." in proofs and "," in proofs:
         raise UsageError(
-            f"{proofs['.']} has a decimal point, but {proofs[',']} has a decimal comma. Use one of them throughout."
+            f"{proofs['.']} has a decimal point, but {proofs[',']} has a decimal comma. Use one of "
+            "them throughout."
         )
     if proven := proofs.keys() & {".", ","}:
         return proven.pop()
     if doubtful:
         raise UsageError(
-            f"{doubtful} could hold decimals or thousands. Name the decimal mark: --decimal . or --decimal ,"
+            f"{doubtful} could hold decimals or thousands. Name the decimal mark: --decimal . or "
+            "--decimal ,"
         )
     return proofs.get("likely", ".")
 
@@ -112,7 +115,8 @@ def numbers(column: pd.Series, mark: str) -> np.ndarray:
     _refuse(
         column,
         ~np.isfinite(cells.astype(float)),
-        "is not a finite number. Correct it, empty the cell if it is missing, or choose others with --columns",
+        "is not a finite number. Correct it, empty the cell if it is missing, or choose others "
+        "with --columns",
     )
     return cells.astype(float).reindex(column.index).to_numpy()
 

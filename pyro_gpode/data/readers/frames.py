@@ -69,7 +69,8 @@ def _pixels(image: Image.Image, size: list[int] | tuple[int, ...], colour: bool)
         image = Image.fromarray((np.asarray(image) / 257).round().clip(0, 255).astype(np.uint8))
     elif image.mode == "F":
         raise UsageError(
-            "The frames hold floating-point pixels of unknown range. Scale them to [0, 1] and save them as .npz."
+            "The frames hold floating-point pixels of unknown range. Scale them to [0, 1] and "
+            "save them as .npz."
         )
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))

@@ -16,8 +16,9 @@ from pyro_gpode.errors import UsageError, check_size
 from pyro_gpode.settings import Reading
 
 _IDENTIFIER = re.compile(
-    r"(?i:index|idx|row ?(names?)?|unnamed.*|id|.*[ _.]id|no\.|nr\.?|#|(subject|patient|trial|run|sequence|seq|series|"
-    r"replicate|experiment|sample|frame|step|group|batch|trajectory|episode)([ _.]?(no|number|nr))?)|.*[a-z]I[dD]"
+    r"(?i:index|idx|row ?(names?)?|unnamed.*|id|.*[ _.]id|no\.|nr\.?|#|"
+    r"(subject|patient|trial|run|sequence|seq|series|replicate|experiment|sample|frame|step|"
+    r"group|batch|trajectory|episode)([ _.]?(no|number|nr))?)|.*[a-z]I[dD]"
 )
 
 
@@ -42,7 +43,8 @@ def sequences(table: Table, reading: Reading) -> Sequences:
         _check_repeats(frame[others], owner, t, reading)
     elif table.holes:
         raise UsageError(
-            f"Line {table.holes[0]} is empty, and with no time column it may be a missing row. Write NaN in it, or delete it."
+            f"Line {table.holes[0]} is empty, and with no time column it may be a missing row. "
+            "Write NaN in it, or delete it."
         )
     else:
         t = place * (reading.dt or 1.0)
@@ -133,7 +135,8 @@ def _time_column(frame: pd.DataFrame, reading: Reading) -> str | None:
         return named[0]
     if named:
         raise UsageError(
-            f"Any of {', '.join(named)} could be the time. Name one with --time, or give --dt for evenly spaced rows."
+            f"Any of {', '.join(named)} could be the time. Name one with --time, or give --dt for "
+            "evenly spaced rows."
         )
     for name in free[:2]:
         if (
@@ -146,7 +149,8 @@ def _time_column(frame: pd.DataFrame, reading: Reading) -> str | None:
             )
             if np.mean(np.diff(values) > 0) > 0.85 and not _counts_rows(values):
                 raise UsageError(
-                    f"Column {name} keeps rising, so it may be the time. Give --time {name}, or --dt if the rows are evenly spaced."
+                    f"Column {name} keeps rising, so it may be the time. Give --time {name}, or "
+                    "--dt if the rows are evenly spaced."
                 )
     warnings.warn(
         "No time column was found, so rows are taken to be 1 apart. --time or --dt says otherwise.",
@@ -202,7 +206,8 @@ def _check_repeats(
             or (in_blocks and restarts == len(groups) - 1)
         ):
             raise UsageError(
-                f"The times start again for each {name}, so the table holds several sequences. Give --sequence {name}."
+                f"The times start again for each {name}, so the table holds several sequences. "
+                f"Give --sequence {name}."
             )
     if repeats:
         line = others.index[keys.duplicated().argmax()]

@@ -19,7 +19,8 @@ from pyro_gpode.settings import Reading
 
 TABLES = (".csv", ".tsv", ".txt", ".dat", ".xlsx")
 TIME_NAME = re.compile(
-    r"(t|times?|date|datetime|timestamp|epoch|(year|month|week|day|hour|minute|second)s?)([ _.]?[(\[].*|[ _.](s|ms|us|ns|sec|min|h|d|days?|hours?|seconds|utc|time|stamp))?",
+    r"(t|times?|date|datetime|timestamp|epoch|(year|month|week|day|hour|minute|second)s?)"
+    r"([ _.]?[(\[].*|[ _.](s|ms|us|ns|sec|min|h|d|days?|hours?|seconds|utc|time|stamp))?",
     re.I,
 )
 _COMMENT = ("#", "%", "//")
@@ -73,7 +74,8 @@ class Table:
             # In aligned text, a short row does not say which of its values are missing.
             if any(cells[len(names) :]) or (separator == " " and len(cells) < len(names)):
                 raise UsageError(
-                    f"Line {line} has {len(cells)} cells, but there are {len(names)} columns. Correct it, or give --separator or --skip-rows."
+                    f"Line {line} has {len(cells)} cells, but there are {len(names)} columns. "
+                    "Correct it, or give --separator or --skip-rows."
                 )
         values = [(cells + [""] * len(names))[: len(names)] for _, cells in body]
         frame = pd.DataFrame(values, [line for line, _ in body], _names(names), dtype=object)
@@ -101,10 +103,13 @@ def _sheet(path: Path, reading: Reading) -> Rows:
         with pd.ExcelFile(path, engine="openpyxl") as book:
             if len(book.sheet_names) > 1 and reading.sheet is None:
                 warnings.warn(
-                    f"Reading the first sheet of {', '.join(map(str, book.sheet_names))}. --sheet picks another.",
+                    f"Reading the first sheet of {', '.join(map(str, book.sheet_names))}. --sheet "
+                    "picks another.",
                     stacklevel=1,
                 )
-            frame = book.parse(reading.sheet or 0, header=None, dtype=object, keep_default_na=False)
+            frame = pd.read_excel(
+                book, reading.sheet or 0, header=None, dtype=object, keep_default_na=False
+            )
     except (ValueError, KeyError, SyntaxError, zipfile.BadZipFile) as error:
         raise UsageError(f"It cannot be read as a workbook: {error}.") from None
     return [
@@ -119,7 +124,8 @@ def _split(path: Path, reading: Reading) -> tuple[Rows, str]:
         content = "\0"
     if "\0" in content:
         raise UsageError(
-            "It is not UTF-8 text. Save a table as CSV UTF-8 or .xlsx, arrays as .npz, and images in a folder."
+            "It is not UTF-8 text. Save a table as CSV UTF-8 or .xlsx, arrays as .npz, and images "
+            "in a folder."
         )
     given = {"tab": "\t", "\\t": "\t", "space": " "}.get(reading.separator, reading.separator)
     if given is not None and len(given) != 1:
@@ -227,7 +233,8 @@ def _header(
     if len(above) > 1:
         first, second = (body[k][0] for k in above[:2])
         raise UsageError(
-            f"Lines {first} and {second} could both be the header. Name a column with --time, or give --skip-rows."
+            f"Lines {first} and {second} could both be the header. Name a column with --time, or "
+            "give --skip-rows."
         )
     if above:
         names, rest = body[above[0]][1], body[above[0] + 1 :]
@@ -247,7 +254,8 @@ def _header(
         and all(c.lstrip("-").isdigit() for row in lower for c in row)
     ):
         raise UsageError(
-            "It could be one column with decimal commas, or two without names. Give --separator ';' or --separator ,"
+            "It could be one column with decimal commas, or two without names. Give --separator "
+            "';' or --separator ,"
         )
     first_row = body[0][1] if body else []
     if (first_row[1:] == [str(i) for i in range(width - 1)] and first_row[:1] == [""]) or (

@@ -64,8 +64,8 @@ def fused_sweep(
         columns = measurement.bias, measurement.variance.expand_as(measurement.bias)
         table = torch.cat([measurement.matrix, torch.stack(columns, 1)], 1)
         y, used = measurement.y.masked_fill(~measurement.mask, torch.nan), measurement.used
-    steps, inputs, y = (array(part.double()) for part in (grid.steps, grid.inputs, y))
-    fixed = layout, count, _REACH[method], steps, inputs, array(grid.ends), y, array(used)
+    steps, inputs, values = (array(part.double()) for part in (grid.steps, grid.inputs, y))
+    fixed = layout, count, _REACH[method], steps, inputs, array(grid.ends), values, array(used)
     learned = [part.double().expand(draws, -1) for part in (rows, gram, rates)]
     start = torch.cat([mean[:, :, None], covariance], 2).double()
     shocks = np.zeros((0, 0, 0, 0)) if noise is None else array(noise.double())

@@ -1,4 +1,4 @@
-"""The filter's small algebra, each piece with its reverse pass. Covariances' gradients are symmetric."""
+"""The filter's small algebra and its reverse pass. Covariances' gradients are symmetric."""
 
 import math
 from typing import Any
