@@ -5,4 +5,6 @@ from pyro_gpode.models import LatentModel
 
 
 def build_model(data: pg.Sequences) -> LatentModel:
-    return pg.build_model(data, model="sde", latent_dim=6, same_units=True, particles=1, steps=1000)
+    return pg.build_model(
+        data, model="sde", latent_dim=8, same_units=True, num_inducing=32, particles=1, steps=1200
+    )
