@@ -113,9 +113,16 @@ def main() -> None:
     for name, shape in SHAPES.items() if "rollouts" in chosen else ():
         show(f"rollout, {name}", rollouts(*shape))
     if "steps" in chosen:
-        data = systems.van_der_pol(0)[0]
-        show("SVI step, Van der Pol", svi_steps(data.packed(data.context_rows(50))))
-        show("SVI step, motion capture", svi_steps(walks(16, 250), latent_dim=5))
+        whole = systems.van_der_pol(0)[0]
+        for name, data, step, options in (
+            ("Van der Pol", whole.packed(whole.context_rows(50)), 1 / 28, {}),
+            ("motion capture", walks(16, 250), 1, {"latent_dim": 5}),
+        ):
+            _, rows, _, inducing, features, _ = SHAPES[name]
+            sizes = {"batch_size": rows, "num_inducing": inducing, "num_features": features}
+            sizes |= {"max_step": step, "window": 250, "particles": 1}
+            show(f"SVI step, {name}", svi_steps(data, **sizes, **options))
+            show(f"SVI step, {name}, default sizes", svi_steps(data, **options))
     context = multiprocessing.get_context("forkserver")
     with ProcessPoolExecutor(1, context, max_tasks_per_child=1) as pool:
         sizes = [{}, {"sequences": 80}, {"rows": 2000}, {"samples": 1000}]
