@@ -45,7 +45,7 @@ def tanks(trial: Trial) -> Row:
         pg.read(trial.data / "cascaded_tanks/dataBenchmark.csv", columns=y, inputs=u, dt=4)
         for y, u in (("yEst", "uEst"), ("yVal", "uVal"))
     )
-    scores = trial.fit(train, "tanks").evaluate(test, context=5)
+    scores = trial.fit(train).evaluate(test, context=5)
     return {"rmse": scores["mse"] ** 0.5} | beside_trivial(scores)
 
 

@@ -140,6 +140,7 @@ class Settings(_Options):
     steps: Any = _count("training", "optimizer steps", 10**8)
     batch_size: Any = _count("training", "windows or sequences in a step", 10**6)
     learning_rate: Any = _positive("training", "Adam's peak rate for the GP; networks get a fifth")
+    kl_weight: Any = _positive("training", "on the field's KL term (default: 1, less on tiny data)")
     particles: Any = _count("training", "draws for each gradient", 1024)
     restarts: Any = _count("training", "short trials, of which the best goes on", 100)
     seed: Any = _count("training", "for every random choice", 2**32 - 1, default=0, least=0)

@@ -38,6 +38,7 @@ SAVED = {
     "padded title": "Pelts by year,,\n,,\n" + CLEAN,
     "padded": CLEAN.replace(",", " , "),
     "empty rows": CLEAN.replace("\n", "\n\n,,\n"),
+    "dashes": CLEAN.replace("\n3,", "\n-,-,-\n3,"),
     "trailing commas": CLEAN.replace("\n", ",\n"),
     "decimal commas": CLEAN.replace(",", ";").replace(".", ","),
     "tabs": CLEAN.replace(",", "\t"),
@@ -98,6 +99,11 @@ def test_long_format_keeps_each_sequences_times_and_says_what_it_left_out(read):
 def test_duplicate_times_are_named(read):
     with pytest.warns(UserWarning, match="duplicate time, first in line 6"):
         assert read(CLEAN + "4.5,3.25,8\n").t.shape == (1, 5)
+
+
+def test_sequence_names_that_differ_in_spelling_alone_are_named(read):
+    with pytest.warns(UserWarning, match="'North' and 'NORTH'"):
+        read("site,t,a\nNorth,0,1.5\nNorth,1,3\nNORTH,2,2\n", sequence="site")
 
 
 def test_dates_keep_their_spacing_across_a_change_of_clocks(read):

@@ -184,16 +184,16 @@ def _with_hyperparameters(settings: Settings, scaling: Scaling) -> kernels.Kerne
     """The prior, with a starting value for each hyperparameter that has none of its own."""
     learned_space = scaling.is_images and settings.encoder != "projection"
     terms = kernels.parse(settings.prior).terms
-    parts = []
+    # Points lie further apart in more dimensions. Too long a start leaves the field nearly linear.
+    pairs = settings.latent_dim / 2
+    reach, parts = min(max(pairs, 1.0), 1.5 * pairs**0.5), []
     for term in terms:
         # Beside a nonlinear term, a linear one that starts strong pushes that term out.
         minor = isinstance(term, kernels.Linear) and len(terms) > 1
         usual = 0.1 if learned_space else 0.03 if minor else 1.0
         defaults = {"variance": settings.variance or usual}
         if isinstance(term, kernels.StationaryKernel):
-            defaults["lengthscale"] = settings.lengthscale or (
-                2.0 if learned_space else 1.5 * (settings.latent_dim / 2) ** 0.5
-            )
+            defaults["lengthscale"] = settings.lengthscale or (2.0 if learned_space else reach)
         parts.append(
             replace(term, **{k: v for k, v in defaults.items() if getattr(term, k) is None})
         )

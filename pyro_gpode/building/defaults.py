@@ -212,7 +212,7 @@ def _with_effort(data: Sequences, settings: Settings) -> Settings:
     states = settings.latent_dim + data.u.shape[2]
     if settings.encoder == "conv" or data.is_images:
         if settings.model == "sde":  # each cubature point needs the GP's whole covariance
-            settings = settings.otherwise(num_inducing=8, batch_size=16)
+            settings = settings.otherwise(num_inducing=8, batch_size=16, steps=1400)
         return settings.otherwise(
             num_inducing=16,
             num_features=64,
@@ -220,6 +220,7 @@ def _with_effort(data: Sequences, settings: Settings) -> Settings:
             steps=2000,
             batch_size=32,
             particles=1,
+            kl_weight=1.0,
             learning_rate=0.01,
             restarts=1,
         )
@@ -231,11 +232,14 @@ def _with_effort(data: Sequences, settings: Settings) -> Settings:
             for term in terms
         )
     )
+    # A Gaussian guide pays too much for a curved field, so on few values it underfits.
+    few = float(np.clip(np.isfinite(data.y).sum() / 500, 0.4, 1))
     return settings.otherwise(
+        kl_weight=few if settings.model == "ode" else 1.0,
         num_inducing=min(16 * states, 32 if coupled else 64),
         num_features=128,
         width=64,
-        steps=2000 if compiled else 500,
+        steps=1200 if compiled else 500,
         batch_size=16,
         particles=4,
         learning_rate=0.02,

@@ -7,6 +7,7 @@ import math
 import sys
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -94,10 +95,14 @@ class Trainer:
         before = self._snapshot() if keep else None
         self.optimizer.schedule(index / self.settings.steps, 0.3**self.retreats)
         with seeded(self.settings.seed, 4, index, self.retreats), self.pair.scope():
-            loss = self.svi.step(self.curriculum.batch(index / self.settings.steps))
-        self.history[index] = (
-            torch.tensor(self.objective.terms) if self.optimizer.stepped else math.nan
-        )
+            batch, weight = (
+                self.curriculum.batch(index / self.settings.steps),
+                self.settings.kl_weight,
+            )
+            # Raising the other two terms is the same to Adam as lowering the field's.
+            self.svi.step(replace(batch, weight=batch.weight / weight))
+        terms = torch.tensor(self.objective.terms) * torch.tensor([weight, weight, 1])
+        self.history[index] = terms if self.optimizer.stepped else math.nan
         self.failures = 0 if self.optimizer.stepped else self.failures + 1
         if before and self.optimizer.stepped:
             self.kept["good"] = before
@@ -110,7 +115,7 @@ class Trainer:
         self.done += 1
         if index + 1 == self.trial_steps:
             self._end_trial(trial)
-        return loss
+        return float(terms[1:].sum() - terms[0])
 
     def state(self) -> dict[str, Any]:
         counters = {name: getattr(self, name) for name in ("done", "failures", "retreats")}

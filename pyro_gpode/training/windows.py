@@ -49,14 +49,6 @@ class Curriculum:
             final, settings.context + settings.stride if self.anywhere else max(2, settings.context)
         )
         length = round(first * (final / first) ** min(1, progress / GROWTH))
-        if (
-            progress > 0.7
-            and self.anywhere
-            and final >= longest
-            and not (self.images or self.varies)
-        ):
-            # The encoder only gives a first guess here, so training can end on the plain ELBO.
-            final = length = 1000 * longest
         if self.anywhere:
             batch = self.windows(final if self.filtered else length, settings.batch_size)
         else:

@@ -28,6 +28,12 @@ def sequences(table: Table, reading: Reading) -> Sequences:
         raise UsageError("The table has no rows.")
     reading = _resolved(frame, reading)
     time = reading.time or (None if reading.dt else _time_column(frame, reading))
+    if time:  # a row of dashes or NaNs, without even a time, is an empty row
+        kept = frame.index[:0]
+        for name in [time, *frame]:
+            if len(kept) < len(frame):
+                kept = kept.union(cells.present(frame[name]).index)
+        frame = frame.loc[kept] if len(kept) else frame
     inputs = [name for name in reading.inputs or [] if name != time]
     others = [name for name in frame if name not in (time, reading.sequence, *inputs)]
     numeric = reading.columns or [name for name in others if cells.is_numeric(frame[name])]
@@ -166,8 +172,17 @@ def _owners(frame: pd.DataFrame, name: str | None) -> tuple[np.ndarray, list[str
     blank = column.eq("") if column.dtype == object else column.isna()
     if blank.any():
         raise UsageError(f"Line {blank.idxmax()} has no {name}. Every row needs its sequence.")
-    owner, ids = pd.factorize(column)
-    return owner, [str(label) for label in ids]
+    owner, labels = pd.factorize(column)
+    ids = pd.Series([str(label) for label in labels], dtype=object)
+    plain = ids.str.normalize("NFKC").str.casefold().str.rstrip(".")
+    if (alike := plain.duplicated()).any():
+        first, second = ids[plain == plain[alike.idxmax()]].iloc[:2]
+        warnings.warn(
+            f"{name} has both {first!r} and {second!r}, which are read as two sequences. "
+            "If they are one, spell them alike.",
+            stacklevel=1,
+        )
+    return owner, ids.tolist()
 
 
 def _times(
