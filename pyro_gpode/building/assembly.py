@@ -15,7 +15,7 @@ import torch
 from torch import nn
 
 from pyro_gpode import kernels
-from pyro_gpode.building.defaults import clock_of, settle
+from pyro_gpode.building.defaults import clock_of, settle, starting_values
 from pyro_gpode.building.start import start_from_data
 from pyro_gpode.data.scaling import Scaling
 from pyro_gpode.data.sequences import Sequences
@@ -182,21 +182,11 @@ def _exported(path: str, name: str) -> Callable[..., Any]:
 
 def _with_hyperparameters(settings: Settings, scaling: Scaling) -> kernels.Kernel:
     """The prior, with a starting value for each hyperparameter that has none of its own."""
-    learned_space = scaling.is_images and settings.encoder != "projection"
-    terms = kernels.parse(settings.prior).terms
-    # Points lie further apart in more dimensions. Too long a start leaves the field nearly linear.
-    pairs = settings.latent_dim / 2
-    reach, parts = min(max(pairs, 1.0), 1.5 * pairs**0.5), []
+    terms, parts = kernels.parse(settings.prior).terms, []
     for term in terms:
-        # Beside a nonlinear term, a linear one that starts strong pushes that term out.
-        minor = isinstance(term, kernels.Linear) and len(terms) > 1
-        usual = 0.1 if learned_space else 0.03 if minor else 1.0
-        defaults = {"variance": settings.variance or usual}
-        if isinstance(term, kernels.StationaryKernel):
-            defaults["lengthscale"] = settings.lengthscale or (2.0 if learned_space else reach)
-        parts.append(
-            replace(term, **{k: v for k, v in defaults.items() if getattr(term, k) is None})
-        )
+        usual = starting_values(term, terms, settings, scaling.is_images)
+        unset = (name for name in usual if getattr(term, name, 0) is None)
+        parts.append(replace(term, **{k: getattr(settings, k) or usual[k] for k in unset}))
     return Sum(parts=tuple(parts))
 
 

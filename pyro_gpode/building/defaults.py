@@ -48,13 +48,32 @@ def settle(data: Sequences, settings: Settings) -> tuple[Settings, Scaling, Surv
         and (kept := _keeping_structure(scaling, settings)) is not scaling
     ):
         scaling, survey = kept, _survey(data, settings, kept)
-    settings = _with_effort(data, _with_times(data, settings, survey.pace, scaling.unit))
+    settings = _with_effort(data, _with_times(data, settings, survey, scaling.unit))
     return settings, replace(scaling, unit=scaling.unit * survey.pace), survey, hidden
 
 
 def clock_of(settings: Settings, scaling: Scaling) -> Clock:
     span = scaling.span / scaling.unit if settings.time_input else None
     return Clock(span, settings.period / scaling.unit if settings.period else None)
+
+
+def starting_values(
+    term: kernels.Kernel, terms: tuple[kernels.Kernel, ...], settings: Settings, images: bool
+) -> dict[str, float]:
+    """Where one term of a sum starts. The term that starts strongest tends to keep the load."""
+    straight = isinstance(term, kernels.WeightKernel)
+    mixed = any(isinstance(other, kernels.WeightKernel) != straight for other in terms)
+    if images and settings.encoder != "projection":
+        return {"variance": 0.1, "lengthscale": 2.0}
+    if images and mixed:
+        # The decoder can bend the coordinates until the motion is linear, which extrapolates.
+        return {"variance": 1.0 if straight else 1e-4, "lengthscale": 3.0}
+    # Points lie further apart in more dimensions. Too long a start leaves the field nearly linear.
+    pairs = settings.latent_dim / 2
+    return {
+        "variance": 0.03 if mixed and isinstance(term, kernels.Linear) else 1.0,
+        "lengthscale": min(max(pairs, 1.0), 1.5 * pairs**0.5),
+    }
 
 
 def in_numbers(data: Sequences, settings: Settings) -> Settings:
@@ -184,12 +203,15 @@ def _keeping_structure(scaling: Scaling, settings: Settings) -> Scaling:
     return scaling if scale is scaling.scale else replace(scaling, offset=offset, scale=scale)
 
 
-def _with_times(data: Sequences, settings: Settings, pace: float, spacing: float) -> Settings:
+def _with_times(data: Sequences, settings: Settings, survey: Survey, spacing: float) -> Settings:
     """Lengths in rows and time. `pace` is the number of rows in which the data turns a radian."""
-    counts = data.observed.sum(1)
+    counts, pace = data.observed.sum(1), survey.pace
     typical = int(np.median(counts))
     sde = settings.model == "sde"
     limit = (0.6 if sde else 0.35) * pace
+    if sde and not data.is_images:
+        # A rough path's drift is far faster than its smoothed pace; one step a row overstates it.
+        limit = min(limit, 1 if survey.has_momentum() else 0.5)
     if settings.period:
         limit = min(limit, settings.period / spacing / 24)
     settings = settings.otherwise(
@@ -241,7 +263,7 @@ def _with_effort(data: Sequences, settings: Settings) -> Settings:
         width=64,
         steps=1200 if compiled else 500,
         batch_size=16,
-        particles=4,
+        particles=4 if settings.model == "ode" else 2,
         learning_rate=0.02,
         restarts=1,
     )

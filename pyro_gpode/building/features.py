@@ -57,34 +57,42 @@ def of_images(y: np.ndarray, count: int | None) -> Features:
     centre = np.nansum(frames, 0) / seen.sum(0).clip(1).astype(np.float32)
     frames = np.nan_to_num(frames - centre, copy=False)
 
-    def blurred(flat: np.ndarray, share: float) -> np.ndarray:
-        sigma = share * max(event[-2:])
-        return gaussian_filter(
-            flat.reshape(-1, *event), sigma, mode="constant", axes=(-2, -1)
-        ).reshape(flat.shape)
-
     sample = _thinned(frames, _MOST_ROWS)
+    detail = _blurred(sample, event, 0.03)
+    detail = detail @ _leading(detail, 20).T
+    projection, complete = _components(sample, event, detail, 0.15, "constant")
+    if complete:
+        # Over a wide range of motion, the first component folds back unless the blur is wider.
+        wider, enough = _components(sample, event, detail, 0.35, "reflect")
+        projection = wider if enough and wider.shape[1] <= projection.shape[1] else projection
+    projection = projection[:, :count]
+    values = np.full((*observed.shape, projection.shape[1]), np.nan)
+    values[observed] = frames @ projection
+    return Features(values, centre, projection, complete=complete)
+
+
+def _components(
+    sample: np.ndarray, event: tuple[int, ...], detail: np.ndarray, share: float, edge: str
+) -> tuple[np.ndarray, bool]:
+    """Up to three axes, `(pixel, feature)`, and whether they determine the frames' `detail`."""
     # The blur is symmetric, so blurring an axis is the same as blurring every frame.
-    projection = blurred(_leading(blurred(sample, 0.15), 8), 0.15).T
-    scores = sample @ projection
+    axes = _blurred(_leading(_blurred(sample, event, share, edge), 8), event, share, edge).T
+    scores = sample @ axes
     spread, place = scores.std(0).clip(1e-9), np.arange(len(sample))
     scores, chosen = scores / spread, [0]
     for candidate in np.flatnonzero(spread > 0.2 * spread[0])[1:]:
-        if (
-            len(chosen) < 3
-            and unexplained(scores[:, chosen], scores[:, [candidate]], place, 1).var() > 0.3
-        ):
+        left = unexplained(scores[:, chosen], scores[:, [candidate]], place, 1)
+        if len(chosen) < 3 and left.var() > 0.3:
             chosen.append(int(candidate))
-    detail = blurred(sample, 0.03)
-    detail = detail @ _leading(detail, 20).T
-    complete = (
-        unexplained(scores[:, chosen], detail, place, 1).var(0).sum() < 0.2 * detail.var(0).sum()
-    )
-    chosen = chosen[:count]
-    projection = projection[:, chosen] / spread[chosen]
-    values = np.full((*observed.shape, len(chosen)), np.nan)
-    values[observed] = frames @ projection
-    return Features(values, centre, projection, complete=bool(complete))
+    left = unexplained(scores[:, chosen], detail, place, 1)
+    return axes[:, chosen] / spread[chosen], bool(left.var(0).sum() < 0.2 * detail.var(0).sum())
+
+
+def _blurred(
+    flat: np.ndarray, event: tuple[int, ...], share: float, edge: str = "constant"
+) -> np.ndarray:
+    frames, sigma = flat.reshape(-1, *event), share * max(event[-2:])
+    return gaussian_filter(frames, sigma, mode=edge, axes=(-2, -1)).reshape(flat.shape)
 
 
 def _leading(rows: np.ndarray, count: int) -> np.ndarray:

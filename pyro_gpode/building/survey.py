@@ -52,7 +52,7 @@ class Survey:
         """
         values, slopes = self.estimates[:2]
         count = values.shape[1]
-        if len(values) < 8 or not self._has_momentum():
+        if len(values) < 8 or not self.has_momentum():
             return np.zeros((count, 0))
         place = self.sequences * 2 * self.smoother.t.shape[1] + self.rows
         known = np.hstack([values, inputs[self.sequences, self.rows]])
@@ -68,7 +68,7 @@ class Survey:
         axes = (axes * np.sign(np.sum(axes**3, 0)))[:, shares > 0.7] / spread[:, None]
         return axes[:, ::-1][:, :2]
 
-    def _has_momentum(self) -> bool:
+    def has_momentum(self) -> bool:
         """Whether, at some lag, a change tends to go on. A diffusion's changes tend to reverse."""
         values = self.features.values
         for lag in 2 ** np.arange(int(np.log2(max(values.shape[1] // 3, 1))) + 1):

@@ -190,7 +190,8 @@ def _best_memory(posterior: Posterior) -> int:
     model, curriculum = posterior.pair.model, posterior.curriculum
     settings, counts = model.settings, curriculum.counts
     longest = min(int(counts.max()), max(settings.window, settings.context))
-    if not model.state_sites or (curriculum.images and curriculum.anywhere):
+    learned = curriculum.images and curriculum.anywhere and settings.encoder != "projection"
+    if not model.state_sites or learned:
         return 0
     if curriculum.images:
         return min(longest, 4 * settings.context)
