@@ -52,6 +52,8 @@ def fit(
         raise UsageError(
             "--resume needs the run's folder as --out, and does not go with --overwrite."
         )
+    if folder and resume and data is None and not folder.path.exists():
+        raise UsageError(f"There is no run to resume in {folder.path}.")
     options["device"] = join(str(settings.device))
     writes = folder if ranks()[0] == 0 else None
     saved = None

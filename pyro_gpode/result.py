@@ -15,7 +15,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from pyro_gpode.data.holdout import Holdout
-from pyro_gpode.data.readers import read_like
+from pyro_gpode.data.readers.alike import read_like
 from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import UsageError
 from pyro_gpode.models import GPSDE, LatentModel
@@ -188,8 +188,15 @@ class Result:
         seed: int = 0,
         moments: str | None = None,
     ) -> Scores:
-        if context is None and data is None and self.holdout:
-            context = self.holdout.context
+        trained = self.holdout.context if data is None and self.holdout else None
+        if context is None:
+            context = trained
+        elif trained is not None and np.any(context < trained):
+            warnings.warn(
+                "--context is shorter than the training part, so rows that training saw are "
+                "scored too. Leave it out to score the held-out tail alone.",
+                stacklevel=3,
+            )
         asked, bernoulli = self._asked(data, None), self.settings.likelihood == "bernoulli"
         if context is None:
             context = np.minimum(self.settings.context, (asked.observed.sum(1) - 1).clip(1))

@@ -63,6 +63,8 @@ class _Options:
         """With these options in place of the present ones. None leaves an option as it is."""
         known = [option.name for option in fields(self)]
         for name in options.keys() - known:
+            if name in {option.name for option in fields(Reading)}:
+                raise UsageError(f"{name!r} says how to read the data. Give it to pg.read.")
             close = difflib.get_close_matches(name, known, 1)
             raise UsageError(
                 f"There is no option {name!r}." + "".join(f" Did you mean {c!r}?" for c in close)

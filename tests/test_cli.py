@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
+import pyro_gpode as pg
 from pyro_gpode.cli import main
 from tests.examples import ROOT, images, spirals
 
@@ -56,6 +57,21 @@ def test_from_images_to_arrays_and_an_animation(capsys, tmp_path):
     assert "crps" not in json.loads((tmp_path / "run/metrics.json").read_text())
 
 
+def test_runs_with_their_own_files_are_compared(capsys, tmp_path):
+    np.savez("data.npz", y=spirals().y)
+    (tmp_path / "mine").mkdir()
+    (tmp_path / "mine/beside.py").write_text("STATES = 3")
+    (tmp_path / "mine/model.py").write_text(
+        "import beside, pyro_gpode as pg\n"
+        "def build_model(data): return pg.build_model(data, latent_dim=beside.STATES)"
+    )
+    files = [["--model", "mine/model.py"], ["--model", str(ROOT / "models/known_physics.py")]]
+    for run, file in zip("ab", files, strict=True):
+        pg.fit("data.npz", model=file[1], out=run, steps=2, progress=False)
+    assert main(["compare", "a", "b", *files[0], *files[1], "--samples", "2"]) == 0
+    assert [line.split()[5] for line in capsys.readouterr().out.splitlines()[1:3]] == ["3", "2"]
+
+
 def test_it_says_when_it_does_no_better_than_a_trivial_forecast(capsys):
     np.savez("noise.npz", y=np.random.default_rng(0).normal(size=(1, 60, 1)))
     assert main(["noise.npz", "--holdout", "0.3", *QUICK]) == 0
@@ -70,6 +86,9 @@ def test_it_says_when_it_does_no_better_than_a_trivial_forecast(capsys):
         (["--steps", "0"], "--steps is 0"),
         (["--device", "cuda:99"], "--device cpu"),
         (["--resume"], "--out"),
+        (["--resume", "--out", "typo"], "no run to resume"),
+        (["--moments", "linearized"], "--model sde"),
+        (["evaluate", "run", "--time", "t"], "none is given"),
         (["predict", "absent", "--out", "f.npz"], "not a run folder"),
     ],
 )

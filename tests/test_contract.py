@@ -143,6 +143,8 @@ def test_a_guide_and_nuts_recover_an_exact_posterior():
         ({"likelihood": "poisson"}, "poisson"),
         ({"log": True}, "--log"),
         ({"prior": "matern32", "backend": "fused"}, "--backend auto"),
+        ({"time": "t"}, "pg.read"),
+        ({"physics": pg.Physics(print), "latent_dim": 1}, "physics acts on them"),
         ({"stepz": 3}, "Did you mean 'steps'"),
     ],
 )

@@ -152,3 +152,45 @@ def test_the_digits_turn_clockwise_and_the_splits_share_none():
     assert train.shape == (360, 16, 28, 28) and len(test) == 40
     assert_allclose(test[:, 4], np.rot90(test[:, 0], -1, (1, 2)), atol=0.01)
     assert not {y[0].tobytes() for y in train} & {y[0].tobytes() for y in test}
+
+
+def test_masked_values_are_missing():
+    values = np.ma.masked_equal([1, -999, 2], -999)
+    for data in (pg.read(values), pg.Sequences(values[None, :, None])):
+        assert_array_equal(data.y.ravel(), [1, np.nan, 2])
+
+
+def test_compact_months_are_dates(read):
+    assert_array_equal(
+        np.diff(read("date,a\n201811,1\n201812,5\n201901,2\n").t) / 86400, [[30, 31]]
+    )
+
+
+def test_arrays_under_other_names_are_named(tmp_path):
+    np.savez(tmp_path / "data.npz", y=np.ones((1, 3, 1)), time=[0, 2, 5])
+    with pytest.warns(UserWarning, match="not time"):
+        pg.read(tmp_path / "data.npz")
+
+
+def test_a_stack_of_deep_frames_keeps_every_level(tmp_path):
+    counts = np.arange(110, 206, dtype=np.uint16).reshape(6, 4, 4)
+    first, *rest = map(Image.fromarray, counts)
+    first.save(tmp_path / "stack.tif", save_all=True, append_images=rest)
+    with pytest.warns(UserWarning, match="too faint"):
+        assert_allclose(pg.read(tmp_path / "stack.tif").y[0] * 65535, counts, rtol=1e-5)
+    with pytest.raises(pg.UsageError, match="several frames"):
+        pg.read(tmp_path)
+
+
+def test_single_frames_gaps_and_mixed_folders(tmp_path):
+    for k in (0, 1, 2, 7):
+        Image.new("L", (4, 4), 30 * k).save(tmp_path / f"f{k}.png")
+    assert pg.read(tmp_path / "f1.png").y.shape == (1, 1, 4, 4)
+    with pytest.warns(UserWarning, match="uneven at f7"):
+        pg.read(tmp_path)
+    with pytest.raises(pg.UsageError, match="Give their folder"):
+        pg.read(list(tmp_path.iterdir()))
+    for name in "abcd":
+        (tmp_path / f"{name}.csv").write_text(CLEAN)
+    with pytest.raises(pg.UsageError, match="holds both"):
+        pg.read(tmp_path)

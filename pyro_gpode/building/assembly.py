@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import runpy
+import sys
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import fields, replace
@@ -15,7 +16,7 @@ import torch
 from torch import nn
 
 from pyro_gpode import kernels
-from pyro_gpode.building.defaults import clock_of, settle, starting_values
+from pyro_gpode.building.defaults import clock_of, refuse_mismatches, settle, starting_values
 from pyro_gpode.building.start import start_from_data
 from pyro_gpode.data.scaling import Scaling
 from pyro_gpode.data.sequences import Sequences
@@ -166,6 +167,7 @@ def _adopted(data: Sequences, settings: Settings, options: dict[str, Any]) -> La
     )
     if model.settings.guide == "shooting" and isinstance(model, GPODE):
         model.settings = model.settings.otherwise(segment=max(2, model.settings.window // 4))
+    refuse_mismatches(data, model.settings)
     model.solver = replace(model.solver, backend=model.settings.backend)
     model.supplied = {"model", "guide", "inducing_guide"} - (options.keys() - {"model"})
     return model.to(device_of(model.settings.device))
@@ -174,7 +176,11 @@ def _adopted(data: Sequences, settings: Settings, options: dict[str, Any]) -> La
 def _exported(path: str, name: str) -> Callable[..., Any]:
     if not Path(path).is_file():
         raise UsageError(f"There is no file {path}.")
-    function = runpy.run_path(path).get(name)
+    sys.path.insert(0, folder := str(Path(path).resolve().parent))  # as for a script
+    try:
+        function = runpy.run_path(path).get(name)
+    finally:
+        sys.path.remove(folder)
     if not callable(function):
         raise UsageError(f"{path} does not define the function {name}.")
     return function

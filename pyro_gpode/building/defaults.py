@@ -33,7 +33,7 @@ def settle(data: Sequences, settings: Settings) -> tuple[Settings, Scaling, Surv
     settings = in_numbers(data, settings).otherwise(
         likelihood="bernoulli" if data.is_images else "gaussian"
     )
-    _refuse_mismatches(data, settings)
+    refuse_mismatches(data, settings)
     scaling = Scaling.of(data, settings.log, settings.likelihood == "poisson", settings.same_units)
     if not data.is_images:
         settings = _with_decoder(settings, scaling.modelled[0])
@@ -90,7 +90,7 @@ def in_numbers(data: Sequences, settings: Settings) -> Settings:
     return settings.given(**lengths, time_input=clocked)
 
 
-def _refuse_mismatches(data: Sequences, settings: Settings) -> None:
+def refuse_mismatches(data: Sequences, settings: Settings) -> None:
     images, sde = data.is_images, settings.model == "sde"
     for wrong, message in (
         (
@@ -125,6 +125,7 @@ def _refuse_mismatches(data: Sequences, settings: Settings) -> None:
             "The SDE's moments take fixed steps. Use --solver rk4, and --max-step for accuracy.",
         ),
         (not sde and settings.diffusion, "--diffusion needs --model sde."),
+        (not sde and settings.moments != "cubature", "--moments needs --model sde."),
         (
             settings.order == 2 and (settings.latent_dim or 0) % 2,
             "At --order 2 the state is a position and a velocity. Give an even --latent-dim.",
@@ -136,14 +137,13 @@ def _refuse_mismatches(data: Sequences, settings: Settings) -> None:
 
 def _with_decoder(settings: Settings, channels: int) -> Settings:
     room = settings.latent_dim // (settings.order or 1) if settings.latent_dim else None
-    direct = channels <= MOST_DIRECT_CHANNELS or settings.physics is not None
-    settings = settings.otherwise(
-        decoder="identity" if direct and channels <= (room or channels) else "linear"
-    )
+    direct = channels <= min(MOST_DIRECT_CHANNELS, room or channels) or settings.physics
+    settings = settings.otherwise(decoder="identity" if direct else "linear")
     if settings.decoder == "identity" and room is not None and room < channels:
         raise UsageError(
             f"--decoder identity needs a position for each of the {channels} channels, but "
-            f"--latent-dim leaves {room}. Raise it, or use --decoder linear."
+            f"--latent-dim leaves {room}. Raise it, or choose fewer --columns"
+            + (", since the physics acts on them." if settings.physics else " or --decoder linear.")
         )
     return settings
 

@@ -6,7 +6,7 @@ import sys
 import time
 from contextlib import suppress
 from dataclasses import fields
-from itertools import count
+from itertools import count, cycle
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,8 @@ import pandas as pd
 
 from pyro_gpode import fitting, plots
 from pyro_gpode.cli import report
-from pyro_gpode.data.readers import read, read_like
+from pyro_gpode.data.readers import read
+from pyro_gpode.data.readers.alike import read_like
 from pyro_gpode.errors import UsageError
 from pyro_gpode.plots import style
 from pyro_gpode.prediction import export
@@ -27,7 +28,7 @@ Options = dict[str, Any]
 
 
 def fit(options: Options) -> None:
-    started, sources, reading = time.monotonic(), options.pop("data"), _reading(options)
+    started, reading, sources = time.monotonic(), _reading(options), options.pop("data")
     samples, progress = options.pop("samples", None), not options.pop("quiet", False)
     if samples is not None:
         number("samples", samples, int, 1, 10**7)
@@ -45,8 +46,6 @@ def fit(options: Options) -> None:
             else read(sources, **reading)
         )
         print(f"Read {data.describe()}.", file=sys.stderr)
-    for name in () if sources else reading:
-        raise UsageError(f"{flag(name)} says how to read DATA, but none is given.")
     try:
         result = fitting.fit(data, progress=progress, **options)
         if ranks()[0] == 0:
@@ -104,11 +103,13 @@ def compare(options: Options) -> None:
     figure = options.get("out", Path("compare.png"))
     style.check_format(figure)
     scores, rows, tests = {}, {}, set()
+    files = {name: cycle(options.pop(name)) for name in ("model", "guide") if name in options}
     for path in options["runs"]:
-        own = RunFolder(path).read()[0].own
-        result, data = _opened(
-            path, {k: v for k, v in options.items() if k in own or k not in ("model", "guide")}
-        )
+        own = {name: next(files[name]) for name in RunFolder(path).read()[0].own if name in files}
+        try:
+            result, data = _opened(path, options | own)
+        except UsageError as error:
+            raise UsageError(f"{path}: {error}") from None
         found = scores[str(path)] = result.evaluate(data, by_horizon=True, **_sampling(options))
         rows[str(path)] = report.description(result) | found
         tests.add(json.dumps(found["mse_by_horizon"]["last"]))
@@ -127,19 +128,16 @@ def compare(options: Options) -> None:
 
 def _reading(options: Options) -> Options:
     """Take the options of `read` out of the rest."""
-    return {f.name: options.pop(f.name) for f in fields(Reading) if f.name in options}
+    reading = {f.name: options.pop(f.name) for f in fields(Reading) if f.name in options}
+    if reading and not options["data"]:
+        raise UsageError(f"{flag(next(iter(reading)))} says how to read DATA, but none is given.")
+    return reading
 
 
 def _opened(path: Path, options: Options) -> tuple[Result, Any]:
-    result = load(
-        path,
-        **{
-            k: options[k] for k in ("device", "model", "guide", "backend", "solver") if k in options
-        },
-    )
-    return result, read_like(options["data"], result.data, **_reading(dict(options))) if options[
-        "data"
-    ] else None
+    reading, parts = _reading(dict(options)), ("device", "model", "guide", "backend", "solver")
+    result = load(path, **{k: options[k] for k in parts if k in options})
+    return result, read_like(options["data"], result.data, **reading) if options["data"] else None
 
 
 def _sampling(options: Options) -> Options:

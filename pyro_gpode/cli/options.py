@@ -97,8 +97,10 @@ def _add_use(parser: argparse.ArgumentParser, command: str) -> None:
     add("--backend", choices=("auto", "torch", "fused"), help="default: as in training")
     add("--solver", choices=("rk4", "dopri5"), help="default: as in training")
     add("--device", help="cpu (default) or cuda")
-    add("--model", metavar="FILE.py", help="the model file that the run was trained with")
-    add("--guide", metavar="FILE.py", help="the guide file that the run was trained with")
+    for name in ("model", "guide"):
+        several, text = command == "compare", f"the {name} file that the run was trained with"
+        text += "; once, or for each run that needs one" * several
+        add(f"--{name}", action="append" if several else "store", metavar="FILE.py", help=text)
 
 
 def _add_table(parser: argparse.ArgumentParser, table: type) -> None:

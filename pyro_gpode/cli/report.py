@@ -32,9 +32,12 @@ def write(result: Result, folder: RunFolder, samples: int | None, started: float
         + "."
     ]
     if (delay := result.model.scaling.delay).any():
+        unit = "s" * result.data.labels.dates
         lines.append(
             "Input delays: "
-            + ", ".join(f"{k} {v:g}" for k, v in zip(result.data.labels.inputs, delay, strict=True))
+            + ", ".join(
+                f"{k} {v:.10g}{unit}" for k, v in zip(result.data.labels.inputs, delay, strict=True)
+            )
         )
     save(plots.elbo(result), folder.path / FIGURES / "elbo.png")
     try:

@@ -4,67 +4,15 @@ from __future__ import annotations
 
 import hashlib
 import math
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
-import pandas as pd
 from numpy.typing import ArrayLike
 
+from pyro_gpode.data.labels import Labels
 from pyro_gpode.errors import MAX_SOLVER_STEPS, UsageError, check_size
-
-
-@dataclass(frozen=True)
-class Labels:
-    """The user's names for things. With `dates`, times are seconds since 1970 in UTC."""
-
-    channels: list[str] = field(default_factory=list)
-    inputs: list[str] = field(default_factory=list)
-    time: str = "t"
-    sequence: str | None = None
-    ids: list[str] = field(default_factory=list)
-    dates: bool = False
-    timezone: str | None = None
-    left_out: dict[str, str] = field(default_factory=dict)
-    reading: dict[str, Any] = field(default_factory=dict)
-    """The options of `read` that make another file come out the same way."""
-
-    def shown(self, t: np.ndarray) -> Any:
-        """A vector of times as the user wrote them: numbers or dates."""
-        if not self.dates:
-            return t
-        dates = pd.to_datetime(np.round(t * 1e6), unit="us")
-        return dates.tz_localize("UTC").tz_convert(self.timezone) if self.timezone else dates
-
-    def instant(self, value: Any, option: str) -> float:
-        """One time given by the user, as a number."""
-        try:
-            if not self.dates:
-                return float(value)
-            date = pd.Timestamp(str(value))
-            return float(
-                (date if date.tz else date.tz_localize(self.timezone or "UTC")).timestamp()
-            )
-        except ValueError:
-            expected = "a date such as 2031-05-17" if self.dates else "a number"
-            raise UsageError(f"{option} is {value!r}; expected {expected}.") from None
-
-    def duration(self, value: float | str, option: str) -> float:
-        """A length of time given by the user, as a number. Dates need a unit, as in `24h`."""
-        try:
-            length = float(value)
-        except ValueError:
-            try:
-                length = pd.Timedelta(value).total_seconds() if self.dates else math.nan
-            except ValueError:
-                length = math.nan
-        else:
-            length = math.nan if self.dates and length else length
-        if not 0 <= length < math.inf:
-            expected = "a duration such as 24h or 365.25D" if self.dates else "a number from 0 up"
-            raise UsageError(f"{option} is {value!r}; expected {expected}.")
-        return length
 
 
 class Sequences:
@@ -86,7 +34,7 @@ class Sequences:
         labels = labels or Labels()
         self.y = _checked_values(y)
         shape = self.y.shape[:2]
-        times: Any = np.arange(shape[1]) if t is None else np.asarray(t)
+        times: Any = np.arange(shape[1]) if t is None else unmasked(t)
         if times.dtype.kind == "M":
             times = (times - np.datetime64(0, "s")) / np.timedelta64(1, "s")
             labels = replace(labels, dates=True)
@@ -184,13 +132,12 @@ class Sequences:
         remedy = "Give an earlier --until."
         check_size(extra.max(), "The number of added times", remedy, MAX_SOLVER_STEPS)
         check_size(extra.max() * self.y[:, 0].size, "The number of values", remedy)
+        added = [self.labels.following(t[np.isfinite(t)], spacing, until) for t in self.t]
         lengths = np.isfinite(self.t).sum(1)
-        more = max(int((lengths + extra).max()) - self.t.shape[1], 0)
-        longer = self.padded(self.t.shape[1] + more)
-        y, t, u = longer.y, longer.t, longer.u
-        for row, (length, count) in enumerate(zip(lengths, extra.astype(int), strict=True)):
-            t[row, length : length + count] = last[row] + spacing * np.arange(1, count + 1)
-        return Sequences(y, t, u, self.labels)
+        longer = self.padded(max(self.t.shape[1], *(lengths + [len(times) for times in added])))
+        for row, (length, times) in enumerate(zip(lengths, added, strict=True)):
+            longer.t[row, length : length + len(times)] = times
+        return longer
 
     def require_values(self) -> None:
         """Refuse a sequence with nothing to start from."""
@@ -198,7 +145,8 @@ class Sequences:
         if len(empty):
             name = self.labels.ids[empty[0]]
             raise UsageError(
-                f"Sequence {name} is empty: it holds no value. Remove it, or give it one."
+                f"Sequence {name} is empty: it holds no value. A forecast needs its past rows "
+                "too; otherwise remove it."
             )
 
     def describe(self) -> str:
@@ -224,8 +172,16 @@ class Sequences:
         return text
 
 
+def unmasked(values: ArrayLike) -> np.ndarray:
+    """A plain array, with NaN where a masked array has its mask."""
+    if not isinstance(values, np.ma.MaskedArray) or not np.ma.is_masked(values):
+        return np.asarray(values)
+    pixels = values.dtype == np.uint8 and values.ndim > 3
+    return (values / (255.0 if pixels else 1.0)).filled(np.nan)
+
+
 def _numbers(values: ArrayLike, name: str, dtype: type = np.float64) -> np.ndarray:
-    array = np.asarray(values)
+    array = unmasked(values)
     if array.dtype.kind not in "biuf":
         raise UsageError(f"{name} has type {array.dtype}; expected real numbers.")
     check_size(array.size, f"The number of values in {name}", "Use fewer or shorter sequences.")
@@ -237,7 +193,7 @@ def _numbers(values: ArrayLike, name: str, dtype: type = np.float64) -> np.ndarr
 
 
 def _checked_values(values: ArrayLike) -> np.ndarray:
-    y = np.asarray(values)
+    y = unmasked(values)
     if not 3 <= y.ndim <= 5 or y.size == 0:
         raise UsageError(
             f"y has shape {y.shape}; expected (sequences, times, channels) for vectors or "

@@ -17,9 +17,10 @@ import numpy as np
 import torch
 
 from pyro_gpode.data.holdout import Holdout
+from pyro_gpode.data.labels import Labels
 from pyro_gpode.data.readers import arrays
 from pyro_gpode.data.scaling import Scaling
-from pyro_gpode.data.sequences import Labels, Sequences
+from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import MAX_VALUES, UsageError, check_size
 from pyro_gpode.files import replacing
 from pyro_gpode.runs.record import Record
@@ -57,11 +58,6 @@ class RunFolder:
         if self.path.exists() and not self.path.is_dir():
             raise UsageError(f"{self.path} is a file. A run needs a folder.")
         if self.holds_run:
-            if not overwrite:
-                raise UsageError(
-                    f"{self.path} already holds a run. Give --resume to go on, --overwrite to "
-                    "replace it, or another --out."
-                )
             ours = (self.path / DATA).exists() or b'"pyro_gpode"' in (
                 self.path / SETTINGS
             ).read_bytes()
@@ -72,6 +68,11 @@ class RunFolder:
         if not ours:
             raise UsageError(
                 f"{self.path} holds other files with the names that a run uses. Give another --out."
+            )
+        if self.holds_run and not overwrite:
+            raise UsageError(
+                f"{self.path} already holds a run. Give --resume to go on, --overwrite to replace "
+                "it (overwrite=True in Python), or another folder."
             )
 
     def create(self, record: Record, checkpoint: dict[str, Any]) -> None:

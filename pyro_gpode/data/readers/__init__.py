@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from pyro_gpode.data.readers import arrays, frames, tables, text
-from pyro_gpode.data.sequences import Sequences
+from pyro_gpode.data.sequences import Sequences, unmasked
 from pyro_gpode.errors import UsageError, check_size
 from pyro_gpode.settings import Reading, flag
 
@@ -29,6 +29,8 @@ def read(source: Any, **options: Any) -> Sequences:
     if not source:
         raise UsageError("The list of data is empty.")
     first = _read_one(source[0], reading)
+    if len(source) > 1 and first.is_images and first.t.size == 1:
+        raise UsageError("Each file is a sequence, but these are single frames. Give their folder.")
     alike = Reading().given(**first.labels.reading)
     parts = [first, *(_read_one(item, alike) for item in source[1:])]
     names = [
@@ -48,22 +50,15 @@ def _read_one(source: Any, reading: Reading) -> Sequences:
         return tables.sequences(text.Table.of_frame(pd.DataFrame(source)), reading)
     if not isinstance(source, str | os.PathLike):
         _only(reading, "an array", "dt")
-        return arrays.of_arrays({"y": np.asarray(source)}, reading)
+        return arrays.of_arrays({"y": unmasked(source)}, reading)
     path = Path(source)
     if not path.exists():
         raise UsageError(f"There is no file or folder {path}.")
     suffix = path.suffix.lower()
     try:
-        if path.is_dir() and not frames.listed(path):
-            inside = [
-                p
-                for p in frames.entries(path)
-                if p.is_dir() or p.suffix.lower() in (*frames.VIDEOS, *text.TABLES)
-            ]
-            if not inside:
-                raise UsageError("The folder holds no images, videos or tables.")
+        if path.is_dir() and (inside := _sequences_in(path)):
             return read(inside, **reading.chosen())
-        if path.is_dir() or suffix in frames.VIDEOS:
+        if path.is_dir() or suffix in (*frames.VIDEOS, *frames.IMAGES):
             _only(reading, "frames", "dt", "size", "colour")
             return frames.sequences(path, reading)
         if suffix in (".npz", ".npy"):
@@ -74,41 +69,17 @@ def _read_one(source: Any, reading: Reading) -> Sequences:
         raise UsageError(f"{path}: {getattr(error, 'strerror', None) or error}") from None
 
 
-def is_table(source: Any) -> bool:
-    """Whether `read` takes column options for this source."""
-    if isinstance(source, list | tuple):
-        return bool(source) and is_table(source[0])
-    if not isinstance(source, str | os.PathLike):
-        return isinstance(source, pd.DataFrame | pd.Series)
-    path = Path(source)
-    if path.is_dir():
-        return not frames.listed(path) and is_table(frames.entries(path))
-    return path.suffix.lower() not in (".npz", ".npy", *frames.VIDEOS)
-
-
-def read_like(source: Any, trained: Sequences, **options: Any) -> Sequences:
-    """Read new data as `trained` was read. `options` take the place of the stored ones."""
-    stored, first = (
-        trained.labels.reading,
-        source[0] if isinstance(source, list | tuple) and source else source,
-    )
-    if not is_table(source):
-        pictures = isinstance(first, str | os.PathLike) and Path(first).suffix.lower() not in (
-            ".npz",
-            ".npy",
-        )
-        stored = {"dt": stored.get("dt")}
-        if pictures and trained.is_images:
-            stored |= {"size": trained.y.shape[-2:], "colour": trained.y.ndim == 5}
-    data = read(source, **(stored | {k: v for k, v in options.items() if v is not None}))
-    if data.labels.dates != trained.labels.dates:
-        kinds = ("numbers", "dates")[:: 1 if data.labels.dates else -1]
+def _sequences_in(folder: Path) -> list[Path]:
+    """The folder's tables, videos and folders, or nothing if it is itself a sequence of frames."""
+    kinds, images = (*frames.VIDEOS, *text.TABLES), frames.listed(folder)
+    others = [p for p in frames.entries(folder) if p.is_dir() or p.suffix.lower() in kinds]
+    if not images and not others:
+        raise UsageError("The folder holds no images, videos or tables.")
+    if 0 < len(images) <= len(others):
         raise UsageError(
-            "The run's times are {}, but this data's are {}. Give them as in training.".format(
-                *kinds
-            )
+            f"The folder holds both {images[0].name} and {others[0].name}. Name the files to read."
         )
-    return data
+    return [] if images else others
 
 
 def _only(reading: Reading, what: str, *allowed: str) -> None:

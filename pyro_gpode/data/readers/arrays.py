@@ -1,6 +1,7 @@
 """NumPy files. Nothing in them is unpickled."""
 
 import math
+import warnings
 import zipfile
 import zlib
 from pathlib import Path
@@ -8,7 +9,8 @@ from pathlib import Path
 import numpy as np
 from numpy.lib import format as npy
 
-from pyro_gpode.data.sequences import Labels, Sequences
+from pyro_gpode.data.labels import Labels
+from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import UsageError, check_size
 from pyro_gpode.settings import Reading
 
@@ -36,6 +38,11 @@ def load(path: Path, names: tuple[str, ...]) -> dict[str, np.ndarray]:
                     math.prod(shape) * max(1, dtype.itemsize // 8),
                     f"The number of values in {name}",
                     "Use fewer or shorter sequences.",
+                )
+            if unused := sorted(set(archive) - set(names)):
+                warnings.warn(
+                    f"{path.name}: only {', '.join(names)} are read, not {', '.join(unused)}.",
+                    stacklevel=1,
                 )
             return {name: archive[name] for name in names if name in archive}
     except UsageError:

@@ -1,5 +1,7 @@
 """Folders of images, GIFs and videos. Frame k is at time k, or `k * dt`."""
 
+import re
+import warnings
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -8,13 +10,16 @@ import numpy as np
 from natsort import natsorted, ns
 from PIL import Image, ImageOps, ImageSequence
 
-from pyro_gpode.data.sequences import Labels, Sequences
+from pyro_gpode.data.labels import Labels
+from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import UsageError, check_size
 from pyro_gpode.settings import Reading
 
 IMAGES = (".png", ".jpg", ".jpeg", ".bmp", ".tif", ".tiff", ".webp", ".pgm", ".ppm")
 VIDEOS = (".gif", ".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm")
 LONGEST_SIDE = 64
+_STILLS = (*IMAGES, ".gif")
+_FORMATS = ["PNG", "JPEG", "BMP", "TIFF", "WEBP", "PPM", "GIF"]
 
 
 def entries(folder: Path) -> list[Path]:
@@ -31,12 +36,14 @@ def listed(folder: Path) -> list[Path]:
 
 
 def sequences(path: Path, reading: Reading) -> Sequences:
-    source = _folder if path.is_dir() else _animation if path.suffix.lower() == ".gif" else _video
+    source = _folder if path.is_dir() else _pages if path.suffix.lower() in _STILLS else _video
     pixels: list[np.ndarray] = []
     durations, original, size = [], None, reading.size
     try:
         for image, duration in source(path):
             original = original or image.size
+            if pixels and (pixels[0].dtype == np.uint8) == image.mode.startswith("I"):
+                raise UsageError(f"Frame {len(pixels) + 1} has another bit depth than the first.")
             if image.size != original:
                 raise UsageError(
                     f"Frame {len(pixels) + 1} has size {image.size}, but the first has {original}."
@@ -61,13 +68,22 @@ def sequences(path: Path, reading: Reading) -> Sequences:
     labels = Labels(
         time="time" if reading.dt else "frame", reading=replace(reading, size=size).chosen()
     )
-    return Sequences(np.stack(pixels)[None], t, labels=labels)
+    data = Sequences(np.stack(pixels)[None], t, labels=labels)
+    if 0 < (used := np.ptp(data.y)) < 0.1:
+        warnings.warn(
+            f"The frames of {path.name} use {used:.1%} of the range of their pixels, which is too "
+            "faint to learn from. Stretch them to [0, 1] and save them as .npz.",
+            stacklevel=1,
+        )
+    return data
 
 
 def _pixels(image: Image.Image, size: list[int] | tuple[int, ...], colour: bool) -> np.ndarray:
     if image.mode.startswith("I"):
-        image = Image.fromarray((np.asarray(image) / 257).round().clip(0, 255).astype(np.uint8))
-    elif image.mode == "F":
+        deep = Image.fromarray((np.asarray(image) / 65535).astype(np.float32))
+        grey = np.asarray(deep.resize((size[1], size[0]), Image.Resampling.BOX))
+        return np.stack([grey] * 3) if colour else grey
+    if image.mode == "F":
         raise UsageError(
             "The frames hold floating-point pixels of unknown range. Scale them to [0, 1] and "
             "save them as .npz."
@@ -81,18 +97,31 @@ def _pixels(image: Image.Image, size: list[int] | tuple[int, ...], colour: bool)
 
 
 def _folder(path: Path) -> Iterator[tuple[Image.Image, float]]:
-    for file in listed(path):
-        try:
-            with Image.open(file, formats=["PNG", "JPEG", "BMP", "TIFF", "WEBP", "PPM"]) as image:
-                yield ImageOps.exif_transpose(image), 1
-        except OSError:
-            raise UsageError(f"{file.name} is damaged, or is no image.") from None
+    files = listed(path)
+    numbers = [int(found[-1]) for file in files if (found := re.findall(r"\d+", file.stem))]
+    if len(numbers) == len(files) and len(uneven := np.flatnonzero(np.diff(numbers, 2))):
+        warnings.warn(
+            f"The frames' numbers are uneven at {files[uneven[0] + 2].name}, but the frames are "
+            "taken as evenly spaced. If some are missing, give y and t in an .npz file.",
+            stacklevel=1,
+        )
+    for file in files:
+        for page, (image, _) in enumerate(_pages(file)):
+            if page:
+                raise UsageError(
+                    f"{file.name} holds several frames. Name such files one by one, as sequences."
+                )
+            yield image, 1
 
 
-def _animation(path: Path) -> Iterator[tuple[Image.Image, float]]:
-    with Image.open(path, formats=["GIF"]) as animation:
-        for frame in ImageSequence.Iterator(animation):
-            yield frame, frame.info.get("duration") or 100
+def _pages(path: Path) -> Iterator[tuple[Image.Image, float]]:
+    try:
+        with Image.open(path, formats=_FORMATS) as file:
+            # A phone's JPEG may hold a depth map as a second page.
+            for frame in [file] if file.format == "MPO" else ImageSequence.Iterator(file):
+                yield ImageOps.exif_transpose(frame), frame.info.get("duration") or 100
+    except OSError:
+        raise UsageError(f"{path.name} is damaged, or is no image.") from None
 
 
 def _video(path: Path) -> Iterator[tuple[Image.Image, float]]:

@@ -9,9 +9,10 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
+from pyro_gpode.data.labels import Labels
 from pyro_gpode.data.readers import cells
 from pyro_gpode.data.readers.text import TIME_NAME, Table
-from pyro_gpode.data.sequences import Labels, Sequences
+from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import UsageError, check_size
 from pyro_gpode.settings import Reading
 
@@ -195,6 +196,9 @@ def _times(
     compact = (
         filled.astype(str).str.fullmatch(r"(19|20)\d\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])").all()
     )
+    months = filled.astype(str).str.extract(r"^((?:19|20)\d\d)(?:0[1-9]|1[0-2])$")[0]
+    if months.notna().all() and months.nunique() > 1:
+        reading = reading.otherwise(date_format="%Y%m")
     if cells.is_numeric(column) and not compact and not reading.date_format:
         return cells.numbers(column, mark), labels, reading
     if column.dtype.kind in "iuf":

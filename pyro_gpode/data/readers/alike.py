@@ -1,0 +1,93 @@
+"""New data for a fitted model: read as its training data was, and matched to it by name."""
+
+import os
+import warnings
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from pyro_gpode.data.readers import frames, read
+from pyro_gpode.data.sequences import Sequences
+from pyro_gpode.errors import UsageError
+
+
+def read_like(source: Any, trained: Sequences, **options: Any) -> Sequences:
+    """`options` take the place of the stored ones. Rows without times get the training spacing."""
+    stored, kind = trained.labels.reading, _kind(source)
+    if kind != "table":
+        stored = {"dt": stored.get("dt") or (None if trained.spacing == 1 else trained.spacing)}
+    if kind == "frames" and trained.is_images:
+        stored |= {"size": trained.y.shape[-2:], "colour": trained.y.ndim == 5}
+    try:
+        data = read(source, **(stored | {k: v for k, v in options.items() if v is not None}))
+    except UsageError as error:
+        if "but the columns are" not in str(error):
+            raise
+        raise UsageError(
+            f"{error} New data is read with the run's column options: add that column, or give "
+            "the option another name."
+        ) from None
+    _check_times(data, trained)
+    _check_inputs(data)
+    own, known = data.labels, trained.labels
+    if (own.channels, own.inputs) == (known.channels, known.inputs):
+        return data
+    channels, inputs = _order(own.channels, known.channels), _order(own.inputs, known.inputs)
+    labels = replace(
+        own, channels=[own.channels[i] for i in channels], inputs=[own.inputs[i] for i in inputs]
+    )
+    y = data.y if data.is_images else data.y[..., channels]
+    return Sequences(y, data.t, data.u[..., inputs], labels)
+
+
+def _kind(source: Any) -> str:
+    if isinstance(source, list | tuple):
+        return _kind(source[0]) if source else "array"
+    if not isinstance(source, str | os.PathLike):
+        return "table" if isinstance(source, pd.DataFrame | pd.Series) else "array"
+    path = Path(source)
+    if path.is_dir():
+        return "frames" if frames.listed(path) else _kind(frames.entries(path))
+    if path.suffix.lower() in (".npz", ".npy"):
+        return "array"
+    return "frames" if path.suffix.lower() in (*frames.VIDEOS, *frames.IMAGES) else "table"
+
+
+def _order(names: list[str], known: list[str]) -> list[int]:
+    """Where each of the run's columns is. New names stand in for the run's by their place."""
+    if sorted(names) == sorted(known):
+        return [names.index(name) for name in known]
+    if any(name in known and known.index(name) != i for i, name in enumerate(names)):
+        raise UsageError(
+            f"The run has the columns {', '.join(known)}, but this data has {', '.join(names)}. "
+            "Give the same ones."
+        )
+    return list(range(len(names)))
+
+
+def _check_times(data: Sequences, trained: Sequences) -> None:
+    if data.labels.dates != trained.labels.dates:
+        before, now = ("numbers", "dates")[:: 1 if data.labels.dates else -1]
+        raise UsageError(
+            f"The run's times are {before}, but this data's are {now}. Give them as in training."
+        )
+    if bool(data.labels.timezone) != bool(trained.labels.timezone):
+        warnings.warn(
+            "Only one of the run's data and this data has a time zone. The other is taken as UTC.",
+            stacklevel=1,
+        )
+
+
+def _check_inputs(data: Sequences) -> None:
+    for u, t, observed in zip(data.u, data.t, data.observed, strict=True):
+        ahead = np.isfinite(t) & (observed.cumsum() == observed.sum()) & ~observed
+        for name, values in zip(data.labels.inputs, u.T, strict=True):
+            varies = len(np.unique(values[np.isfinite(values)])) > 1
+            if varies and ahead.sum() > 1 and np.isnan(values[ahead]).all():
+                warnings.warn(
+                    f"Input {name} is empty in the rows to forecast, so its last value is held.",
+                    stacklevel=1,
+                )
