@@ -29,11 +29,11 @@ def hegde(subject: str, frames: int, trial: Trial, part: str = "test") -> Row:
     return errors(result.predict(arrays[part], context=1, num_samples=128), arrays[part])
 
 
-def walking(given: int, frames: int, trial: Trial) -> Row:
+def walking(file: str, given: int, frames: int, trial: Trial) -> Row:
     """Each walk is centred on its own mean, as in the papers."""
     arrays = np.load(trial.data / "mocap" / "mocap35.npz")
     walks = {part: y - y.mean(1, keepdims=True) for part, y in arrays.items()}
-    result = trial.fit(pg.Sequences(walks["train"][:, :frames]), "mocap_sde")
+    result = trial.fit(pg.Sequences(walks["train"][:, :frames]), file)
     scores = [
         result.evaluate(walks[p], context=given, num_samples=64) for p in ("test", "validation")
     ]
@@ -86,8 +86,8 @@ CASES: dict[str, Case] = {
     "fitzhugh-nagumo": partial(small_system, "fhn_interpolation_small"),
     "mocap-09": partial(hegde, "09", 100),
     "mocap-35": partial(hegde, "35", 250),
-    "walking-3": partial(walking, 3, 300),
-    "walking-100": partial(walking, 100, 200),
+    "walking-3": partial(walking, "mocap_sde_wide", 3, 300),
+    "walking-100": partial(walking, "mocap_sde", 100, 200),
     "tanks": tanks,
     "pendulum": pendulum,
     "drifters-helmholtz": partial(drifters, "drifters_helmholtz"),
@@ -103,4 +103,4 @@ CASES: dict[str, Case] = {
 }
 
 if __name__ == "__main__":
-    run(__doc__, CASES)
+    run(__doc__, CASES, dict.fromkeys(list(CASES)[8:], 1))

@@ -210,8 +210,14 @@ def _with_times(data: Sequences, settings: Settings, survey: Survey, spacing: fl
     sde = settings.model == "sde"
     limit = (0.6 if sde else 0.35) * pace
     if sde and not data.is_images:
-        # A rough path's drift is far faster than its smoothed pace; one step a row overstates it.
-        limit = min(limit, 1 if survey.has_momentum() else 0.5)
+        limit = min(limit, 1)
+        if not survey.has_momentum():
+            # A rough path's drift is far faster than its smoothed pace. It needs a wider prior,
+            # and one step a row would overstate it.
+            limit, settings = (
+                min(limit, 0.5),
+                settings.otherwise(variance=np.clip(pace**2 / 2, 1, 100)),
+            )
     if settings.period:
         limit = min(limit, settings.period / spacing / 24)
     settings = settings.otherwise(
