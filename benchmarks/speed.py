@@ -4,6 +4,7 @@ import argparse
 import multiprocessing
 import resource
 import time
+import timeit
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
@@ -95,10 +96,10 @@ def workload(sequences: int = 8, rows: int = 200, samples: int = 100) -> Row:
     data, started = walks(sequences, rows, 4), time.perf_counter()
     result = pg.fit(data, steps=100, progress=False)
     fitted = time.perf_counter()
-    result.predict(data, context=20, num_samples=samples)
+    forecast = partial(result.predict, data, context=20, num_samples=samples)
     return {
         "fit_s": fitted - started,
-        "predict_s": time.perf_counter() - fitted,
+        "predict_s": min(timeit.repeat(forecast, number=1, repeat=2)),
         "peak_mb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024,
     }
 

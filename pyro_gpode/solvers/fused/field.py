@@ -1,7 +1,7 @@
 """A drawn field as one flat row of numbers for each draw, with its value and its reverse pass.
 
 A row holds the affine matrix, then for every other part its inverse lengthscale, its mixing matrix
-if it has one, and its blocks. A block holds 16 inducing points or features, one vector for each
+if it has one, and its blocks. A block holds 32 inducing points or features, one vector for each
 of their coordinates. `layout` is `states, inputs, outputs, parts`, then `kind, blocks, a, b, c`
 for each part. Gradients go to a row of the same form.
 """
@@ -68,7 +68,7 @@ def pack(field: DrawnField, like: Tensor, inputs: int) -> tuple[Tensor, np.ndarr
 
 
 def blocks(table: Tensor) -> Tensor:
-    """`(draw, item, column)` as flat blocks of 16 items. Padding has no weight."""
+    """`(draw, item, column)` as flat blocks of `LANES` items. Padding has no weight."""
     if extra := -table.shape[1] % LANES:
         table = pad(table, (0, 0, 0, extra))
     return table.unflatten(1, (-1, LANES)).mT.flatten(1)
@@ -228,7 +228,7 @@ def pull_back(
 
 @inner
 def distance(block: Pointer, scaled: Pointer, start: int, stop: int) -> Any:
-    """The squared distance to 16 centres, over some of the coordinates."""
+    """The squared distance to a block of centres, over some of the coordinates."""
     squares = zeros(block)
     for i in range(start, stop):
         d = scaled[i] - load(block, i)

@@ -1,4 +1,4 @@
-"""Sixteen numbers at a time, and raw pointers, for Numba.
+"""Many numbers at a time, and raw pointers, for Numba.
 
 Our loops are too short for the automatic vectorizer, which guards each with overlap checks and a
 scalar remainder. LLVM lowers these explicit vectors to whatever instructions the CPU has.
@@ -16,7 +16,8 @@ from numba.core import cgutils
 from numba.extending import intrinsic, models, overload, register_model
 from numpy.polynomial import Chebyshev, Polynomial
 
-LANES = 16
+LANES = 32
+"""Two AVX-512 registers of float32, which halves the cost of the short loops around them."""
 _FLAGS = ("contract",)
 
 
