@@ -109,7 +109,8 @@ def test_scores_follow_their_definitions(fitted):
     assert scores["mse"] == pytest.approx(np.mean((found.mean[:, 6:] - y) ** 2))
     assert scores["mse_per_sample"] == pytest.approx(np.mean((found.samples[:, :, 6:] - y) ** 2))
     assert scores["trivial"]["last"]["mse"] == pytest.approx(np.mean((data.y[:, 5:6] - y) ** 2))
-    assert 0.8 < scores["coverage90"] < 0.99
+    low, high = np.quantile(found.samples[:, :, 6:], [0.05, 0.95], 0, method="weibull")
+    assert scores["coverage90"] == pytest.approx(np.mean((low <= y) & (y <= high)))
 
 
 @pytest.mark.parametrize("kind", ["ode", "sde"])
