@@ -23,10 +23,10 @@ def small_system(file: str, trial: Trial) -> Row:
     return errors(found, truth, ~asked.observed[0])
 
 
-def hegde(subject: str, frames: int, trial: Trial, part: str = "test") -> Row:
+def hegde(subject: str, frames: int, trial: Trial) -> Row:
     arrays = np.load(trial.data / "mocap" / f"mocap{subject}.npz")
     result = trial.fit(pg.Sequences(arrays["train"][:, :frames]), "mocap_ode")
-    return errors(result.predict(arrays[part], context=1, num_samples=128), arrays[part])
+    return errors(result.predict(arrays["test"], context=1, num_samples=128), arrays["test"])
 
 
 def walking(file: str, given: int, frames: int, trial: Trial) -> Row:
@@ -103,4 +103,5 @@ CASES: dict[str, Case] = {
 }
 
 if __name__ == "__main__":
-    run(__doc__, CASES, dict.fromkeys(list(CASES)[8:], 1))
+    once = [name for name in CASES if name.startswith(("pendulum", "lynx", "chemostat", "theo"))]
+    run(__doc__, CASES, dict.fromkeys(once, 1))

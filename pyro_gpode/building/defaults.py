@@ -211,7 +211,7 @@ def _with_times(data: Sequences, settings: Settings, survey: Survey, spacing: fl
     limit = (0.6 if sde else 0.35) * pace
     if sde and not data.is_images:
         limit = min(limit, 1)
-        if not survey.has_momentum():
+        if not survey.has_momentum:
             # A rough path's drift is far faster than its smoothed pace. It needs a wider prior,
             # and one step a row would overstate it.
             limit, settings = (

@@ -81,8 +81,9 @@ def _components(
     spread, place = scores.std(0).clip(1e-9), np.arange(len(sample))
     scores, chosen = scores / spread, [0]
     for candidate in np.flatnonzero(spread > 0.2 * spread[0])[1:]:
-        left = unexplained(scores[:, chosen], scores[:, [candidate]], place, 1)
-        if len(chosen) < 3 and left.var() > 0.3:
+        if len(chosen) == 3:
+            break
+        if unexplained(scores[:, chosen], scores[:, [candidate]], place, 1).var() > 0.3:
             chosen.append(int(candidate))
     left = unexplained(scores[:, chosen], detail, place, 1)
     return axes[:, chosen] / spread[chosen], bool(left.var(0).sum() < 0.2 * detail.var(0).sum())

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import combinations_with_replacement
 
 import numpy as np
@@ -52,7 +53,7 @@ class Survey:
         """
         values, slopes = self.estimates[:2]
         count = values.shape[1]
-        if len(values) < 8 or not self.has_momentum():
+        if len(values) < 8 or not self.has_momentum:
             return np.zeros((count, 0))
         place = self.sequences * 2 * self.smoother.t.shape[1] + self.rows
         known = np.hstack([values, inputs[self.sequences, self.rows]])
@@ -68,6 +69,7 @@ class Survey:
         axes = (axes * np.sign(np.sum(axes**3, 0)))[:, shares > 0.7] / spread[:, None]
         return axes[:, ::-1][:, :2]
 
+    @cached_property
     def has_momentum(self) -> bool:
         """Whether, at some lag, a change tends to go on. A diffusion's changes tend to reverse."""
         values = self.features.values

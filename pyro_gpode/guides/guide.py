@@ -62,13 +62,13 @@ class FieldGuide(nn.Module):
 
     def gaussians(self) -> Gaussians | None:
         """Each inducing site's mean and covariance factor, if all are Gaussian."""
-        moments = {}
+        moments: Gaussians = {}
         for site, guide in self.inducing.items():
             assert isinstance(guide, InducingGuide)
             if (spread := guide.spread()) is None:
                 return None
             moments[site] = guide.loc, spread
-        return dict(moments)
+        return moments
 
 
 class Guide(nn.Module):
