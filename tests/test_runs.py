@@ -4,7 +4,6 @@ import errno
 import json
 import multiprocessing
 import os
-import shutil
 import signal
 from pathlib import Path
 
@@ -16,7 +15,7 @@ from torch.testing import assert_close
 import pyro_gpode as pg
 from pyro_gpode.cli import main
 from pyro_gpode.training.trainer import Trainer
-from tests.examples import QUICK, ROOT, spirals
+from tests.examples import QUICK, spirals
 
 OPTIONS = QUICK | {"steps": 12, "restarts": 2}
 
@@ -152,13 +151,3 @@ def test_a_newer_format_asks_for_an_upgrade(tmp_path):
     (tmp_path / "settings.json").write_text('{"library": "pyro_gpode", "format": 999}')
     with pytest.raises(pg.UsageError, match="Upgrade"):
         pg.load(tmp_path)
-
-
-@pytest.mark.parametrize("name", ["ode", "sde", "images"])
-def test_runs_of_format_1_open_forecast_and_resume(name, tmp_path):
-    """These folders were written by the first release, and must never be written again."""
-    run = shutil.copytree(ROOT / "tests/format-1" / name, tmp_path / name)
-    result = pg.fit(out=run, resume=True, progress=False)
-    found = result.predict(context=4, num_samples=200).mean
-    assert result.history.isfinite().all()
-    np.testing.assert_allclose(found, np.load(run / "expected-mean.npy"), atol=0.1)

@@ -16,7 +16,13 @@ import torch
 from torch import nn
 
 from pyro_gpode import kernels
-from pyro_gpode.building.defaults import clock_of, refuse_mismatches, settle, starting_values
+from pyro_gpode.building.defaults import (
+    DURATIONS,
+    clock_of,
+    refuse_mismatches,
+    settle,
+    starting_values,
+)
 from pyro_gpode.building.start import start_from_data
 from pyro_gpode.data.scaling import Scaling
 from pyro_gpode.data.sequences import Sequences
@@ -51,6 +57,9 @@ _OPEN_AFTER_BUILDING = {
 _default_seed = ContextVar("seed", default=0)
 """While a model file runs, the fit's seed, so that --seed reaches the model that it builds."""
 
+_reopening: ContextVar[tuple[Settings, Scaling, int] | None] = ContextVar("saved", default=None)
+"""While a run's model file runs again, the run's settings, scaling and number of features."""
+
 
 def build(data: Sequences, **options: Any) -> tuple[LatentModel, Callable[..., Any]]:
     """A Pyro model and guide for the data, not yet fitted. The options are those of `fit`."""
@@ -74,9 +83,18 @@ def build_model(data: Sequences, **options: Any) -> LatentModel:
             for k, v in options.items()
             if isinstance(v, nn.Module) and k != "guide"
         }
-        settings, scaling, survey, hidden = settle(data, settings.given(**own))
-        model = construct(settings, scaling, survey.features.values.shape[-1])
-        start_from_data(model, data, survey, hidden)
+        settings = settings.given(**own)
+        saved, saved_scaling, saved_features = _reopening.get() or (None, None, None)
+        if saved and saved_scaling and list(data.y.shape[2:]) == saved_scaling.event:
+            open_options = vars(saved).keys() - {*DURATIONS, "guide", "segment"}
+            settings = settings.otherwise(**{name: getattr(saved, name) for name in open_options})
+        else:
+            saved_scaling = saved_features = None
+        settings, scaling, survey, hidden = settle(data, settings)
+        features = survey.features.values.shape[-1]
+        model = construct(settings, saved_scaling or scaling, saved_features or features)
+        if model.features == features:
+            start_from_data(model, data, survey, hidden)
     return model.to(device_of(settings.device))
 
 
@@ -123,9 +141,33 @@ def construct(settings: Settings, scaling: Scaling, features: int) -> LatentMode
     if isinstance(decoder, str):
         decoder = DECODERS[decoder](outputs, scaling.modelled, settings.width)
     family = LIKELIHOODS.get(settings.likelihood, settings.likelihood)
-    solver = Solver(settings.max_step / scaling.unit, settings.solver, settings.backend, clock)
-    parts = process, solver, decoder, family(scaling, settings.same_units)
+    parts = process, _solver(settings, scaling), decoder, family(scaling, settings.same_units)
     return MODELS[settings.model](settings, scaling, *parts, features)
+
+
+def rebuild_own(
+    data: Sequences, source: Any, saved: Settings, scaling: Scaling, features: int
+) -> LatentModel:
+    """The user's own model, with a run's settings and scaling in place of today's defaults."""
+    token = _reopening.set((saved, scaling, features))
+    try:
+        model = build_model(data, model=source, device=saved.device, seed=saved.seed)
+    finally:
+        _reopening.reset(token)
+    built = model.settings
+    model.settings = built.given(**(vars(saved) | {"prior": None}))
+    model.solver = replace(model.solver, backend=saved.backend, method=saved.solver)
+    if model.scaling.to_dict() != scaling.to_dict() or built.max_step != saved.max_step:
+        # It was built before the run was opened, or by hand, so under today's defaults.
+        model.scaling = model.likelihood.scaling = scaling
+        model.process.units = _state_units(model.settings, scaling)
+        model.solver = _solver(model.settings, scaling)
+    return model
+
+
+def _solver(settings: Settings, scaling: Scaling) -> Solver:
+    clock = clock_of(settings, scaling)
+    return Solver(settings.max_step / scaling.unit, settings.solver, settings.backend, clock)
 
 
 def device_of(name: Any) -> torch.device:

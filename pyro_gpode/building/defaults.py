@@ -22,6 +22,9 @@ from pyro_gpode.solvers.grid import Clock
 MOST_DIRECT_CHANNELS = 6
 """Up to this many channels are taken to be coordinates of the state."""
 
+DURATIONS = ("period", "delay", "max_step")
+"""The options that are lengths of time."""
+
 
 def settle(data: Sequences, settings: Settings) -> tuple[Settings, Scaling, Survey, np.ndarray]:
     """Complete settings, the scaling, the survey, and the slopes that are hidden states."""
@@ -80,7 +83,7 @@ def in_numbers(data: Sequences, settings: Settings) -> Settings:
     """The settings with their durations as numbers, which for dates are seconds."""
     lengths = {
         name: data.labels.duration(value, flag(name))
-        for name in ("period", "delay", "max_step")
+        for name in DURATIONS
         if (value := getattr(settings, name)) is not None
     }
     for name in ("period", "max_step"):

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, fields
 from typing import Any
 
 from pyro_gpode import kernels
-from pyro_gpode.building.assembly import MODELS, build_guide, build_model, construct, device_of
+from pyro_gpode.building.assembly import MODELS, build_guide, construct, device_of, rebuild_own
 from pyro_gpode.data.holdout import Holdout
 from pyro_gpode.data.scaling import Scaling
 from pyro_gpode.data.sequences import Sequences
@@ -75,16 +75,10 @@ class Record:
             | changed
             | {"device": device}
         )
+        settings = Settings().given(**stored)
         if "model" in self.own:
-            model = build_model(self.data, model=parts["model"], device=device, seed=stored["seed"])
-            model.settings = model.settings.given(
-                **{k: v for k, v in stored.items() if k != "prior"}
-            )
-            model.solver = replace(
-                model.solver, backend=model.settings.backend, method=model.settings.solver
-            )
+            model = rebuild_own(self.data, parts["model"], settings, self.scaling, self.features)
         else:
-            settings = Settings().given(**stored)
             with seeded(settings.seed, 1):
                 model = construct(settings, self.scaling, self.features).to(device_of(device))
         return model, build_guide(model, self.data)
