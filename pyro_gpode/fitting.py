@@ -15,7 +15,7 @@ import numpy as np
 import torch
 
 from pyro_gpode.building.assembly import build
-from pyro_gpode.building.defaults import in_numbers
+from pyro_gpode.building.settling import in_numbers
 from pyro_gpode.data.digits import rotating_digits
 from pyro_gpode.data.holdout import Holdout, split
 from pyro_gpode.data.readers import read

@@ -2,15 +2,33 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from enum import IntEnum
 
 import numpy as np
 import torch
 
 
+class Stream(IntEnum):
+    """What random numbers are for. Each use has its own, so that none disturbs another."""
+
+    MODEL = 1
+    GUIDE = 2
+    FIRST_CALL = 3
+    TRAINING = 4
+    RESTART = 5
+    BANK = 6
+    TRIAL_WINDOWS = 7
+    TRIAL_FORECASTS = 8
+    GLOBAL_SITES = 10
+    FORECAST = 11
+    NUTS_START = 12
+    NUTS = 13
+
+
 @contextmanager
 def seeded(*key: int) -> Iterator[None]:
     """Inside, torch's random numbers depend on the key alone."""
-    seed = int(np.random.SeedSequence(key).generate_state(1)[0])
+    seed = int(np.random.SeedSequence([int(part) for part in key]).generate_state(1)[0])
     devices = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
     with torch.random.fork_rng(devices=devices):
         torch.default_generator.manual_seed(seed)

@@ -6,9 +6,11 @@ import difflib
 import math
 import numbers
 import os
+from collections.abc import Collection
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, Self
 
+from pyro_gpode import tables
 from pyro_gpode.errors import UsageError
 
 
@@ -18,7 +20,7 @@ def _option(
     default: Any = None,
     *,
     kind: type | None = str,
-    choices: tuple[Any, ...] = (),
+    choices: Collection[Any] = (),
     bounds: tuple[float, float] | None = None,
 ) -> Any:
     """`kind` is the type on the command line; an option without one is for Python alone."""
@@ -53,7 +55,7 @@ class _Options:
                 object.__setattr__(self, option.name, bool(value))
             elif (
                 about["choices"]
-                and value not in about["choices"]
+                and value not in tuple(about["choices"])
                 and not _is_part(option.name, value)
             ):
                 choices = ", ".join(map(str, about["choices"]))
@@ -78,19 +80,19 @@ class _Options:
 
 @dataclass(frozen=True)
 class Settings(_Options):
-    """The options of `fit` and `build`. None means that the data decides."""
+    """What the user asks of `fit` and `build`. None leaves an option to the `Plan`."""
 
     model: Any = _option(
-        "model", "or a .py file with build_model(data)", "ode", choices=("ode", "sde")
+        "model", "or a .py file with build_model(data)", "ode", choices=tables.MODELS
     )
     guide: Any = _option(
         "model",
         "for initial states; or a .py file with build_guide(model, data)",
         "amortized",
-        choices=("amortized", "per-sequence", "map", "shooting"),
+        choices=tables.STATE_GUIDES,
     )
     inducing_guide: Any = _option(
-        "model", "for inducing values", "mean-field", choices=("mean-field", "diagonal", "full")
+        "model", "for inducing values", "mean-field", choices=tables.INDUCING_GUIDES
     )
     prior: Any = _option(
         "model",
@@ -98,13 +100,9 @@ class Settings(_Options):
         "or a sum such as rbf+linear",
     )
     order: Any = _option("model", "2 makes the field an acceleration", kind=int, choices=(1, 2))
-    likelihood: Any = _option(
-        "model", "the observation noise", choices=("bernoulli", "gaussian", "student-t", "poisson")
-    )
-    decoder: Any = _option(
-        "model", "from position to observation", choices=("identity", "linear", "mlp", "conv")
-    )
-    encoder: Any = _option("model", "what the amortized guide runs", choices=("projection", "conv"))
+    likelihood: Any = _option("model", "the observation noise", choices=tables.LIKELIHOODS)
+    decoder: Any = _option("model", "from position to observation", choices=tables.DECODERS)
+    encoder: Any = _option("model", "what the amortized guide runs", choices=tables.ENCODERS)
     solver: Any = _option("model", "for the ODE", "rk4", choices=("rk4", "dopri5"))
     moments: Any = _option("model", "for the SDE", "cubature", choices=("linearized", "cubature"))
     diffusion: Any = _option(

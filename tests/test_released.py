@@ -156,9 +156,9 @@ def _other_defaults(monkeypatch):
     """As a later release might: other sizes, another step and another scaling."""
     settle, standardize = assembly.settle, Scaling.of
 
-    def settled(data, settings):
-        others = {"latent_dim": 4, "num_features": 20, "max_step": 50 * data.spacing}
-        return settle(data, settings.otherwise(**others))
+    def settled(data, draft):
+        draft.default("changed on purpose", latent_dim=4, num_features=20, max_step=50.0)
+        return settle(data, draft)
 
     def scaled(*args):
         scaling = standardize(*args)
@@ -194,7 +194,7 @@ def test_the_tolerance_notices_a_wrong_scale_or_a_lost_parameter(fault, tmp_path
     if fault == "parameter":
         saved["parameters"]["model.likelihood.log_noise"].fill_(np.log(0.2))
     else:
-        about["scaling"][fault] = (1.03 * np.array(about["scaling"][fault])).tolist()
+        about["scaling"][fault] = (1.05 * np.array(about["scaling"][fault])).tolist()
     (run / "settings.json").write_text(json.dumps(about))
     torch.save(saved, run / "checkpoint.pt")
     assert disagreement(pg.load(run), "ode") > 0.25

@@ -26,6 +26,10 @@ class Features:
     complete: bool = True
     """Whether the features say most of what there is to say about an observation."""
 
+    @property
+    def count(self) -> int:
+        return self.values.shape[-1]
+
 
 def of_vectors(y: np.ndarray, count: int | None) -> Features:
     """`count` principal components; by default enough for 95% of the variance, from 3 to 8."""

@@ -20,12 +20,12 @@ def start_from_data(
     model: LatentModel, data: Sequences, survey: Survey, hidden: np.ndarray
 ) -> None:
     """Set the model's own parameters, and leave a `Start` on it for the guide."""
-    features, pace = survey.features, survey.pace
+    features, rows_per_radian = survey.features, survey.rows_per_radian
     lift = _lift(model, survey, hidden)
-    value, slope, curvature = survey.estimates * pace ** np.arange(3)[:, None, None]
+    value, slope, curvature = survey.estimates * rows_per_radian ** np.arange(3)[:, None, None]
     states, rates = np.hstack([value, slope]) @ lift, np.hstack([slope, curvature]) @ lift
     # A coordinate that the data suggests nothing for starts out spread, and decaying.
-    idle = ~lift.any(0) | (model.settings.encoder != "projection" and data.is_images)
+    idle = ~lift.any(0) | (model.plan.encoder != "projection" and data.is_images)
     states[:, idle] = torch.randn(len(states), int(idle.sum())).numpy() * (
         1 if data.is_images else 0.5
     )
@@ -43,33 +43,33 @@ def start_from_data(
         projection=None if features.projection is None else _tensor(features.projection),
         centre=_tensor(features.centre),
         lift=_tensor(lift),
-        bandwidth=max(1.5 * survey.smoother.bandwidth, 1.5 * model.settings.stride) / pace,
+        bandwidth=max(1.5 * survey.smoother.bandwidth, 1.5 * model.plan.stride) / rows_per_radian,
     )
 
 
 def _lift(model: LatentModel, survey: Survey, hidden: np.ndarray) -> np.ndarray:
     """`(2 * feature, state)`: the state as a linear function of the features and their slopes."""
-    seen, size = model.features, model.settings.latent_dim
+    seen, size = model.features, model.plan.latent_dim
     lift = np.zeros((2 * seen, size))
     lift[:seen, :seen] = np.eye(seen)
-    if model.settings.order == 2:
+    if model.plan.order == 2:
         lift[seen:, size // 2 : size // 2 + seen] = np.eye(seen)
         return lift
     spare = min(size - seen, seen)
     axes = hidden[:, :spare] if hidden.shape[1] >= spare else np.eye(seen, spare)
-    lift[seen:, seen : seen + spare] = axes / (survey.pace * survey.estimates[1] @ axes).std(
-        0
-    ).clip(0.1 * abs(axes).max(0))
+    lift[seen:, seen : seen + spare] = axes / (
+        survey.rows_per_radian * survey.estimates[1] @ axes
+    ).std(0).clip(0.1 * abs(axes).max(0))
     return lift
 
 
 def _at_anchors(model: LatentModel, data: Sequences, survey: Survey) -> np.ndarray:
     """Smoothed features and slopes at the rows where a guide may anchor a state; 0 elsewhere."""
     rank = data.observed.cumsum(1) - 1
-    index = np.nonzero(data.observed & (rank % (model.settings.segment or rank.shape[1]) == 0))
+    index = np.nonzero(data.observed & (rank % (model.plan.segment or rank.shape[1]) == 0))
     value, slope, _ = survey.smoother.at(index[0], index[1])
     table = np.zeros((*rank.shape, 2 * model.features))
-    table[index] = np.hstack([value, slope * survey.pace])
+    table[index] = np.hstack([value, slope * survey.rows_per_radian])
     return table
 
 
@@ -80,9 +80,7 @@ def _place_inducing_points(model: LatentModel, x: Tensor) -> None:
             cloud = x.repeat(-(-2 * count // len(x)), 1)
             cloud = cloud + torch.randn_like(cloud) * (0.02 if len(x) >= 2 * count else 0.2)
             with warnings.catch_warnings(action="ignore"):  # an empty cluster just stays put
-                centres = kmeans2(
-                    cloud.double().numpy(), count, minit="++", rng=model.settings.seed
-                )[0]
+                centres = kmeans2(cloud.double().numpy(), count, minit="++", rng=model.plan.seed)[0]
             term.points.copy_(_tensor(centres))
 
 

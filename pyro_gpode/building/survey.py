@@ -37,7 +37,7 @@ class Survey:
         return cls(features, smoother, sequences, rows, smoother.at(sequences, rows), noise)
 
     @property
-    def pace(self) -> float:
+    def rows_per_radian(self) -> float:
         """The time in which the features move by their own spread: a radian of an oscillation."""
         values, slopes = self.estimates[:2]
         speed = np.sqrt(np.mean(slopes**2) / max(values.var(0).mean(), 1e-6))

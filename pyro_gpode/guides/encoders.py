@@ -22,7 +22,7 @@ class ProjectionEncoder(nn.Module):
     def __init__(self, model: LatentModel) -> None:
         super().__init__()
         values, features = math.prod(model.scaling.modelled), model.features
-        states, width = model.settings.latent_dim, min(model.settings.width, 64)
+        states, width = model.plan.latent_dim, min(model.plan.width, 64)
         inputs = len(model.scaling.input_scale)
         self.projects = model.scaling.is_images or features < values
         self.projection = nn.Buffer(torch.zeros(values * self.projects, features))
@@ -81,9 +81,9 @@ class ConvEncoder(nn.Module):
 
     def __init__(self, model: LatentModel) -> None:
         super().__init__()
-        settings = model.settings
-        several = [settings.context > 1] if settings.order == 1 else [False, True]
-        sizes = model.scaling.modelled, model.process.outputs, settings.width
+        plan = model.plan
+        several = [plan.context > 1] if plan.order == 1 else [False, True]
+        sizes = model.scaling.modelled, model.process.outputs, plan.width
         self.parts = nn.ModuleList(_FrameReader(*sizes, reads) for reads in several)
 
     def forward(
@@ -131,6 +131,3 @@ class _FrameReader(nn.Module):
 
 def _scale(raw: Tensor) -> Tensor:
     return torch.sigmoid(raw - 3.5) * 2 + 1e-4
-
-
-ENCODERS = {"projection": ProjectionEncoder, "conv": ConvEncoder}

@@ -14,11 +14,12 @@ from pyro.infer.autoguide import init_to_median, init_to_value
 from torch import Tensor, nn
 from torch.distributions import biject_to
 
+from pyro_gpode import tables
 from pyro_gpode.data.batch import Batch
 from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import UsageError
-from pyro_gpode.guides.inducing import INDUCING_GUIDES, Full, InducingGuide
-from pyro_gpode.guides.states import STATE_GUIDES, StateGuide
+from pyro_gpode.guides.inducing import Full, InducingGuide
+from pyro_gpode.guides.states import StateGuide
 from pyro_gpode.models.base import Gaussians, LatentModel, register
 
 
@@ -33,7 +34,7 @@ class FieldGuide(nn.Module):
         )
         # Terms can stand in for each other, so a full covariance also runs across them.
         self.couplings = nn.ParameterDict()
-        if family is Full and model.settings.diffusion != "marginal":
+        if family is Full and model.plan.diffusion != "marginal":
             sizes = [math.prod(term.shape) for term in model.process.terms]
             for k, term in enumerate(model.process.terms[1:], 1):
                 self.couplings[term.site] = nn.Parameter(torch.zeros(sum(sizes[:k]), sizes[k]))
@@ -72,7 +73,7 @@ class FieldGuide(nn.Module):
 
 
 class Guide(nn.Module):
-    """`q(field) q(initial states)`. Parts that are not given follow the model's settings.
+    """`q(field) q(initial states)`. Parts that are not given follow the model's plan.
 
     `states` is a name or a `StateGuide` class, and `inducing` a name or an `InducingGuide` class.
     `field` is any Pyro guide over `model.sample_field`, in place of the inducing guides.
@@ -87,17 +88,22 @@ class Guide(nn.Module):
         field: Callable[[Batch], Any] | None = None,
     ) -> None:
         super().__init__()
-        settings = model.settings
-        states = states or (settings.guide if settings.guide in STATE_GUIDES else "amortized")
-        inducing = inducing or settings.inducing_guide
-        if (states == "shooting") != bool(settings.segment):
+        plan = model.plan
+        if states is None:
+            named = isinstance(plan.guide, str) and plan.guide in tables.STATE_GUIDES
+            states = str(plan.guide) if named else "amortized"
+        if (states == "shooting") != bool(plan.segment):
             raise UsageError(
                 "The shooting guide and --segment go together. Build the model with "
                 "guide='shooting'."
             )
         self.sample_noise = model.process.sample_noise
-        self.field = field or FieldGuide(model, _chosen(inducing, INDUCING_GUIDES))
-        self.states = _chosen(states, STATE_GUIDES)(model, data) if model.state_sites else None
+        self.field = field or FieldGuide(
+            model, tables.member(tables.INDUCING_GUIDES, inducing or plan.inducing_guide)
+        )
+        self.states: StateGuide | None = None
+        if model.state_sites:
+            self.states = tables.member(tables.STATE_GUIDES, states)(model, data)
         if isinstance(self.field, FieldGuide):
             model.use_posterior(self.field.gaussians)
 
@@ -149,9 +155,3 @@ class _WithNoise(nn.Module):
     def forward(self, batch: Batch) -> None:
         self.sample_noise()
         self.guide(batch)
-
-
-def _chosen(choice: Any, table: dict[str, Any]) -> Any:
-    if isinstance(choice, str) and choice not in table:
-        raise UsageError(f"There is no guide {choice!r}; choose from {', '.join(table)}.")
-    return table[choice] if isinstance(choice, str) else choice

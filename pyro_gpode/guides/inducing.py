@@ -104,10 +104,3 @@ class _BlockNormal(dist.TorchDistribution):
             + blocks * size * math.log(2 * math.pi) / 2
         )
         return (-0.5 * noise.square().sum((0, 1)) - volume).reshape(value.shape[:-2])
-
-
-INDUCING_GUIDES: dict[str, type[InducingGuide]] = {
-    "mean-field": MeanField,
-    "diagonal": Diagonal,
-    "full": Full,
-}

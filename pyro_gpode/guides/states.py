@@ -7,10 +7,10 @@ import pyro.distributions as dist
 import torch
 from torch import Tensor, nn
 
+from pyro_gpode import tables
 from pyro_gpode.data.batch import Batch
 from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import UsageError
-from pyro_gpode.guides.encoders import ENCODERS
 from pyro_gpode.models.base import LatentModel
 
 
@@ -39,10 +39,12 @@ class Amortized(StateGuide):
 
     def __init__(self, model: LatentModel, data: Sequences) -> None:
         super().__init__(model, data)
-        settings = model.settings
-        own = not isinstance(settings.encoder, str)
-        self.encoder = settings.encoder if own else ENCODERS[settings.encoder](model)
-        self.rows, self.stride = math.ceil(settings.context / settings.stride), settings.stride
+        plan = model.plan
+        if isinstance(plan.encoder, str):
+            self.encoder = tables.member(tables.ENCODERS, plan.encoder)(model)
+        else:
+            self.encoder = plan.encoder
+        self.rows, self.stride = math.ceil(plan.context / plan.stride), plan.stride
         self.standardized = model.likelihood.standardized
 
     def forward(self, batch: Batch) -> tuple[Tensor, Tensor]:
@@ -57,9 +59,9 @@ class PerSequence(StateGuide):
 
     def __init__(self, model: LatentModel, data: Sequences) -> None:
         super().__init__(model, data)
-        self.source, self.every = data.fingerprint, model.settings.segment or data.t.shape[1]
+        self.source, self.every = data.fingerprint, model.plan.segment or data.t.shape[1]
         anchors = model.batch(data).anchors(self.every)[0].cpu()
-        start = torch.zeros(*anchors.shape, model.settings.latent_dim)
+        start = torch.zeros(*anchors.shape, model.plan.latent_dim)
         if model.start:
             start = model.start.states[torch.arange(len(data))[:, None], anchors]
         self.loc = nn.Parameter(start)
@@ -87,11 +89,3 @@ class MAP(PerSequence):
 
     def family(self, loc: Tensor, scale: Tensor) -> dist.TorchDistribution:
         return dist.Delta(loc)
-
-
-STATE_GUIDES: dict[str, type[StateGuide]] = {
-    "amortized": Amortized,
-    "per-sequence": PerSequence,
-    "map": MAP,
-    "shooting": PerSequence,
-}

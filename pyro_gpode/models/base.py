@@ -18,6 +18,7 @@ from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.fields.drawn import DrawnField
 from pyro_gpode.fields.process import FieldProcess, Sites
 from pyro_gpode.models.likelihoods import Bernoulli, Likelihood
+from pyro_gpode.plan import ASKED, Plan
 from pyro_gpode.settings import Settings
 from pyro_gpode.solvers.ode import Solver
 
@@ -45,9 +46,12 @@ class Start:
 class LatentModel(nn.Module):
     """Call it, like its guide, with a `Batch` from `batch`."""
 
+    draws_functions = True
+    """Whether a field is a whole function from the GP, or its mean given the inducing values."""
+
     def __init__(
         self,
-        settings: Settings,
+        settings: Settings | Plan,
         scaling: Scaling,
         process: FieldProcess,
         solver: Solver,
@@ -56,7 +60,8 @@ class LatentModel(nn.Module):
         features: int,
     ) -> None:
         super().__init__()
-        self.settings, self.scaling, self.solver = settings, scaling, solver
+        self.plan = settings if isinstance(settings, Plan) else Plan.of(settings)
+        self.scaling, self.solver = scaling, solver
         self.process, self.decoder, self.likelihood = process, decoder, likelihood
         self.features = features
         """How many features of an observation the projection encoder follows."""
@@ -66,9 +71,20 @@ class LatentModel(nn.Module):
         """If the user built it, the options that come with it when it is given again."""
 
     @property
+    def settings(self) -> Settings:
+        """The plan's values, without its reasons."""
+        return self.plan.settings
+
+    @settings.setter
+    def settings(self, settings: Settings) -> None:
+        before = vars(self.settings)
+        changed = [name for name, value in vars(settings).items() if value is not before[name]]
+        self.plan = Plan.of(settings, {**self.plan.reasons, **dict.fromkeys(changed, ASKED)})
+
+    @property
     def state_sites(self) -> tuple[str, ...]:
         """The sites of the initial state, which split it equally."""
-        return ("position", "velocity")[: self.settings.order]
+        return ("position", "velocity")[: self.plan.order]
 
     def batch(
         self, data: Sequences, indices: Any = None, context: int | np.ndarray | None = None
@@ -109,8 +125,8 @@ class LatentModel(nn.Module):
     def sample_state(self) -> Tensor:
         """The initial state, `(..., sequence, state)`. Call it inside the plate."""
         zero = self.process.like.new_zeros(self.process.outputs)
-        priors = [dist.Normal(zero, torch.ones_like(zero)).to_event(1)] * self.settings.order
-        if (own := self.settings.state_prior) is not None:
+        priors = [dist.Normal(zero, torch.ones_like(zero)).to_event(1)] * self.plan.order
+        if (own := self.plan.state_prior) is not None:
             priors[0] = own if own.event_shape else dist.Independent(own.expand(zero.shape), 1)
         parts = [
             pyro.sample(site, prior)

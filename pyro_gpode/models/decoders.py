@@ -97,11 +97,3 @@ class Conv(Decoder):
 
     def start_at(self, bias: Tensor, loadings: Tensor | None) -> None:
         self.bias.data.copy_(bias.reshape(self.event))
-
-
-DECODERS: dict[str, type[Decoder]] = {
-    "identity": Identity,
-    "linear": Linear,
-    "mlp": MLP,
-    "conv": Conv,
-}

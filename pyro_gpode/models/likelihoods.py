@@ -150,11 +150,3 @@ class Poisson(Likelihood):
 
     def log_jacobian(self, y: np.ndarray) -> float:
         return 0.0
-
-
-LIKELIHOODS: dict[str, type[Likelihood]] = {
-    "bernoulli": Bernoulli,
-    "gaussian": Gaussian,
-    "student-t": StudentT,
-    "poisson": Poisson,
-}

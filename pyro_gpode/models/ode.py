@@ -17,7 +17,7 @@ class GPODE(LatentModel):
         field = self.process.field(self.sample_field())
         with batch.plate():
             state, lead = by_draw(self.sample_state(), field.draws)
-            every = self.settings.segment
+            every = self.plan.segment
             if every and batch.context.sum(1).max() > every:
                 chain = Chain(self.solver, field, state, lead, batch, every)
                 path = chain.path(pyro.sample("segments", chain))

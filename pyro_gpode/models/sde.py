@@ -33,11 +33,13 @@ class GPSDE(LatentModel):
     is scored by its expected log-likelihood under the moments that follow from the initial state.
     """
 
+    draws_functions = False
+
     def __init__(self, *parts: Any) -> None:
         super().__init__(*parts)
         linear = isinstance(self.decoder, Decoder) and self.decoder.affine() is not None
         self.filters = linear and type(self.likelihood) is Gaussian and not self.scaling.is_images
-        if self.filters and self.settings.state_prior is not None:
+        if self.filters and self.plan.state_prior is not None:
             raise UsageError(
                 "The SDE's filter starts from a standard normal state. Leave state_prior out, or "
                 "use the ODE."
@@ -91,7 +93,7 @@ class GPSDE(LatentModel):
     def dynamics(self, sites: Sites, conditional: bool = False) -> GPDynamics:
         """The SDE for each draw. The marginal form uses the guide's moments instead."""
         spreads: list[Tensor | None] = [None] * len(self.process.terms)
-        if self.settings.diffusion == "marginal" and not conditional:
+        if self.plan.diffusion == "marginal" and not conditional:
             gaussians = self._posterior()
             if gaussians is None:
                 raise UsageError(
@@ -117,15 +119,15 @@ class GPSDE(LatentModel):
         method: str | None = None,
     ) -> Sweep:
         """The moments from `state` at `batch.start` or, without one, the filter over the batch."""
-        method, draws = method or self.settings.moments, dynamics.field.draws
+        method, draws = method or self.plan.moments, dynamics.field.draws
         if state is None:
             assert isinstance(self.decoder, Decoder) and isinstance(self.likelihood, Gaussian)
             matrix, bias = cast(tuple[Tensor, Tensor], self.decoder.affine())
-            matrix = nn.functional.pad(matrix, (0, self.settings.latent_dim - matrix.shape[1]))
+            matrix = nn.functional.pad(matrix, (0, self.plan.latent_dim - matrix.shape[1]))
             seen = Measurement(
                 batch.y, batch.mask, batch.context, matrix, bias, self.likelihood.noise.square()
             )
-            mean = batch.y.new_zeros(draws, len(batch), self.settings.latent_dim)
+            mean = batch.y.new_zeros(draws, len(batch), self.plan.latent_dim)
             found = dynamics.sweep(
                 mean,
                 torch.ones_like(mean).diag_embed(),
@@ -165,7 +167,7 @@ class GPSDE(LatentModel):
         moments: str | None = None,
     ) -> Tensor:
         dynamics, draws = self.dynamics(sites), max(map(len, sites.values()))
-        method = moments or self.settings.moments
+        method = moments or self.plan.moments
         if state is not None:
             if method != "euler-maruyama":
                 return sample_forward(self.sweep(dynamics, batch, state, method), draws)
@@ -197,7 +199,7 @@ class GPSDE(LatentModel):
     def prior_paths(self, sites: Sites, batch: Batch, moments: str | None = None) -> Tensor:
         dynamics = self.dynamics(sites, conditional=True)
         first = self.prior_states(sites, batch)
-        return checked(dynamics.paths(first, batch.t, batch.u, moments or self.settings.moments))
+        return checked(dynamics.paths(first, batch.t, batch.u, moments or self.plan.moments))
 
     def _with_past(self, dynamics: GPDynamics, path: Tensor, batch: Batch) -> Tensor:
         """An SDE only runs forward, so rows before the initial state follow the drift back."""

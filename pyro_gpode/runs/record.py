@@ -6,16 +6,17 @@ from collections.abc import Callable
 from dataclasses import dataclass, fields
 from typing import Any
 
-from pyro_gpode import kernels
-from pyro_gpode.building.assembly import MODELS, build_guide, construct, device_of, rebuild_own
+from pyro_gpode import kernels, tables
+from pyro_gpode.building.assembly import SavedModel, build_guide, rebuild_own
+from pyro_gpode.building.construction import construct, device_of
 from pyro_gpode.data.holdout import Holdout
 from pyro_gpode.data.scaling import Scaling
 from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import UsageError
-from pyro_gpode.guides.states import STATE_GUIDES
 from pyro_gpode.kernels.base import Sum
 from pyro_gpode.models import LatentModel
-from pyro_gpode.randomness import seeded
+from pyro_gpode.plan import SAVED, Plan
+from pyro_gpode.randomness import Stream, seeded
 from pyro_gpode.settings import PARTS, Settings
 
 
@@ -32,11 +33,9 @@ class Record:
 
     @classmethod
     def of(cls, model: LatentModel, data: Sequences, holdout: Holdout | None) -> Record:
-        values = {f.name: plain(f.name, getattr(model.settings, f.name)) for f in fields(Settings)}
+        values = {f.name: plain(f.name, getattr(model.plan, f.name)) for f in fields(Settings)}
         own = [
-            name
-            for name in PARTS
-            if values[name] is None and getattr(model.settings, name) is not None
+            name for name in PARTS if values[name] is None and getattr(model.plan, name) is not None
         ]
         if model.supplied:
             own = [
@@ -75,19 +74,20 @@ class Record:
             | changed
             | {"device": device}
         )
-        settings = Settings().given(**stored)
+        plan = Plan.of(Settings().given(**stored), dict.fromkeys(stored, SAVED))
         if "model" in self.own:
-            model = rebuild_own(self.data, parts["model"], settings, self.scaling, self.features)
+            saved = SavedModel(plan, self.scaling, self.features)
+            model = rebuild_own(self.data, parts["model"], saved)
         else:
-            with seeded(settings.seed, 1):
-                model = construct(settings, self.scaling, self.features).to(device_of(device))
+            with seeded(plan.seed, Stream.MODEL):
+                model = construct(plan, self.scaling, self.features).to(device_of(device))
         return model, build_guide(model, self.data)
 
     def check(self) -> None:
         """A stranger's record may not name a file to run."""
         if (
-            self.settings["model"] not in MODELS
-            or self.settings["guide"] not in (*STATE_GUIDES, None)
+            self.settings["model"] not in tables.MODELS
+            or self.settings["guide"] not in (*tables.STATE_GUIDES, None)
             or set(self.own) - set(PARTS)
         ):
             raise ValueError("it names a model or a guide that is not built in")

@@ -15,7 +15,7 @@ from pyro.infer import SVI
 from tqdm import tqdm
 
 from pyro_gpode.errors import NumericalError
-from pyro_gpode.randomness import seeded
+from pyro_gpode.randomness import Stream, seeded
 from pyro_gpode.training.objective import TERMS, Objective
 from pyro_gpode.training.optimizer import GuardedAdam
 from pyro_gpode.training.pair import Pair
@@ -34,16 +34,16 @@ class Trainer:
     """`done` counts steps over all restarts; `state` is all that a later run needs to go on."""
 
     def __init__(self, pair: Pair, curriculum: Curriculum) -> None:
-        self.pair, self.curriculum, self.settings = pair, curriculum, pair.model.settings
+        self.pair, self.curriculum, self.plan = pair, curriculum, pair.model.plan
         trained = {k: v for k, v in pair.parameters.items() if v.requires_grad}
-        self.objective = Objective(self.settings.particles, list(trained.values()))
+        self.objective = Objective(self.plan.particles, list(trained.values()))
         self.optimizer = GuardedAdam(
-            trained, self.settings.learning_rate, lambda: math.isfinite(sum(self.objective.terms))
+            trained, self.plan.learning_rate, lambda: math.isfinite(sum(self.objective.terms))
         )
         self.svi = SVI(pair.model, pair.guide, self.optimizer, self.objective)
-        self.trial_steps = int(TRIAL * self.settings.steps) if self.settings.restarts > 1 else 0
-        self.total = self.settings.steps + (self.settings.restarts - 1) * self.trial_steps
-        self.history = torch.full((self.settings.steps, len(TERMS)), math.nan)
+        self.trial_steps = int(TRIAL * self.plan.steps) if self.plan.restarts > 1 else 0
+        self.total = self.plan.steps + (self.plan.restarts - 1) * self.trial_steps
+        self.history = torch.full((self.plan.steps, len(TERMS)), math.nan)
         self.done = self.failures = self.retreats = 0
         # `good` is the last snapshot that a finite step was taken from.
         self.kept: dict[str, Any] = {"good": self._snapshot()}
@@ -81,7 +81,7 @@ class Trainer:
     def rehearse(self) -> None:
         """Run the model once, so that what it refuses is refused before anything is written."""
         with (
-            seeded(self.settings.seed, 4),
+            seeded(self.plan.seed, Stream.TRAINING),
             self.pair.scope(),
             torch.no_grad(),
             suppress(NumericalError),
@@ -91,13 +91,13 @@ class Trainer:
     def step(self, keep: bool = False) -> float:
         """One step of SVI. A bad one changes no parameter."""
         trial = self.done // self.trial_steps if self.trial_steps else 0
-        index = self.done - min(trial, self.settings.restarts - 1) * self.trial_steps
+        index = self.done - min(trial, self.plan.restarts - 1) * self.trial_steps
         before = self._snapshot() if keep else None
-        self.optimizer.schedule(index / self.settings.steps, 0.3**self.retreats)
-        with seeded(self.settings.seed, 4, index, self.retreats), self.pair.scope():
+        self.optimizer.schedule(index / self.plan.steps, 0.3**self.retreats)
+        with seeded(self.plan.seed, Stream.TRAINING, index, self.retreats), self.pair.scope():
             batch, weight = (
-                self.curriculum.batch(index / self.settings.steps),
-                self.settings.kl_weight,
+                self.curriculum.batch(index / self.plan.steps),
+                self.plan.kl_weight,
             )
             # Raising the other two terms is the same to Adam as lowering the field's.
             self.svi.step(replace(batch, weight=batch.weight / weight))
@@ -136,16 +136,16 @@ class Trainer:
         elbo = float((recent[:, 0] - recent[:, 1:].sum(1)).nan_to_num(-1e30).median())
         if "best" not in self.kept or elbo > self.kept["best"]["elbo"]:
             self.kept["best"] = self._snapshot() | {"elbo": elbo, "history": self.history.clone()}
-        if trial + 1 == self.settings.restarts:
+        if trial + 1 == self.plan.restarts:
             self.history = self.kept["best"]["history"]
             self._return_to(self.kept["best"])
         else:
             self._return_to(self.kept["first"])
-            with seeded(self.settings.seed, 5, trial), torch.no_grad():
+            with seeded(self.plan.seed, Stream.RESTART, trial), torch.no_grad():
                 for name, value in self.pair.parameters.items():
                     if ".inducing." in name and name.endswith(".loc"):
                         value.add_(0.3 * torch.randn_like(value))
-        rest = {} if trial + 1 == self.settings.restarts else self.kept
+        rest = {} if trial + 1 == self.plan.restarts else self.kept
         self.kept = rest | {"good": self._snapshot()}
 
     def _snapshot(self) -> dict[str, Any]:

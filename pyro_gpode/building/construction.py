@@ -1,0 +1,93 @@
+"""A model of the right shape for a plan, made without a look at any data."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+import torch
+
+from pyro_gpode import kernels, tables
+from pyro_gpode.building.settling import clock_of, defaults_for
+from pyro_gpode.data.scaling import Scaling
+from pyro_gpode.errors import UsageError, check_size
+from pyro_gpode.fields.physics import StateUnits
+from pyro_gpode.fields.process import FieldProcess
+from pyro_gpode.kernels.base import Sum
+from pyro_gpode.models import LatentModel
+from pyro_gpode.plan import Plan
+from pyro_gpode.solvers.ode import Solver
+
+MOST_INDUCING_VALUES = 16_384
+
+
+def construct(plan: Plan, scaling: Scaling, features: int) -> LatentModel:
+    family = tables.member(tables.MODELS, plan.model)
+    outputs = plan.latent_dim // plan.order
+    check_size(
+        plan.num_inducing * outputs,
+        "The number of inducing values",
+        "Lower --num-inducing or --latent-dim.",
+        MOST_INDUCING_VALUES,
+    )
+    check_size(
+        plan.width * math.prod(scaling.modelled), "The decoder's size", "Use smaller images."
+    )
+    process = FieldProcess(
+        _with_hyperparameters(plan, scaling),
+        state_units(plan, scaling),
+        len(scaling.input_scale) + clock_of(plan, scaling).size,
+        plan.num_inducing,
+        plan.num_features if family.draws_functions else 0,
+        plan.physics,
+    )
+    if plan.state_prior is not None:
+        shape = plan.state_prior.batch_shape + plan.state_prior.event_shape
+        if shape not in ((), (outputs,)):
+            raise UsageError(
+                f"state_prior must be over one number, or over the {outputs} positions."
+            )
+    decoder = plan.decoder
+    if isinstance(decoder, str):
+        decoder = tables.member(tables.DECODERS, decoder)(outputs, scaling.modelled, plan.width)
+    likelihood = tables.member(tables.LIKELIHOODS, plan.likelihood)(scaling, plan.same_units)
+    return family(plan, scaling, process, solver_of(plan, scaling), decoder, likelihood, features)
+
+
+def solver_of(plan: Plan, scaling: Scaling) -> Solver:
+    return Solver(plan.max_step / scaling.unit, plan.solver, plan.backend, clock_of(plan, scaling))
+
+
+def state_units(plan: Plan, scaling: Scaling) -> StateUnits:
+    """Coordinates that are channels have their units. Hidden ones have none."""
+    offset = torch.zeros(plan.latent_dim).double()
+    scale = torch.ones(plan.latent_dim).double()
+    if plan.decoder == "identity":
+        offset[: len(scaling.offset)] = torch.tensor(scaling.offset)
+        scale[: len(scaling.scale)] = torch.tensor(scaling.scale)
+    if plan.order == 2:
+        scale[len(scale) // 2 :] = scale[: len(scale) // 2] / scaling.unit
+    inputs = torch.tensor(scaling.input_offset), torch.tensor(scaling.input_scale)
+    return StateUnits(offset, scale, *inputs, scaling.unit, plan.order)
+
+
+def device_of(name: object) -> torch.device:
+    """The device, if this machine has it."""
+    kind, _, index = str(name).partition(":")
+    if kind not in ("cpu", "cuda") or not (index or "0").isdigit():
+        raise UsageError(f"--device is {name!r}; expected cpu, cuda or cuda:N.")
+    if kind == "cuda" and int(index or 0) >= torch.cuda.device_count():
+        raise UsageError(
+            f"--device is {name}, but PyTorch finds no such CUDA GPU. Use --device cpu."
+        )
+    return torch.device(str(name))
+
+
+def _with_hyperparameters(plan: Plan, scaling: Scaling) -> kernels.Kernel:
+    """The prior, with a starting value for each hyperparameter that has none of its own."""
+    terms, parts = kernels.parse(plan.prior).terms, []
+    for term in terms:
+        usual = defaults_for(scaling.is_images).starting_values(term, terms, plan)
+        unset = [name for name in usual if getattr(term, name, 0) is None]
+        parts.append(replace(term, **{name: getattr(plan, name) or usual[name] for name in unset}))
+    return Sum(parts=tuple(parts))

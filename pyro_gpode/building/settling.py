@@ -1,0 +1,112 @@
+"""From what the user asked and a survey of the data to a plan."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+
+from pyro_gpode.building.defaults import Defaults
+from pyro_gpode.building.delay import estimate_delays
+from pyro_gpode.building.image_defaults import ImageDefaults
+from pyro_gpode.building.refusals import refuse_mismatches
+from pyro_gpode.building.survey import Survey
+from pyro_gpode.building.vector_defaults import VectorDefaults
+from pyro_gpode.data.scaling import Scaling
+from pyro_gpode.data.sequences import Sequences
+from pyro_gpode.errors import UsageError
+from pyro_gpode.plan import Draft, Plan
+from pyro_gpode.settings import Settings, flag
+from pyro_gpode.solvers.grid import Clock
+
+DURATIONS = ("period", "delay", "max_step")
+"""The options that are lengths of time."""
+
+
+@dataclass(frozen=True)
+class Settled:
+    plan: Plan
+    scaling: Scaling
+    survey: Survey
+    hidden_slopes: np.ndarray
+    """`(feature, hidden)`: the combinations of slopes that are coordinates of the state."""
+
+
+def settle(data: Sequences, draft: Draft) -> Settled:
+    """Fill every open option, and refuse what cannot work."""
+    data.require_values()
+    if data.observed.sum(1).max() < 2 or math.isnan(data.packed(data.observed).spacing):
+        raise UsageError(
+            "No sequence has values at two different times, so there is no motion to learn."
+        )
+    defaults = defaults_for(data.is_images)(data, draft)
+    draft.settings = in_numbers(data, draft.settings)
+    draft.default("usual for this kind of data", likelihood=defaults.likelihood)
+    asked = draft.settings
+    refuse_mismatches(data, asked)
+    scaling = Scaling.of(data, asked.log, asked.likelihood == "poisson", asked.same_units)
+    defaults.choose_decoder(scaling.modelled)
+
+    survey = _survey(data, defaults, scaling)
+    scaling = replace(scaling, delay=_delays(data, asked.delay, scaling, survey))
+    clock = clock_of(asked, scaling)
+    inputs = clock.extend(torch.tensor(scaling.inputs(data)), torch.tensor(scaling.times(data)))
+    hidden_slopes = survey.hidden_slopes(inputs.numpy())
+    defaults.choose_state(survey, hidden_slopes.shape[1])
+    for term in defaults.terms:
+        term.check(draft.settings.latent_dim, draft.settings.order)
+    if draft.settings.decoder == "identity":
+        structured = _keeping_structure(scaling, defaults)
+        if structured is not scaling:
+            scaling, survey = structured, _survey(data, defaults, structured)
+
+    defaults.choose_times(survey, scaling.unit)
+    defaults.choose_effort()
+    scaling = replace(scaling, unit=scaling.unit * survey.rows_per_radian)
+    return Settled(draft.plan(), scaling, survey, hidden_slopes)
+
+
+def defaults_for(images: bool) -> type[Defaults]:
+    return ImageDefaults if images else VectorDefaults
+
+
+def clock_of(options: Settings | Plan, scaling: Scaling) -> Clock:
+    span = scaling.span / scaling.unit if options.time_input else None
+    return Clock(span, options.period / scaling.unit if options.period else None)
+
+
+def in_numbers(data: Sequences, settings: Settings) -> Settings:
+    """The settings with their durations as numbers, which for dates are seconds."""
+    lengths = {
+        name: data.labels.duration(value, flag(name))
+        for name in DURATIONS
+        if (value := getattr(settings, name)) is not None
+    }
+    for name in ("period", "max_step"):
+        if lengths.get(name, 1) <= 0:
+            raise UsageError(f"{flag(name)} must be longer than 0.")
+    clocked = settings.time_input or data.labels.time in data.labels.reading.get("inputs", ())
+    return settings.given(**lengths, time_input=clocked)
+
+
+def _survey(data: Sequences, defaults: Defaults, scaling: Scaling) -> Survey:
+    features = defaults.features(scaling.values(data))
+    return Survey.of(features, (data.t - scaling.origin) / scaling.unit)
+
+
+def _delays(data: Sequences, asked: float | None, scaling: Scaling, survey: Survey) -> np.ndarray:
+    if asked is not None or not data.u.shape[2]:
+        return np.full(data.u.shape[2], asked or 0.0)
+    return estimate_delays(survey.features.values, scaling.inputs(data)) * data.spacing
+
+
+def _keeping_structure(scaling: Scaling, defaults: Defaults) -> Scaling:
+    """A scaling under which a structured prior has its structure in the user's units too."""
+    offset, scale = scaling.offset, scaling.scale
+    if not any(term.shift_invariant for term in defaults.terms):
+        offset, scale = np.zeros_like(offset), np.hypot(offset, scale)
+    for term in defaults.terms:
+        scale = term.channel_scales(scale, defaults.draft.settings.latent_dim)
+    return scaling if scale is scaling.scale else replace(scaling, offset=offset, scale=scale)

@@ -1,0 +1,101 @@
+"""Defaults for sequences of vectors."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from pyro_gpode import kernels
+from pyro_gpode.building import features
+from pyro_gpode.building.defaults import Defaults
+from pyro_gpode.building.survey import Survey
+from pyro_gpode.errors import UsageError
+from pyro_gpode.kernels.structured import StructuredKernel
+
+MOST_DIRECT_CHANNELS = 6
+"""Up to this many channels are taken to be coordinates of the state."""
+
+ENOUGH_VALUES, LEAST_KL_WEIGHT = 500, 0.4
+"""On fewer values a Gaussian guide pays too much for a curved field, and the ODE underfits."""
+
+INDUCING_PER_COORDINATE, MOST_INDUCING = 16, 64
+"""Kernels that couple their outputs get half as many, since their Gram matrix is larger."""
+
+
+class VectorDefaults(Defaults):
+    likelihood = "gaussian"
+
+    def choose_decoder(self, event: tuple[int, ...]) -> None:
+        (channels,), positions, physics = event, self.positions, self.draft.settings.physics
+        if physics:
+            self.draft.default("the physics acts on the channels", decoder="identity")
+        elif channels <= min(MOST_DIRECT_CHANNELS, positions or channels):
+            self.draft.default("the state has room for every channel", decoder="identity")
+        else:
+            self.draft.default("there are more channels than states", decoder="linear")
+        if self.draft.settings.decoder == "identity" and (positions or channels) < channels:
+            remedy = ", since the physics acts on them." if physics else " or --decoder linear."
+            raise UsageError(
+                f"--decoder identity needs a position for each of the {channels} channels, but "
+                f"--latent-dim leaves {positions}. Raise it, or choose fewer --columns{remedy}"
+            )
+
+    def features(self, values: np.ndarray) -> features.Features:
+        channels = values.shape[-1]
+        direct = self.draft.settings.decoder == "identity" or channels <= MOST_DIRECT_CHANNELS
+        return features.of_vectors(values, self.positions or (channels if direct else None))
+
+    def choose_state(self, survey: Survey, hidden: int) -> None:
+        self.draft.default("usual for vectors", encoder="projection", order=1)
+        self._size_from_features(survey.features.count, hidden, least=1)
+        self.draft.default("its linear part goes on beyond the data", prior="rbf+linear")
+        if self.draft.settings.model == "sde":
+            reason = "it keeps doubt about the drift apart from noise in the system"
+            self.draft.default(reason, diffusion="conditional")
+
+    def step_limit(self, survey: Survey) -> float:
+        limit = super().step_limit(survey)
+        if self.draft.settings.model != "sde":
+            return limit
+        # One step a row would overstate the drift of a rough path.
+        return min(limit, 1 if survey.has_momentum else 0.5)
+
+    def choose_times(self, survey: Survey, spacing: float) -> None:
+        if self.draft.settings.model == "sde":
+            self.draft.default("process noise shows from one row to the next", stride=1)
+            if not survey.has_momentum:
+                reason = "a rough path's drift is far faster than its smoothed motion"
+                self.draft.default(reason, variance=np.clip(survey.rows_per_radian**2 / 2, 1, 100))
+        super().choose_times(survey, spacing)
+
+    def choose_effort(self) -> None:
+        draft, settings = self.draft, self.draft.settings
+        if settings.model == "sde":
+            draft.default("usual for the SDE", kl_weight=1.0, particles=2)
+        values = int(np.isfinite(self.data.y).sum())
+        weight = float(np.clip(values / ENOUGH_VALUES, LEAST_KL_WEIGHT, 1))
+        draft.default(f"the data has {values} values", kl_weight=weight)
+        coupled = any(isinstance(term, StructuredKernel) for term in self.terms)
+        coordinates = settings.latent_dim + self.data.u.shape[2]
+        most = MOST_INDUCING // 2 if coupled else MOST_INDUCING
+        reason = f"the field has {coordinates} argument(s)"
+        draft.default(reason, num_inducing=min(INDUCING_PER_COORDINATE * coordinates, most))
+        if not self._compiles():
+            draft.default("this field is not compiled, so its steps are slow", steps=500)
+        draft.default(
+            "usual for vectors",
+            num_features=128,
+            width=64,
+            steps=1200,
+            batch_size=16,
+            particles=4,
+            learning_rate=0.02,
+            restarts=1,
+        )
+
+    def _compiles(self) -> bool:
+        settings = self.draft.settings
+        fused = (
+            type(term) is kernels.RBF or isinstance(term, StructuredKernel | kernels.WeightKernel)
+            for term in self.terms
+        )
+        return settings.physics is None and settings.solver == "rk4" and all(fused)

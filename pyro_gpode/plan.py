@@ -1,0 +1,112 @@
+"""What was settled: a value for every option, and the reason for each."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, fields, replace
+from typing import TYPE_CHECKING
+
+from pyro_gpode.settings import Settings
+
+if TYPE_CHECKING:
+    from torch import nn
+    from torch.distributions import Distribution
+
+    from pyro_gpode.fields.physics import Physics
+    from pyro_gpode.kernels import Kernel
+
+ASKED = "asked for"
+USUAL = "the default"
+SAVED = "saved with the run"
+
+
+@dataclass(frozen=True)
+class Plan:
+    """`Settings` with nothing left open. None means that the model has no such thing.
+
+    Durations are numbers in the data's time unit.
+    """
+
+    model: str
+    guide: str | Callable[..., object]
+    inducing_guide: str | Callable[..., nn.Module]
+    prior: str | Kernel
+    order: int
+    likelihood: str | Callable[..., nn.Module]
+    decoder: str | nn.Module
+    encoder: str | nn.Module
+    solver: str
+    moments: str
+    diffusion: str | None
+    physics: Physics | None
+    state_prior: Distribution | None
+
+    log: bool
+    same_units: bool
+    time_input: bool
+    period: float | None
+    delay: float | None
+    """One delay for all inputs. Without it, the scaling holds an estimate for each."""
+
+    latent_dim: int
+    num_inducing: int
+    num_features: int
+    width: int
+    lengthscale: float | None
+    variance: float | None
+    """This and `lengthscale` start all terms alike. Without them each term has its own start."""
+    max_step: float
+    context: int
+    window: int
+    segment: int | None
+    stride: int
+
+    steps: int
+    batch_size: int
+    learning_rate: float
+    kl_weight: float
+    particles: int
+    restarts: int
+    seed: int
+    backend: str
+    device: str
+
+    reasons: Mapping[str, str]
+    """Why each option has its value."""
+
+    @classmethod
+    def of(cls, settings: Settings, reasons: Mapping[str, str] | None = None) -> Plan:
+        """The plan that complete settings stand for. An option with no reason has its default."""
+        values = vars(settings)
+        return cls(**values, reasons={name: (reasons or {}).get(name, USUAL) for name in values})
+
+    @property
+    def settings(self) -> Settings:
+        return Settings(**{option.name: getattr(self, option.name) for option in fields(Settings)})
+
+    def because(self, reason: str, **options: object) -> Plan:
+        """With these options changed, for this reason. None leaves an option as it is."""
+        given = [name for name, value in options.items() if value is not None]
+        reasons = {**self.reasons, **dict.fromkeys(given, reason)}
+        return Plan.of(self.settings.given(**options), reasons)
+
+    def was_asked(self, name: str) -> bool:
+        return self.reasons[name] == ASKED
+
+
+class Draft:
+    """Settings on their way to a plan. The first rule to fill an option decides it."""
+
+    def __init__(self, settings: Settings, asked: Iterable[str]) -> None:
+        self.settings = settings
+        self.reasons = dict.fromkeys(asked, ASKED)
+
+    def default(self, reason: str, **values: object) -> None:
+        """Give these values to the options that are still open."""
+        for name, value in values.items():
+            if getattr(self.settings, name) is None and value is not None:
+                self.settings = replace(self.settings, **{name: value})
+                self.reasons[name] = reason
+
+    def plan(self) -> Plan:
+        return Plan.of(self.settings, self.reasons)

@@ -1,0 +1,50 @@
+"""The class behind each name that an option takes. A new member of a family is one line here.
+
+Classes are given by their paths and imported on first use, so `--help` lists them without torch.
+"""
+
+from pkgutil import resolve_name
+from typing import Any
+
+from pyro_gpode.errors import UsageError
+
+MODELS = {
+    "ode": "pyro_gpode.models.ode:GPODE",
+    "sde": "pyro_gpode.models.sde:GPSDE",
+}
+LIKELIHOODS = {
+    "bernoulli": "pyro_gpode.models.likelihoods:Bernoulli",
+    "gaussian": "pyro_gpode.models.likelihoods:Gaussian",
+    "student-t": "pyro_gpode.models.likelihoods:StudentT",
+    "poisson": "pyro_gpode.models.likelihoods:Poisson",
+}
+DECODERS = {
+    "identity": "pyro_gpode.models.decoders:Identity",
+    "linear": "pyro_gpode.models.decoders:Linear",
+    "mlp": "pyro_gpode.models.decoders:MLP",
+    "conv": "pyro_gpode.models.decoders:Conv",
+}
+ENCODERS = {
+    "projection": "pyro_gpode.guides.encoders:ProjectionEncoder",
+    "conv": "pyro_gpode.guides.encoders:ConvEncoder",
+}
+STATE_GUIDES = {
+    "amortized": "pyro_gpode.guides.states:Amortized",
+    "per-sequence": "pyro_gpode.guides.states:PerSequence",
+    "map": "pyro_gpode.guides.states:MAP",
+    "shooting": "pyro_gpode.guides.states:PerSequence",
+}
+INDUCING_GUIDES = {
+    "mean-field": "pyro_gpode.guides.inducing:MeanField",
+    "diagonal": "pyro_gpode.guides.inducing:Diagonal",
+    "full": "pyro_gpode.guides.inducing:Full",
+}
+
+
+def member(table: dict[str, str], choice: Any) -> Any:
+    """The class that a name stands for. Anything but a name is the user's own, and is returned."""
+    if not isinstance(choice, str):
+        return choice
+    if choice not in table:
+        raise UsageError(f"There is no {choice!r} to choose; choose from {', '.join(table)}.")
+    return resolve_name(table[choice])
