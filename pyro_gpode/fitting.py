@@ -7,12 +7,10 @@ import signal
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
 from pyro_gpode.building.assembly import build
 from pyro_gpode.building.settling import in_numbers
@@ -21,7 +19,8 @@ from pyro_gpode.data.holdout import Holdout, split
 from pyro_gpode.data.readers import read
 from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import UsageError
-from pyro_gpode.prediction.posterior import Posterior, with_memory
+from pyro_gpode.prediction.posterior import Posterior
+from pyro_gpode.prediction.tuning import with_refit_rows
 from pyro_gpode.result import Result, checkpoint, prepared, reopened
 from pyro_gpode.runs.folder import RunFolder
 from pyro_gpode.runs.record import Record, plain
@@ -69,7 +68,7 @@ def fit(
             writes.check_free(overwrite)
         trained, held = _divided(data, holdout)
         posterior = prepared(*build(trained, **options), trained)
-        record = Record.of(posterior.pair.model, trained, held)
+        record = Record.of(posterior.fitted.model, trained, held)
     return _train(record, posterior, saved, writes, progress and ranks()[0] == 0)
 
 
@@ -80,10 +79,10 @@ def _train(
     folder: RunFolder | None,
     progress: bool,
 ) -> Result:
-    trainer = Trainer(posterior.pair, posterior.curriculum)
+    trainer = Trainer(posterior.fitted, posterior.inference)
 
     def current() -> dict[str, Any]:
-        return checkpoint(posterior.pair, trainer.history, trainer=trainer.state())
+        return checkpoint(posterior.fitted, trainer.history, trainer=trainer.state())
 
     with _interruption(folder is not None or ranks()[1] > 1) as interrupted:
         if saved:
@@ -94,8 +93,7 @@ def _train(
         trainer.run(
             lambda: folder.save_checkpoint(current()) if folder else None, interrupted, progress
         )
-    with torch.no_grad():
-        result = Result(record, with_memory(replace(posterior, memory=0)), trainer.history)
+    result = Result(record, with_refit_rows(posterior), trainer.history)
     if folder:
         folder.save_checkpoint(result._checkpoint())
     return result

@@ -40,6 +40,8 @@ class Plan:
     diffusion: str | None
     physics: Physics | None
     state_prior: Distribution | None
+    inference: str
+    """It depends on the guide, and is `auto` until the model has one."""
 
     log: bool
     same_units: bool

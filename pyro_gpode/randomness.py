@@ -19,6 +19,7 @@ class Stream(IntEnum):
     BANK = 6
     TRIAL_WINDOWS = 7
     TRIAL_FORECASTS = 8
+    OBSERVATION_NOISE = 9
     GLOBAL_SITES = 10
     FORECAST = 11
     NUTS_START = 12

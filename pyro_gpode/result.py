@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
@@ -18,17 +17,19 @@ from pyro_gpode.data.holdout import Holdout
 from pyro_gpode.data.readers.alike import read_like
 from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import UsageError
+from pyro_gpode.inference.base import inference_for
 from pyro_gpode.models import GPSDE, LatentModel
+from pyro_gpode.models.with_guide import ModelAndGuide
+from pyro_gpode.plan import Plan
 from pyro_gpode.prediction import summaries
 from pyro_gpode.prediction.forecast import Forecast, forecast
 from pyro_gpode.prediction.metrics import Scores
 from pyro_gpode.prediction.nuts import run_nuts
-from pyro_gpode.prediction.posterior import Posterior, with_memory
+from pyro_gpode.prediction.posterior import Posterior
+from pyro_gpode.prediction.tuning import with_refit_rows
 from pyro_gpode.runs.folder import SETTINGS, RunFolder
 from pyro_gpode.runs.record import Record
 from pyro_gpode.settings import Settings, number
-from pyro_gpode.training.pair import Pair
-from pyro_gpode.training.windows import Curriculum
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -46,15 +47,20 @@ class Result:
 
     @property
     def model(self) -> LatentModel:
-        return self._posterior.pair.model
+        return self._posterior.fitted.model
 
     @property
     def guide(self) -> Callable[..., Any]:
-        return self._posterior.pair.guide
+        return self._posterior.fitted.guide
 
     @property
     def settings(self) -> Settings:
         return self.model.settings
+
+    @property
+    def plan(self) -> Plan:
+        """The settings, with the reason for each in `plan.reasons`."""
+        return self.model.plan
 
     @property
     def data(self) -> Sequences:
@@ -149,8 +155,8 @@ class Result:
         self, data: Any = None, *, num_samples: int | None = None, seed: int = 0, **options: Any
     ) -> Any:
         """An `InferenceData` of parameters, paths and predictions. `options` go to `predict`."""
-        found = self.predict(data, num_samples=num_samples, seed=seed, **options)
-        return summaries.to_arviz(found, self.parameters(len(found.samples), seed))
+        predicted = self.predict(data, num_samples=num_samples, seed=seed, **options)
+        return summaries.to_arviz(predicted, self.parameters(len(predicted.samples), seed))
 
     def nuts(
         self,
@@ -165,7 +171,7 @@ class Result:
             number("samples", num_samples, int, 1, 10**6),
             number("warmup", warmup, int, 0, 10**6),
         )
-        chain = run_nuts(self._posterior.pair, self.data, *sizes, max_tree_depth, seed, progress)
+        chain = run_nuts(self._posterior.fitted, self.data, *sizes, max_tree_depth, seed, progress)
         return replace(self, _posterior=replace(self._posterior, chain=chain))
 
     def save(self, path: str | os.PathLike[str], overwrite: bool = False) -> None:
@@ -177,7 +183,7 @@ class Result:
     def _checkpoint(self) -> dict[str, Any]:
         posterior = self._posterior
         return checkpoint(
-            posterior.pair, self.history, memory=posterior.memory, chain=posterior.chain
+            posterior.fitted, self.history, memory=posterior.refit_rows, chain=posterior.chain
         )
 
     def _scores(
@@ -236,7 +242,7 @@ class Result:
             raise UsageError(
                 "--moments is for runs of --model sde: linearized, cubature or euler-maruyama."
             )
-        count = (16 if self.data.is_images else 200) if count is None else count
+        count = self.model.observation.samples if count is None else count
         return (
             number("samples", count, int, 1, 10**7),
             number("seed", seed, int, 0, 2**32 - 1),
@@ -244,10 +250,10 @@ class Result:
         )
 
 
-def checkpoint(pair: Pair, history: Tensor, **rest: Any) -> dict[str, Any]:
+def checkpoint(fitted: ModelAndGuide, history: Tensor, **rest: Any) -> dict[str, Any]:
     """What `checkpoint.pt` holds. `trainer` is None once training has finished."""
     return {
-        "parameters": pair.state(),
+        "parameters": fitted.state(),
         "history": history,
         "memory": None,
         "trainer": None,
@@ -256,12 +262,8 @@ def checkpoint(pair: Pair, history: Tensor, **rest: Any) -> dict[str, Any]:
 
 
 def prepared(model: LatentModel, guide: Callable[..., Any], data: Sequences) -> Posterior:
-    curriculum = Curriculum(model, guide, data)
-    return Posterior(
-        Pair(model, guide, curriculum.all.select(slice(None if not curriculum.anywhere else 2))),
-        curriculum,
-        0,
-    )
+    inference = inference_for(model, guide, data)
+    return Posterior(ModelAndGuide(model, guide, inference.example()), inference)
 
 
 def reopened(
@@ -270,9 +272,9 @@ def reopened(
     """The saved model and guide, with their parameters."""
     with folder.reading(SETTINGS, passing=(Exception,) if record.own else (UsageError,)):
         posterior = prepared(*record.rebuild(device, **parts), record.data)
-        posterior.pair.restore(saved["parameters"])
+        posterior.fitted.restore(saved["parameters"])
     chain = saved["chain"] and {site: values.to(device) for site, values in saved["chain"].items()}
-    return replace(posterior, memory=saved["memory"] or 0, chain=chain)
+    return replace(posterior, refit_rows=saved["memory"] or 0, chain=chain)
 
 
 def load(path: str | os.PathLike[str], device: str = "cpu", **parts: Any) -> Result:
@@ -285,6 +287,5 @@ def load(path: str | os.PathLike[str], device: str = "cpu", **parts: Any) -> Res
     posterior = reopened(folder, record, saved, device, **parts)
     if saved["trainer"] is not None:
         warnings.warn(f"{path} has not finished training. fit --resume finishes it.", stacklevel=2)
-        with torch.no_grad():
-            posterior = with_memory(posterior)
+        posterior = with_refit_rows(posterior)
     return Result(record, posterior, saved["history"])

@@ -55,7 +55,7 @@ class _Options:
                 object.__setattr__(self, option.name, bool(value))
             elif (
                 about["choices"]
-                and value not in tuple(about["choices"])
+                and value not in (*about["choices"], option.default)
                 and not _is_part(option.name, value)
             ):
                 choices = ", ".join(map(str, about["choices"]))
@@ -146,6 +146,11 @@ class Settings(_Options):
     seed: Any = _count("training", "for every random choice", 2**32 - 1, default=0, least=0)
     backend: Any = _option("training", "for rollouts", "auto", choices=("auto", "torch", "fused"))
     device: Any = _option("training", "cpu or cuda", "cpu")
+
+    # New options go last, since a program may give the earlier ones by position.
+    inference: Any = _option(
+        "model", "how a context gives the state", "auto", choices=tables.INFERENCE
+    )
 
 
 @dataclass(frozen=True)

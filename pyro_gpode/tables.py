@@ -39,6 +39,12 @@ INDUCING_GUIDES = {
     "diagonal": "pyro_gpode.guides.inducing:Diagonal",
     "full": "pyro_gpode.guides.inducing:Full",
 }
+INFERENCE = {  # in order of preference
+    "filter": "pyro_gpode.inference.filter:Filter",
+    "encoder": "pyro_gpode.inference.encoder:Encoder",
+    "laplace": "pyro_gpode.inference.laplace:Laplace",
+    "stored": "pyro_gpode.inference.stored:Stored",
+}
 
 
 def member(table: dict[str, str], choice: Any) -> Any:

@@ -13,8 +13,8 @@ from torch.distributions import MultivariateNormal, Normal, kl_divergence
 from torch.testing import assert_close
 
 import pyro_gpode as pg
+from pyro_gpode.inference.windows import Rows
 from pyro_gpode.training.objective import Objective
-from pyro_gpode.training.windows import Curriculum
 from tests.examples import SMALL, images, spirals
 
 
@@ -78,9 +78,9 @@ def test_minibatches_are_unbiased(options):
 def test_windows_count_each_row_once(stride):
     data = spirals(2, 15)
     data = data.packed(data.context_rows(np.array([15, 9])))
-    curriculum = Curriculum(*pg.build(data, stride=stride, **SMALL), data)
-    batch = curriculum.windows(6, 20_000)
-    rows = (batch.t / curriculum.all.t[0, 1]).round().long() + 15 * batch.indices[:, None]
+    everything = pg.build_model(data, **SMALL).batch(data)
+    batch = Rows(everything).windows(6, 20_000, stride)
+    rows = (batch.t / everything.t[0, 1]).round().long() + 15 * batch.indices[:, None]
     counts = torch.bincount(rows[batch.observed]) * batch.weight * batch.size / len(batch)
     assert_close(counts, torch.ones(24), atol=0.03, rtol=0)
 

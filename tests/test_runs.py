@@ -21,7 +21,7 @@ OPTIONS = QUICK | {"steps": 12, "restarts": 2}
 
 
 def parameters(result):
-    return result._posterior.pair.state()
+    return result._posterior.fitted.state()
 
 
 @pytest.fixture(scope="module")

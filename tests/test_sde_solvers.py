@@ -37,6 +37,11 @@ def joint_covariance():
     return joint.reshape(2 * len(T), -1)
 
 
+def measurement(y, mask, *parts):
+    """The same matrix, bias and variance for every draw, row and time."""
+    return Measurement(y, mask, mask.any(-1), *(part[None, None, None].to(y) for part in parts))
+
+
 def dynamics(built, sites, backend, noise, max_step=0.02, time_scale=None):
     gps, scale = built.at(sites), noise.new_tensor(0.3) if time_scale is None else time_scale
     solver = Solver(max_step, backend=backend)
@@ -60,9 +65,7 @@ def test_the_filter_and_smoother_equal_gaussian_conditioning(method, backend, dt
     y, mask = torch.randn(1, len(T), 3).double(), torch.rand(1, len(T), 3) < 0.7
     mask[0, 2] = False
     matrix, bias, variance = torch.randn(3, 2).double(), torch.randn(3), 0.1 + torch.rand(3)
-    seen = Measurement(
-        y.to(dtype), mask, mask.any(-1), matrix.to(dtype), bias.to(dtype), variance.to(dtype)
-    )
+    seen = measurement(y.to(dtype), mask, matrix, bias, variance)
     sde = dynamics(built, sites, backend, NOISE.to(dtype))
     grid = sde.grid(T[None], torch.zeros(1, len(T), 0, dtype=dtype))
     found = sde.sweep(
@@ -91,7 +94,7 @@ def test_the_fused_filter_has_the_torch_filters_gradients(method, order):
     own = [torch.randn(3, 4), torch.randn(3), 0.2 + torch.rand(3), 0.2 + torch.rand(4 // order)]
     matrix, bias, variance, noise, scale = (x.requires_grad_() for x in [*own, torch.tensor(0.3)])
     mask, u = torch.rand(2, 5, 3) < 0.8, torch.randn(2, 5, 1)
-    seen = Measurement(torch.randn(2, 5, 3), mask, mask.any(-1), matrix, bias, variance)
+    seen = measurement(torch.randn(2, 5, 3), mask, matrix, bias, variance)
     leaves, found = [*own, scale, *sites.values(), *built.parameters()], []
     for backend in ("torch", "fused"):
         sde = dynamics(built, sites, backend, noise, 0.3, scale)

@@ -70,6 +70,14 @@ class Batch:
         """Keep the context for the guide, and let the model sample `obs`."""
         return replace(self._masked(self.context), scored=False, frames=None)
 
+    def at_frames(self, path: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """The path, values and mask of the rows to decode, and a weight that makes up for it."""
+        if self.frames is None:
+            return path, self.y, self.mask, path.new_ones(())
+        index = torch.arange(len(self), device=path.device)[:, None], self.frames
+        weight = self.observed.sum(1).clamp(min=1) / self.observed[index].sum(1).clamp(min=1)
+        return path[..., index[0], index[1], :], self.y[index], self.mask[index], weight
+
     def select(self, which: Tensor | slice) -> Batch:
         """Some of the sequences."""
         names = ("t", "y", "mask", "u", "context", "lengths", "indices", "frames")

@@ -20,6 +20,11 @@ Sites = dict[str, Tensor]
 """Values of the global sites by name, each `(draw, *event)`."""
 
 
+def count_draws(sites: Sites) -> int:
+    """A site that is the same in all draws may have a first axis of 1."""
+    return max(map(len, sites.values()))
+
+
 class FieldProcess(nn.Module):
     """A sum of GP terms, with known physics as an optional mean."""
 
@@ -108,7 +113,7 @@ class FieldProcess(nn.Module):
         }
         if self.physics:
             terms["physics"] = (self.physics.part(sites, self.units),)
-        return DrawnField(terms, max(map(len, sites.values())), self.units.order)
+        return DrawnField(terms, count_draws(sites), self.units.order)
 
     def _standard(self, shape: tuple[int, ...]) -> Distribution:
         zero = self.like.new_zeros(shape)

@@ -1,10 +1,11 @@
-"""What the two models share: a GP field, an initial state, and an emission."""
+"""The one Pyro program. Training, forecasts, prior draws and NUTS all run its `forward`."""
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import numpy as np
 import pyro
@@ -16,14 +17,22 @@ from pyro_gpode.data.batch import Batch
 from pyro_gpode.data.scaling import Scaling
 from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.fields.drawn import DrawnField
-from pyro_gpode.fields.process import FieldProcess, Sites
-from pyro_gpode.models.likelihoods import Bernoulli, Likelihood
+from pyro_gpode.fields.process import FieldProcess, Sites, count_draws
+from pyro_gpode.models.dynamics import Dynamics
+from pyro_gpode.models.emission import Decoded
+from pyro_gpode.models.likelihoods import Likelihood
+from pyro_gpode.models.observation import Images, Observation, Vectors
 from pyro_gpode.plan import ASKED, Plan
 from pyro_gpode.settings import Settings
 from pyro_gpode.solvers.ode import Solver
 
 Gaussians = dict[str, tuple[Tensor, Tensor]]
 """For each inducing site, a mean and a factor of the flattened values' covariance."""
+
+State = tuple[Tensor, Tensor]
+"""The location and scale of a state, each `(draw or 1, sequence, state)`."""
+
+STATE_SITES = ("position", "velocity")
 
 
 @dataclass(frozen=True)
@@ -63,12 +72,66 @@ class LatentModel(nn.Module):
         self.plan = settings if isinstance(settings, Plan) else Plan.of(settings)
         self.scaling, self.solver = scaling, solver
         self.process, self.decoder, self.likelihood = process, decoder, likelihood
+        self.observation: Observation = Images() if scaling.is_images else Vectors()
         self.features = features
         """How many features of an observation the projection encoder follows."""
         self.start: Start | None = None
         """Absent in a model that is rebuilt to take saved parameters."""
         self.supplied: set[str] = set()
         """If the user built it, the options that come with it when it is given again."""
+
+    def forward(self, batch: Batch) -> Tensor:
+        sites = self.sample_field()  # the GP's inducing values, and all else that has a prior
+        dynamics = self.dynamics(sites)
+        with batch.plate():
+            state = self.sample_state()
+            path = dynamics.solve(state, batch)
+            return self.emit(path, batch)
+
+    def sample_field(self, batch: Batch | None = None) -> Sites:
+        """The global sites alone, as a model of their own."""
+        register(self)
+        return self.process.sample()
+
+    def sample_state(self) -> Tensor:
+        """The initial state, `(..., sequence, state)`. Call it inside the plate."""
+        zero = self.process.like.new_zeros(self.process.outputs)
+        priors = [dist.Normal(zero, torch.ones_like(zero)).to_event(1)] * self.plan.order
+        if (own := self.plan.state_prior) is not None:
+            priors[0] = own if own.event_shape else dist.Independent(own.expand(zero.shape), 1)
+        parts = [pyro.sample(site, prior) for site, prior in zip(STATE_SITES, priors, strict=False)]
+        return torch.cat(torch.broadcast_tensors(*parts), -1).to(zero)
+
+    def field(self, sites: Sites) -> DrawnField:
+        """The ODE's right-hand side, or the SDE's drift, for each draw."""
+        return self.process.field(sites)
+
+    def dynamics(self, sites: Sites) -> Dynamics:
+        """The equations of motion for each draw."""
+        raise NotImplementedError
+
+    def decode(self, path: Tensor) -> Tensor:
+        """The likelihood's input, `(..., *event)`, from the position in `(..., state)`."""
+        position = path[..., : self.process.outputs]
+        decoded = self.decoder(position.reshape(-1, position.shape[-1]))
+        decoded = self.observation.bounded(decoded, self.likelihood)
+        return decoded.reshape(*path.shape[:-1], *self.scaling.modelled)
+
+    def emit(self, path: Tensor, batch: Batch) -> Tensor:
+        """Record the path, `(..., sequence, time, state)`, and score or sample `obs`."""
+        pyro.deterministic("path", path, event_dim=2)
+        path, y, mask, weight = batch.at_frames(path)
+        emission = Decoded(self.likelihood, self.decode(path))
+        values: Any = emission.distribution
+        if batch.scored:
+            values = values.mask(mask)
+        with pyro.poutine.scale(scale=weight):
+            return pyro.sample(
+                "obs",
+                values.to_event(y.dim() - 1),
+                obs=y if batch.scored else None,
+                infer={"emission": emission},
+            )
 
     @property
     def settings(self) -> Settings:
@@ -84,7 +147,7 @@ class LatentModel(nn.Module):
     @property
     def state_sites(self) -> tuple[str, ...]:
         """The sites of the initial state, which split it equally."""
-        return ("position", "velocity")[: self.plan.order]
+        return STATE_SITES[: self.plan.order]
 
     def batch(
         self, data: Sequences, indices: Any = None, context: int | np.ndarray | None = None
@@ -94,10 +157,7 @@ class LatentModel(nn.Module):
         data.require_values()
         like = self.process.like
         y = self.likelihood.targets(data)
-        mask = ~np.isnan(y)
-        observed = mask.reshape(*data.t.shape, -1).any(-1)
-        if data.is_images and (mask.reshape(*data.t.shape, -1).all(-1) == observed).all():
-            mask = observed.reshape(*data.t.shape, *[1] * (y.ndim - 2))
+        mask = self.observation.mask(~np.isnan(y))
         given = data.context_rows(context)
         batch = Batch(
             t=torch.tensor(self.scaling.times(data), device=like.device),
@@ -117,35 +177,43 @@ class LatentModel(nn.Module):
     def use_posterior(self, gaussians: Callable[[], Gaussians | None]) -> None:
         """Learn where the guide's inducing moments are, for a model that integrates them out."""
 
-    def sample_field(self, batch: Batch | None = None) -> Sites:
-        """The global sites alone, as a model of their own."""
-        register(self)
-        return self.process.sample()
+    def as_sites(self, state: Tensor) -> Sites:
+        """Values of the initial state's sites."""
+        return dict(zip(self.state_sites, state.chunk(self.plan.order, -1), strict=True))
 
-    def sample_state(self) -> Tensor:
-        """The initial state, `(..., sequence, state)`. Call it inside the plate."""
-        zero = self.process.like.new_zeros(self.process.outputs)
-        priors = [dist.Normal(zero, torch.ones_like(zero)).to_event(1)] * self.plan.order
-        if (own := self.plan.state_prior) is not None:
-            priors[0] = own if own.event_shape else dist.Independent(own.expand(zero.shape), 1)
-        parts = [
-            pyro.sample(site, prior)
-            for site, prior in zip(("position", "velocity"), priors, strict=False)
-        ]
-        return torch.cat(torch.broadcast_tensors(*parts), -1).to(zero)
+    def edits(self, *methods: str) -> bool:
+        """Whether the user has replaced any of these methods."""
+        homes = (getattr(getattr(self, name), "__globals__", {}) for name in methods)
+        return not all(home.get("__name__", "").startswith("pyro_gpode.") for home in homes)
+
+    def using(self, **options: object) -> Self:
+        """The same parameters under options that leave the model's shape as it is."""
+        model = copy.copy(self)
+        changes: dict[str, Any] = {k: v for k, v in options.items() if v is not None}
+        model.plan = replace(self.plan, **changes)
+        return model
+
+    def under_prior(self) -> Self:
+        """The same parameters, with nothing taken from the guide."""
+        return self.using(diffusion=self.plan.diffusion and "conditional")
+
+    def unchecked(self) -> Self:
+        """The same parameters, with a solver that lets paths blow up."""
+        model = copy.copy(self)
+        model.solver = self.solver.unchecked()
+        return model
 
     def paths(
-        self,
-        sites: Sites,
-        batch: Batch,
-        state: tuple[Tensor, Tensor] | None,
-        moments: str | None = None,
+        self, sites: Sites, batch: Batch, state: State | None, moments: str | None = None
     ) -> Tensor:
-        """One path for each draw of the global sites: `(draw, sequence, time, state)`.
+        """The dynamics alone: one path for each draw, `(draw, sequence, time, state)`.
 
-        `state` is the location and scale, `(draw or 1, sequence, state)`, at `batch.start`.
+        If a subclass replaces this, its forecasts come from here instead of from `forward`.
         """
-        raise NotImplementedError
+        assert state is not None
+        loc, scale = state
+        drawn = loc + scale * torch.randn(count_draws(sites), *loc.shape[1:]).to(loc)
+        return self.dynamics(sites).integrate(drawn, batch)
 
     def prior_paths(self, sites: Sites, batch: Batch, moments: str | None = None) -> Tensor:
         """As `paths`, from initial states that the prior draws."""
@@ -153,44 +221,8 @@ class LatentModel(nn.Module):
         return self.paths(sites, batch, (state, torch.zeros_like(state)), moments)
 
     def prior_states(self, sites: Sites, batch: Batch) -> Tensor:
-        with pyro.plate("draws", max(map(len, sites.values())), dim=-2), batch.plate():
+        with pyro.plate("draws", count_draws(sites), dim=-2), batch.plate():
             return self.sample_state()
-
-    def field(self, sites: Sites) -> DrawnField:
-        """The ODE's right-hand side, or the SDE's drift, for each draw."""
-        return self.process.field(sites)
-
-    def decode(self, path: Tensor) -> Tensor:
-        """The likelihood's input, `(..., *event)`, from the position in `(..., state)`."""
-        position = path[..., : self.process.outputs]
-        decoded = self.decoder(position.reshape(-1, position.shape[-1]))
-        if self.scaling.is_images and not isinstance(self.likelihood, Bernoulli):
-            decoded = decoded.sigmoid()
-        return decoded.reshape(*path.shape[:-1], *self.scaling.modelled)
-
-    def emit(self, path: Tensor, batch: Batch) -> Tensor:
-        """Record the path, `(..., sequence, time, state)`, and score or sample `obs`."""
-        pyro.deterministic("path", path, event_dim=2)
-        axes = 1 + len(self.scaling.modelled)
-        if not batch.scored:
-            return pyro.sample("obs", self.likelihood(self.decode(path)).to_event(axes))
-        y, mask, weight = batch.y, batch.mask, path.new_ones(())
-        if batch.frames is not None:
-            index = torch.arange(len(batch), device=path.device)[:, None], batch.frames
-            path, y, mask = path[..., index[0], index[1], :], y[index], mask[index]
-            observed = batch.observed
-            weight = observed.sum(1).clamp(min=1) / observed[index].sum(1).clamp(min=1)
-        with pyro.poutine.scale(scale=weight):
-            values = self.likelihood(self.decode(path)).mask(mask).to_event(axes)
-            return pyro.sample("obs", values, obs=y)
-
-
-def by_draw(state: Tensor, draws: int) -> tuple[Tensor, tuple[int, ...]]:
-    """`(..., sequence, state)` as `(draw, sequence, state)`, and the axes to give back to it."""
-    flat = state.reshape(-1, *state.shape[-2:])
-    if len(flat) < draws:
-        return flat.expand(draws, -1, -1), (draws,)
-    return flat, tuple(state.shape[:-2])
 
 
 def register(module: nn.Module) -> None:

@@ -42,13 +42,22 @@ class Likelihood(nn.Module):
         """Scored values as an encoder should see them."""
         return y
 
+    @property
+    def is_curved(self) -> bool:
+        """Whether the targets are a nonlinear function of the user's values."""
+        return self.scaling.log
+
+    def restore(self, targets: Tensor) -> np.ndarray:
+        """Scored values in the user's units."""
+        return self.scaling.restore(targets.cpu().numpy())
+
     def mean(self, decoded: Tensor) -> np.ndarray:
         """The expected observation, in the user's units."""
-        return self.scaling.restore(self(decoded).mean.cpu().numpy())
+        return self.restore(self(decoded).mean)
 
     def draw(self, decoded: Tensor) -> np.ndarray:
         """One observation, in the user's units."""
-        return self.scaling.restore(self(decoded).sample().cpu().numpy())
+        return self.restore(self(decoded).sample())
 
     def log_jacobian(self, y: np.ndarray) -> np.ndarray | float:
         """What turns a log-density of the targets `y` into one in the user's units."""
@@ -142,11 +151,12 @@ class Poisson(Likelihood):
     def standardized(self, y: Tensor) -> Tensor:
         return ((y + COUNT_SHIFT).log() - self.offset) / self.scale
 
-    def mean(self, decoded: Tensor) -> np.ndarray:
-        return self(decoded).mean.double().cpu().numpy()
+    @property
+    def is_curved(self) -> bool:
+        return False
 
-    def draw(self, decoded: Tensor) -> np.ndarray:
-        return self(decoded).sample().double().cpu().numpy()
+    def restore(self, targets: Tensor) -> np.ndarray:
+        return targets.double().cpu().numpy()
 
     def log_jacobian(self, y: np.ndarray) -> float:
         return 0.0

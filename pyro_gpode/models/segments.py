@@ -2,16 +2,35 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+
+import pyro
 import pyro.distributions as dist
 import torch
 from torch import Tensor
 
 from pyro_gpode.data.batch import Batch
 from pyro_gpode.fields.drawn import DrawnField
+from pyro_gpode.models.dynamics import ODE, by_draw
 from pyro_gpode.solvers.ode import Solver
 
 TIE = 0.02
 """The standard deviation of the jump between segments, in standardized units."""
+
+
+@dataclass(frozen=True)
+class Shooting(ODE):
+    """The ODE, started afresh from the site `segments` at `every` so many rows of the context."""
+
+    every: int
+
+    def _through(self, state: Tensor, batch: Batch) -> Tensor:
+        if batch.context.sum(1).max() <= self.every:
+            return super()._through(state, batch)
+        state, leading = by_draw(state, self.field.draws)
+        chain = Chain(self.solver, self.field, state, leading, batch, self.every)
+        path = chain.path(pyro.sample("segments", chain))
+        return path.reshape(*leading, *path.shape[1:])
 
 
 class Chain(dist.TorchDistribution):
@@ -29,7 +48,7 @@ class Chain(dist.TorchDistribution):
         solver: Solver,
         field: DrawnField,
         first: Tensor,
-        lead: tuple[int, ...],
+        leading: tuple[int, ...],
         batch: Batch,
         every: int,
     ) -> None:
@@ -41,7 +60,7 @@ class Chain(dist.TorchDistribution):
         owners = torch.arange(len(batch), device=first.device).repeat_interleave(count)
         self.pieces = batch.cut(owners, self.starts.flatten(), stops.flatten())
         self._scored: tuple[Tensor, Tensor] | None = None
-        shapes = torch.Size([*lead, len(batch)]), torch.Size([count - 1, first.shape[-1]])
+        shapes = torch.Size([*leading, len(batch)]), torch.Size([count - 1, first.shape[-1]])
         super().__init__(*shapes, validate_args=False)
 
     def rsample(self, sample_shape: tuple[int, ...] = ()) -> Tensor:

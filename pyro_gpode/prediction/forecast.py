@@ -11,20 +11,20 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import torch
-from torch import Tensor
 
 from pyro_gpode.data.batch import Batch
 from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import DivergenceError, check_size
 from pyro_gpode.fields.process import Sites
+from pyro_gpode.inference.base import Pieces
 from pyro_gpode.models import LatentModel
+from pyro_gpode.models.replay import Replay
 from pyro_gpode.prediction import export
 from pyro_gpode.prediction.posterior import Posterior
-from pyro_gpode.randomness import seeded
+from pyro_gpode.randomness import Stream, seeded
 
 _DRAWS_AT_ONCE = 32
 _SEQUENCES_AT_ONCE = 64
-_VALUES_AT_ONCE = 4_000_000
 
 
 @dataclass(frozen=True)
@@ -74,8 +74,8 @@ def forecast(
     keep_samples: bool = True,
 ) -> Forecast:
     """Without `keep_samples`, `samples` comes back empty and only its summaries are kept."""
-    model = posterior.pair.model
-    scaling, size = model.scaling, model.settings.latent_dim
+    model = posterior.model
+    scaling, size = model.scaling, model.plan.latent_dim
     values = data.y.size * keep_samples + data.t.size * size
     check_size(
         count * values,
@@ -83,23 +83,18 @@ def forecast(
         "Ask for fewer --samples, sequences or times.",
     )
     whole = model.batch(data, context=context)
-    totals = _Totals(model, whole, count * keep_samples)
-    latent = np.empty((count, *data.t.shape, size), np.float32 if data.is_images else np.float64)
+    totals = _Totals(model, whole, count, keep_samples)
     for draws, sites in site_chunks(posterior, count, seed, prior):
         for top in range(0, len(data), _SEQUENCES_AT_ONCE):
-            which, key = slice(top, top + _SEQUENCES_AT_ONCE), (seed, 11, draws.start, top)
-            batch = whole.select(which).unobserved()
+            key = seed, Stream.FORECAST, draws.start, top
+            batch = whole.select(slice(top, top + _SEQUENCES_AT_ONCE)).unobserved()
             try:
-                if prior:
-                    with seeded(*key):
-                        path = model.prior_paths(sites, batch, moments)
-                else:
-                    path = posterior.paths(sites, batch, key, moments)
-                with seeded(*key, 2):
-                    totals.add(path, draws, which)
+                for some, pieces, run in posterior.replays(sites, batch, key, moments, prior):
+                    with seeded(*pieces.key, Stream.OBSERVATION_NOISE):
+                        totals.add(run, pieces, draws.start + some.start, top)
             except DivergenceError as error:
                 raise located(error, data, top) from None
-            latent[draws, which] = model.process.units.to_user(path.double()).cpu().numpy()
+    latent = totals.latent
     mean = totals.means / count
     spread = np.sqrt((totals.squares / count - (totals.sums / count) ** 2).clip(0))
     density = totals.density.cpu().numpy() - math.log(count)
@@ -121,43 +116,47 @@ def site_chunks(
     """The draws of the sites, a few at a time. One seed gives the same ones to every question."""
     for first in range(0, count, _DRAWS_AT_ONCE):
         draws = slice(first, min(first + _DRAWS_AT_ONCE, count))
-        with seeded(seed, 10, first):
+        with seeded(seed, Stream.GLOBAL_SITES, first):
             sites = posterior.sites(draws.stop - first, prior, first)
         yield draws, sites
 
 
 class _Totals:
-    """Decodes paths in pieces, and keeps the running sums of what comes out."""
+    """Keeps the running sums of what the replays emit."""
 
-    def __init__(self, model: LatentModel, batch: Batch, kept: int) -> None:
+    def __init__(self, model: LatentModel, batch: Batch, count: int, keep_samples: bool) -> None:
         self.model, self.batch = model, batch
-        dtype = np.float32 if model.scaling.is_images else np.float64
+        dtype = model.observation.dtype
         self.means, self.sums, self.squares = np.zeros((3, *batch.y.shape), dtype)
-        self.samples = np.empty((kept, *batch.y.shape), dtype)
+        self.samples = np.empty((count if keep_samples else 0, *batch.y.shape), dtype)
+        self.latent = np.empty((count, *batch.t.shape, model.plan.latent_dim), dtype)
         self.density = torch.full_like(batch.y, -torch.inf)
         # Sums of squares are taken around the channel's centre, where they do not cancel.
         self.centre = model.scaling.restore(np.zeros(model.scaling.modelled, dtype))
 
-    def add(self, path: Tensor, draws: slice, which: slice) -> None:
-        likelihood = self.model.likelihood
-        step = max(1, _VALUES_AT_ONCE // (len(path) * self.batch.y[which, 0].numel()))
-        for first in range(0, path.shape[2], step):
-            index = which, slice(first, first + step)
-            decoded = self.model.decode(path[:, :, index[1]])
-            mean, drawn = likelihood.mean(decoded), likelihood.draw(decoded)
-            if self.model.scaling.is_images:
-                drawn = drawn.clip(0, 1)
-            elif (wild := ~(np.abs(mean) + np.abs(drawn) < 1e150)).any():
-                column, row = np.argwhere(wild.any((0, 3)).T)[0]
-                raise DivergenceError("The values overflow.", int(row), first + int(column))
-            self.means[index] += mean.sum(0)
-            self.sums[index] += (away := drawn - self.centre).sum(0)
-            self.squares[index] += np.einsum("s...,s...->...", away, away)
-            if len(self.samples):
-                self.samples[draws, which, index[1]] = drawn
-            if self.batch.mask[index].any():
-                each = likelihood(decoded).log_prob(self.batch.y[index]).logsumexp(0)
-                self.density[index] = torch.logaddexp(self.density[index], each)
+    def add(self, run: Replay, pieces: Pieces, first_draw: int, first_sequence: int) -> None:
+        (piece, row), (sequence, time) = pieces.places()
+        sequence = sequence + first_sequence
+        if self.batch.mask[sequence, time].any():
+            truth = torch.zeros_like(pieces.batch.y)
+            truth[piece, row] = self.batch.y[sequence, time]
+            each = run.emission.distribution.log_prob(truth).logsumexp(0)[piece, row]
+            self.density[sequence, time] = torch.logaddexp(self.density[sequence, time], each)
+        mean, drawn = run.emission.mean_and_draw()
+        try:
+            drawn = self.model.observation.checked(mean, drawn)
+        except DivergenceError as error:
+            raise pieces.located(error) from None
+        inside = piece.cpu().numpy(), row.cpu().numpy()
+        outside = sequence.cpu().numpy(), time.cpu().numpy()
+        draws, away = slice(first_draw, first_draw + len(drawn)), drawn - self.centre
+        self.means[outside] += mean.sum(0)[inside]
+        self.sums[outside] += away.sum(0)[inside]
+        self.squares[outside] += np.einsum("s...,s...->...", away, away)[inside]
+        if len(self.samples):
+            self.samples[draws, *outside] = drawn[:, *inside]
+        path = self.model.process.units.to_user(run.path.double()).cpu().numpy()
+        self.latent[draws, *outside] = path[:, *inside]
 
 
 def located(error: DivergenceError, data: Sequences, top: int) -> DivergenceError:

@@ -10,7 +10,6 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from pyro_gpode.data.batch import Batch
 from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import DivergenceError, UsageError, check_size
 from pyro_gpode.fields.process import Sites
@@ -18,36 +17,32 @@ from pyro_gpode.guides.guide import FieldGuide
 from pyro_gpode.models import GPSDE, LatentModel
 from pyro_gpode.prediction.forecast import Forecast, located, site_chunks
 from pyro_gpode.prediction.posterior import Posterior
-from pyro_gpode.randomness import seeded
+from pyro_gpode.randomness import Stream, seeded
 
 
 @torch.no_grad()
 def moments(
     posterior: Posterior, data: Sequences, context: int | np.ndarray | None, method: str | None
 ) -> tuple[np.ndarray, np.ndarray]:
-    model = posterior.pair.model
+    model = posterior.model
     assert isinstance(model, GPSDE)
     check_size(
-        data.t.size * model.settings.latent_dim**2,
+        data.t.size * model.plan.latent_dim**2,
         "The number of covariances",
         "Ask for fewer times.",
     )
-    sites = _central_sites(posterior)
-
-    def solve(sites: Sites, batch: Batch, state: tuple[Tensor, Tensor] | None) -> Tensor:
-        mean, covariance = model.smoothed(sites, batch, state, method)
-        return torch.cat([mean[..., None, :], covariance], -2)
-
-    try:
-        both = (
-            posterior.along(sites, model.batch(data, context=context).unobserved(), (0, 11), solve)[
-                0
-            ]
-            .double()
-            .cpu()
-        )
-    except DivergenceError as error:
-        raise located(error, data, 0) from None
+    batch = model.batch(data, context=context).unobserved()
+    size = model.plan.latent_dim
+    both = torch.zeros(*data.t.shape, 1 + size, size, dtype=torch.float64)
+    sites, groups = posterior.condition(_central_sites(posterior), batch, (0, Stream.FORECAST))
+    for pieces in groups:
+        try:
+            with posterior.fitted.scope():
+                mean, covariance = model.smoothed(sites, pieces.batch, pieces.state, method)
+        except DivergenceError as error:
+            raise located(pieces.located(error), data, 0) from None
+        inside, outside = pieces.places()
+        both[outside] = torch.cat([mean[0, ..., None, :], covariance[0]], -2)[inside].to(both)
     both[np.isnan(data.t)] = torch.nan
     units = model.process.units
     return units.to_user(both[..., 0, :]).numpy(), (
@@ -66,7 +61,7 @@ def field(
     seed: int,
     prior: bool,
 ) -> np.ndarray:
-    model = posterior.pair.model
+    model = posterior.model
     units, (z, u) = model.process.units, _scaled(model, states, inputs, time)
     check_size(count * z.numel(), "The number of field values", "Ask for fewer samples or states.")
     rates = []
@@ -87,7 +82,7 @@ def field(
 def diffusion(
     posterior: Posterior, states: ArrayLike, inputs: ArrayLike | None, time: float | None
 ) -> np.ndarray:
-    model = posterior.pair.model
+    model = posterior.model
     assert isinstance(model, GPSDE)
     units, (z, u) = model.process.units, _scaled(model, states, inputs, time)
     dynamics = model.dynamics(model.process.flatten(_central_sites(posterior)))
@@ -98,7 +93,7 @@ def diffusion(
 
 @torch.no_grad()
 def parameters(posterior: Posterior, count: int, seed: int) -> dict[str, np.ndarray]:
-    noise = posterior.pair.model.process.noise_shapes
+    noise = posterior.model.process.noise_shapes
     chunks = [
         {k: v for k, v in sites.items() if k not in noise}
         for sites in _global_sites(posterior, count, seed, False)
@@ -106,20 +101,22 @@ def parameters(posterior: Posterior, count: int, seed: int) -> dict[str, np.ndar
     return {site: torch.cat([chunk[site] for chunk in chunks]).cpu().numpy() for site in chunks[0]}
 
 
-def to_arviz(found: Forecast, draws: dict[str, np.ndarray]) -> Any:
+def to_arviz(forecast: Forecast, draws: dict[str, np.ndarray]) -> Any:
     try:
         import arviz
     except ImportError:
         raise UsageError(
             'This needs the arviz extra: in the checkout, run pip install ".[arviz]".'
         ) from None
-    labels = found.data.labels
+    labels = forecast.data.labels
     event = ["channel"] * bool(labels.channels)
     return arviz.from_dict(
-        posterior={name: values[None] for name, values in (draws | {"path": found.latent}).items()},
-        posterior_predictive={"obs": found.samples[None]},
-        observed_data={"obs": found.data.y},
-        constant_data={"t": found.t},
+        posterior={
+            name: values[None] for name, values in (draws | {"path": forecast.latent}).items()
+        },
+        posterior_predictive={"obs": forecast.samples[None]},
+        observed_data={"obs": forecast.data.y},
+        constant_data={"t": forecast.t},
         coords={"sequence": labels.ids} | dict.fromkeys(event, labels.channels),
         dims={
             "obs": ["sequence", "row", *event],
@@ -130,16 +127,16 @@ def to_arviz(found: Forecast, draws: dict[str, np.ndarray]) -> Any:
 
 
 def _global_sites(posterior: Posterior, count: int, seed: int, prior: bool) -> Iterator[Sites]:
-    shapes = posterior.pair.model.process.event_shapes
+    shapes = posterior.model.process.event_shapes
     for _, sites in site_chunks(posterior, count, seed, prior):
         yield {site: values for site, values in sites.items() if site in shapes}
 
 
 def _central_sites(posterior: Posterior) -> Sites:
     """The posterior mean of every site, as one draw."""
-    with seeded(0, 10):
+    with seeded(0, Stream.GLOBAL_SITES):
         sites = {site: values.mean(0, keepdim=True) for site, values in posterior.sites(64).items()}
-    guide = getattr(posterior.pair.guide, "field", None)
+    guide = getattr(posterior.fitted.guide, "field", None)
     if isinstance(guide, FieldGuide) and posterior.chain is None:
         sites |= {site: loc[None] for site, (loc, _) in (guide.gaussians() or {}).items()}
     return sites

@@ -14,6 +14,7 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from pyro_gpode.data.batch import Batch
 from pyro_gpode.solvers.grid import Grid
 
 JITTER = 1e-12
@@ -48,8 +49,26 @@ class Measurement:
     used: Tensor
     """`(row, time)`: the rows that also update the state. The others are scored as forecasts."""
     matrix: Tensor
+    """`(draw, row, time, channel, state)`. Here and below, the first three axes may be 1."""
     bias: Tensor
+    """`(draw, row, time, channel)`."""
     variance: Tensor
+    """As `bias`."""
+
+    @property
+    def draws(self) -> int:
+        return len(self.matrix)
+
+    def of(self, batch: Batch) -> Measurement:
+        """The same measurement of a batch that holds the first times of its rows."""
+        times = slice(batch.t.shape[1])
+        parts = (part[:, :, times] for part in (self.matrix, self.bias, self.variance))
+        return Measurement(batch.y, batch.mask, batch.context, *parts)
+
+    def at(self, k: int) -> tuple[Tensor, ...]:
+        """The matrix, bias and variance at one time."""
+        parts = self.matrix, self.bias, self.variance
+        return tuple(part[:, :, min(k, part.shape[2] - 1)] for part in parts)
 
 
 class Sweep(NamedTuple):
@@ -170,10 +189,11 @@ def _update(
     mean: Tensor, covariance: Tensor, measurement: Measurement, k: int
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The information form, whose cost is linear in the number of channels."""
-    mask, variance = measurement.mask[:, k], measurement.variance.double()
+    matrix, bias, variance = measurement.at(k)
+    mask, variance = measurement.mask[:, k], variance.double()
     weight, lower = mask * variance.rsqrt(), factor(covariance).double()
-    miss = weight * (measurement.y[:, k] - measurement.bias - mean @ measurement.matrix.T)
-    seen = weight[..., None] * (measurement.matrix.double() @ lower)
+    miss = weight * (measurement.y[:, k] - bias - (matrix @ mean[..., None])[..., 0])
+    seen = weight[..., None] * (matrix.double() @ lower)
     precision = torch.linalg.cholesky_ex(torch.eye(mean.shape[-1]).to(lower) + seen.mT @ seen)[0]
     both = torch.cat([lower.mT, seen.mT @ miss[..., None]], -1)
     root, pull = torch.linalg.solve_triangular(precision, both, upper=False).split(

@@ -14,12 +14,13 @@ import torch
 from pyro.infer import SVI
 from tqdm import tqdm
 
+from pyro_gpode.data.batch import Batch
 from pyro_gpode.errors import NumericalError
+from pyro_gpode.inference.base import Inference
+from pyro_gpode.models.with_guide import ModelAndGuide
 from pyro_gpode.randomness import Stream, seeded
 from pyro_gpode.training.objective import TERMS, Objective
 from pyro_gpode.training.optimizer import GuardedAdam
-from pyro_gpode.training.pair import Pair
-from pyro_gpode.training.windows import Curriculum
 
 TRIAL = 0.3
 """The share of the steps that each restart gets before the best one is chosen."""
@@ -33,14 +34,14 @@ MOST_RETREATS = 4
 class Trainer:
     """`done` counts steps over all restarts; `state` is all that a later run needs to go on."""
 
-    def __init__(self, pair: Pair, curriculum: Curriculum) -> None:
-        self.pair, self.curriculum, self.plan = pair, curriculum, pair.model.plan
-        trained = {k: v for k, v in pair.parameters.items() if v.requires_grad}
+    def __init__(self, fitted: ModelAndGuide, inference: Inference) -> None:
+        self.fitted, self.inference, self.plan = fitted, inference, fitted.model.plan
+        trained = {k: v for k, v in fitted.parameters.items() if v.requires_grad}
         self.objective = Objective(self.plan.particles, list(trained.values()))
         self.optimizer = GuardedAdam(
             trained, self.plan.learning_rate, lambda: math.isfinite(sum(self.objective.terms))
         )
-        self.svi = SVI(pair.model, pair.guide, self.optimizer, self.objective)
+        self.svi = SVI(fitted.model, fitted.guide, self.optimizer, self.objective)
         self.trial_steps = int(TRIAL * self.plan.steps) if self.plan.restarts > 1 else 0
         self.total = self.plan.steps + (self.plan.restarts - 1) * self.trial_steps
         self.history = torch.full((self.plan.steps, len(TERMS)), math.nan)
@@ -82,11 +83,11 @@ class Trainer:
         """Run the model once, so that what it refuses is refused before anything is written."""
         with (
             seeded(self.plan.seed, Stream.TRAINING),
-            self.pair.scope(),
+            self.fitted.scope(),
             torch.no_grad(),
             suppress(NumericalError),
         ):
-            self.objective.loss(self.pair.model, self.pair.guide, self.curriculum.batch(0.0))
+            self.objective.loss(self.fitted.model, self.fitted.guide, self._batch(0.0))
 
     def step(self, keep: bool = False) -> float:
         """One step of SVI. A bad one changes no parameter."""
@@ -94,9 +95,9 @@ class Trainer:
         index = self.done - min(trial, self.plan.restarts - 1) * self.trial_steps
         before = self._snapshot() if keep else None
         self.optimizer.schedule(index / self.plan.steps, 0.3**self.retreats)
-        with seeded(self.plan.seed, Stream.TRAINING, index, self.retreats), self.pair.scope():
+        with seeded(self.plan.seed, Stream.TRAINING, index, self.retreats), self.fitted.scope():
             batch, weight = (
-                self.curriculum.batch(index / self.plan.steps),
+                self._batch(index / self.plan.steps),
                 self.plan.kl_weight,
             )
             # Raising the other two terms is the same to Adam as lowering the field's.
@@ -130,6 +131,9 @@ class Trainer:
         self.optimizer.set_state(state["optimizer"])
         self.kept, self.history = state["kept"], history
 
+    def _batch(self, progress: float) -> Batch:
+        return self.fitted.model.observation.for_training(self.inference.training_batch(progress))
+
     def _end_trial(self, trial: int) -> None:
         """All trials see the same windows and draws, so their last losses can be compared."""
         recent = self.history[self.trial_steps * 2 // 3 : self.trial_steps]
@@ -142,7 +146,7 @@ class Trainer:
         else:
             self._return_to(self.kept["first"])
             with seeded(self.plan.seed, Stream.RESTART, trial), torch.no_grad():
-                for name, value in self.pair.parameters.items():
+                for name, value in self.fitted.parameters.items():
                     if ".inducing." in name and name.endswith(".loc"):
                         value.add_(0.3 * torch.randn_like(value))
         rest = {} if trial + 1 == self.plan.restarts else self.kept
@@ -150,12 +154,12 @@ class Trainer:
 
     def _snapshot(self) -> dict[str, Any]:
         return {
-            "parameters": self.pair.state(),
+            "parameters": self.fitted.state(),
             "optimizer": copy.deepcopy(self.optimizer.get_state()),
         }
 
     def _return_to(self, snapshot: dict[str, Any]) -> None:
-        self.pair.restore(snapshot["parameters"])
+        self.fitted.restore(snapshot["parameters"])
         self.optimizer.set_state(copy.deepcopy(snapshot["optimizer"]))
 
     def _advice(self) -> str:

@@ -59,10 +59,11 @@ def fused_sweep(
         torch.broadcast_tensors(process_noise.square(), time_scale * variance[:, None]), 1
     )
     rates = pad(rates, (size - len(process_noise), 0)).flatten(1)
-    table, y, used = rows.new_zeros(0, size + 2), rows.new_zeros(*grid.ends.shape, 0), grid.ends < 0
+    table = rows.new_zeros(1, 1, 1, 0, size + 2)
+    y, used = rows.new_zeros(*grid.ends.shape, 0), grid.ends < 0
     if measurement is not None:
         columns = measurement.bias, measurement.variance.expand_as(measurement.bias)
-        table = torch.cat([measurement.matrix, torch.stack(columns, 1)], 1)
+        table = torch.cat([measurement.matrix, torch.stack(columns, -1)], -1)
         y, used = measurement.y.masked_fill(~measurement.mask, torch.nan), measurement.used
     steps, inputs, values = (array(part.double()) for part in (grid.steps, grid.inputs, y))
     fixed = layout, count, _REACH[method], steps, inputs, array(grid.ends), values, array(used)
@@ -128,6 +129,13 @@ def _copy(source: Array, target: Array) -> None:
 
 
 @inner
+def _entry(table: Array, draw: int, sequence: int, time: int) -> Array:
+    """Index the first three axes, of which any may be 1 and stand for all."""
+    draws, sequences, times = table.shape[:3]
+    return table[min(draw, draws - 1), min(sequence, sequences - 1), min(time, times - 1)]
+
+
+@inner
 def _forward_share(
     shared: Any, noise: Array, score: Array, transition: Array, worker: int, workers: int
 ) -> None:
@@ -135,7 +143,7 @@ def _forward_share(
         shared
     )
     draws, sequences, times, _, size = after.shape
-    work, notes = memory(layout, count, reach), np.zeros(table.shape)
+    work, notes = memory(layout, count, reach), np.zeros(table.shape[3:])
     for job in range(
         draws * sequences * worker // workers, draws * sequences * (worker + 1) // workers
     ):
@@ -162,7 +170,7 @@ def _forward_share(
                     if j:
                         extend_transition(work, slope)
             _copy(predicted, now)
-            score[d, n] += update(now[0], now[1:], y[n, k], table, notes)
+            score[d, n] += update(now[0], now[1:], y[n, k], _entry(table, d, n, k), notes)
             if not used[n, k]:
                 _copy(predicted, now)
             if k and len(noise):
@@ -181,7 +189,11 @@ def _backward_share(
         shared
     )
     draws, sequences, times, _, size = after.shape
-    work, notes, by_table = memory(layout, count, reach), np.zeros(table.shape), grads[3][worker]
+    work, notes, by_table = (
+        memory(layout, count, reach),
+        np.zeros(table.shape[3:]),
+        grads[3][worker],
+    )
     now, aside, by_shared = np.zeros((size + 1, size)), np.zeros((size + 1, size)), np.zeros(size)
     for job in range(
         draws * sequences * worker // workers, draws * sequences * (worker + 1) // workers
@@ -191,19 +203,19 @@ def _backward_share(
         grad = Drawn(grads[0][worker, d], grads[1][worker, d], grads[2][worker, d])
         for k in range(times - 1, -1, -1):
             _copy(before[d, n, k], now)
-            update(now[0], now[1:], y[n, k], table, notes)
+            update(now[0], now[1:], y[n, k], _entry(table, d, n, k), notes)
             # A row that is only scored is a side branch, whose gradient joins the main one.
             branch = by if used[n, k] else aside
             update_back(
                 now[0],
                 now[1:],
                 y[n, k],
-                table,
+                _entry(table, d, n, k),
                 notes,
                 seed[d, n],
                 branch[0],
                 branch[1:],
-                by_table,
+                _entry(by_table, d, n, k),
                 by_shared,
             )
             for i in range(size + 1):

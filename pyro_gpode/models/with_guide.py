@@ -12,17 +12,17 @@ from torch import Tensor, nn
 
 from pyro_gpode.data.batch import Batch
 from pyro_gpode.errors import UsageError
-from pyro_gpode.models import LatentModel
-from pyro_gpode.randomness import seeded
+from pyro_gpode.models.base import LatentModel
+from pyro_gpode.randomness import Stream, seeded
 
 
-class Pair:
+class ModelAndGuide:
     """Keeps the two in a parameter store of their own, so that fits never share parameters."""
 
     def __init__(self, model: LatentModel, guide: Callable[..., Any], example: Batch) -> None:
         self.model, self.guide = model, guide
         self._store: Any = None
-        with self.scope(), seeded(model.settings.seed, 3):
+        with self.scope(), seeded(model.plan.seed, Stream.FIRST_CALL):
             guide(example)  # autoguides and plain functions make their parameters on first use
             stored = dict(pyro.get_param_store().named_parameters())
         modules = {"model": model} | ({"guide": guide} if isinstance(guide, nn.Module) else {})

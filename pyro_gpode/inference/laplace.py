@@ -1,0 +1,47 @@
+"""An encoder gives a first guess of the state, and Laplace's method refits it for each field."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+from pyro_gpode.data.batch import Batch
+from pyro_gpode.fields.process import Sites
+from pyro_gpode.guides import Amortized, Guide
+from pyro_gpode.inference.segmented import Segmented
+from pyro_gpode.inference.windows import Rows
+from pyro_gpode.models import LatentModel
+from pyro_gpode.models.base import State
+
+BANK_WINDOWS = 64
+
+
+class Laplace(Segmented):
+    """It trains on windows that start anywhere, since the encoder serves any of them."""
+
+    needs = "the amortized guide"
+
+    @classmethod
+    def suits(cls, model: LatentModel, guide: Callable[..., Any]) -> bool:
+        return isinstance(guide, Guide) and isinstance(guide.states, Amortized)
+
+    @cached_property
+    def rows(self) -> Rows:
+        return self._rows_with_values()
+
+    @property
+    def encoder(self) -> Amortized:
+        assert isinstance(self.guide, Guide) and isinstance(self.guide.states, Amortized)
+        return self.guide.states
+
+    def training_batch(self, progress: float) -> Batch:
+        return self.rows.growing_windows(self.model.plan, progress)
+
+    def states(self, sites: Sites, segments: Batch, refit_rows: int) -> State:
+        too_short = segments.context.sum(1) < self.model.plan.context
+        return self.refitted(sites, segments, self.encoder(segments)[0], too_short)
+
+    def bank_batch(self) -> Batch:
+        plan = self.model.plan
+        return self.rows.windows(plan.window // 2 + 1, BANK_WINDOWS, plan.stride)

@@ -1,0 +1,44 @@
+"""The guide holds a state for each training sequence. Other sequences are refitted."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from pyro_gpode.data.batch import Batch
+from pyro_gpode.fields.process import Sites
+from pyro_gpode.guides import MAP
+from pyro_gpode.inference.laplace import Laplace
+from pyro_gpode.inference.segmented import Segmented
+from pyro_gpode.models import LatentModel
+from pyro_gpode.models.base import State
+
+
+class Stored(Segmented):
+    """It trains on the beginnings of the sequences, which grow to their whole length."""
+
+    needs = "a guide that holds each sequence's own state"
+
+    @classmethod
+    def suits(cls, model: LatentModel, guide: Callable[..., Any]) -> bool:
+        return bool(model.state_sites) and not Laplace.suits(model, guide)
+
+    @property
+    def stored_sites(self) -> tuple[str, ...]:
+        # Under shooting, the first state does not carry the whole sequence.
+        return () if self.model.plan.segment else self.model.state_sites
+
+    def training_batch(self, progress: float) -> Batch:
+        return self.rows.growing_prefixes(
+            self.model.plan, 1 if self.model.plan.segment else progress
+        )
+
+    def states(self, sites: Sites, segments: Batch, refit_rows: int) -> State:
+        everyone = torch.ones_like(segments.lengths).bool()
+        points = isinstance(getattr(self.guide, "states", None), MAP)
+        return self.refitted(sites, segments, segments.y.new_zeros(()), everyone, not points)
+
+    def bank_batch(self) -> Batch:
+        return self.training_batch(1.0)

@@ -1,0 +1,89 @@
+"""What the site `obs` was drawn from, in the terms that forecasts and refits need."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pyro.distributions as dist
+import torch
+from torch import Tensor
+from torch.distributions import Distribution, Independent
+
+from pyro_gpode.errors import UsageError
+from pyro_gpode.models.likelihoods import Bernoulli, Likelihood
+
+
+@dataclass(frozen=True)
+class Decoded:
+    """The model's likelihood around the decoder's output, `(..., sequence, time, *event)`."""
+
+    likelihood: Likelihood
+    location: Tensor
+
+    @cached_property
+    def distribution(self) -> Distribution:
+        return self.likelihood(self.location)
+
+    def standardized(self) -> Tensor:
+        """The location, on the scale of `Likelihood.standardized`."""
+        return self.location
+
+    def mean_and_draw(self) -> tuple[np.ndarray, np.ndarray]:
+        """In the user's units."""
+        return self.likelihood.mean(self.location), self.likelihood.draw(self.location)
+
+    def slope_and_information(self, y: Tensor) -> tuple[Tensor, Tensor]:
+        """The first derivative of `-log p(y)` by the location, and a positive second one."""
+        with torch.enable_grad():
+            location = self.location.detach().requires_grad_()
+            (slope,) = torch.autograd.grad(self.likelihood(location).log_prob(y).sum(), location)
+        return -slope, self.likelihood.information(self.location, y)
+
+
+@dataclass(frozen=True)
+class Written:
+    """A distribution that the user's own program gave to `obs`, over the likelihood's targets."""
+
+    likelihood: Likelihood
+    distribution: Distribution
+
+    @cached_property
+    def location(self) -> Tensor:
+        return self.distribution.mean
+
+    def standardized(self) -> Tensor:
+        return self.likelihood.standardized(self.location)
+
+    def mean_and_draw(self) -> tuple[np.ndarray, np.ndarray]:
+        mean = self.likelihood.restore(self.location)
+        if isinstance(self.likelihood, Bernoulli):
+            return mean, mean
+        drawn = self.likelihood.restore(self.distribution.sample())
+        # A mean does not survive a curved scale, so there the draws are averaged instead.
+        return (drawn if self.likelihood.is_curved else mean), drawn
+
+    def slope_and_information(self, y: Tensor) -> tuple[Tensor, Tensor]:
+        # Exact for an exponential family, and a direction of descent for most others.
+        variance = self.distribution.variance.clamp(min=torch.finfo(y.dtype).eps)
+        return (self.location - y) / variance, variance.reciprocal()
+
+
+Emission = Decoded | Written
+
+
+def emission_at(site: dict[str, Any], likelihood: Likelihood) -> Emission:
+    """From Pyro's message at the site `obs`."""
+    if "emission" in site["infer"]:
+        return site["infer"]["emission"]
+    distribution = site["fn"]
+    while isinstance(distribution, Independent | dist.MaskedDistribution):
+        distribution = distribution.base_dist
+    if distribution.event_shape:
+        raise UsageError(
+            f"The site 'obs' is a {type(distribution).__name__}, whose values are not independent "
+            "given the path. Put what they share in the state or in a site of its own."
+        )
+    return Written(likelihood, distribution)

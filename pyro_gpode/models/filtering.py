@@ -1,0 +1,177 @@
+"""A Pyro handler that integrates the SDE's path out of `forward`.
+
+In place of a path, `solve` hands the program a few probe states. What arrives at `obs` then shows
+how observations depend on the state, whatever the program did in between, and the filter runs on
+that.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import pyro
+import pyro.distributions as dist
+import torch
+from pyro.poutine.messenger import Messenger
+from pyro.poutine.runtime import effectful
+from torch import Tensor
+from torch.distributions import Distribution, Independent, Normal
+
+from pyro_gpode.data.batch import Batch
+from pyro_gpode.errors import UsageError
+from pyro_gpode.models.base import STATE_SITES
+from pyro_gpode.models.emission import emission_at
+from pyro_gpode.solvers.moments import Measurement
+
+if TYPE_CHECKING:
+    from pyro_gpode.models.sde import GPSDE
+    from pyro_gpode.models.sde_dynamics import SDE
+
+_WITHOUT_FILTER = "Use the ODE, or --inference laplace, which samples the path."
+_MARKED_STATE = 0.625
+"""Stands for the initial state, so that a change to it shows."""
+
+
+def run_filtered(model: GPSDE, program: Callable[[Batch], Tensor], batch: Batch) -> Tensor:
+    """Score the batch by the filter or, if it is not scored, go on from its context."""
+    if not model.filters or not batch.context.any() or _is_being_filtered():
+        return program(batch)
+    with _Probe(model, batch) as probe:
+        returned = program(batch)
+    if probe.dynamics is None:
+        return returned  # a program that runs the filter itself
+    if batch.scored:
+        return batch.y
+    path = probe.dynamics.integrate_from_context(batch)
+    with _Again(probe.dynamics, probe.values, path.reshape(*probe.leading, *path.shape[1:])):
+        return program(batch)
+
+
+def probe_states(like: Tensor, size: int, shape: tuple[int, ...] = (1, 1, 1)) -> Tensor:
+    """`(probe, draw, sequence, time, state)`: zero, each unit vector, and one to check them by."""
+    basis = torch.cat([like.new_zeros(1, size), torch.eye(size).to(like)])
+    count = shape[0] * shape[1] * shape[2] * size
+    scattered = 2 * torch.arange(1, count + 1).to(like).sin().reshape(1, *shape, size)
+    return torch.cat([basis[:, None, None, None].expand(-1, *shape, -1), scattered])
+
+
+def measurement_of(emitted: Distribution, probes: Tensor, batch: Batch) -> Measurement:
+    """The linear measurement that gives the distribution `emitted` at the probe states."""
+    if not isinstance(emitted, Normal):
+        raise UsageError(
+            f"The SDE's filter has no update for the {type(emitted).__name__} distribution at the "
+            f"site 'obs'. {_WITHOUT_FILTER}"
+        )
+    location, variance = emitted.loc, emitted.scale.square()
+    if location.dim() == probes.dim() and len(location) == len(probes):
+        bias, matrix = location[0], (location[1:-1] - location[0]).movedim(0, -1)
+        with torch.no_grad():
+            expected = bias + (matrix @ probes[-1][..., None])[..., 0]
+            linear = torch.allclose(location[-1], expected, 1e-3, 1e-3, equal_nan=True)
+            linear &= torch.allclose(variance, variance[0], equal_nan=True)
+        if linear:
+            return Measurement(batch.y, batch.mask, batch.context, matrix, bias, variance[0])
+    raise UsageError(
+        "The SDE's filter needs the site 'obs' to be linear in the state of the same row, with "
+        f"noise that does not depend on it, and this `emit` is not. {_WITHOUT_FILTER}"
+    )
+
+
+@effectful(type="filtering")
+def _is_being_filtered() -> bool:
+    return False
+
+
+class _Pass(Messenger):
+    def _pyro_filtering(self, message: dict[str, Any]) -> None:
+        message.update(value=True, done=True, stop=True)
+
+
+class _Probe(_Pass):
+    """The first pass. Sites are sampled here, and a scored batch is scored."""
+
+    def __init__(self, model: GPSDE, batch: Batch) -> None:
+        super().__init__()
+        self.model, self.batch = model, batch
+        self.dynamics: SDE | None = None
+        self.leading: tuple[int, ...] = ()
+        self.values: dict[str, Tensor] = {}
+        self.probing = False
+
+    def _pyro_solve(self, message: dict[str, Any]) -> None:
+        self.dynamics, state, _ = message["args"]
+        if not (state == _MARKED_STATE).all():
+            self._refuse_start()
+        draws, size = self.dynamics.draws, state.shape[-1]
+        self.leading = (draws,) if draws > 1 else ()
+        # The built-in program treats all rows alike, so one row of probes serves them all.
+        shape = (draws, *self.batch.t.shape) if self.model.edits("forward", "emit") else (1, 1, 1)
+        self.probes = probe_states(state, size, shape)
+        self.probing = True
+        message.update(value=self.probes, done=True)
+
+    def _pyro_sample(self, message: dict[str, Any]) -> None:
+        name = message["name"]
+        if name in STATE_SITES:
+            if not _is_standard_normal(message["fn"]):
+                self._refuse_start()
+            marked = self.batch.y.new_full(message["fn"].shape(), _MARKED_STATE)
+            message.update(value=marked, done=True, stop=True)
+        elif self.probing and name == "obs":
+            self._observe(message)
+        elif self.probing and message["infer"].get("_deterministic"):
+            message["stop"] = True  # it would record the probes
+        elif self.probing and len(getattr(message["fn"], "batch_shape", ())) > 2:
+            raise UsageError(
+                f"The site {name!r} depends on the path, which the SDE's filter integrates out. "
+                + _WITHOUT_FILTER
+            )
+
+    def _pyro_post_sample(self, message: dict[str, Any]) -> None:
+        if not (self.probing and message["stop"]) and not message["infer"].get("_deterministic"):
+            self.values[message["name"]] = message["value"]
+
+    def _observe(self, message: dict[str, Any]) -> None:
+        assert self.dynamics is not None
+        emitted = emission_at(message, self.model.likelihood).distribution
+        measurement = measurement_of(emitted, self.probes, self.batch)
+        self.dynamics = replace(self.dynamics, measurement=measurement)
+        if not self.batch.scored:
+            message.update(value=self.batch.y, done=True, stop=True)
+            return
+        sweep = self.model.sweep(self.dynamics, self.batch, None)
+        leading = self.leading if len(sweep.mean) > 1 else ()
+        self.probing = False
+        pyro.deterministic("path", sweep.mean.reshape(*leading, *sweep.mean.shape[1:]), 2)
+        self.probing = True
+        factor = dist.Unit(sweep.log_likelihood.reshape(*leading, -1))
+        message.update(fn=factor, value=factor.sample(), infer={"is_auxiliary": True})
+
+    def _refuse_start(self) -> None:
+        raise UsageError(
+            "The SDE's filter starts from a standard normal state, and this model changes the "
+            f"initial state or its prior. {_WITHOUT_FILTER}"
+        )
+
+
+class _Again(_Pass):
+    """The second pass, along a drawn path. Outer handlers have seen the first pass's sites."""
+
+    def __init__(self, dynamics: SDE, values: dict[str, Tensor], path: Tensor) -> None:
+        super().__init__()
+        self.dynamics, self.values, self.path = dynamics, values, path
+
+    def _pyro_solve(self, message: dict[str, Any]) -> None:
+        message.update(args=(self.dynamics, *message["args"][1:]), value=self.path, done=True)
+
+    def _pyro_sample(self, message: dict[str, Any]) -> None:
+        if message["name"] in self.values:
+            message.update(value=self.values[message["name"]], done=True, stop=True)
+
+
+def _is_standard_normal(prior: Distribution) -> bool:
+    while isinstance(prior, Independent):
+        prior = prior.base_dist
+    return isinstance(prior, Normal) and bool(((prior.loc == 0) & (prior.scale == 1)).all())

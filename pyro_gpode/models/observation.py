@@ -1,0 +1,74 @@
+"""What differs between observing vectors and observing images."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pyro_gpode.data.batch import Batch
+from pyro_gpode.errors import DivergenceError
+from pyro_gpode.models.likelihoods import Bernoulli, Likelihood
+
+DECODED_FRAMES = 6
+"""How many frames of an image window are decoded in a step."""
+
+LARGEST_VALUE = 1e150
+"""Past this, the square of a value is no longer finite."""
+
+
+class Vectors:
+    """A few channels in the user's own units."""
+
+    dtype: type = np.float64
+    samples = 200
+    """How many samples a forecast has by default."""
+
+    def bounded(self, decoded: Tensor, likelihood: Likelihood) -> Tensor:
+        """The decoder's output, in the range that the likelihood takes."""
+        return decoded
+
+    def mask(self, present: np.ndarray) -> np.ndarray:
+        """A mask that broadcasts to `present`, which marks each value that is not missing."""
+        return present
+
+    def for_training(self, batch: Batch) -> Batch:
+        """The batch, with the rows marked that a training step should decode."""
+        return batch
+
+    def checked(self, mean: np.ndarray, drawn: np.ndarray) -> np.ndarray:
+        """Draws, `(draw, sequence, time, *event)`, as the user should get them."""
+        wild = ~(np.abs(mean) + np.abs(drawn) < LARGEST_VALUE)
+        if wild.any():
+            column, row = np.argwhere(wild.any((0, 3)).T)[0]
+            raise DivergenceError("The values overflow.", int(row), int(column))
+        return drawn
+
+
+class Images(Vectors):
+    """Many values in [0, 1], which are costly to decode and to keep."""
+
+    dtype = np.float32
+    samples = 16
+
+    def bounded(self, decoded: Tensor, likelihood: Likelihood) -> Tensor:
+        return decoded if isinstance(likelihood, Bernoulli) else decoded.sigmoid()
+
+    def mask(self, present: np.ndarray) -> np.ndarray:
+        pixels = tuple(range(2, present.ndim))
+        whole = np.asarray(present.all(pixels, keepdims=True))
+        return whole if (whole == present.any(pixels, keepdims=True)).all() else present
+
+    def for_training(self, batch: Batch) -> Batch:
+        if batch.t.shape[1] <= DECODED_FRAMES:
+            return batch
+        order = torch.rand(batch.t.shape).to(batch.t.device) + batch.observed
+        return replace(batch, frames=order.topk(DECODED_FRAMES).indices)
+
+    def checked(self, mean: np.ndarray, drawn: np.ndarray) -> np.ndarray:
+        return drawn.clip(0, 1)
+
+
+Observation = Vectors | Images
