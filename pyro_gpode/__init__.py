@@ -7,7 +7,7 @@ from pyro_gpode.errors import DivergenceError, NumericalError, UsageError
 from pyro_gpode.settings import Settings
 
 if TYPE_CHECKING:
-    from pyro_gpode import guides, kernels, plots
+    from pyro_gpode import guides, kernels, models, plots
     from pyro_gpode.building.assembly import build, build_model
     from pyro_gpode.data.digits import rotating_digits
     from pyro_gpode.data.readers import read
@@ -34,6 +34,7 @@ __all__ = [
     "guides",
     "kernels",
     "load",
+    "models",
     "plots",
     "read",
     "rotating_digits",
@@ -41,7 +42,13 @@ __all__ = [
 ]
 
 # Names are imported on first use, because torch takes seconds and `--help` should not.
-_MODULES = {"guides": "guides", "kernels": "kernels", "plots": "plots", "sde": "solvers.sde"}
+_MODULES = {
+    "guides": "guides",
+    "kernels": "kernels",
+    "models": "models",
+    "plots": "plots",
+    "sde": "solvers.sde",
+}
 _HOMES = {
     "Forecast": "prediction.forecast",
     "Physics": "fields.physics",

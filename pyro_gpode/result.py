@@ -148,7 +148,7 @@ class Result:
         return summaries.diffusion(self._posterior, states, inputs, when)
 
     def parameters(self, num_samples: int = 200, seed: int = 0) -> dict[str, np.ndarray]:
-        """Draws of the inducing values, and of hyperparameters and physics that have priors."""
+        """Draws of the inducing values, and of all else that has a prior but initial states."""
         return summaries.parameters(self._posterior, *self._draws(num_samples, seed, None)[:2])
 
     def to_arviz(

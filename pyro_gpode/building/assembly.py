@@ -12,10 +12,17 @@ from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
+import pyro
 from torch import nn
 
 from pyro_gpode import tables
-from pyro_gpode.building.construction import construct, device_of, solver_of, state_units
+from pyro_gpode.building.construction import (
+    construct,
+    device_of,
+    kind_of_subclass,
+    solver_of,
+    state_units,
+)
 from pyro_gpode.building.refusals import refuse_mismatches
 from pyro_gpode.building.settling import DURATIONS, settle
 from pyro_gpode.building.start import start_from_data
@@ -24,6 +31,7 @@ from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import UsageError
 from pyro_gpode.guides import Guide, StateGuide
 from pyro_gpode.models import GPODE, LatentModel
+from pyro_gpode.models.own_sites import inspect_edits
 from pyro_gpode.plan import ASKED, SAVED, Draft, Plan
 from pyro_gpode.randomness import Stream, seeded
 from pyro_gpode.settings import Settings, flag
@@ -66,11 +74,22 @@ def build_model(data: Sequences, **options: Any) -> LatentModel:
     options = {name: value for name, value in options.items() if value is not None}
     settings = Settings(seed=_default_seed.get()).given(**options)
     with seeded(settings.seed, Stream.MODEL):
-        if isinstance(settings.model, str) and settings.model in tables.MODELS:
+        if kind := kind_of_subclass(settings.model):
+            model = _from_data(data, settings.given(model=kind), options, settings.model)
+        elif isinstance(settings.model, str) and settings.model in tables.MODELS:
             model = _from_data(data, settings, options)
         else:
             model = _adopted(data, settings, options)
-    return model.to(device_of(model.plan.device))
+    inspect_edits(model.to(device_of(model.plan.device)), data)
+    if model.sequence_sites and model.plan.segment:
+        raise UsageError(
+            f"The site {next(iter(model.sequence_sites))!r} belongs to a whole sequence, which "
+            "shooting cuts up. Use --guide per-sequence."
+        )
+    if model.sequence_sites and model.plan.guide == "amortized":
+        reason = "an encoder cannot see the sites that each sequence has of its own"
+        model.plan = model.plan.because(reason, guide="per-sequence")
+    return model
 
 
 def build_guide(model: LatentModel, data: Sequences) -> Callable[..., Any]:
@@ -90,7 +109,11 @@ def build_guide(model: LatentModel, data: Sequences) -> Callable[..., Any]:
             guide = choice(model, data)
     if not callable(guide):
         raise UsageError(f"build_guide returned {type(guide).__name__}; expected a Pyro guide.")
-    return guide.to(model.process.like.device) if isinstance(guide, nn.Module) else guide
+    if isinstance(guide, nn.Module):
+        guide.to(model.process.like.device)
+    if model.own_sites:
+        _cover_own_sites(model, guide, data)
+    return guide
 
 
 def rebuild_own(data: Sequences, source: Any, saved: SavedModel) -> LatentModel:
@@ -111,7 +134,9 @@ def rebuild_own(data: Sequences, source: Any, saved: SavedModel) -> LatentModel:
     return model
 
 
-def _from_data(data: Sequences, settings: Settings, options: dict[str, Any]) -> LatentModel:
+def _from_data(
+    data: Sequences, settings: Settings, options: dict[str, Any], subclass: type | None = None
+) -> LatentModel:
     # Training changes a module in place, and the caller's should stay as it is.
     copies = {
         name: copy.deepcopy(value)
@@ -129,9 +154,9 @@ def _from_data(data: Sequences, settings: Settings, options: dict[str, Any]) -> 
     settled = settle(data, draft)
     features = settled.survey.features.count
     if saved:
-        model = construct(settled.plan, saved.scaling, saved.features)
+        model = construct(settled.plan, saved.scaling, saved.features, subclass)
     else:
-        model = construct(settled.plan, settled.scaling, features)
+        model = construct(settled.plan, settled.scaling, features, subclass)
     if model.features == features:
         start_from_data(model, data, settled.survey, settled.hidden_slopes)
     return model
@@ -162,6 +187,21 @@ def _adopted(data: Sequences, settings: Settings, options: dict[str, Any]) -> La
     model.plan, model.solver = plan, replace(model.solver, backend=plan.backend)
     model.supplied = {"model", "guide", "inducing_guide"} - changes.keys()
     return model
+
+
+def _cover_own_sites(model: LatentModel, guide: Callable[..., Any], data: Sequences) -> None:
+    """Pyro would draw a site that the guide leaves out from its prior, and never learn it."""
+    with pyro.get_param_store().scope(), seeded(model.plan.seed, Stream.FIRST_CALL):
+        sampled = pyro.poutine.trace(guide).get_trace(model.batch(data)).nodes
+    left_out = {name: site for name, site in model.own_sites.items() if name not in sampled}
+    if isinstance(guide, Guide):
+        guide.cover(left_out, len(data))
+        guide.to(model.process.like.device)
+    elif left_out:
+        raise UsageError(
+            f"The guide does not sample the site {next(iter(left_out))!r}. Sample it there, or "
+            "return a pg.guides.Guide, which covers such sites."
+        )
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import math
 from dataclasses import replace
 
@@ -21,8 +22,10 @@ from pyro_gpode.solvers.ode import Solver
 MOST_INDUCING_VALUES = 16_384
 
 
-def construct(plan: Plan, scaling: Scaling, features: int) -> LatentModel:
-    family = tables.member(tables.MODELS, plan.model)
+def construct(
+    plan: Plan, scaling: Scaling, features: int, subclass: type[LatentModel] | None = None
+) -> LatentModel:
+    family = subclass or tables.member(tables.MODELS, plan.model)
     outputs = plan.latent_dim // plan.order
     check_size(
         plan.num_inducing * outputs,
@@ -52,6 +55,20 @@ def construct(plan: Plan, scaling: Scaling, features: int) -> LatentModel:
         decoder = tables.member(tables.DECODERS, decoder)(outputs, scaling.modelled, plan.width)
     likelihood = tables.member(tables.LIKELIHOODS, plan.likelihood)(scaling, plan.same_units)
     return family(plan, scaling, process, solver_of(plan, scaling), decoder, likelihood, features)
+
+
+def kind_of_subclass(model: object) -> str | None:
+    """The name of the built-in model, if this is a subclass of one that takes the usual parts."""
+    if not isinstance(model, type) or not issubclass(model, LatentModel):
+        return None
+    arguments = list(inspect.signature(model).parameters.values())
+    if len(arguments) == 1 and arguments[0].kind is arguments[0].POSITIONAL_OR_KEYWORD:
+        return None  # it builds itself from the data
+    for base in model.__mro__:
+        for name in tables.MODELS:
+            if tables.member(tables.MODELS, name) is base:
+                return name
+    raise UsageError(f"{model.__name__} must derive from pg.models.GPODE or pg.models.GPSDE.")
 
 
 def solver_of(plan: Plan, scaling: Scaling) -> Solver:

@@ -10,6 +10,8 @@ import pyro
 import torch
 from torch import Tensor
 
+from pyro_gpode.errors import UsageError
+
 
 @dataclass(frozen=True)
 class Batch:
@@ -69,6 +71,14 @@ class Batch:
     def unobserved(self) -> Batch:
         """Keep the context for the guide, and let the model sample `obs`."""
         return replace(self._masked(self.context), scored=False, frames=None)
+
+    def require_targets(self, observed: Tensor | None) -> None:
+        """Refuse a site `obs` that scores anything but these values."""
+        if observed is None or observed.shape != self.y.shape or not torch.equal(observed, self.y):
+            raise UsageError(
+                "The site 'obs' must score batch.y as it is, or its draws would not be forecasts "
+                "of the data. Change its distribution instead."
+            )
 
     def at_frames(self, path: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """The path, values and mask of the rows to decode, and a weight that makes up for it."""

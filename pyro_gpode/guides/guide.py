@@ -19,8 +19,10 @@ from pyro_gpode.data.batch import Batch
 from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import UsageError
 from pyro_gpode.guides.inducing import Full, InducingGuide
+from pyro_gpode.guides.own import OwnGuide
 from pyro_gpode.guides.states import StateGuide
 from pyro_gpode.models.base import Gaussians, LatentModel, register
+from pyro_gpode.models.own_sites import OwnSite
 
 
 class FieldGuide(nn.Module):
@@ -106,13 +108,25 @@ class Guide(nn.Module):
             self.states = tables.member(tables.STATE_GUIDES, states)(model, data)
         if isinstance(self.field, FieldGuide):
             model.use_posterior(self.field.gaussians)
+        self.own_global: OwnGuide | None = None
+        self.own_per_sequence: OwnGuide | None = None
 
     def forward(self, batch: Batch) -> None:
         self.sample_field(batch)
-        if self.states is not None:
-            register(self.states)
-            with batch.plate():
+        with batch.plate():
+            if self.states is not None:
+                register(self.states)
                 self.states.sample(batch)
+            if self.own_per_sequence is not None:
+                register(self.own_per_sequence)
+                self.own_per_sequence(batch.indices)
+
+    def cover(self, sites: dict[str, OwnSite], sequences: int) -> None:
+        """Take on these sites of the user's own."""
+        if shared := {name: site for name, site in sites.items() if not site.per_sequence}:
+            self.own_global = OwnGuide(shared)
+        if separate := {name: site for name, site in sites.items() if site.per_sequence}:
+            self.own_per_sequence = OwnGuide(separate, sequences)
 
     def sample_field(self, batch: Batch) -> None:
         """The global sites alone."""
@@ -120,6 +134,9 @@ class Guide(nn.Module):
             register(self.field)
         self.field(batch)
         self.sample_noise()
+        if self.own_global is not None:
+            register(self.own_global)
+            self.own_global()
 
 
 def autoguide(

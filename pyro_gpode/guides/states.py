@@ -17,6 +17,9 @@ from pyro_gpode.models.base import LatentModel
 class StateGuide(nn.Module):
     """A subclass gives `forward`; `sample` is called inside the sequence plate."""
 
+    amortized = False
+    """Whether it gives the state of any window of any sequence. Training then uses windows."""
+
     def __init__(self, model: LatentModel, data: Sequences) -> None:
         super().__init__()
         self.sites = model.state_sites
@@ -36,6 +39,8 @@ class StateGuide(nn.Module):
 
 class Amortized(StateGuide):
     """An encoder reads the first rows of the context, so it serves any window of any sequence."""
+
+    amortized = True
 
     def __init__(self, model: LatentModel, data: Sequences) -> None:
         super().__init__(model, data)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -36,6 +36,8 @@ class Pieces:
     first_rows: Tensor
     """`(piece,)`: the row of that sequence at which the piece begins."""
     key: Key
+    effects: Sites = field(default_factory=dict)
+    """Draws of other sites in the plate, `(draw, piece, *event)`."""
 
     @classmethod
     def whole(cls, batch: Batch, state: State | None, key: Key) -> Pieces:
@@ -50,7 +52,8 @@ class Pieces:
             state = loc[:, which], scale[:, which]
         key = (*self.key, which.start, draws.start) if which.start or draws.start else self.key
         parts = self.sequences[which], self.first_rows[which]
-        return Pieces(self.batch.select(which), state, *parts, key)
+        effects = {site: values[draws, which] for site, values in self.effects.items()}
+        return Pieces(self.batch.select(which), state, *parts, key, effects)
 
     def located(self, error: DivergenceError) -> DivergenceError:
         """The error, with its place in the original batch."""
@@ -100,7 +103,7 @@ class Inference:
     @property
     def stored_sites(self) -> tuple[str, ...]:
         """The sites that the guide holds for each whole training sequence."""
-        return ()
+        return tuple(self.model.sequence_sites)
 
     @cached_property
     def rows(self) -> Rows:

@@ -28,7 +28,7 @@ class Filter(Inference):
     def training_batch(self, progress: float) -> Batch:
         plan = self.model.plan
         if not self._takes_windows:
-            return self.rows.growing_prefixes(plan, progress)
+            return self.rows.growing_prefixes(plan, 1.0)
         batch = self.rows.growing_windows(plan, 1.0)  # the filter cannot slip, so none is short
         return batch if plan.decoder == "identity" else with_short_contexts(batch, plan)
 
@@ -37,4 +37,4 @@ class Filter(Inference):
 
     @property
     def _takes_windows(self) -> bool:
-        return isinstance(self.guide, Guide)
+        return isinstance(self.guide, Guide) and not self.model.sequence_sites

@@ -8,7 +8,7 @@ from typing import Any
 
 from pyro_gpode.data.batch import Batch
 from pyro_gpode.fields.process import Sites
-from pyro_gpode.guides import Amortized, Guide
+from pyro_gpode.guides import Guide, StateGuide
 from pyro_gpode.inference.segmented import Segmented
 from pyro_gpode.inference.windows import Rows
 from pyro_gpode.models import LatentModel
@@ -24,15 +24,17 @@ class Laplace(Segmented):
 
     @classmethod
     def suits(cls, model: LatentModel, guide: Callable[..., Any]) -> bool:
-        return isinstance(guide, Guide) and isinstance(guide.states, Amortized)
+        if not isinstance(guide, Guide) or guide.states is None or model.sequence_sites:
+            return False
+        return guide.states.amortized
 
     @cached_property
     def rows(self) -> Rows:
         return self._rows_with_values()
 
     @property
-    def encoder(self) -> Amortized:
-        assert isinstance(self.guide, Guide) and isinstance(self.guide.states, Amortized)
+    def encoder(self) -> StateGuide:
+        assert isinstance(self.guide, Guide) and self.guide.states is not None
         return self.guide.states
 
     def training_batch(self, progress: float) -> Batch:

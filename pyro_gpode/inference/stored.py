@@ -28,7 +28,7 @@ class Stored(Segmented):
     @property
     def stored_sites(self) -> tuple[str, ...]:
         # Under shooting, the first state does not carry the whole sequence.
-        return () if self.model.plan.segment else self.model.state_sites
+        return () if self.model.plan.segment else (*self.model.state_sites, *super().stored_sites)
 
     def training_batch(self, progress: float) -> Batch:
         return self.rows.growing_prefixes(

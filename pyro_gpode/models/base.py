@@ -22,6 +22,7 @@ from pyro_gpode.models.dynamics import Dynamics
 from pyro_gpode.models.emission import Decoded
 from pyro_gpode.models.likelihoods import Likelihood
 from pyro_gpode.models.observation import Images, Observation, Vectors
+from pyro_gpode.models.own_sites import OwnSite
 from pyro_gpode.plan import ASKED, Plan
 from pyro_gpode.settings import Settings
 from pyro_gpode.solvers.ode import Solver
@@ -58,6 +59,8 @@ class LatentModel(nn.Module):
     draws_functions = True
     """Whether a field is a whole function from the GP, or its mean given the inducing values."""
 
+    path_method: str | None = None
+
     def __init__(
         self,
         settings: Settings | Plan,
@@ -79,6 +82,10 @@ class LatentModel(nn.Module):
         """Absent in a model that is rebuilt to take saved parameters."""
         self.supplied: set[str] = set()
         """If the user built it, the options that come with it when it is given again."""
+        self.own_sites: dict[str, OwnSite] = {}
+        """The latent sites that a subclass adds."""
+        self.takes_draws_together = True
+        """Whether `forward` broadcasts over a leading axis of draws."""
 
     def forward(self, batch: Batch) -> Tensor:
         sites = self.sample_field()  # the GP's inducing values, and all else that has a prior
@@ -149,6 +156,11 @@ class LatentModel(nn.Module):
         """The sites of the initial state, which split it equally."""
         return STATE_SITES[: self.plan.order]
 
+    @property
+    def sequence_sites(self) -> dict[str, OwnSite]:
+        """Those of `own_sites` that have a value for each sequence."""
+        return {name: site for name, site in self.own_sites.items() if site.per_sequence}
+
     def batch(
         self, data: Sequences, indices: Any = None, context: int | np.ndarray | None = None
     ) -> Batch:
@@ -177,6 +189,9 @@ class LatentModel(nn.Module):
     def use_posterior(self, gaussians: Callable[[], Gaussians | None]) -> None:
         """Learn where the guide's inducing moments are, for a model that integrates them out."""
 
+    def give_up_filter(self, obstacle: Exception) -> None:
+        """Sample the path instead, for a model that would integrate it out."""
+
     def as_sites(self, state: Tensor) -> Sites:
         """Values of the initial state's sites."""
         return dict(zip(self.state_sites, state.chunk(self.plan.order, -1), strict=True))
@@ -186,16 +201,17 @@ class LatentModel(nn.Module):
         homes = (getattr(getattr(self, name), "__globals__", {}) for name in methods)
         return not all(home.get("__name__", "").startswith("pyro_gpode.") for home in homes)
 
-    def using(self, **options: object) -> Self:
-        """The same parameters under options that leave the model's shape as it is."""
+    def drawing_by(self, method: str | None) -> Self:
+        """The same parameters, with paths drawn by another method than that of training."""
         model = copy.copy(self)
-        changes: dict[str, Any] = {k: v for k, v in options.items() if v is not None}
-        model.plan = replace(self.plan, **changes)
+        model.path_method = method
         return model
 
     def under_prior(self) -> Self:
         """The same parameters, with nothing taken from the guide."""
-        return self.using(diffusion=self.plan.diffusion and "conditional")
+        model = copy.copy(self)
+        model.plan = replace(self.plan, diffusion=self.plan.diffusion and "conditional")
+        return model
 
     def unchecked(self) -> Self:
         """The same parameters, with a solver that lets paths blow up."""

@@ -27,6 +27,9 @@ class Decoded:
     def distribution(self) -> Distribution:
         return self.likelihood(self.location)
 
+    def expanded(self, shape: tuple[int, ...]) -> Decoded:
+        return Decoded(self.likelihood, self.location.expand(shape))
+
     def standardized(self) -> Tensor:
         """The location, on the scale of `Likelihood.standardized`."""
         return self.location
@@ -53,6 +56,9 @@ class Written:
     @cached_property
     def location(self) -> Tensor:
         return self.distribution.mean
+
+    def expanded(self, shape: tuple[int, ...]) -> Written:
+        return Written(self.likelihood, self.distribution.expand(torch.Size(shape)))
 
     def standardized(self) -> Tensor:
         return self.likelihood.standardized(self.location)

@@ -20,7 +20,7 @@ from torch import Tensor
 from torch.distributions import Distribution, Independent, Normal
 
 from pyro_gpode.data.batch import Batch
-from pyro_gpode.errors import UsageError
+from pyro_gpode.errors import FilterObstacle
 from pyro_gpode.models.base import STATE_SITES
 from pyro_gpode.models.emission import emission_at
 from pyro_gpode.solvers.moments import Measurement
@@ -29,7 +29,6 @@ if TYPE_CHECKING:
     from pyro_gpode.models.sde import GPSDE
     from pyro_gpode.models.sde_dynamics import SDE
 
-_WITHOUT_FILTER = "Use the ODE, or --inference laplace, which samples the path."
 _MARKED_STATE = 0.625
 """Stands for the initial state, so that a change to it shows."""
 
@@ -60,9 +59,9 @@ def probe_states(like: Tensor, size: int, shape: tuple[int, ...] = (1, 1, 1)) ->
 def measurement_of(emitted: Distribution, probes: Tensor, batch: Batch) -> Measurement:
     """The linear measurement that gives the distribution `emitted` at the probe states."""
     if not isinstance(emitted, Normal):
-        raise UsageError(
+        raise FilterObstacle(
             f"The SDE's filter has no update for the {type(emitted).__name__} distribution at the "
-            f"site 'obs'. {_WITHOUT_FILTER}"
+            f"site 'obs'."
         )
     location, variance = emitted.loc, emitted.scale.square()
     if location.dim() == probes.dim() and len(location) == len(probes):
@@ -73,9 +72,9 @@ def measurement_of(emitted: Distribution, probes: Tensor, batch: Batch) -> Measu
             linear &= torch.allclose(variance, variance[0], equal_nan=True)
         if linear:
             return Measurement(batch.y, batch.mask, batch.context, matrix, bias, variance[0])
-    raise UsageError(
+    raise FilterObstacle(
         "The SDE's filter needs the site 'obs' to be linear in the state of the same row, with "
-        f"noise that does not depend on it, and this `emit` is not. {_WITHOUT_FILTER}"
+        "noise that does not depend on it, and this `emit` is not."
     )
 
 
@@ -124,9 +123,8 @@ class _Probe(_Pass):
         elif self.probing and message["infer"].get("_deterministic"):
             message["stop"] = True  # it would record the probes
         elif self.probing and len(getattr(message["fn"], "batch_shape", ())) > 2:
-            raise UsageError(
-                f"The site {name!r} depends on the path, which the SDE's filter integrates out. "
-                + _WITHOUT_FILTER
+            raise FilterObstacle(
+                f"The site {name!r} depends on the path, which the SDE's filter integrates out."
             )
 
     def _pyro_post_sample(self, message: dict[str, Any]) -> None:
@@ -135,6 +133,8 @@ class _Probe(_Pass):
 
     def _observe(self, message: dict[str, Any]) -> None:
         assert self.dynamics is not None
+        if self.batch.scored and message["value"] is not self.batch.y:
+            self.batch.require_targets(message["value"])
         emitted = emission_at(message, self.model.likelihood).distribution
         measurement = measurement_of(emitted, self.probes, self.batch)
         self.dynamics = replace(self.dynamics, measurement=measurement)
@@ -150,9 +150,9 @@ class _Probe(_Pass):
         message.update(fn=factor, value=factor.sample(), infer={"is_auxiliary": True})
 
     def _refuse_start(self) -> None:
-        raise UsageError(
+        raise FilterObstacle(
             "The SDE's filter starts from a standard normal state, and this model changes the "
-            f"initial state or its prior. {_WITHOUT_FILTER}"
+            "initial state or its prior."
         )
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -69,6 +70,17 @@ class GPSDE(LatentModel):
         """The standard deviation that it adds in one unit of the model's time."""
         return self.process_log_noise.exp() + LEAST_NOISE
 
+    def give_up_filter(self, obstacle: Exception) -> None:
+        if self.plan.was_asked("inference"):
+            raise UsageError(f"{obstacle} Use the ODE, or --inference laplace.")
+        warnings.warn(
+            f"{obstacle} So the path is sampled instead, and process noise is not learned.",
+            stacklevel=1,
+        )
+        self.filters = False
+        self.process_log_noise.requires_grad_(False).fill_(math.log(LEAST_NOISE))
+        self.log_time_scale.requires_grad_(False)
+
     def use_posterior(self, gaussians: Callable[[], Gaussians | None]) -> None:
         self._posterior = gaussians
 
@@ -88,7 +100,8 @@ class GPSDE(LatentModel):
         gps = self.process.at(sites)
         field = self.field(sites) if self.edits("field") else self.process.field(sites, gps)
         rates = self.log_time_scale.exp(), self.process_noise
-        return SDE(field, gps, spreads, *rates, self.solver, self, draws, self.plan.moments)
+        method = self.path_method or self.plan.moments
+        return SDE(field, gps, spreads, *rates, self.solver, self, draws, method)
 
     def field(self, sites: Sites) -> DrawnField:
         gaussians = self._posterior() if self.plan.diffusion == "marginal" else None

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from pyro_gpode.data.batch import Batch
 from pyro_gpode.errors import UsageError
 from pyro_gpode.models.base import LatentModel
+from pyro_gpode.models.own_sites import HOOKS
 from pyro_gpode.randomness import Stream, seeded
 
 
@@ -24,6 +25,9 @@ class ModelAndGuide:
         self._store: Any = None
         with self.scope(), seeded(model.plan.seed, Stream.FIRST_CALL):
             guide(example)  # autoguides and plain functions make their parameters on first use
+            if model.edits(*HOOKS):  # and so may an edited model
+                with torch.no_grad():
+                    model.unchecked()(example.head(2))
             stored = dict(pyro.get_param_store().named_parameters())
         modules = {"model": model} | ({"guide": guide} if isinstance(guide, nn.Module) else {})
         named = [(f"{k}.{n}", p) for k, m in modules.items() for n, p in m.named_parameters()]

@@ -23,7 +23,6 @@ from pyro_gpode.prediction import export
 from pyro_gpode.prediction.posterior import Posterior
 from pyro_gpode.randomness import Stream, seeded
 
-_DRAWS_AT_ONCE = 32
 _SEQUENCES_AT_ONCE = 64
 
 
@@ -114,8 +113,8 @@ def site_chunks(
     posterior: Posterior, count: int, seed: int, prior: bool
 ) -> Iterator[tuple[slice, Sites]]:
     """The draws of the sites, a few at a time. One seed gives the same ones to every question."""
-    for first in range(0, count, _DRAWS_AT_ONCE):
-        draws = slice(first, min(first + _DRAWS_AT_ONCE, count))
+    for first in range(0, count, posterior.draws_at_once):
+        draws = slice(first, min(first + posterior.draws_at_once, count))
         with seeded(seed, Stream.GLOBAL_SITES, first):
             sites = posterior.sites(draws.stop - first, prior, first)
         yield draws, sites

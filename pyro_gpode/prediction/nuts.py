@@ -40,7 +40,7 @@ def run_nuts(
         )
     with seeded(seed, Stream.NUTS_START), fitted.scope(), torch.no_grad():
         drawn = pyro.poutine.trace(fitted.guide).get_trace(fitted.model.batch(data))
-    names = [*fitted.model.process.event_shapes, *fitted.model.state_sites]
+    names = [*fitted.model.process.event_shapes, *fitted.model.state_sites, *fitted.model.own_sites]
     start = {name: drawn.nodes[name]["value"].double() for name in names}
     model = copy.deepcopy(fitted.model).double().requires_grad_(False)
     kernel = NUTS(
@@ -51,7 +51,7 @@ def run_nuts(
         init_strategy=init_to_value(values=start),
     )
     model.solver = model.solver.unchecked()
-    with seeded(seed, Stream.NUTS), pyro.validation_enabled(False):
+    with seeded(seed, Stream.NUTS), fitted.scope():
         mcmc = MCMC(kernel, num_samples=count, warmup_steps=warmup, disable_progbar=not progress)
         mcmc.run(model.batch(data))
     return {

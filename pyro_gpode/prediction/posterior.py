@@ -7,6 +7,8 @@ import math
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
 
 import pyro
 import torch
@@ -17,13 +19,16 @@ from pyro_gpode.errors import DivergenceError
 from pyro_gpode.fields.process import Sites, count_draws
 from pyro_gpode.guides import Guide
 from pyro_gpode.inference.base import Inference, Key, Pieces
+from pyro_gpode.inference.effects import draw_effects, typical_effects
 from pyro_gpode.models import LatentModel
 from pyro_gpode.models.base import STATE_SITES
+from pyro_gpode.models.dynamics import Dynamics
 from pyro_gpode.models.emission import Decoded
 from pyro_gpode.models.replay import Replay, replay
 from pyro_gpode.models.with_guide import ModelAndGuide
-from pyro_gpode.randomness import seeded
+from pyro_gpode.randomness import Stream, seeded
 
+DRAWS_AT_ONCE = 32
 VALUES_AT_ONCE = 8_000_000
 """About how many values one replay decodes."""
 
@@ -43,6 +48,26 @@ class Posterior:
     def model(self) -> LatentModel:
         return self.fitted.model
 
+    @cached_property
+    def example(self) -> Batch:
+        return self.inference.example()
+
+    @cached_property
+    def blank(self) -> Batch:
+        """One row with nothing given: the least that `forward` runs on."""
+        row = self.example.select(slice(1)).head(1)
+        return replace(row, context=torch.zeros_like(row.context), scored=False)
+
+    @property
+    def draws_at_once(self) -> int:
+        return DRAWS_AT_ONCE if self.model.takes_draws_together else 1
+
+    def dynamics(self, sites: Sites, model: LatentModel) -> Dynamics:
+        """The equations that `forward` solves at these draws of the global sites."""
+        with self.fitted.scope(), seeded(0, Stream.FIRST_CALL):
+            solved = replay(model, self.blank, sites).dynamics if model.edits("forward") else None
+            return solved or model.dynamics(sites)
+
     def sites(self, count: int, prior: bool = False, first: int = 0) -> Sites:
         """Draws of the global sites, and of the training states where the guide holds them."""
         if self.chain is not None and not prior:
@@ -56,21 +81,33 @@ class Posterior:
             draws = [self._draw_sites(prior) for _ in range(count)]
         return {site: torch.cat([draw[site] for draw in draws]) for site in draws[0]}
 
+    def global_sites(self, sites: Sites) -> Sites:
+        separate = (*STATE_SITES, *self.model.sequence_sites)
+        return {site: values for site, values in sites.items() if site not in separate}
+
     def condition(self, sites: Sites, batch: Batch, key: Key) -> tuple[Sites, list[Pieces]]:
         """The global sites, and pieces that cover a batch that holds the context alone."""
-        shared = {site: values for site, values in sites.items() if site not in STATE_SITES}
-        stored = [sites[site] for site in STATE_SITES if site in sites]
-        if stored and self.inference.rows.holds(batch):
-            state = torch.cat(stored, -1)[:, batch.indices]
-            return shared, [Pieces.whole(batch, (state, torch.zeros_like(state)), (*key, 0))]
+        model = self.model
+        shared = self.global_sites(sites)
+        separate = [site for site in sites if site not in shared]
         with self.fitted.scope():
-            return shared, self.inference.condition(shared, batch, key, self.refit_rows)
+            if separate and self.inference.rows.holds(batch):
+                effects = {site: sites[site][:, batch.indices] for site in separate}
+            elif model.sequence_sites:
+                effects = self._new_effects(shared, batch, key)
+            else:
+                return shared, self.inference.condition(shared, batch, key, self.refit_rows)
+        state = None
+        if model.state_sites:
+            drawn = torch.cat([effects.pop(site) for site in model.state_sites], -1)
+            state = drawn, torch.zeros_like(drawn)
+        return shared, [replace(Pieces.whole(batch, state, (*key, 0)), effects=effects)]
 
     def replays(
         self, sites: Sites, batch: Batch, key: Key, moments: str | None = None, prior: bool = False
     ) -> Iterator[tuple[slice, Pieces, Replay]]:
         """The model run over the batch, a few draws and pieces at a time."""
-        model = self.model.using(moments=moments)
+        model = self.model.drawing_by(moments)
         if prior:
             blind = replace(batch, context=torch.zeros_like(batch.context))
             model, groups = model.under_prior(), [Pieces.whole(blind, None, key)]
@@ -86,14 +123,29 @@ class Posterior:
                     raise pieces.located(error) from None
                 yield draws, pieces, run
 
+    def _new_effects(self, sites: Sites, batch: Batch, key: Key) -> Sites:
+        """A sequence's own sites hold along all of it, so its context stays in one piece."""
+        typical = sites | typical_effects(self.model)
+        (first,) = self.inference.condition(typical, batch, key, batch.t.shape[1])
+        with seeded(*key, 2):
+            return draw_effects(self.model, sites, batch, first.state and first.state[0])
+
     def _draw_sites(self, prior: bool) -> Sites:
         model, guide, stored = self.model, self.fitted.guide, self.inference.stored_sites
-        if prior:
+        own = [name for name, site in model.own_sites.items() if not site.per_sequence]
+        source: Any
+        if prior and not own:
             return model.sample_field()
-        source = guide.sample_field if isinstance(guide, Guide) and not stored else guide
-        guided = pyro.poutine.trace(source).get_trace(self.inference.rows.all)
-        sites = pyro.poutine.replay(model.sample_field, trace=guided)()
-        return sites | {site: guided.nodes[site]["value"][None] for site in stored}
+        if prior:
+            source, batch, stored = model.under_prior(), self.blank, ()
+        else:
+            source = (
+                guide.sample_field if isinstance(guide, Guide) and not (stored or own) else guide
+            )
+            batch = self.inference.rows.all if stored else self.example
+        drawn = pyro.poutine.trace(source).get_trace(batch)
+        sites = pyro.poutine.replay(model.sample_field, trace=drawn)()
+        return sites | {site: drawn.nodes[site]["value"][None] for site in (*own, *stored)}
 
 
 def _small_parts(pieces: Pieces, draws: int) -> Iterator[tuple[slice, Pieces]]:
@@ -113,7 +165,7 @@ def _replayed(model: LatentModel, sites: Sites, pieces: Pieces, prior: bool) -> 
         loc, scale = pieces.state
         state = loc + scale * torch.randn(count_draws(sites), *loc.shape[1:]).to(loc)
         sites = sites | model.as_sites(state)
-    return replay(model, pieces.batch, sites)
+    return replay(model, pieces.batch, sites | pieces.effects)
 
 
 def _by_paths(model: LatentModel, sites: Sites, pieces: Pieces, prior: bool) -> Replay:
@@ -126,7 +178,7 @@ def _by_paths(model: LatentModel, sites: Sites, pieces: Pieces, prior: bool) -> 
         )
     path: Tensor
     if prior:
-        path = model.prior_paths(sites, pieces.batch)
+        path = model.prior_paths(sites, pieces.batch, model.path_method)
     else:
-        path = model.paths(sites, pieces.batch, pieces.state)
-    return Replay(path, path, Decoded(model.likelihood, model.decode(path)), None)
+        path = model.paths(sites, pieces.batch, pieces.state, model.path_method)
+    return Replay(path, Decoded(model.likelihood, model.decode(path)), None)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -14,7 +13,10 @@ from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import DivergenceError, UsageError, check_size
 from pyro_gpode.fields.process import Sites
 from pyro_gpode.guides.guide import FieldGuide
+from pyro_gpode.inference.base import Pieces
 from pyro_gpode.models import GPSDE, LatentModel
+from pyro_gpode.models.replay import replay
+from pyro_gpode.models.sde_dynamics import SDE
 from pyro_gpode.prediction.forecast import Forecast, located, site_chunks
 from pyro_gpode.prediction.posterior import Posterior
 from pyro_gpode.randomness import Stream, seeded
@@ -37,8 +39,7 @@ def moments(
     sites, groups = posterior.condition(_central_sites(posterior), batch, (0, Stream.FORECAST))
     for pieces in groups:
         try:
-            with posterior.fitted.scope():
-                mean, covariance = model.smoothed(sites, pieces.batch, pieces.state, method)
+            mean, covariance = _smoothed(posterior, model, sites, pieces, method)
         except DivergenceError as error:
             raise located(pieces.located(error), data, 0) from None
         inside, outside = pieces.places()
@@ -65,8 +66,9 @@ def field(
     units, (z, u) = model.process.units, _scaled(model, states, inputs, time)
     check_size(count * z.numel(), "The number of field values", "Ask for fewer samples or states.")
     rates = []
-    for sites in _global_sites(posterior, count, seed, prior):
-        drawn = model.process.field(sites)
+    for _, sites in site_chunks(posterior, count, seed, prior):
+        # Whatever the diffusion, this shows the doubt about the drift.
+        drawn = posterior.dynamics(posterior.global_sites(sites), model.under_prior()).field
         if term is not None:
             if term.replace("-", "_") not in drawn.terms:
                 raise UsageError(f"The field has no term {term!r}, only {', '.join(drawn.terms)}.")
@@ -85,7 +87,8 @@ def diffusion(
     model = posterior.model
     assert isinstance(model, GPSDE)
     units, (z, u) = model.process.units, _scaled(model, states, inputs, time)
-    dynamics = model.dynamics(model.process.flatten(_central_sites(posterior)))
+    dynamics = posterior.dynamics(posterior.global_sites(_central_sites(posterior)), model)
+    assert isinstance(dynamics, SDE)
     rate = dynamics.covariance(z[None], u)[0].expand(len(z), -1, -1).cpu()
     rate = rate * units.scale.outer(units.scale) / units.time
     return rate.reshape(*np.shape(states), -1).numpy()
@@ -93,10 +96,10 @@ def diffusion(
 
 @torch.no_grad()
 def parameters(posterior: Posterior, count: int, seed: int) -> dict[str, np.ndarray]:
-    noise = posterior.model.process.noise_shapes
+    hidden = (*posterior.model.process.noise_shapes, *posterior.model.state_sites)
     chunks = [
-        {k: v for k, v in sites.items() if k not in noise}
-        for sites in _global_sites(posterior, count, seed, False)
+        {site: values for site, values in sites.items() if site not in hidden}
+        for _, sites in site_chunks(posterior, count, seed, False)
     ]
     return {site: torch.cat([chunk[site] for chunk in chunks]).cpu().numpy() for site in chunks[0]}
 
@@ -126,10 +129,16 @@ def to_arviz(forecast: Forecast, draws: dict[str, np.ndarray]) -> Any:
     )
 
 
-def _global_sites(posterior: Posterior, count: int, seed: int, prior: bool) -> Iterator[Sites]:
-    shapes = posterior.model.process.event_shapes
-    for _, sites in site_chunks(posterior, count, seed, prior):
-        yield {site: values for site, values in sites.items() if site in shapes}
+def _smoothed(
+    posterior: Posterior, model: GPSDE, sites: Sites, pieces: Pieces, method: str | None
+) -> tuple[Tensor, Tensor]:
+    with posterior.fitted.scope(), seeded(*pieces.key):
+        if not model.edits("forward", "emit"):
+            return model.smoothed(sites, pieces.batch, pieces.state, method)
+        state = model.as_sites(pieces.state[0]) if pieces.state else {}
+        dynamics = replay(model, pieces.batch, sites | state | pieces.effects).dynamics
+        assert dynamics is None or isinstance(dynamics, SDE)
+        return GPSDE.smoothed(model, sites, pieces.batch, pieces.state, method, dynamics)
 
 
 def _central_sites(posterior: Posterior) -> Sites:

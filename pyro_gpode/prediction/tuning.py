@@ -8,7 +8,7 @@ import torch
 
 from pyro_gpode.data.batch import Batch
 from pyro_gpode.errors import DivergenceError
-from pyro_gpode.fields.process import Sites
+from pyro_gpode.fields.process import Sites, count_draws
 from pyro_gpode.prediction.posterior import Posterior
 from pyro_gpode.randomness import Stream, seeded
 
@@ -25,6 +25,8 @@ NEAR_TIE = 1.1
 def with_refit_rows(posterior: Posterior) -> Posterior:
     """With the length of segment that forecasts the training data best."""
     lengths, rows = posterior.inference.refit_rows_to_try(), posterior.inference.rows
+    if posterior.model.sequence_sites:
+        return posterior  # such a context is never cut
     if len(lengths) == 1 and (posterior.model.scaling.is_images or not lengths[0]):
         return replace(posterior, refit_rows=lengths[0])
     longest = max(lengths)
@@ -37,7 +39,7 @@ def with_refit_rows(posterior: Posterior) -> Posterior:
         first = (torch.rand(TRIAL_WINDOWS).to(room.device) * room).long()
         last = first + given + ahead - 1
         batch = rows.all.cut(owner, rows.places[owner, first], rows.places[owner, last] + 1)
-        sites = posterior.sites(TRIAL_DRAWS)
+        sites = posterior.sites(min(TRIAL_DRAWS, posterior.draws_at_once))
     batch = replace(batch, context=batch.context & (batch.context.cumsum(1) <= given), source="")
     errors = {
         length: _error(replace(posterior, refit_rows=length), sites, batch)
@@ -53,7 +55,7 @@ def _error(posterior: Posterior, sites: Sites, batch: Batch) -> float:
     try:
         for _, pieces, run in posterior.replays(sites, batch.unobserved(), key):
             inside, outside = pieces.places()
-            mean[outside] += run.emission.standardized().sum(0)[inside] / TRIAL_DRAWS
+            mean[outside] += run.emission.standardized().sum(0)[inside] / count_draws(sites)
     except DivergenceError:
         return torch.inf
     miss = (mean - model.likelihood.standardized(batch.y)).clamp(-LARGEST_MISS, LARGEST_MISS)

@@ -8,13 +8,14 @@ from typing import Any
 
 from pyro_gpode import kernels, tables
 from pyro_gpode.building.assembly import SavedModel, build_guide, rebuild_own
-from pyro_gpode.building.construction import construct, device_of
+from pyro_gpode.building.construction import construct, device_of, kind_of_subclass
 from pyro_gpode.data.holdout import Holdout
 from pyro_gpode.data.scaling import Scaling
 from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import UsageError
 from pyro_gpode.kernels.base import Sum
 from pyro_gpode.models import LatentModel
+from pyro_gpode.models.own_sites import inspect_edits
 from pyro_gpode.plan import SAVED, Plan
 from pyro_gpode.randomness import Stream, seeded
 from pyro_gpode.settings import PARTS, Settings
@@ -46,6 +47,8 @@ class Record:
                     if name in ("guide", "inducing_guide") and name not in model.supplied
                 ),
             ]
+        elif type(model) is not tables.member(tables.MODELS, model.plan.model):
+            own = ["model", *own]
         return cls(values, own, model.scaling, model.features, data, holdout)
 
     def rebuild(self, device: str, **parts: Any) -> tuple[LatentModel, Callable[..., Any]]:
@@ -75,12 +78,17 @@ class Record:
             | {"device": device}
         )
         plan = Plan.of(Settings().given(**stored), dict.fromkeys(stored, SAVED))
-        if "model" in self.own:
+        subclass = parts["model"] if "model" in self.own else None
+        kind = kind_of_subclass(subclass)
+        if kind not in (None, plan.model):
+            raise UsageError(f"This run's model is an {plan.model}, but that given is an {kind}.")
+        if "model" in self.own and kind is None:
             saved = SavedModel(plan, self.scaling, self.features)
             model = rebuild_own(self.data, parts["model"], saved)
         else:
             with seeded(plan.seed, Stream.MODEL):
-                model = construct(plan, self.scaling, self.features).to(device_of(device))
+                model = construct(plan, self.scaling, self.features, subclass)
+            inspect_edits(model.to(device_of(device)), self.data)
         return model, build_guide(model, self.data)
 
     def check(self) -> None:

@@ -20,8 +20,11 @@ TERMS = ("likelihood", "state_kl", "field_kl")
 class Objective(Trace_ELBO):
     """After each step, `terms` holds the expected log-likelihood and the two divergences."""
 
-    def __init__(self, particles: int, parameters: list[Tensor]) -> None:
-        super().__init__(particles, max_plate_nesting=1, vectorize_particles=particles > 1)
+    def __init__(self, particles: int, parameters: list[Tensor], together: bool = True) -> None:
+        """`together` says that the model takes several particles at once."""
+        super().__init__(
+            particles, max_plate_nesting=1, vectorize_particles=together and particles > 1
+        )
         self.terms = [math.nan] * len(TERMS)
         self.failure = ""
         self.loss_module = _Loss(self, parameters)
@@ -44,16 +47,21 @@ class Objective(Trace_ELBO):
         return self.terms[1] + self.terms[2] - self.terms[0]
 
     def _get_traces(self, model: Any, guide: Any, args: Any, kwargs: Any) -> Iterator[Any]:
+        self.terms = [0.0] * len(TERMS)
         for traces in super()._get_traces(model, guide, args, kwargs):
-            self.terms = [0.0] * len(TERMS)
             for sign, trace in zip((-1, 1), traces, strict=True):
-                for name, site in trace.nodes.items():
+                for site in trace.nodes.values():
                     if site["type"] == "sample":
-                        local = any(frame.name == "sequences" for frame in site["cond_indep_stack"])
-                        value = site["log_prob_sum"].item() / self.num_particles
-                        which = 0 if name == "obs" else 1 if local else 2
-                        self.terms[which] += sign * value if which else value
+                        self._record(site, sign * site["log_prob_sum"].item() / self.num_particles)
             yield traces
+
+    def _record(self, site: dict[str, Any], loss: float) -> None:
+        if site["is_observed"]:
+            self.terms[0] -= loss
+        elif any(frame.name == "sequences" for frame in site["cond_indep_stack"]):
+            self.terms[1] += loss
+        else:
+            self.terms[2] += loss
 
 
 class _Loss(nn.Module):

@@ -37,7 +37,9 @@ class Trainer:
     def __init__(self, fitted: ModelAndGuide, inference: Inference) -> None:
         self.fitted, self.inference, self.plan = fitted, inference, fitted.model.plan
         trained = {k: v for k, v in fitted.parameters.items() if v.requires_grad}
-        self.objective = Objective(self.plan.particles, list(trained.values()))
+        self.objective = Objective(
+            self.plan.particles, list(trained.values()), fitted.model.takes_draws_together
+        )
         self.optimizer = GuardedAdam(
             trained, self.plan.learning_rate, lambda: math.isfinite(sum(self.objective.terms))
         )

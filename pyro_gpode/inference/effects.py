@@ -1,0 +1,88 @@
+"""A sequence's own sites, with its initial state, by Newton's and Laplace's methods.
+
+Each draw of the global sites gets its own fit. It is exact where the posterior is Gaussian.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from pyro_gpode.data.batch import Batch
+from pyro_gpode.fields.process import Sites, count_draws
+from pyro_gpode.models import LatentModel
+from pyro_gpode.models.dynamics import Dynamics
+from pyro_gpode.models.replay import replaying
+
+ITERATIONS = 12
+DIFFERENCE = 3e-3
+LEAST_CURVATURE = 0.1
+"""Free values have a prior spread of about 1, so a true curvature is seldom below this."""
+
+
+def typical_effects(model: LatentModel) -> Sites:
+    """Each per-sequence site at its prior's median, for any number of draws and sequences."""
+    sites = model.sequence_sites.items()
+    return {name: site.transform(site.centre)[None, None] for name, site in sites}
+
+
+def draw_effects(model: LatentModel, sites: Sites, batch: Batch, state: Tensor | None) -> Sites:
+    """`(draw, sequence, *event)` for each site in the plate. `state` is a first guess."""
+    everyone = torch.arange(len(batch), device=batch.t.device)
+    last = (batch.context * torch.arange(batch.t.shape[1]).to(everyone)).amax(1)
+    context = replace(batch.cut(everyone, 0 * everyone, last + 1), scored=True)
+    joint = _Joint(model.unchecked(), sites, context)
+    size = sum(site.size for site in model.sequence_sites.values())
+    free = batch.y.new_zeros(count_draws(sites), len(batch), size)
+    free = free if state is None else torch.cat([free, state], -1)
+    cost, gradient = joint.cost_and_gradient(free)
+    length = torch.ones_like(cost)
+    for _ in range(ITERATIONS):
+        root = joint.covariance_root(free, gradient)
+        step = (root @ root.mT @ gradient[..., None])[..., 0]
+        trial = free - step * (length / step.norm(dim=-1).clamp(min=1))[..., None]
+        new_cost, new_gradient = joint.cost_and_gradient(trial)
+        better = new_cost < cost
+        free = torch.where(better[..., None], trial, free)
+        gradient = torch.where(better[..., None], new_gradient, gradient)
+        cost = torch.where(better, new_cost, cost)
+        length = torch.where(better, 2 * length, length / 4).clamp(max=2)
+    noise = torch.randn_like(free)[..., None]
+    return joint.values(free + (joint.covariance_root(free, gradient) @ noise)[..., 0])[0]
+
+
+@dataclass(frozen=True)
+class _Joint:
+    """The model's density over free values, `(draw, sequence, size)`, with the state's last."""
+
+    model: LatentModel
+    sites: Sites
+    context: Batch
+
+    def values(self, free: Tensor) -> tuple[Sites, Tensor]:
+        """The sites' values, and the map's log-Jacobian."""
+        values, log_jacobian = {}, torch.zeros_like(free[..., 0])
+        for name, site in self.model.sequence_sites.items():
+            values[name], part = site.at(free[..., : site.size])
+            free, log_jacobian = free[..., site.size :], log_jacobian + part
+        return values | (self.model.as_sites(free) if self.model.state_sites else {}), log_jacobian
+
+    @torch.enable_grad()
+    def cost_and_gradient(self, free: Tensor) -> tuple[Tensor, Tensor]:
+        free = free.detach().requires_grad_()
+        values, density = self.values(free)
+        with replaying(self.model, self.context, self.sites | values, Dynamics.drift_paths) as run:
+            self.model(self.context)
+        for site in run.in_plate:
+            density = density + site["fn"].log_prob(site["value"])
+        (gradient,) = torch.autograd.grad(-density.sum(), free)
+        return (-density).detach().nan_to_num(torch.inf), gradient.nan_to_num(0, 0, 0)
+
+    def covariance_root(self, free: Tensor, gradient: Tensor) -> Tensor:
+        nudges = DIFFERENCE * torch.eye(free.shape[-1]).to(free)
+        rows = [self.cost_and_gradient(free + nudge)[1] - gradient for nudge in nudges]
+        hessian = torch.stack(rows, -1).double() / DIFFERENCE
+        curvatures, axes = torch.linalg.eigh((hessian + hessian.mT) / 2)
+        return (axes * curvatures.abs().clamp(min=LEAST_CURVATURE).rsqrt()[..., None, :]).to(free)
