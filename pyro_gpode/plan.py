@@ -67,6 +67,7 @@ class Plan:
     batch_size: int
     learning_rate: float
     kl_weight: float
+    forecast_share: float
     particles: int
     restarts: int
     seed: int

@@ -151,6 +151,12 @@ class Settings(_Options):
     inference: Any = _option(
         "model", "how a context gives the state", "auto", choices=tables.INFERENCE
     )
+    forecast_share: Any = _option(
+        "training",
+        "of the filter's windows, those scored as forecasts and not row by row",
+        kind=float,
+        bounds=(0, 1),
+    )
 
 
 @dataclass(frozen=True)
@@ -208,7 +214,10 @@ def number(name: str, value: Any, kind: type, least: float, most: float) -> Any:
     family = numbers.Integral if kind is int else numbers.Real
     if isinstance(value, family) and math.isfinite(value) and least <= kind(value) <= most:
         return kind(value)
-    expected = f"a whole number from {least:,} to {most:,}" if kind is int else "a positive number"
+    if kind is int:
+        expected = f"a whole number from {least:,} to {most:,}"
+    else:
+        expected = "a positive number" if least else f"a number from 0 to {most:g}"
     raise UsageError(f"{flag(name)} is {value!r}; expected {expected}.")
 
 

@@ -64,6 +64,7 @@ def settle(data: Sequences, draft: Draft) -> Settled:
 
     defaults.choose_times(survey, scaling.unit)
     defaults.choose_effort()
+    draft.default("single steps show the noise, and forecasts the drift", forecast_share=0.5)
     scaling = replace(scaling, unit=scaling.unit * survey.rows_per_radian)
     return Settled(draft.plan(), scaling, survey, hidden_slopes)
 

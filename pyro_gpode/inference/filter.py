@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
+
+import torch
 
 from pyro_gpode.data.batch import Batch
 from pyro_gpode.fields.process import Sites
@@ -27,10 +30,18 @@ class Filter(Inference):
 
     def training_batch(self, progress: float) -> Batch:
         plan = self.model.plan
-        if not self._takes_windows:
-            return self.rows.growing_prefixes(plan, 1.0)
-        batch = self.rows.growing_windows(plan, 1.0)  # the filter cannot slip, so none is short
-        return batch if plan.decoder == "identity" else with_short_contexts(batch, plan)
+        # The filter cannot slip by a cycle, so it needs no short windows to begin with.
+        if self._takes_windows:
+            batch = self.rows.growing_windows(plan, 1.0)
+        else:
+            batch = self.rows.growing_prefixes(plan, 1.0)
+        if not self._takes_windows or not plan.forecast_share:
+            return batch
+        # Evenly spread among the windows, from a random start.
+        marks = plan.forecast_share * torch.arange(len(batch) + 1) + torch.rand(())
+        forecast = (marks.floor().diff() > 0).to(batch.t.device)
+        short = with_short_contexts(batch, plan).context
+        return replace(batch, context=torch.where(forecast[:, None], short, batch.context))
 
     def condition(self, sites: Sites, batch: Batch, key: Key, refit_rows: int) -> list[Pieces]:
         return [Pieces.whole(batch, None, (*key, 0))]

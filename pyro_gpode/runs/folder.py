@@ -23,9 +23,10 @@ from pyro_gpode.data.scaling import Scaling
 from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import MAX_VALUES, UsageError, check_size
 from pyro_gpode.files import replacing
+from pyro_gpode.runs.migrations import migrated
 from pyro_gpode.runs.record import Record
 
-FORMAT = 1
+FORMAT = 2
 SETTINGS, DATA, CHECKPOINT, METRICS, FIGURES = (
     "settings.json",
     "run-data.npz",
@@ -102,6 +103,7 @@ class RunFolder:
         self.save_checkpoint(checkpoint)
         about = {
             "settings": record.settings,
+            "reasons": record.reasons,
             "own": record.own,
             "features": record.features,
             "scaling": record.scaling.to_dict(),
@@ -133,7 +135,9 @@ class RunFolder:
             )
         with self.reading(DATA):
             content = arrays.load(self.path / DATA, _ARRAYS)
+        checkpoint = self._read_checkpoint()
         with self.reading(SETTINGS):
+            about = migrated(about, checkpoint)
             data, holdout = (
                 Sequences(content["y"], content["t"], content["u"], Labels(**about["labels"])),
                 None,
@@ -148,6 +152,7 @@ class RunFolder:
                 holdout = Holdout(held, content.get("held_context"))
             record = Record(
                 about["settings"],
+                about["reasons"],
                 about["own"],
                 Scaling.from_dict(about["scaling"]),
                 about["features"],
@@ -155,6 +160,9 @@ class RunFolder:
                 holdout,
             )
             record.check()
+        return record, checkpoint
+
+    def _read_checkpoint(self) -> dict[str, Any]:
         with self.reading(CHECKPOINT):
             with zipfile.ZipFile(self.path / CHECKPOINT) as archive:
                 check_size(
@@ -166,7 +174,7 @@ class RunFolder:
                 if archive.testzip():
                     raise ValueError("its checksum is wrong")
             saved = torch.load(self.path / CHECKPOINT, map_location="cpu", weights_only=True)
-            return record, {
+            return {
                 key: saved[key] for key in ("parameters", "history", "memory", "trainer", "chain")
             }
 

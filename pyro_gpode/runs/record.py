@@ -25,6 +25,7 @@ from pyro_gpode.settings import PARTS, Settings
 class Record:
     settings: dict[str, Any]
     """Every option, settled. Those in `own` are None."""
+    reasons: dict[str, str]
     own: list[str]
     """The options that were the user's own objects or files."""
     scaling: Scaling
@@ -49,7 +50,9 @@ class Record:
             ]
         elif type(model) is not tables.member(tables.MODELS, model.plan.model):
             own = ["model", *own]
-        return cls(values, own, model.scaling, model.features, data, holdout)
+        return cls(
+            values, dict(model.plan.reasons), own, model.scaling, model.features, data, holdout
+        )
 
     def rebuild(self, device: str, **parts: Any) -> tuple[LatentModel, Callable[..., Any]]:
         """The model and guide, ready for the saved parameters. `parts` are the user's own."""
@@ -77,7 +80,7 @@ class Record:
             | changed
             | {"device": device}
         )
-        plan = Plan.of(Settings().given(**stored), dict.fromkeys(stored, SAVED))
+        plan = Plan.of(Settings().given(**stored), dict.fromkeys(stored, SAVED) | self.reasons)
         subclass = parts["model"] if "model" in self.own else None
         kind = kind_of_subclass(subclass)
         if kind not in (None, plan.model):
