@@ -28,3 +28,17 @@ def test_the_decoder_does_not_change_what_the_filter_is_given():
     assert (few, many) == ("identity", "linear")
     assert decoded == pytest.approx(direct, abs=0.02) and decoded > 0.5
     assert share_of_rows_that_update(7, forecast_share=0)[1] == 1
+
+
+@pytest.mark.parametrize("likelihood", ["student-t", "poisson"])
+def test_process_noise_is_learned_whatever_the_likelihood(likelihood):
+    rng, level = np.random.default_rng(0), np.zeros(300)
+    for k in range(1, 300):
+        level[k] = 0.9 * level[k - 1] + 0.3 * rng.normal()
+    if likelihood == "poisson":
+        y = rng.poisson(np.exp(3 + level))
+    else:
+        y = level + 0.1 * rng.standard_t(4, 300)
+    options = QUICK | {"steps": 120, "prior": "linear", "latent_dim": 1}
+    result = pg.fit(y, model="sde", likelihood=likelihood, **options)
+    assert result.diffusion([[0.0]]).item() ** 0.5 == pytest.approx(0.3 / 0.9**0.5, rel=0.25)

@@ -1,8 +1,10 @@
 """Moments, the filter, the smoother and Euler-Maruyama, against exact results and torchsde."""
 
+import numpy as np
 import pytest
 import torch
 import torchsde
+from scipy import stats
 from torch.distributions import MultivariateNormal
 from torch.testing import assert_close
 
@@ -11,6 +13,7 @@ from pyro_gpode.solvers.gp_sde import GPDynamics
 from pyro_gpode.solvers.moments import Measurement
 from pyro_gpode.solvers.ode import Solver
 from pyro_gpode.solvers.smoother import sample_smoothed, smooth
+from pyro_gpode.solvers.updates import UPDATES
 from tests.examples import prior_sites, process
 
 METHODS = ["linearized", "cubature"]
@@ -37,9 +40,10 @@ def joint_covariance():
     return joint.reshape(2 * len(T), -1)
 
 
-def measurement(y, mask, *parts):
+def measurement(y, mask, *parts, family="gaussian"):
     """The same matrix, bias and variance for every draw, row and time."""
-    return Measurement(y, mask, mask.any(-1), *(part[None, None, None].to(y) for part in parts))
+    shared = (part[None, None, None].to(y) for part in parts)
+    return Measurement(y, mask, mask.any(-1), *shared, family)
 
 
 def dynamics(built, sites, backend, noise, max_step=0.02, time_scale=None):
@@ -86,21 +90,47 @@ def test_the_filter_and_smoother_equal_gaussian_conditioning(method, backend, dt
     assert_close(paths.T.cov(), posterior, **close | {"atol": 0.02})
 
 
-@pytest.mark.parametrize("order", [1, 2])
-@pytest.mark.parametrize("method", METHODS)
-def test_the_fused_filter_has_the_torch_filters_gradients(method, order):
+@pytest.mark.parametrize(
+    ("family", "y", "density", "slack"),
+    [
+        ("student-t", 0.9, lambda y, f: stats.t.pdf(y, 4, f, 0.2), 0.003),
+        ("student-t", 40.0, lambda y, f: stats.t.pdf(y, 4, f, 0.2), 0.003),
+        ("poisson", 0.0, lambda y, f: stats.poisson.pmf(y, np.exp(f)), 0.02),
+        ("poisson", 30.0, lambda y, f: stats.poisson.pmf(y, np.exp(f)), 0.02),
+    ],
+)
+def test_an_approximate_update_has_the_moments_of_the_true_one(family, y, density, slack):
+    mean, variance, f = 0.3, 0.25, np.linspace(-6, 7, 20_001)
+    joint = stats.norm.pdf(f, mean, variance**0.5) * density(y, f) * (f[1] - f[0])
+    centre = joint @ f / joint.sum()
+    expected = np.log(joint.sum()), centre, joint @ (f - centre) ** 2 / joint.sum()
+    score, pull, shrink = UPDATES[family](*torch.tensor([y, mean, variance, 0.04]).double())
+    found = score, mean + variance * pull, variance - variance**2 * shrink
+    assert [part.item() for part in found] == pytest.approx(expected, abs=slack)
+
+
+@pytest.mark.parametrize(
+    ("method", "order", "family"),
+    [
+        *((method, order, "gaussian") for method in METHODS for order in (1, 2)),
+        ("cubature", 1, "student-t"),
+        ("cubature", 1, "poisson"),
+    ],
+)
+def test_the_fused_filter_has_the_torch_filters_gradients(method, order, family):
     built = process("rbf+linear", 4, 1, order, features=0, dtype=torch.float32)
     sites = {site: (0.5 * value).requires_grad_() for site, value in prior_sites(built, 2).items()}
     own = [torch.randn(3, 4), torch.randn(3), 0.2 + torch.rand(3), 0.2 + torch.rand(4 // order)]
     matrix, bias, variance, noise, scale = (x.requires_grad_() for x in [*own, torch.tensor(0.3)])
     mask, u = torch.rand(2, 5, 3) < 0.8, torch.randn(2, 5, 1)
-    seen = measurement(torch.randn(2, 5, 3), mask, matrix, bias, variance)
+    y = torch.randint(4, (2, 5, 3)).float()
+    seen = measurement(y, mask, matrix, bias, variance, family=family)
     leaves, found = [*own, scale, *sites.values(), *built.parameters()], []
     for backend in ("torch", "fused"):
         sde = dynamics(built, sites, backend, noise, 0.3, scale)
         start = torch.zeros(2, 2, 4), torch.eye(4).repeat(2, 2, 1, 1)
         score = sde.sweep(*start, sde.grid(torch.stack([T, T / 2]), u), method, seen).log_likelihood
-        found.append([score, *torch.autograd.grad(score.sum(), leaves)])
+        found.append([score, *torch.autograd.grad(score.sum(), leaves, materialize_grads=True)])
     for reference, fused in zip(*found, strict=True):
         assert (reference - fused).norm() <= 2e-3 * reference.norm()
 

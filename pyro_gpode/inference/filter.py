@@ -18,7 +18,7 @@ from pyro_gpode.models import LatentModel
 
 
 class Filter(Inference):
-    needs = "the SDE, with Gaussian noise on a linear decoder of vectors"
+    needs = "the SDE, with a built-in likelihood on a linear decoder of vectors"
 
     @classmethod
     def suits(cls, model: LatentModel, guide: Callable[..., Any]) -> bool:

@@ -17,13 +17,14 @@ import torch
 from pyro.poutine.messenger import Messenger
 from pyro.poutine.runtime import effectful
 from torch import Tensor
-from torch.distributions import Distribution, Independent, Normal
+from torch.distributions import Distribution, Independent, Normal, Poisson, StudentT
 
 from pyro_gpode.data.batch import Batch
 from pyro_gpode.errors import FilterObstacle
 from pyro_gpode.models.base import STATE_SITES
 from pyro_gpode.models.emission import emission_at
 from pyro_gpode.solvers.moments import Measurement
+from pyro_gpode.solvers.updates import FREEDOM
 
 if TYPE_CHECKING:
     from pyro_gpode.models.sde import GPSDE
@@ -58,12 +59,17 @@ def probe_states(like: Tensor, size: int, shape: tuple[int, ...] = (1, 1, 1)) ->
 
 def measurement_of(emitted: Distribution, probes: Tensor, batch: Batch) -> Measurement:
     """The linear measurement that gives the distribution `emitted` at the probe states."""
-    if not isinstance(emitted, Normal):
+    if isinstance(emitted, Normal):
+        family, location, variance = "gaussian", emitted.loc, emitted.scale.square()
+    elif isinstance(emitted, StudentT) and (emitted.df == FREEDOM).all():
+        family, location, variance = "student-t", emitted.loc, emitted.scale.square()
+    elif isinstance(emitted, Poisson):
+        family, location, variance = "poisson", emitted.rate.log(), torch.ones_like(emitted.rate)
+    else:
         raise FilterObstacle(
-            f"The SDE's filter has no update for the {type(emitted).__name__} distribution at the "
-            f"site 'obs'."
+            f"The SDE's filter has no update for this {type(emitted).__name__} distribution at "
+            "the site 'obs'."
         )
-    location, variance = emitted.loc, emitted.scale.square()
     if location.dim() == probes.dim() and len(location) == len(probes):
         bias, matrix = location[0], (location[1:-1] - location[0]).movedim(0, -1)
         with torch.no_grad():
@@ -71,7 +77,9 @@ def measurement_of(emitted: Distribution, probes: Tensor, batch: Batch) -> Measu
             linear = torch.allclose(location[-1], expected, 1e-3, 1e-3, equal_nan=True)
             linear &= torch.allclose(variance, variance[0], equal_nan=True)
         if linear:
-            return Measurement(batch.y, batch.mask, batch.context, matrix, bias, variance[0])
+            return Measurement(
+                batch.y, batch.mask, batch.context, matrix, bias, variance[0], family
+            )
     raise FilterObstacle(
         "The SDE's filter needs the site 'obs' to be linear in the state of the same row, with "
         "noise that does not depend on it, and this `emit` is not."

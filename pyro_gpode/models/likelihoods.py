@@ -11,6 +11,7 @@ from torch.distributions import Distribution
 from pyro_gpode.data.scaling import COUNT_SHIFT, Scaling
 from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import UsageError
+from pyro_gpode.solvers.updates import FREEDOM
 
 NOISE_FLOOR = 1e-3
 """The least noise, relative to a channel's spread. Noise-free data would drive it to 0."""
@@ -109,7 +110,7 @@ class Gaussian(Likelihood):
 class StudentT(Gaussian):
     """Heavy-tailed noise, with four degrees of freedom, for data with outliers."""
 
-    freedom = 4.0
+    freedom = FREEDOM
 
     def forward(self, decoded: Tensor) -> Distribution:
         return dist.StudentT(self.freedom, decoded, self.noise, validate_args=False)

@@ -18,7 +18,7 @@ from pyro_gpode.fields.process import Sites, count_draws
 from pyro_gpode.models.base import Gaussians, LatentModel, State
 from pyro_gpode.models.decoders import Decoder
 from pyro_gpode.models.filtering import measurement_of, probe_states, run_filtered
-from pyro_gpode.models.likelihoods import Gaussian
+from pyro_gpode.models.likelihoods import Gaussian, Poisson, StudentT
 from pyro_gpode.models.sde_dynamics import SDE
 from pyro_gpode.solvers.moments import Sweep
 from pyro_gpode.solvers.ode import checked
@@ -33,8 +33,8 @@ START_NOISE = 0.2
 class GPSDE(LatentModel):
     """`dz = E[f](z) dt + L(z) dB`, with `L L^T = time_scale * Cov f(z) + process noise`.
 
-    With Gaussian noise on a linear decoder, a filter integrates the path out. Otherwise each row
-    is scored by its expected log-likelihood under the moments that follow from the initial state.
+    On a linear decoder of vectors, a filter integrates the path out. Otherwise each row is scored
+    by its expected log-likelihood under the moments that follow from the initial state.
     """
 
     draws_functions = False
@@ -46,6 +46,12 @@ class GPSDE(LatentModel):
             raise UsageError(
                 "The SDE's filter starts from a standard normal state. Leave state_prior out, or "
                 "use the ODE."
+            )
+        if self.plan.inference == "auto" and not self.filters and not self.scaling.is_images:
+            warnings.warn(
+                "The SDE's filter does not cover this decoder, likelihood or state prior, so "
+                "process noise is not learned, and the model is nearly an ODE.",
+                stacklevel=1,
             )
         # An expected log-likelihood would train these to zero, so only the filter learns them.
         start = math.log(START_NOISE if self.filters else LEAST_NOISE)
@@ -154,4 +160,8 @@ class GPSDE(LatentModel):
 
     def _can_filter(self) -> bool:
         linear = isinstance(self.decoder, Decoder) and self.decoder.affine() is not None
-        return linear and type(self.likelihood) is Gaussian and not self.scaling.is_images
+        if not linear or self.scaling.is_images:
+            return False
+        if type(self.likelihood) in (StudentT, Poisson):
+            return self.plan.state_prior is None  # the filter would have to ignore it
+        return type(self.likelihood) is Gaussian

@@ -13,8 +13,15 @@ def migrated(about: dict[str, Any], checkpoint: dict[str, Any]) -> dict[str, Any
 def _from_format_1(about: dict[str, Any], checkpoint: dict[str, Any]) -> dict[str, Any]:
     """Format 1 left to other settings what is now an option, and kept no reasons."""
     settings = about["settings"]
+    inference = "auto"
+    if settings["model"] == "sde" and settings["likelihood"] in ("student-t", "poisson"):
+        # These had no filter then, and their guides hold the initial states.
+        if not any(name.startswith("guide.states.encoder.") for name in checkpoint["parameters"]):
+            inference = "stored"
+        else:
+            inference = "laplace" if settings["decoder"] == "identity" else "encoder"
     added = {
-        "inference": "auto",
+        "inference": inference,
         "forecast_share": 0.0 if settings["decoder"] == "identity" else 1.0,
     }
     return about | {"format": 2, "settings": added | settings, "reasons": {}}

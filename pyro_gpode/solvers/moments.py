@@ -16,6 +16,7 @@ from torch import Tensor
 
 from pyro_gpode.data.batch import Batch
 from pyro_gpode.solvers.grid import Grid
+from pyro_gpode.solvers.updates import UPDATES
 
 JITTER = 1e-12
 """Added to a covariance's diagonal before it is factored, so that it may start at zero."""
@@ -40,7 +41,7 @@ class Dynamics(Protocol):
 
 @dataclass(frozen=True)
 class Measurement:
-    """`y = matrix z + bias + noise`, with independent channels."""
+    """Independent channels, each around the location `matrix z + bias`."""
 
     y: Tensor
     """`(row, time, channel)`."""
@@ -53,7 +54,8 @@ class Measurement:
     bias: Tensor
     """`(draw, row, time, channel)`."""
     variance: Tensor
-    """As `bias`."""
+    """As `bias`. For a Student-t, the square of its scale."""
+    family: str = "gaussian"
 
     @property
     def draws(self) -> int:
@@ -62,8 +64,10 @@ class Measurement:
     def of(self, batch: Batch) -> Measurement:
         """The same measurement of a batch that holds the first times of its rows."""
         times = slice(batch.t.shape[1])
-        parts = (part[:, :, times] for part in (self.matrix, self.bias, self.variance))
-        return Measurement(batch.y, batch.mask, batch.context, *parts)
+        matrix, bias, variance = (
+            part[:, :, times] for part in (self.matrix, self.bias, self.variance)
+        )
+        return Measurement(batch.y, batch.mask, batch.context, matrix, bias, variance, self.family)
 
     def at(self, k: int) -> tuple[Tensor, ...]:
         """The matrix, bias and variance at one time."""
@@ -117,7 +121,8 @@ def sweep(
             transition = slope @ transition
         predicted = mean, covariance
         if measurement is not None and measurement.mask[:, k].any():
-            mean, covariance, score = _update(mean, covariance, measurement, k)
+            update = _update if measurement.family == "gaussian" else _update_by_channel
+            mean, covariance, score = update(mean, covariance, measurement, k)
             total = total + score
         if noise is not None and k:
             mean = mean + (factor(covariance) @ noise[:, :, k, :, None])[..., 0]
@@ -208,4 +213,27 @@ def _update(
         mean + used * (root.mT @ pull)[..., 0].to(mean),
         torch.where(used[..., None], (root.mT @ root).to(mean), covariance),
         -0.5 * (distance + volume).to(mean),
+    )
+
+
+def _update_by_channel(
+    mean: Tensor, covariance: Tensor, measurement: Measurement, k: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    matrix, bias, noise = (part.double() for part in measurement.at(k))
+    y, present = measurement.y[:, k].double(), measurement.mask[:, k]
+    after, spread, total = mean.double(), covariance.double(), mean.new_zeros(())
+    for c in range(y.shape[-1]):
+        loadings = matrix[..., c, :]
+        shared = (spread @ loadings[..., None])[..., 0]
+        location, variance = (loadings * after).sum(-1) + bias[..., c], (loadings * shared).sum(-1)
+        tilted = UPDATES[measurement.family](y[:, c], location, variance, noise[..., c])
+        score, pull, shrink = (torch.where(present[:, c], part, 0) for part in tilted)
+        after = after + shared * pull[..., None]
+        spread = spread - shrink[..., None, None] * shared[..., None] * shared[..., None, :]
+        total = total + score.to(mean)
+    used = measurement.used[:, k, None]
+    return (
+        torch.where(used, after.to(mean), mean),
+        torch.where(used[..., None], spread.to(mean), covariance),
+        total,
     )

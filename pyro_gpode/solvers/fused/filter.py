@@ -28,6 +28,7 @@ from pyro_gpode.solvers.fused.stage import (
 )
 from pyro_gpode.solvers.grid import Grid
 from pyro_gpode.solvers.moments import Measurement, Sweep
+from pyro_gpode.solvers.updates import FAMILIES
 
 _REACH = {"cubature": 1.0, "linearized": 1e-3}
 
@@ -66,7 +67,9 @@ def fused_sweep(
         table = torch.cat([measurement.matrix, torch.stack(columns, -1)], -1)
         y, used = measurement.y.masked_fill(~measurement.mask, torch.nan), measurement.used
     steps, inputs, values = (array(part.double()) for part in (grid.steps, grid.inputs, y))
-    fixed = layout, count, _REACH[method], steps, inputs, array(grid.ends), values, array(used)
+    family = FAMILIES.index(measurement.family) if measurement else 0
+    rows_seen = array(grid.ends), values, array(used), family
+    fixed = layout, count, _REACH[method], steps, inputs, *rows_seen
     learned = [part.double().expand(draws, -1) for part in (rows, gram, rates)]
     start = torch.cat([mean[:, :, None], covariance], 2).double()
     shocks = np.zeros((0, 0, 0, 0)) if noise is None else array(noise.double())
@@ -139,9 +142,8 @@ def _entry(table: Array, draw: int, sequence: int, time: int) -> Array:
 def _forward_share(
     shared: Any, noise: Array, score: Array, transition: Array, worker: int, workers: int
 ) -> None:
-    rows, gram, rates, table, layout, count, reach, steps, inputs, ends, y, used, after, before = (
-        shared
-    )
+    rows, gram, rates, table, layout, count, reach = shared[:7]
+    steps, inputs, ends, y, used, family, after, before = shared[7:]
     draws, sequences, times, _, size = after.shape
     work, notes = memory(layout, count, reach), np.zeros(table.shape[3:])
     for job in range(
@@ -170,7 +172,7 @@ def _forward_share(
                     if j:
                         extend_transition(work, slope)
             _copy(predicted, now)
-            score[d, n] += update(now[0], now[1:], y[n, k], _entry(table, d, n, k), notes)
+            score[d, n] += update(now[0], now[1:], y[n, k], _entry(table, d, n, k), family, notes)
             if not used[n, k]:
                 _copy(predicted, now)
             if k and len(noise):
@@ -185,9 +187,8 @@ def _forward_share(
 def _backward_share(
     shared: Any, seed: Array, grads: Any, by_start: Array, worker: int, workers: int
 ) -> None:
-    rows, gram, rates, table, layout, count, reach, steps, inputs, ends, y, used, after, before = (
-        shared
-    )
+    rows, gram, rates, table, layout, count, reach = shared[:7]
+    steps, inputs, ends, y, used, family, after, before = shared[7:]
     draws, sequences, times, _, size = after.shape
     work, notes, by_table = (
         memory(layout, count, reach),
@@ -203,7 +204,7 @@ def _backward_share(
         grad = Drawn(grads[0][worker, d], grads[1][worker, d], grads[2][worker, d])
         for k in range(times - 1, -1, -1):
             _copy(before[d, n, k], now)
-            update(now[0], now[1:], y[n, k], _entry(table, d, n, k), notes)
+            update(now[0], now[1:], y[n, k], _entry(table, d, n, k), family, notes)
             # A row that is only scored is a side branch, whose gradient joins the main one.
             branch = by if used[n, k] else aside
             update_back(
@@ -211,6 +212,7 @@ def _backward_share(
                 now[1:],
                 y[n, k],
                 _entry(table, d, n, k),
+                family,
                 notes,
                 seed[d, n],
                 branch[0],
@@ -254,6 +256,7 @@ def _forward(
     ends: Array,
     y: Array,
     used: Array,
+    family: int,
     after: Array,
     before: Array,
     noise: Array,
@@ -275,6 +278,7 @@ def _forward(
             ends,
             y,
             used,
+            family,
             after,
             before,
         )
@@ -295,6 +299,7 @@ def _backward(
     ends: Array,
     y: Array,
     used: Array,
+    family: int,
     after: Array,
     before: Array,
     seed: Array,
@@ -318,6 +323,7 @@ def _backward(
             ends,
             y,
             used,
+            family,
             after,
             before,
         )

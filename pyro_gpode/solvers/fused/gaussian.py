@@ -8,6 +8,7 @@ import numpy as np
 from pyro_gpode.solvers.fused.field import Pointer, aligned, centres_back, distance
 from pyro_gpode.solvers.fused.runtime import inner
 from pyro_gpode.solvers.fused.simd import LANES, accumulate, bell, load, shift, store, total, zeros
+from pyro_gpode.solvers.fused.updates import tilt, tilt_back
 from pyro_gpode.solvers.moments import JITTER
 
 Array = np.ndarray
@@ -43,28 +44,31 @@ def cholesky_back(lower: Array, by_lower: Array, by_covariance: Array) -> None:
 
 
 @inner
-def update(mean: Array, covariance: Array, y: Array, table: Array, notes: Array) -> float:
+def update(
+    mean: Array, covariance: Array, y: Array, table: Array, family: int, notes: Array
+) -> float:
     """Condition on one channel after another, skipping NaN, and return the log-likelihood.
 
-    A row of `table` is a channel's loadings, bias and variance. One of `notes` gets its
-    covariance with the state, its miss, and its predictive variance.
+    A row of `table` is a channel's loadings, bias and noise variance. One of `notes` gets its
+    covariance with the state, and then the mean and variance of its location.
     """
-    size, score = len(mean), 0.0
+    size, total = len(mean), 0.0
     for c in range(len(y)):
         if math.isnan(y[c]):
             continue
-        miss, variance = y[c] - table[c, size], table[c, size + 1]
+        location, variance = table[c, size], 0.0
         for i in range(size):
             shared = 0.0
             for j in range(size):
                 shared += covariance[i, j] * table[c, j]
             notes[c, i] = shared
-            miss -= table[c, i] * mean[i]
+            location += table[c, i] * mean[i]
             variance += table[c, i] * shared
-        notes[c, size], notes[c, size + 1] = miss, variance
-        score -= 0.5 * (math.log(2 * math.pi * variance) + miss * miss / variance)
-        _move(mean, covariance, notes, c, 1 / variance)
-    return score
+        notes[c, size], notes[c, size + 1] = location, variance
+        score, pull, shrink = tilt(family, y[c], location, variance, table[c, size + 1])
+        total += score
+        _move(mean, covariance, notes[c], pull, shrink)
+    return total
 
 
 @inner
@@ -73,6 +77,7 @@ def update_back(
     covariance: Array,
     y: Array,
     table: Array,
+    family: int,
     notes: Array,
     seed: float,
     by_mean: Array,
@@ -85,41 +90,39 @@ def update_back(
     for c in range(len(y) - 1, -1, -1):
         if math.isnan(y[c]):
             continue
-        precision = 1 / notes[c, size + 1]
-        pull, along, across = notes[c, size] * precision, 0.0, 0.0
-        _move(mean, covariance, notes, c, -precision)
+        location, variance, noise = notes[c, size], notes[c, size + 1], table[c, size + 1]
+        _, pull, shrink = tilt(family, y[c], location, variance, noise)
+        _move(mean, covariance, notes[c], -pull, -shrink)
+        by_pull, by_shrink = 0.0, 0.0
         for i in range(size):
             turned = 0.0
             for j in range(size):
                 turned += by_covariance[i, j] * notes[c, j]
-            by_shared[i] = by_mean[i] * pull - 2 * turned * precision
-            along += by_mean[i] * notes[c, i]
-            across += turned * notes[c, i]
-        by_miss = along * precision - seed * pull
-        by_variance = (across * precision - along * pull) * precision + seed * (
-            pull * pull - precision
-        ) / 2
-        by_table[c, size] -= by_miss
-        by_table[c, size + 1] += by_variance
+            by_shared[i] = by_mean[i] * pull - 2 * turned * shrink
+            by_pull += by_mean[i] * notes[c, i]
+            by_shrink -= turned * notes[c, i]
+        by_location, by_variance, by_noise = tilt_back(
+            family, y[c], location, variance, noise, (np.float64(seed), by_pull, by_shrink)
+        )
+        by_table[c, size] += by_location
+        by_table[c, size + 1] += by_noise
         for i in range(size):
             by_shared[i] += by_variance * table[c, i]
         for i in range(size):
-            by_loading = by_variance * notes[c, i] - by_miss * mean[i]
+            by_loading = by_variance * notes[c, i] + by_location * mean[i]
             for j in range(size):
                 by_loading += covariance[i, j] * by_shared[j]
                 by_covariance[i, j] += (by_shared[i] * table[c, j] + by_shared[j] * table[c, i]) / 2
             by_table[c, i] += by_loading
-            by_mean[i] -= by_miss * table[c, i]
+            by_mean[i] += by_location * table[c, i]
 
 
 @inner
-def _move(mean: Array, covariance: Array, notes: Array, c: int, precision: float) -> None:
-    size = len(mean)
-    for i in range(size):
-        gain = notes[c, i] * precision
-        mean[i] += gain * notes[c, size]
-        for j in range(size):
-            covariance[i, j] -= gain * notes[c, j]
+def _move(mean: Array, covariance: Array, shared: Array, pull: float, shrink: float) -> None:
+    for i in range(len(mean)):
+        mean[i] += shared[i] * pull
+        for j in range(len(mean)):
+            covariance[i, j] -= shrink * shared[i] * shared[j]
 
 
 @inner

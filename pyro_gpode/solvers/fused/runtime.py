@@ -46,5 +46,7 @@ def threads(rows: int, work: int) -> int:
 
 @cache
 def _source_digest() -> str:
-    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+    # The torch twins in the folder above hold constants that are compiled in.
+    paths = sorted(Path(__file__).parents[1].rglob("*.py"))
+    sources = b"".join(path.read_bytes() for path in paths)
     return hashlib.sha256(sources).hexdigest()[:8]

@@ -1,0 +1,95 @@
+"""The compiled twins of `solvers.updates`, with their derivatives. `family` indexes `FAMILIES`."""
+
+import math
+
+from pyro_gpode.solvers.fused.runtime import inner
+from pyro_gpode.solvers.updates import NEWTON_STEPS, PRECISIONS, WEIGHTS
+
+GAUSSIAN, STUDENT_T, POISSON = range(3)
+Triple = tuple[float, float, float]
+
+_STEP = 1e-4
+"""Of the central differences, relative to each argument's scale."""
+
+
+@inner
+def tilt(family: int, y: float, mean: float, variance: float, noise: float) -> Triple:
+    """`log p(y)`, its derivative by the mean, and minus its second derivative."""
+    if family == STUDENT_T:
+        return _student_t(y - mean, variance, noise)
+    if family == POISSON:
+        return _poisson(y, mean, variance)
+    total = variance + noise
+    pull = (y - mean) / total
+    return -0.5 * (math.log(2 * math.pi * total) + (y - mean) * pull), pull, 1 / total
+
+
+@inner
+def tilt_back(
+    family: int, y: float, mean: float, variance: float, noise: float, seeds: Triple
+) -> Triple:
+    """From the gradients by the three results to those by the mean, variance and noise."""
+    if family == GAUSSIAN:
+        precision = 1 / (variance + noise)
+        pull = (y - mean) * precision
+        by_total = seeds[0] * (pull * pull - precision) / 2
+        by_total -= (seeds[1] * pull + seeds[2] * precision) * precision
+        return seeds[0] * pull - seeds[1] * precision, by_total, by_total
+    # These are smooth functions of three numbers in float64, so differences are exact enough.
+    a, b, c = _STEP * math.sqrt(variance + noise), _STEP * abs(variance) + 1e-14, _STEP * noise
+    return (
+        _change(
+            tilt(family, y, mean + a, variance, noise),
+            tilt(family, y, mean - a, variance, noise),
+            seeds,
+        )
+        / a,
+        _change(
+            tilt(family, y, mean, variance + b, noise),
+            tilt(family, y, mean, variance - b, noise),
+            seeds,
+        )
+        / b,
+        _change(
+            tilt(family, y, mean, variance, noise + c),
+            tilt(family, y, mean, variance, noise - c),
+            seeds,
+        )
+        / c,
+    )
+
+
+@inner
+def _change(above: Triple, below: Triple, seeds: Triple) -> float:
+    change = 0.0
+    for i in range(3):
+        change += seeds[i] * (above[i] - below[i]) / 2
+    return change
+
+
+@inner
+def _student_t(miss: float, variance: float, noise: float) -> Triple:
+    mass, first, second = 1e-300, 0.0, 0.0
+    for j in range(len(WEIGHTS)):
+        precision = 1 / (variance + noise / PRECISIONS[j])
+        pull = miss * precision
+        share = WEIGHTS[j] * math.sqrt(precision / (2 * math.pi)) * math.exp(-miss * pull / 2)
+        mass += share
+        first += share * pull
+        second += share * (precision - pull * pull)
+    return math.log(mass), first / mass, second / mass + (first / mass) ** 2
+
+
+@inner
+def _poisson(y: float, mean: float, variance: float) -> Triple:
+    mode = max(mean, math.log(y + 0.5))
+    for _ in range(NEWTON_STEPS):
+        rate = math.exp(mode)
+        step = (mode - mean - variance * (y - rate)) / (1 + variance * rate)
+        mode -= step
+        if abs(step) < 1e-12:
+            break
+    rate = math.exp(mode)
+    gain = 1 + variance * rate
+    score = y * mode - rate - math.lgamma(y + 1) - (variance * (y - rate) ** 2 + math.log(gain)) / 2
+    return score, y - rate - variance * rate / (2 * gain**2), rate / gain
