@@ -45,6 +45,9 @@ class Result:
     history: Tensor
     """`(step, 3)`: the expected log-likelihood, and the KL of the states and of the field."""
 
+    def __post_init__(self) -> None:
+        self._posterior.fitted.seal()
+
     @property
     def model(self) -> LatentModel:
         return self._posterior.fitted.model

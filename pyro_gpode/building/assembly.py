@@ -32,6 +32,7 @@ from pyro_gpode.errors import UsageError
 from pyro_gpode.guides import Guide, StateGuide
 from pyro_gpode.models import GPODE, LatentModel
 from pyro_gpode.models.own_sites import inspect_edits
+from pyro_gpode.models.with_guide import unsealed
 from pyro_gpode.plan import ASKED, SAVED, Draft, Plan
 from pyro_gpode.randomness import Stream, seeded
 from pyro_gpode.settings import Settings, flag
@@ -72,6 +73,8 @@ def build_model(data: Sequences, **options: Any) -> LatentModel:
             f"The data is a {type(data).__name__}. Pass it through pg.read or pg.Sequences."
         )
     options = {name: value for name, value in options.items() if value is not None}
+    given = [name for name in ("model", "guide") if isinstance(options.get(name), nn.Module)]
+    options |= dict(zip(given, unsealed(*(options[name] for name in given)), strict=True))
     settings = Settings(seed=_default_seed.get()).given(**options)
     with seeded(settings.seed, Stream.MODEL):
         if kind := kind_of_subclass(settings.model):
@@ -109,6 +112,7 @@ def build_guide(model: LatentModel, data: Sequences) -> Callable[..., Any]:
             guide = choice(model, data)
     if not callable(guide):
         raise UsageError(f"build_guide returned {type(guide).__name__}; expected a Pyro guide.")
+    (guide,) = unsealed(guide)
     if isinstance(guide, nn.Module):
         guide.to(model.process.like.device)
     if model.own_sites:
@@ -168,7 +172,7 @@ def _adopted(data: Sequences, settings: Settings, options: dict[str, Any]) -> La
     if not isinstance(model, nn.Module):
         with _setting(_default_seed, settings.seed):
             builder = _exported(model, "build_model") if isinstance(model, str) else model
-            model = builder(data)
+            (model,) = unsealed(builder(data))
     if not isinstance(model, LatentModel):
         raise UsageError(
             f"build_model returned {type(model).__name__}; expected the result of pg.build_model."

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import pyro
 import torch
+from pyro.infer.autoguide import AutoGuide
 from torch import Tensor, nn
 
 from pyro_gpode.data.batch import Batch
@@ -15,6 +17,8 @@ from pyro_gpode.errors import UsageError
 from pyro_gpode.models.base import LatentModel
 from pyro_gpode.models.own_sites import HOOKS
 from pyro_gpode.randomness import Stream, seeded
+
+_SEALED = "belongs_to_a_result"
 
 
 class ModelAndGuide:
@@ -61,3 +65,21 @@ class ModelAndGuide:
                     "Give the same model and guide as in training."
                 )
             tensors[name].copy_(state[name])
+
+    def seal(self) -> None:
+        """Mark the parameters as a result's. `unsealed` then keeps later fits off them."""
+        for parameter in self.parameters.values():
+            vars(parameter)[_SEALED] = True
+
+
+def unsealed(*modules: Any) -> tuple[Any, ...]:
+    """The same modules or, if any of their parameters belongs to a result, copies of them all."""
+    given = [module for module in modules if isinstance(module, nn.Module)]
+    if not any(hasattr(value, _SEALED) for module in given for value in module.parameters()):
+        return modules
+    if any(isinstance(part, AutoGuide) for module in given for part in module.modules()):
+        raise UsageError(
+            "This autoguide belongs to a result, and Pyro cannot copy it. Give the function that "
+            "builds it instead."
+        )
+    return copy.deepcopy(modules)
