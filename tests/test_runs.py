@@ -131,6 +131,7 @@ def test_a_strangers_run_runs_no_code(uninterrupted, tmp_path):
     torch.save({"parameters": Payload(marker)}, run / "checkpoint.pt")
     with pytest.raises(pg.UsageError, match="more than tensors"):
         pg.load(run)
+    uninterrupted.save(run, overwrite=True)
     (run / "own.py").write_text(f"open({str(marker)!r}, 'w')")
     about["settings"]["model"] = str(run / "own.py")
     (run / "settings.json").write_text(json.dumps(about))

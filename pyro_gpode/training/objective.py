@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from pyro.infer import Trace_ELBO
+from pyro.poutine.messenger import Messenger
 from torch import Tensor, distributed, nn
 
 from pyro_gpode.data.batch import Batch
@@ -61,7 +62,20 @@ class Objective(Trace_ELBO):
         elif any(frame.name == "sequences" for frame in site["cond_indep_stack"]):
             self.terms[1] += loss
         else:
-            self.terms[2] += loss
+            self.terms[2] += loss / site["infer"].get("kl_weight", 1)
+
+
+class LighterField(Messenger):
+    """Weights the KL term of the GP's own sites, and of no prior that the user chose."""
+
+    def __init__(self, sites: set[str], weight: float) -> None:
+        super().__init__()
+        self.sites, self.weight = sites, weight
+
+    def _pyro_sample(self, message: dict[str, Any]) -> None:
+        if message["name"] in self.sites:
+            message["scale"] = message["scale"] * self.weight
+            message["infer"] = message["infer"] | {"kl_weight": self.weight}
 
 
 class _Loss(nn.Module):

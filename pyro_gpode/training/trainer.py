@@ -7,7 +7,6 @@ import math
 import sys
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -19,7 +18,7 @@ from pyro_gpode.errors import NumericalError
 from pyro_gpode.inference.base import Inference
 from pyro_gpode.models.with_guide import ModelAndGuide
 from pyro_gpode.randomness import Stream, seeded
-from pyro_gpode.training.objective import TERMS, Objective
+from pyro_gpode.training.objective import TERMS, LighterField, Objective
 from pyro_gpode.training.optimizer import GuardedAdam
 
 TRIAL = 0.3
@@ -43,7 +42,8 @@ class Trainer:
         self.optimizer = GuardedAdam(
             trained, self.plan.learning_rate, lambda: math.isfinite(sum(self.objective.terms))
         )
-        self.svi = SVI(fitted.model, fitted.guide, self.optimizer, self.objective)
+        lighter = LighterField(self._field_sites(), self.plan.kl_weight)
+        self.svi = SVI(lighter(fitted.model), lighter(fitted.guide), self.optimizer, self.objective)
         self.trial_steps = int(TRIAL * self.plan.steps) if self.plan.restarts > 1 else 0
         self.total = self.plan.steps + (self.plan.restarts - 1) * self.trial_steps
         self.history = torch.full((self.plan.steps, len(TERMS)), math.nan)
@@ -98,13 +98,8 @@ class Trainer:
         before = self._snapshot() if keep else None
         self.optimizer.schedule(index / self.plan.steps, 0.3**self.retreats)
         with seeded(self.plan.seed, Stream.TRAINING, index, self.retreats), self.fitted.scope():
-            batch, weight = (
-                self._batch(index / self.plan.steps),
-                self.plan.kl_weight,
-            )
-            # Raising the other two terms is the same to Adam as lowering the field's.
-            self.svi.step(replace(batch, weight=batch.weight / weight))
-        terms = torch.tensor(self.objective.terms) * torch.tensor([weight, weight, 1])
+            self.svi.step(self._batch(index / self.plan.steps))
+        terms = torch.tensor(self.objective.terms)
         self.history[index] = terms if self.optimizer.stepped else math.nan
         self.failures = 0 if self.optimizer.stepped else self.failures + 1
         if before and self.optimizer.stepped:
@@ -132,6 +127,10 @@ class Trainer:
         )
         self.optimizer.set_state(state["optimizer"])
         self.kept, self.history = state["kept"], history
+
+    def _field_sites(self) -> set[str]:
+        process = self.fitted.model.process
+        return process.event_shapes.keys() - process.hyperpriors.keys()
 
     def _batch(self, progress: float) -> Batch:
         return self.fitted.model.observation.for_training(self.inference.training_batch(progress))
