@@ -22,7 +22,6 @@ class Stream(IntEnum):
     OBSERVATION_NOISE = 9
     GLOBAL_SITES = 10
     FORECAST = 11
-    NUTS_START = 12
     NUTS = 13
 
 

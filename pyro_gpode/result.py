@@ -22,9 +22,10 @@ from pyro_gpode.models import GPSDE, LatentModel
 from pyro_gpode.models.with_guide import ModelAndGuide
 from pyro_gpode.plan import Plan
 from pyro_gpode.prediction import summaries
+from pyro_gpode.prediction.chains import Chains
 from pyro_gpode.prediction.forecast import Forecast, forecast
 from pyro_gpode.prediction.metrics import Scores
-from pyro_gpode.prediction.nuts import run_nuts
+from pyro_gpode.prediction.nuts import NutsOptions, run_nuts
 from pyro_gpode.prediction.posterior import Posterior
 from pyro_gpode.prediction.tuning import with_refit_rows
 from pyro_gpode.runs.folder import SETTINGS, RunFolder
@@ -157,9 +158,19 @@ class Result:
     def to_arviz(
         self, data: Any = None, *, num_samples: int | None = None, seed: int = 0, **options: Any
     ) -> Any:
-        """An `InferenceData` of parameters, paths and predictions. `options` go to `predict`."""
-        predicted = self.predict(data, num_samples=num_samples, seed=seed, **options)
-        return summaries.to_arviz(predicted, self.parameters(len(predicted.samples), seed))
+        """An `InferenceData` of parameters, paths and predictions. `options` go to `predict`.
+
+        After `nuts` it holds each chain's draws once and in order, up to `num_samples` of them.
+        """
+        source, chains = self, None if options.get("prior") else self._posterior.chains
+        if chains is not None:
+            chains = chains.ordered(self._draws(num_samples or chains.length, seed, None)[0])
+            source = replace(self, _posterior=replace(self._posterior, chains=chains))
+            num_samples = chains.count * chains.length
+        predicted = source.predict(data, num_samples=num_samples, seed=seed, **options)
+        return summaries.to_arviz(
+            predicted, source.parameters(len(predicted.samples), seed), chains
+        )
 
     def nuts(
         self,
@@ -168,14 +179,24 @@ class Result:
         max_tree_depth: int = 7,
         seed: int = 0,
         progress: bool = True,
+        num_chains: int = 2,
     ) -> Result:
-        """The same fit with draws by NUTS in place of the guide's. For small problems."""
-        sizes = (
+        """The same fit with draws by NUTS in place of the guide's. For small problems.
+
+        Each chain has `num_samples` draws. It warns if the chains have not mixed.
+        """
+        options = NutsOptions(
+            number("num_chains", num_chains, int, 1, 1000),
             number("samples", num_samples, int, 1, 10**6),
             number("warmup", warmup, int, 0, 10**6),
+            max_tree_depth,
+            seed,
+            progress,
         )
-        chain = run_nuts(self._posterior.fitted, self.data, *sizes, max_tree_depth, seed, progress)
-        return replace(self, _posterior=replace(self._posterior, chain=chain))
+        chains = run_nuts(self._posterior.fitted, self.data, options)
+        if doubt := chains.doubt(ignored=self.model.process.noise_shapes):
+            warnings.warn(doubt, stacklevel=2)
+        return replace(self, _posterior=replace(self._posterior, chains=chains))
 
     def save(self, path: str | os.PathLike[str], overwrite: bool = False) -> None:
         """Write a run folder that `load` and the command line open."""
@@ -185,9 +206,10 @@ class Result:
 
     def _checkpoint(self) -> dict[str, Any]:
         posterior = self._posterior
-        return checkpoint(
-            posterior.fitted, self.history, memory=posterior.refit_rows, chain=posterior.chain
-        )
+        saved = checkpoint(posterior.fitted, self.history, memory=posterior.refit_rows)
+        if posterior.chains:
+            saved |= {"chain": posterior.chains.draws, "divergent": posterior.chains.divergent}
+        return saved
 
     def _scores(
         self,
@@ -261,6 +283,7 @@ def checkpoint(fitted: ModelAndGuide, history: Tensor, **rest: Any) -> dict[str,
         "memory": None,
         "trainer": None,
         "chain": None,
+        "divergent": None,
     } | rest
 
 
@@ -276,8 +299,11 @@ def reopened(
     with folder.reading(SETTINGS, passing=(Exception,) if record.own else (UsageError,)):
         posterior = prepared(*record.rebuild(device, **parts), record.data)
         posterior.fitted.restore(saved["parameters"])
-    chain = saved["chain"] and {site: values.to(device) for site, values in saved["chain"].items()}
-    return replace(posterior, refit_rows=saved["memory"] or 0, chain=chain)
+    chains = None
+    if saved["chain"]:
+        draws = {site: values.to(device) for site, values in saved["chain"].items()}
+        chains = Chains(draws, saved["divergent"])
+    return replace(posterior, refit_rows=saved["memory"] or 0, chains=chains)
 
 
 def load(path: str | os.PathLike[str], device: str = "cpu", **parts: Any) -> Result:

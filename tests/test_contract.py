@@ -125,7 +125,7 @@ def test_a_guide_and_nuts_recover_an_exact_posterior():
     design = torch.stack([batch.t[0].float(), torch.ones(5)], 1)
     covariance = (design.T @ design / noise**2 + torch.eye(2)).inverse()
     mean = covariance @ design.T @ batch.y[0, :, 0] / noise**2
-    sampled = result.nuts(150, 60, progress=False)
+    sampled = result.nuts(80, 30, progress=False)
     for fit, slack in ((result, 0.15), (sampled, 0.35)):
         path = model.process.units.to_model(torch.tensor(fit.predict(num_samples=600).latent))
         path, spread = path[:, 0, :, 0].float(), (design @ covariance @ design.T).diag().sqrt()

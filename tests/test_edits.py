@@ -136,7 +136,7 @@ def test_a_site_per_sequence_is_exact_in_training_for_new_sequences_and_in_nuts(
         return variance * scaling.values(data)[:, :rows, 0].sum(1) / 0.25, variance**0.5
 
     mean, spread = exact(data, 6)
-    for fit, slack in ((result, 0.2), (result.nuts(100, 40, 4, progress=False), 0.45)):
+    for fit, slack in ((result, 0.2), (result.nuts(50, 25, 3, progress=False), 0.45)):
         draws = fit.parameters(400)["offset"]
         assert_allclose(draws.mean(0), mean, atol=slack * spread)
         assert_allclose(draws.std(0), spread, rtol=slack)

@@ -1,59 +1,119 @@
 """NUTS over the sites of a fitted model, with its point estimates held fixed."""
 
+from __future__ import annotations
+
 import copy
+from collections.abc import Callable
+from dataclasses import dataclass
 
 import pyro
 import torch
 from pyro.infer import MCMC, NUTS
 from pyro.infer.autoguide import init_to_value
+from pyro.infer.mcmc.util import initialize_model
+from torch import Tensor
 
 from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import UsageError
 from pyro_gpode.fields.process import Sites
-from pyro_gpode.models import GPSDE
+from pyro_gpode.models import GPSDE, LatentModel
 from pyro_gpode.models.with_guide import ModelAndGuide
+from pyro_gpode.prediction.chains import Chains
 from pyro_gpode.randomness import Stream, seeded
 
+MOST_WHITENED = 1500
+"""Values, past which the Hessian costs more than it saves."""
 
-def run_nuts(
-    fitted: ModelAndGuide,
-    data: Sequences,
-    count: int,
-    warmup: int,
-    depth: int,
-    seed: int,
-    progress: bool,
-) -> Sites:
-    """One chain over the whole data set in float64, from a draw of the guide."""
-    plan = fitted.model.plan
-    if plan.solver != "rk4" or plan.segment:
+DIFFERENCE = 1e-5
+TARGET_ACCEPTANCE = 0.9
+"""Above Pyro's 0.8, since a long rollout makes the posterior sharply curved."""
+
+
+@dataclass(frozen=True)
+class NutsOptions:
+    chains: int
+    samples: int
+    warmup: int
+    depth: int
+    seed: int
+    progress: bool
+
+
+def run_nuts(fitted: ModelAndGuide, data: Sequences, options: NutsOptions) -> Chains:
+    """Chains over the whole data set in float64, each from its own draw of the guide."""
+    _refuse_inexact(fitted.model)
+    model = copy.deepcopy(fitted.model).double().requires_grad_(False).unchecked()
+    names = [*model.process.event_shapes, *model.state_sites, *model.own_sites]
+    chains = []
+    for chain in range(options.chains):
+        with seeded(options.seed, Stream.NUTS, chain), fitted.scope():
+            with torch.no_grad():
+                drawn = pyro.poutine.trace(fitted.guide).get_trace(fitted.model.batch(data))
+            start = {name: drawn.nodes[name]["value"].double() for name in names}
+            chains.append(_run_chain(model, data, start, options))
+    like = fitted.model.process.like
+    draws = {name: torch.cat([sites[name] for sites, _ in chains]).to(like) for name in names}
+    return Chains(draws, torch.stack([divergent for _, divergent in chains]))
+
+
+def _run_chain(
+    model: LatentModel, data: Sequences, start: Sites, options: NutsOptions
+) -> tuple[Sites, Tensor]:
+    free, potential, transforms, _ = initialize_model(
+        model, (model.batch(data),), max_plate_nesting=1, init_strategy=init_to_value(values=start)
+    )
+
+    def by_site(flat: Tensor) -> Sites:
+        parts = flat.split([value.numel() for value in free.values()], -1)
+        shapes = [(*flat.shape[:-1], *value.shape) for value in free.values()]
+        return {k: part.reshape(shape) for k, part, shape in zip(free, parts, shapes, strict=True)}
+
+    centre = torch.cat([value.detach().flatten() for value in free.values()])
+    unwhiten = _unwhitening(lambda flat: potential(by_site(flat)), centre)
+    kernel = NUTS(
+        potential_fn=lambda point: potential(by_site(unwhiten(point["whitened"]))),
+        max_tree_depth=options.depth,
+        step_size=0.1,
+        target_accept_prob=TARGET_ACCEPTANCE,
+    )
+    first = {"whitened": torch.zeros_like(centre)}
+    mcmc = MCMC(
+        kernel, options.samples, options.warmup, first, disable_progbar=not options.progress
+    )
+    mcmc.run()
+    draws = by_site(unwhiten(mcmc.get_samples()["whitened"]))
+    divergent = torch.zeros(options.samples, dtype=torch.bool)
+    divergent[mcmc._diagnostics[0]["divergences"]] = True  # `diagnostics()` fails on one draw
+    return {name: transforms[name].inv(values) for name, values in draws.items()}, divergent
+
+
+def _unwhitening(potential: Callable[[Tensor], Tensor], centre: Tensor) -> Callable[..., Tensor]:
+    """A map from coordinates in which the posterior is about round near `centre`.
+
+    The data pins a few combinations of the inducing values hundreds of times more tightly than
+    the rest. A diagonal mass matrix cannot follow that, and a short warm-up cannot learn a full one.
+    """
+
+    def gradient(point: Tensor) -> Tensor:
+        return torch.autograd.grad(potential(point.requires_grad_()), point)[0]
+
+    if len(centre) > MOST_WHITENED:
+        return lambda whitened: centre + whitened
+    slope, nudges = gradient(centre.clone()), DIFFERENCE * torch.eye(len(centre)).to(centre)
+    hessian = torch.stack([gradient(centre + nudge) - slope for nudge in nudges]) / DIFFERENCE
+    curvatures, axes = torch.linalg.eigh(((hessian + hessian.T) / 2).nan_to_num(0, 0, 0))
+    root = axes * curvatures.abs().clamp(min=1).rsqrt()  # 1 is the curvature of the GP's prior
+    return lambda whitened: centre + whitened @ root.T
+
+
+def _refuse_inexact(model: LatentModel) -> None:
+    if model.plan.solver != "rk4" or model.plan.segment:
         raise UsageError(
             "NUTS needs one rollout with fixed steps. Fit with --solver rk4, and a guide other "
             "than shooting."
         )
-    if isinstance(fitted.model, GPSDE) and (
-        not fitted.model.filters or plan.diffusion == "marginal"
-    ):
+    if isinstance(model, GPSDE) and (not model.filters or model.plan.diffusion == "marginal"):
         raise UsageError(
-            "NUTS needs an exact likelihood: the ODE, or the conditional SDE with Gaussian noise "
-            "on a linear decoder."
+            "NUTS needs a likelihood without sampling noise: the ODE, or the conditional SDE "
+            "under its filter."
         )
-    with seeded(seed, Stream.NUTS_START), fitted.scope(), torch.no_grad():
-        drawn = pyro.poutine.trace(fitted.guide).get_trace(fitted.model.batch(data))
-    names = [*fitted.model.process.event_shapes, *fitted.model.state_sites, *fitted.model.own_sites]
-    start = {name: drawn.nodes[name]["value"].double() for name in names}
-    model = copy.deepcopy(fitted.model).double().requires_grad_(False)
-    kernel = NUTS(
-        model,
-        max_plate_nesting=1,
-        max_tree_depth=depth,
-        step_size=0.01,
-        init_strategy=init_to_value(values=start),
-    )
-    model.solver = model.solver.unchecked()
-    with seeded(seed, Stream.NUTS), fitted.scope():
-        mcmc = MCMC(kernel, num_samples=count, warmup_steps=warmup, disable_progbar=not progress)
-        mcmc.run(model.batch(data))
-    return {
-        name: values.to(fitted.model.process.like) for name, values in mcmc.get_samples().items()
-    }

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
-import math
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -26,13 +24,12 @@ from pyro_gpode.models.dynamics import Dynamics
 from pyro_gpode.models.emission import Decoded
 from pyro_gpode.models.replay import Replay, replay
 from pyro_gpode.models.with_guide import ModelAndGuide
+from pyro_gpode.prediction.chains import Chains
 from pyro_gpode.randomness import Stream, seeded
 
 DRAWS_AT_ONCE = 32
 VALUES_AT_ONCE = 8_000_000
 """About how many values one replay decodes."""
-
-GOLDEN_SECTION = 0.618
 
 
 @dataclass(frozen=True)
@@ -41,7 +38,7 @@ class Posterior:
     inference: Inference
     refit_rows: int = 0
     """The observed rows in a segment of the context, for the methods that refit states."""
-    chain: Sites | None = None
+    chains: Chains | None = None
     """Draws of all sites by MCMC, which then stand in for the guide's."""
 
     @property
@@ -70,13 +67,8 @@ class Posterior:
 
     def sites(self, count: int, prior: bool = False, first: int = 0) -> Sites:
         """Draws of the global sites, and of the training states where the guide holds them."""
-        if self.chain is not None and not prior:
-            length = count_draws(self.chain)
-            # A stride near the golden section spreads any run of draws over the whole chain.
-            strides = itertools.count(int(GOLDEN_SECTION * length))
-            stride = next(k for k in strides if math.gcd(k, length) == 1)
-            rows = torch.arange(first, first + count) * stride % length
-            return {site: values[rows] for site, values in self.chain.items()}
+        if self.chains is not None and not prior:
+            return self.chains.take(first, count)
         with self.fitted.scope():
             draws = [self._draw_sites(prior) for _ in range(count)]
         return {site: torch.cat([draw[site] for draw in draws]) for site in draws[0]}

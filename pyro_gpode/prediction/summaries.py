@@ -17,6 +17,7 @@ from pyro_gpode.inference.base import Pieces
 from pyro_gpode.models import GPSDE, LatentModel
 from pyro_gpode.models.replay import replay
 from pyro_gpode.models.sde_dynamics import SDE
+from pyro_gpode.prediction.chains import Chains
 from pyro_gpode.prediction.forecast import Forecast, located, site_chunks
 from pyro_gpode.prediction.posterior import Posterior
 from pyro_gpode.randomness import Stream, seeded
@@ -104,7 +105,7 @@ def parameters(posterior: Posterior, count: int, seed: int) -> dict[str, np.ndar
     return {site: torch.cat([chunk[site] for chunk in chunks]).cpu().numpy() for site in chunks[0]}
 
 
-def to_arviz(forecast: Forecast, draws: dict[str, np.ndarray]) -> Any:
+def to_arviz(forecast: Forecast, draws: dict[str, np.ndarray], chains: Chains | None) -> Any:
     try:
         import arviz
     except ImportError:
@@ -113,11 +114,17 @@ def to_arviz(forecast: Forecast, draws: dict[str, np.ndarray]) -> Any:
         ) from None
     labels = forecast.data.labels
     event = ["channel"] * bool(labels.channels)
+    divergent = chains.divergent if chains else None
+
+    def by_chain(values: np.ndarray) -> np.ndarray:
+        return values.reshape(chains.count if chains else 1, -1, *values.shape[1:])
+
     return arviz.from_dict(
+        sample_stats=None if divergent is None else {"diverging": divergent.numpy()},
         posterior={
-            name: values[None] for name, values in (draws | {"path": forecast.latent}).items()
+            name: by_chain(values) for name, values in (draws | {"path": forecast.latent}).items()
         },
-        posterior_predictive={"obs": forecast.samples[None]},
+        posterior_predictive={"obs": by_chain(forecast.samples)},
         observed_data={"obs": forecast.data.y},
         constant_data={"t": forecast.t},
         coords={"sequence": labels.ids} | dict.fromkeys(event, labels.channels),
@@ -146,7 +153,7 @@ def _central_sites(posterior: Posterior) -> Sites:
     with seeded(0, Stream.GLOBAL_SITES):
         sites = {site: values.mean(0, keepdim=True) for site, values in posterior.sites(64).items()}
     guide = getattr(posterior.fitted.guide, "field", None)
-    if isinstance(guide, FieldGuide) and posterior.chain is None:
+    if isinstance(guide, FieldGuide) and posterior.chains is None:
         sites |= {site: loc[None] for site, (loc, _) in (guide.gaussians() or {}).items()}
     return sites
 

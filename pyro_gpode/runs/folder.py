@@ -174,9 +174,8 @@ class RunFolder:
                 if archive.testzip():
                     raise ValueError("its checksum is wrong")
             saved = torch.load(self.path / CHECKPOINT, map_location="cpu", weights_only=True)
-            return {
-                key: saved[key] for key in ("parameters", "history", "memory", "trainer", "chain")
-            }
+            required = ("parameters", "history", "memory", "trainer", "chain")
+            return {key: saved[key] for key in required} | {"divergent": saved.get("divergent")}
 
     @contextmanager
     def reading(self, name: str, passing: tuple[type[Exception], ...] = ()) -> Iterator[None]:
