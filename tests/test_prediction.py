@@ -113,6 +113,19 @@ def test_scores_follow_their_definitions(fitted):
     assert scores["coverage90"] == pytest.approx(np.mean((low <= y) & (y <= high)))
 
 
+def test_the_nll_is_stable_where_the_noise_is_small():
+    walk = np.random.default_rng(0).normal(size=(30, 12, 1)).cumsum(1)
+    model = pg.build_model(pg.Sequences(walk), model="sde", prior="linear", latent_dim=1)
+    model.likelihood.log_noise.requires_grad_(False).fill_(-7)
+    result = pg.fit(walk, model=model, steps=30, progress=False)
+    forecast = result.predict(context=6, num_samples=1000)
+    gaussian = -stats.norm.logpdf(walk, forecast.mean, forecast.std)[:, 6:].mean()
+    for count in (20, 200, 1000):
+        assert result.evaluate(context=6, num_samples=count)["nll"] == pytest.approx(
+            gaussian, abs=0.1
+        )
+
+
 @pytest.mark.parametrize("kind", ["ode", "sde"])
 def test_units_change_the_forecast_by_those_units_alone(kind):
     data, scale, shift = spirals(), np.array([1e6, 1e-4]), np.array([-3e7, 5])

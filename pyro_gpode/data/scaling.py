@@ -113,11 +113,18 @@ class Scaling:
         """`data.y` in the model's units, with NaN where it is missing."""
         if self.is_images:
             return data.y
-        y = self.select(data.y)
         if self.log:
             _check_logarithm(data, self.keep, self.shift)
-            y = np.log(y + self.shift)
-        return (y - self.offset) / self.scale
+        return self.standardize(self.select(data.y))
+
+    def standardize(self, y: np.ndarray) -> np.ndarray:
+        """Modelled channels of vectors in the model's units."""
+        return ((np.log(y + self.shift) if self.log else y) - self.offset) / self.scale
+
+    def log_slope(self, values: np.ndarray) -> np.ndarray:
+        """The logarithm of the derivative of `standardize`, at its results."""
+        curving = values * self.scale + self.offset if self.log else np.zeros_like(values)
+        return -np.log(self.scale) - curving
 
     def restore(self, values: np.ndarray) -> np.ndarray:
         """Modelled channels in the user's units."""

@@ -62,10 +62,7 @@ class Likelihood(nn.Module):
 
     def log_jacobian(self, y: np.ndarray) -> np.ndarray | float:
         """What turns a log-density of the targets `y` into one in the user's units."""
-        if self.scaling.is_images:
-            return 0.0
-        logarithm = y * self.scaling.scale + self.scaling.offset if self.scaling.log else 0
-        return -np.log(self.scaling.scale) - logarithm
+        return 0.0 if self.scaling.is_images else self.scaling.log_slope(y)
 
 
 class Bernoulli(Likelihood):

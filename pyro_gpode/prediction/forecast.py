@@ -20,6 +20,7 @@ from pyro_gpode.inference.base import Pieces
 from pyro_gpode.models import LatentModel
 from pyro_gpode.models.replay import Replay
 from pyro_gpode.prediction import export
+from pyro_gpode.prediction.density import is_spiky, smooth_log_density
 from pyro_gpode.prediction.posterior import Posterior
 from pyro_gpode.randomness import Stream, seeded
 
@@ -42,7 +43,8 @@ class Forecast:
     latent: np.ndarray
     """`(sample, sequence, time, state)`. Coordinates that are channels have their units."""
     log_density: np.ndarray
-    """Of each value in `data`, under the mixture over samples; NaN where there is none."""
+    """Of each value in `data`, under the mixture over samples, which is smoothed where the noise
+    is too narrow to fill it; NaN where there is no value."""
 
     @property
     def t(self) -> np.ndarray:
@@ -98,6 +100,8 @@ def forecast(
     spread = np.sqrt((totals.squares / count - (totals.sums / count) ** 2).clip(0))
     density = totals.density.cpu().numpy() - math.log(count)
     density = density + model.likelihood.log_jacobian(whole.y.cpu().numpy())
+    if not scaling.is_images and count > 1:
+        _smooth_where_spiky(density, totals, scaling.select(data.y))
     density[~whole.mask.expand_as(whole.y).cpu().numpy()] = np.nan
     mean, samples = scaling.with_constants(mean), scaling.with_constants(totals.samples)
     spread, density = scaling.with_constants(spread, 0), scaling.with_constants(density, np.nan)
@@ -129,6 +133,7 @@ class _Totals:
         self.means, self.sums, self.squares = np.zeros((3, *batch.y.shape), dtype)
         self.samples = np.empty((count if keep_samples else 0, *batch.y.shape), dtype)
         self.latent = np.empty((count, *batch.t.shape, model.plan.latent_dim), dtype)
+        self.squares_of_means, self.noise_squares = np.zeros((2, *batch.y.shape), dtype)
         self.density = torch.full_like(batch.y, -torch.inf)
         # Sums of squares are taken around the channel's centre, where they do not cancel.
         self.centre = model.scaling.restore(np.zeros(model.scaling.modelled, dtype))
@@ -153,9 +158,22 @@ class _Totals:
         self.sums[outside] += away.sum(0)[inside]
         self.squares[outside] += np.einsum("s...,s...->...", away, away)[inside]
         if len(self.samples):
+            self.squares_of_means[outside] += np.square(mean - self.centre).sum(0)[inside]
+            self.noise_squares[outside] += np.square(drawn - mean).sum(0)[inside]
             self.samples[draws, *outside] = drawn[:, *inside]
         path = self.model.process.units.to_user(run.path.double()).cpu().numpy()
         self.latent[draws, *outside] = path[:, *inside]
+
+
+def _smooth_where_spiky(density: np.ndarray, totals: _Totals, y: np.ndarray) -> None:
+    scaling, samples, count = totals.model.scaling, totals.samples, len(totals.samples)
+    between = totals.squares_of_means / count - (totals.means / count - totals.centre) ** 2
+    noise = totals.noise_squares / count
+    spiky = is_spiky(noise, between, count) & ~np.isnan(y)
+    rows = spiky.any(-1)
+    values = scaling.standardize(y[rows])
+    smooth = smooth_log_density(scaling.standardize(samples[:, rows]), values)
+    density[rows] = np.where(spiky[rows], smooth + scaling.log_slope(values), density[rows])
 
 
 def located(error: DivergenceError, data: Sequences, top: int) -> DivergenceError:
