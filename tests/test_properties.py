@@ -1,12 +1,14 @@
-"""Seeded random data and options give finite results or a clear refusal."""
+"""Seeded random data and options give finite results, or the refusal that names their fault."""
 
 import numpy as np
 import pytest
 
 import pyro_gpode as pg
 from benchmarks import systems
+from pyro_gpode.data.holdout import split
 from tests.examples import PRIORS, QUICK, images, spirals
 
+SQUARE = ("divergence-free", "curl-free", "hamiltonian", "rotation")
 CHOICES = {
     "model": ["sde"],
     "guide": ["per-sequence", "map", "shooting"],
@@ -44,19 +46,50 @@ def awkward(rng):
     return pg.Sequences(y, t * 10.0 ** rng.integers(-6, 7), u), options
 
 
+def faults(data, options):
+    """Words from the refusal of each thing that is wrong, by the rules that the docs give."""
+    prior, size, order = options.get("prior"), options.get("latent_dim"), options.get("order")
+    positive = options.get("log") or options.get("likelihood") == "poisson"
+    trained = split(data, options.get("holdout"))[0] if data.observed.any(1).all() else data
+    rows = trained.y[trained.observed]
+    times = [np.unique(t[seen]) for t, seen in zip(trained.t, trained.observed, strict=True)]
+    empty = not data.is_images and np.isnan(rows).all(0).any()
+    found = {
+        "is empty": not data.observed.any(1).all(),
+        "two different times": max(map(len, times)) < 2,
+        "Channel .* holds no value": empty,
+        "Every channel is constant": not data.is_images
+        and not empty
+        and (np.nanmax(rows, 0) == np.nanmin(rows, 0)).all(),
+        "not images": data.is_images and positive,
+        "another --guide": options.get("model") == "sde" and options.get("guide") == "shooting",
+        "first order only": order == 2 and prior in SQUARE,
+        "even --latent-dim": size == 1 and (order == 2 or prior == "hamiltonian"),
+        "at least 2 states": size == 1 and prior in SQUARE and prior != "curl-free",
+    }
+    return [words for words, wrong in found.items() if wrong]
+
+
+@pytest.mark.filterwarnings("ignore:The SDE's filter does not cover")
 @pytest.mark.parametrize(
     "seed", [*range(40), *(pytest.param(s, marks=pytest.mark.slow) for s in range(40, 400))]
 )
-def test_awkward_data_is_forecast_or_refused(seed):
+def test_awkward_data_is_forecast_or_refused_for_its_fault(seed):
     data, options = awkward(np.random.default_rng(seed))
-    try:
-        result = pg.fit(data, **QUICK | options)
-        found, scores = result.predict(data, num_samples=3), result.evaluate(num_samples=3)
-    except (pg.UsageError, pg.DivergenceError) as refusal:
-        assert len(str(refusal).split()) > 6
+    longest = data.observed.sum(1).max()
+    if "holdout" in options and len(data) < 5 and longest < 3 and data.observed.any(1).all():
+        causes = ["under two rows"]
     else:
-        assert np.isfinite(found.samples[:, np.isfinite(data.t)]).all()
-        assert np.isfinite([value for key, value in scores.items() if key != "trivial"]).all()
+        causes = faults(data, options)
+    if causes:
+        with pytest.raises(pg.UsageError, match="|".join(causes)):
+            pg.fit(data, **QUICK | options)
+        return
+    result = pg.fit(data, **QUICK | options)
+    samples = result.predict(data, num_samples=3).samples
+    assert np.isfinite(samples[:, np.isfinite(data.t)]).all()
+    scores = result.evaluate(result.data, context=1, num_samples=3)
+    assert np.isfinite([value for value in scores.values() if not isinstance(value, dict)]).all()
 
 
 @pytest.mark.slow
