@@ -118,12 +118,13 @@ def test_the_nll_is_stable_where_the_noise_is_small():
     model = pg.build_model(pg.Sequences(walk), model="sde", prior="linear", latent_dim=1)
     model.likelihood.log_noise.requires_grad_(False).fill_(-7)
     result = pg.fit(walk, model=model, steps=30, progress=False)
-    forecast = result.predict(context=6, num_samples=1000)
+    # Data that the model itself drew has a Gaussian forecast, whose score is known.
+    walk[:, 6:] = result.predict(context=6, num_samples=1, seed=1).samples[0, :, 6:]
+    forecast = result.predict(walk, context=6, num_samples=1000)
     gaussian = -stats.norm.logpdf(walk, forecast.mean, forecast.std)[:, 6:].mean()
     for count in (20, 200, 1000):
-        assert result.evaluate(context=6, num_samples=count)["nll"] == pytest.approx(
-            gaussian, abs=0.1
-        )
+        nll = result.evaluate(walk, context=6, num_samples=count)["nll"]
+        assert nll == pytest.approx(gaussian, abs=0.1)
 
 
 @pytest.mark.parametrize("kind", ["ode", "sde"])

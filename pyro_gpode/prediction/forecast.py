@@ -172,7 +172,8 @@ def _smooth_where_spiky(density: np.ndarray, totals: _Totals, y: np.ndarray) -> 
     spiky = is_spiky(noise, between, count) & ~np.isnan(y)
     rows = spiky.any(-1)
     values = scaling.standardize(y[rows])
-    smooth = smooth_log_density(scaling.standardize(samples[:, rows]), values)
+    with np.errstate(all="ignore"):  # other channels of these rows may be missing
+        smooth = smooth_log_density(scaling.standardize(samples[:, rows]), values)
     density[rows] = np.where(spiky[rows], smooth + scaling.log_slope(values), density[rows])
 
 

@@ -91,7 +91,7 @@ def _unwhitening(potential: Callable[[Tensor], Tensor], centre: Tensor) -> Calla
     """A map from coordinates in which the posterior is about round near `centre`.
 
     The data pins a few combinations of the inducing values hundreds of times more tightly than
-    the rest. A diagonal mass matrix cannot follow that, and a short warm-up cannot learn a full one.
+    the rest. A diagonal mass matrix cannot follow that, and warm-up is too short for a full one.
     """
 
     def gradient(point: Tensor) -> Tensor:
