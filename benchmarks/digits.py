@@ -9,7 +9,7 @@ import numpy as np
 import pyro_gpode as pg
 from benchmarks.harness import Case, Row, Trial, errors, run
 from pyro_gpode.data.digits import FRAMES_PER_TURN as TURN
-from pyro_gpode.data.digits import turning
+from pyro_gpode.data.digits import errors_by_turn, turning
 from pyro_gpode.plots.style import save
 
 _curves: dict[str, dict[str, Any]] = {}
@@ -20,7 +20,7 @@ def turns(trial: Trial, file: str | None = None, upright: bool = False, **option
     result = trial.fit(pg.rotating_digits(upright=upright), file, **options)
     test = pg.rotating_digits("test", 10, upright)
     found = result.predict(test, context=result.settings.context, num_samples=16)
-    by_turn = ((found.mean - test.y) ** 2).reshape(len(test), 10, -1).mean((0, 2))
+    by_turn = errors_by_turn(found.mean, test.y)
     row = {f"turn_{k}": by_turn[k - 1] for k in (1, 2, 10)}
     row["turn_1_per_sample"] = errors(found, test.y[:, :TURN], slice(TURN))["mse_per_sample"]
     if trial.seed == 0:

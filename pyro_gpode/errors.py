@@ -11,6 +11,10 @@ class UsageError(ValueError):
     """Bad data or options. The message says what arrived and what to change."""
 
 
+class MissingColumn(UsageError):
+    """An option names a column that the table does not have."""
+
+
 class FilterObstacle(UsageError):
     """The model does something that the SDE's filter cannot integrate out."""
 

@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from pyro_gpode.data.holdout import Holdout
-from pyro_gpode.data.readers.alike import read_like
+from pyro_gpode.data.readers.new_data import read_like
 from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import UsageError
 from pyro_gpode.inference.base import inference_for

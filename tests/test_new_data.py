@@ -6,7 +6,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import pyro_gpode as pg
-from pyro_gpode.data.readers.alike import read_like
+from pyro_gpode.data.readers.new_data import read_like
 from tests.examples import QUICK, spirals
 
 FRAME = pd.DataFrame(np.random.default_rng(0).random((6, 4)), columns=list("abuv")).assign(

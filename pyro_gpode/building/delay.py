@@ -5,6 +5,9 @@ import numpy as np
 _ORDER = 4
 _MOST_LAGS = 40
 
+_GAIN, _GAIN_PER_ROW = 20, 0.02
+"""What a lag must gain in deviance: far beyond chance among 40 lags, and 2% of the variance."""
+
 
 def estimate_delays(values: np.ndarray, u: np.ndarray) -> np.ndarray:
     """The dead time of each input, in rows, from a linear model of each row given those before.
@@ -31,6 +34,6 @@ def estimate_delays(values: np.ndarray, u: np.ndarray) -> np.ndarray:
         trials = np.tile(lags, (most + 1, 1))
         trials[:, column] = np.arange(most + 1)
         misfits = np.array([misfit(trial) for trial in trials])
-        if misfits[:2].min() - misfits.min() > 20 + 0.02 * len(target):
+        if misfits[:2].min() - misfits.min() > _GAIN + _GAIN_PER_ROW * len(target):
             lags[column] = misfits.argmin()
     return lags

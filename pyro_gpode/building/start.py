@@ -14,6 +14,18 @@ from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.models.base import LatentModel, Start
 from pyro_gpode.models.decoders import Decoder
 
+IDLE_SPREAD, IDLE_DECAY = 0.5, 0.5
+"""A coordinate of vectors that the data suggests nothing for starts out spread, and decaying."""
+
+MOST_REGRESSED_WEIGHTS, MOST_DESIGN_VALUES = 4096, 4_000_000
+"""The regression for the first field is skipped past the first, and thinned to the second."""
+
+RIDGE, INDEPENDENT_SLOPES = 0.05, 200
+"""Smoothed slopes are rough and share their errors, so more than so many add nothing."""
+
+START_NOISE_RANGE, PROJECTED_NOISE = (0.1, 1), 0.4
+"""Noise starts high, so that a poor first field is not punished into a local optimum."""
+
 
 @torch.no_grad()
 def start_from_data(
@@ -24,12 +36,13 @@ def start_from_data(
     lift = _lift(model, survey, hidden)
     value, slope, curvature = survey.estimates * rows_per_radian ** np.arange(3)[:, None, None]
     states, rates = np.hstack([value, slope]) @ lift, np.hstack([slope, curvature]) @ lift
-    # A coordinate that the data suggests nothing for starts out spread, and decaying.
     idle = ~lift.any(0) | (model.plan.encoder != "projection" and data.is_images)
-    states[:, idle] = torch.randn(len(states), int(idle.sum())).numpy() * (
-        1 if data.is_images else 0.5
-    )
-    rates[:, idle] = 0 if data.is_images else -0.5 * states[:, idle]
+    scattered = torch.randn(len(states), int(idle.sum())).numpy()
+    if data.is_images:
+        states[:, idle], rates[:, idle] = scattered, 0
+    else:
+        states[:, idle] = IDLE_SPREAD * scattered
+        rates[:, idle] = -IDLE_DECAY * states[:, idle]
     batch, index = model.batch(data), (survey.sequences, survey.rows)
     assert model.solver.clock is not None
     inputs = model.solver.clock.extend(batch.u[index], batch.t[index])
@@ -49,15 +62,15 @@ def start_from_data(
 
 def _lift(model: LatentModel, survey: Survey, hidden: np.ndarray) -> np.ndarray:
     """`(2 * feature, state)`: the state as a linear function of the features and their slopes."""
-    seen, size = model.features, model.plan.latent_dim
-    lift = np.zeros((2 * seen, size))
-    lift[:seen, :seen] = np.eye(seen)
+    visible, size = model.features, model.plan.latent_dim
+    lift = np.zeros((2 * visible, size))
+    lift[:visible, :visible] = np.eye(visible)
     if model.plan.order == 2:
-        lift[seen:, size // 2 : size // 2 + seen] = np.eye(seen)
+        lift[visible:, size // 2 : size // 2 + visible] = np.eye(visible)
         return lift
-    spare = min(size - seen, seen)
-    axes = hidden[:, :spare] if hidden.shape[1] >= spare else np.eye(seen, spare)
-    lift[seen:, seen : seen + spare] = axes / (
+    spare = min(size - visible, visible)
+    axes = hidden[:, :spare] if hidden.shape[1] >= spare else np.eye(visible, spare)
+    lift[visible:, visible : visible + spare] = axes / (
         survey.rows_per_radian * survey.estimates[1] @ axes
     ).std(0).clip(0.1 * abs(axes).max(0))
     return lift
@@ -91,14 +104,13 @@ def _regression(model: LatentModel, x: Tensor, rates: Tensor) -> dict[str, Tenso
     if process.physics:
         rates = rates - process.physics.part(sites, process.units)(x[None])[0].nan_to_num(0, 0, 0)
     sizes = [term.shape[0] * term.shape[1] for term in process.terms]
-    if sum(sizes) > 4096 or not rates.any():
+    if sum(sizes) > MOST_REGRESSED_WEIGHTS or not rates.any():
         return {term.site: torch.zeros(term.shape) for term in process.terms}
-    chosen = torch.randperm(len(x))[: max(50, 4_000_000 // (sum(sizes) * process.outputs))]
+    chosen = torch.randperm(len(x))[: max(50, MOST_DESIGN_VALUES // (sum(sizes) * process.outputs))]
     design = torch.cat(
         [gp.basis(x[None, chosen])[0].flatten(0, 1) for gp in process.at(sites)], 1
     ).double()
-    # Smoothed slopes are rough and their errors are shared, so no number of them counts for much.
-    ridge = 0.05 * max(1, len(chosen) / 200)
+    ridge = RIDGE * max(1, len(chosen) / INDEPENDENT_SLOPES)
     gram, pull = design.T @ design, design.T @ rates[chosen].flatten().double()
     # Where they are mostly noise, a close fit would be far wilder than any draw of the prior.
     for _ in range(12):
@@ -118,7 +130,9 @@ def _start_emission(model: LatentModel, survey: Survey) -> None:
     else:
         direct = features.loadings is None
         loadings = torch.eye(len(bias)) if features.loadings is None else _tensor(features.loadings)
-        noise = survey.noise.clip(0.1, 1) if direct else np.full(len(bias), 0.4)
+        noise = (
+            survey.noise.clip(*START_NOISE_RANGE) if direct else np.full(len(bias), PROJECTED_NOISE)
+        )
         model.likelihood.start_at(_tensor(noise))
     if isinstance(model.decoder, Decoder):
         model.decoder.start_at(bias, loadings)

@@ -14,6 +14,13 @@ from pyro_gpode.building.smoothing import Smoother, unexplained
 
 _MOST_POINTS = 1500
 
+FASTEST = 0.7
+"""In rows to a radian. Faster motion cannot be told from noise."""
+
+HIDDEN_SHARE_OF_ONE, HIDDEN_SHARE, MOST_HIDDEN = 0.15, 0.7, 2
+"""A slope is a hidden state if this share of its variance is unexplained. A lone channel seldom
+is a whole state, so it needs less."""
+
 
 @dataclass(frozen=True)
 class Survey:
@@ -43,7 +50,7 @@ class Survey:
         speed = np.sqrt(np.mean(slopes**2) / max(values.var(0).mean(), 1e-6))
         longest = np.nanmax(np.nanmax(self.smoother.t, 1) - np.nanmin(self.smoother.t, 1))
         # Rounding keeps the choices that follow from flipping with the user's units.
-        return float(f"{np.clip(1 / max(speed, 1e-12), 0.7, max(longest / 2, 0.7)):.3g}")
+        return float(f"{np.clip(1 / max(speed, 1e-12), FASTEST, max(longest / 2, FASTEST)):.3g}")
 
     def hidden_slopes(self, inputs: np.ndarray) -> np.ndarray:
         """Combinations of the slopes, `(feature, hidden)`, that the state should also hold.
@@ -62,12 +69,12 @@ class Survey:
         by_neighbours = unexplained(known, slopes / spread, place, 2 * self.smoother.bandwidth)
         left = min(by_neighbours, _polynomial_residual(known, slopes / spread), key=np.linalg.norm)
         if count == 1:
-            return np.ones((1, int(np.mean(left**2) > 0.15)))
+            return np.ones((1, int(np.mean(left**2) > HIDDEN_SHARE_OF_ONE)))
         # Noise in the slopes cannot be explained either, and is no sign of a hidden state.
         noise = (self.noise / spread) ** 2 / (4 * self.smoother.bandwidth**3)
         shares, axes = np.linalg.eigh(left.T @ left / len(left) - np.diag(noise))
-        axes = (axes * np.sign(np.sum(axes**3, 0)))[:, shares > 0.7] / spread[:, None]
-        return axes[:, ::-1][:, :2]
+        axes = (axes * np.sign(np.sum(axes**3, 0)))[:, shares > HIDDEN_SHARE] / spread[:, None]
+        return axes[:, ::-1][:, :MOST_HIDDEN]
 
     @cached_property
     def has_momentum(self) -> bool:

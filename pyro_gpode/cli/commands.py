@@ -15,7 +15,7 @@ import pandas as pd
 from pyro_gpode import fitting, plots
 from pyro_gpode.cli import report
 from pyro_gpode.data.readers import read
-from pyro_gpode.data.readers.alike import read_like
+from pyro_gpode.data.readers.new_data import read_like
 from pyro_gpode.errors import UsageError
 from pyro_gpode.plots import style
 from pyro_gpode.prediction import export
@@ -79,18 +79,18 @@ def predict(options: Options) -> None:
                         raise UsageError(
                             f"{path} is the data itself. Write the forecast to another file."
                         )
-    found = result.predict(
+    predicted = result.predict(
         data,
         until=options.get("until"),
         prior=options.get("prior_predictive", False),
         **_sampling(options),
     )
     if out:
-        found.save(out)
+        predicted.save(out)
     if plot and plot.suffix.lower() == ".gif":
-        plots.animate(found, plot)
+        plots.animate(predicted, plot)
     elif plot:
-        style.save(plots.forecast(found, report.trained_span(result)), plot)
+        style.save(plots.forecast(predicted, report.trained_span(result)), plot)
     print("Wrote " + " and ".join(str(path) for path in (out, plot) if path), file=sys.stderr)
 
 
@@ -110,9 +110,9 @@ def compare(options: Options) -> None:
             result, data = _opened(path, options | own)
         except UsageError as error:
             raise UsageError(f"{path}: {error}") from None
-        found = scores[str(path)] = result.evaluate(data, by_horizon=True, **_sampling(options))
-        rows[str(path)] = report.description(result) | found
-        tests.add(json.dumps(found["mse_by_horizon"]["last"]))
+        predicted = scores[str(path)] = result.evaluate(data, by_horizon=True, **_sampling(options))
+        rows[str(path)] = report.description(result) | predicted
+        tests.add(json.dumps(predicted["mse_by_horizon"]["last"]))
     if len(tests) > 1:
         print(
             "warning: the runs are scored on different data or contexts. --data and --context "

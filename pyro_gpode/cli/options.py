@@ -99,7 +99,8 @@ def _add_use(parser: argparse.ArgumentParser, command: str) -> None:
     add("--device", help="cpu (default) or cuda")
     for name in ("model", "guide"):
         several, text = command == "compare", f"the {name} file that the run was trained with"
-        text += "; once, or for each run that needs one" * several
+        if several:
+            text += "; once, or for each run that needs one"
         add(f"--{name}", action="append" if several else "store", metavar="FILE.py", help=text)
 
 
@@ -121,5 +122,5 @@ def _add_table(parser: argparse.ArgumentParser, table: type) -> None:
                 "metavar": "|".join(map(str, about["choices"]))
                 or {int: "N", float: "X"}.get(about["kind"]),
             }
-        names = [flag(option.name)] + ["--color"] * (option.name == "colour")
+        names = ["--colour", "--color"] if option.name == "colour" else [flag(option.name)]
         groups[about["group"]].add_argument(*names, help=text, **how)

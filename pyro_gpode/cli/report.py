@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from pyro_gpode import plots
-from pyro_gpode.data.digits import FRAMES_PER_TURN, rotating_digits
+from pyro_gpode.data.digits import FRAMES_PER_TURN, errors_by_turn, rotating_digits
 from pyro_gpode.errors import DivergenceError, UsageError
 from pyro_gpode.plots.style import save
 from pyro_gpode.prediction.metrics import Scores
@@ -32,7 +32,7 @@ def write(result: Result, folder: RunFolder, samples: int | None, started: float
         + "."
     ]
     if (delay := result.model.scaling.delay).any():
-        unit = "s" * result.data.labels.dates
+        unit = "s" if result.data.labels.dates else ""
         lines.append(
             "Input delays: "
             + ", ".join(
@@ -86,13 +86,13 @@ def trained_span(result: Result) -> float:
 
 def _turns(result: Result, scores: Scores) -> dict[str, float]:
     """For the built-in digits, the papers' measure: whole turns, the given frames included."""
-    found = scores.forecast
+    predicted = scores.forecast
     if (
-        found.data.y.shape != (40, 10 * FRAMES_PER_TURN, 28, 28)
+        predicted.data.y.shape != (40, 10 * FRAMES_PER_TURN, 28, 28)
         or result.data.fingerprint != rotating_digits().fingerprint
     ):
         return {}
-    errors = ((found.mean - found.data.y) ** 2).mean((0, 2, 3)).reshape(10, -1).mean(1)
+    errors = errors_by_turn(predicted.mean, predicted.data.y)
     return {f"mse_turn_{turn}": float(errors[turn - 1]) for turn in (1, 2, 10)}
 
 
@@ -101,7 +101,7 @@ def _verdict(metrics: dict[str, Any], scores: Scores) -> list[str]:
     table = pd.DataFrame.from_dict({"model": metrics} | trivial, orient="index")
     lines = [
         f"Forecast of the {metrics['scored_on']}, given "
-        f"{'up to ' * bool(np.ptp(given))}{given.max()} row(s):",
+        f"{'up to ' if np.ptp(given) else ''}{given.max()} row(s):",
         table.filter(["mse", "nll", "crps", "coverage90"]).to_string(float_format="{:.4g}".format),
     ]
     if "mse_turn_1" in metrics:
@@ -124,25 +124,25 @@ def _verdict(metrics: dict[str, Any], scores: Scores) -> list[str]:
 
 
 def _draw(result: Result, scores: Scores, metrics: dict[str, Any], folder: RunFolder) -> None:
-    found, span, place = scores.forecast, trained_span(result), folder.path / FIGURES
+    predicted, span, place = scores.forecast, trained_span(result), folder.path / FIGURES
     save(plots.horizon({"model": metrics}), place / "horizon.png")
     if not result.holdout and not result.data.u.shape[2]:
         # With nothing held out, the picture worth seeing is the forecast past the data's end.
         few, images = result.data[:3], result.data.is_images
         until = np.nanmax(few.t) + min(span if images else span / 2, 500 * few.spacing)
-        found = result.predict(
+        predicted = result.predict(
             few.extended(until, few.spacing),
             context=result.settings.context if images and len(few) > 1 else None,
             num_samples=16 if images else 100,
         )
-    save(plots.forecast(found, span), place / "forecast.png")
-    save(plots.latent(found, span), place / "latent.png")
+    save(plots.forecast(predicted, span), place / "forecast.png")
+    save(plots.latent(predicted, span), place / "latent.png")
     if result.data.is_images:
-        plots.animate(found, place / "forecast.gif")
+        plots.animate(predicted, place / "forecast.gif")
     else:
-        save(plots.phase(found), place / "phase.png")
+        save(plots.phase(predicted), place / "phase.png")
         structured = all(term.kernel.square for term in result.model.process.terms)
         save(
-            plots.field(result, structured or bool(result.settings.physics), found),
+            plots.field(result, structured or bool(result.settings.physics), predicted),
             place / "field.png",
         )

@@ -30,3 +30,8 @@ def rotating_digits(split: str = "train", turns: int = 1, upright: bool = False)
     """The 360 `train`, 40 `test` or 100 `validation` sequences, which share no digit."""
     start, stop = {"train": (0, 360), "test": (360, 400), "validation": (400, 500)}[split]
     return turning(threes()[start:stop], turns, upright, seed=start)
+
+
+def errors_by_turn(mean: np.ndarray, truth: np.ndarray) -> np.ndarray:
+    """The papers' measure: the squared error over each whole turn, given frames included."""
+    return ((mean - truth) ** 2).mean((0, 2, 3)).reshape(-1, FRAMES_PER_TURN).mean(1)

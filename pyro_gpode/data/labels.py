@@ -64,9 +64,9 @@ class Labels:
             raise UsageError(f"{option} is {value!r}; expected {expected}.")
         return length
 
-    def following(self, t: np.ndarray, spacing: float, until: float) -> np.ndarray:
-        """The times after `t`, up to `until`. Monthly and yearly dates keep to the calendar."""
-        count, months = max(0, math.floor((until - t[-1]) / spacing + 1e-4)), spacing / _MONTH
+    def following(self, t: np.ndarray, spacing: float, count: int, until: float) -> np.ndarray:
+        """`count` times after `t` or, for monthly and yearly dates, those up to `until`."""
+        months = spacing / _MONTH
         if self.dates and round(months) and abs(months - round(months)) < 0.1 and until < 2e11:
             dates = self.shown(t)
             ends = dates.is_month_end.all()

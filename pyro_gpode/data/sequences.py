@@ -128,11 +128,14 @@ class Sequences:
     def extended(self, until: float, spacing: float) -> Sequences:
         """With empty rows added to each sequence, `spacing` apart, up to the time `until`."""
         last = np.nanmax(self.t, axis=1)
-        extra = np.floor((until - last) / spacing + 1e-4).clip(min=0)
+        extra = np.floor((until - last) / spacing + 1e-4).clip(min=0)  # the slack is for rounding
         remedy = "Give an earlier --until."
         check_size(extra.max(), "The number of added times", remedy, MAX_SOLVER_STEPS)
         check_size(extra.max() * self.y[:, 0].size, "The number of values", remedy)
-        added = [self.labels.following(t[np.isfinite(t)], spacing, until) for t in self.t]
+        added = [
+            self.labels.following(t[np.isfinite(t)], spacing, int(count), until)
+            for t, count in zip(self.t, extra, strict=True)
+        ]
         lengths = np.isfinite(self.t).sum(1)
         longer = self.padded(max(self.t.shape[1], *(lengths + [len(times) for times in added])))
         for row, (length, times) in enumerate(zip(lengths, added, strict=True)):

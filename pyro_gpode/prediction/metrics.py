@@ -55,18 +55,18 @@ class Scores:
         self.trained = trained
 
     def summary(self) -> dict[str, Any]:
-        found, y = self.forecast, self.forecast.data.y
+        predicted, y = self.forecast, self.forecast.data.y
         scores = self._point("model")
         if self.bernoulli:
-            scores["mse_per_sample"] = scores["mse"] + _mean(found.std[self.scored] ** 2)
+            scores["mse_per_sample"] = scores["mse"] + _mean(predicted.std[self.scored] ** 2)
         else:
             scores["mse_per_sample"] = _mean(
-                [_mean((s[self.scored] - y[self.scored]) ** 2) for s in found.samples]
+                [_mean((s[self.scored] - y[self.scored]) ** 2) for s in predicted.samples]
             )
-        scores["nll"] = -_mean(found.log_density[self.varies])
+        scores["nll"] = -_mean(predicted.log_density[self.varies])
         if not self.bernoulli:
-            scores["crps"] = _mean(crps(found.samples[:, self.scored], y[self.scored]))
-            scores["coverage90"] = _mean(covered(found.samples[:, self.varies], y[self.varies]))
+            scores["crps"] = _mean(crps(predicted.samples[:, self.scored], y[self.scored]))
+            scores["coverage90"] = _mean(covered(predicted.samples[:, self.varies], y[self.varies]))
         return scores | {"trivial": {name: self._trivial(name) for name in ("mean", "last")}}
 
     def by_horizon(self) -> dict[str, list[float]]:

@@ -64,8 +64,9 @@ def field(
     prior: bool,
 ) -> np.ndarray:
     model = posterior.model
+    remedy = "Ask for fewer samples or states."
+    check_size(count * np.size(states), "The number of field values", remedy)
     units, (z, u) = model.process.units, _scaled(model, states, inputs, time)
-    check_size(count * z.numel(), "The number of field values", "Ask for fewer samples or states.")
     rates = []
     for _, sites in site_chunks(posterior, count, seed, prior):
         # Whatever the diffusion, this shows the doubt about the drift.
@@ -113,7 +114,7 @@ def to_arviz(forecast: Forecast, draws: dict[str, np.ndarray], chains: Chains | 
             'This needs the arviz extra: in the checkout, run pip install ".[arviz]".'
         ) from None
     labels = forecast.data.labels
-    event = ["channel"] * bool(labels.channels)
+    event = ["channel"] if labels.channels else []
     divergent = chains.divergent if chains else None
 
     def by_chain(values: np.ndarray) -> np.ndarray:

@@ -31,8 +31,8 @@ def read(source: Any, **options: Any) -> Sequences:
     first = _read_one(source[0], reading)
     if len(source) > 1 and first.is_images and first.t.size == 1:
         raise UsageError("Each file is a sequence, but these are single frames. Give their folder.")
-    alike = Reading().given(**first.labels.reading)
-    parts = [first, *(_read_one(item, alike) for item in source[1:])]
+    as_first = Reading().given(**first.labels.reading)
+    parts = [first, *(_read_one(item, as_first) for item in source[1:])]
     names = [
         Path(s).stem if isinstance(s, str | os.PathLike) else str(i) for i, s in enumerate(source)
     ]
@@ -41,6 +41,20 @@ def read(source: Any, **options: Any) -> Sequences:
         if len(parts) == 1
         else _joined(parts, names if len(set(names)) == len(names) else list(map(str, source)))
     )
+
+
+def kind_of(source: Any) -> str:
+    """`table`, `array` or `frames`. Of several sources, that of the first."""
+    if isinstance(source, list | tuple):
+        return kind_of(source[0]) if source else "array"
+    if not isinstance(source, str | os.PathLike):
+        return "table" if isinstance(source, pd.DataFrame | pd.Series) else "array"
+    path = Path(source)
+    if path.is_dir():
+        return "frames" if frames.listed(path) else kind_of(frames.entries(path))
+    if path.suffix.lower() in (".npz", ".npy"):
+        return "array"
+    return "frames" if path.suffix.lower() in (*frames.VIDEOS, *frames.IMAGES) else "table"
 
 
 def _read_one(source: Any, reading: Reading) -> Sequences:
@@ -54,19 +68,19 @@ def _read_one(source: Any, reading: Reading) -> Sequences:
     path = Path(source)
     if not path.exists():
         raise UsageError(f"There is no file or folder {path}.")
-    suffix = path.suffix.lower()
     try:
         if path.is_dir() and (inside := _sequences_in(path)):
             return read(inside, **reading.chosen())
-        if path.is_dir() or suffix in (*frames.VIDEOS, *frames.IMAGES):
+        if kind_of(path) == "frames":
             _only(reading, "frames", "dt", "size", "colour")
             return frames.sequences(path, reading)
-        if suffix in (".npz", ".npy"):
+        if kind_of(path) == "array":
             _only(reading, "arrays", "dt")
             return arrays.of_arrays(arrays.load(path, ("y", "t", "u")), reading)
         return tables.sequences(text.Table.of_file(path, reading), reading)
     except (UsageError, OSError) as error:
-        raise UsageError(f"{path}: {getattr(error, 'strerror', None) or error}") from None
+        refusal = type(error) if isinstance(error, UsageError) else UsageError
+        raise refusal(f"{path}: {getattr(error, 'strerror', None) or error}") from None
 
 
 def _sequences_in(folder: Path) -> list[Path]:

@@ -13,7 +13,7 @@ from pyro_gpode.data.labels import Labels
 from pyro_gpode.data.readers import cells
 from pyro_gpode.data.readers.text import TIME_NAME, Table
 from pyro_gpode.data.sequences import Sequences
-from pyro_gpode.errors import UsageError, check_size
+from pyro_gpode.errors import MissingColumn, UsageError, check_size
 from pyro_gpode.settings import Reading
 
 _IDENTIFIER = re.compile(
@@ -93,7 +93,7 @@ def _resolved(frame: pd.DataFrame, reading: Reading) -> Reading:
             [exact] if exact in frame else [c for c in frame if c.casefold() == exact.casefold()]
         )
         if len(matches) != 1:
-            raise UsageError(
+            raise MissingColumn(
                 f"--{option} names {exact!r}, but the columns are: {', '.join(map(repr, frame))}."
             )
         return matches[0]

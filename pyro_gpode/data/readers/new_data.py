@@ -1,31 +1,26 @@
 """New data for a fitted model: read as its training data was, and matched to it by name."""
 
-import os
 import warnings
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
-from pyro_gpode.data.readers import frames, read
+from pyro_gpode.data.readers import kind_of, read
 from pyro_gpode.data.sequences import Sequences
-from pyro_gpode.errors import UsageError
+from pyro_gpode.errors import MissingColumn, UsageError
 
 
 def read_like(source: Any, trained: Sequences, **options: Any) -> Sequences:
     """`options` take the place of the stored ones. Rows without times get the training spacing."""
-    stored, kind = trained.labels.reading, _kind(source)
+    stored, kind = trained.labels.reading, kind_of(source)
     if kind != "table":
         stored = {"dt": stored.get("dt") or (None if trained.spacing == 1 else trained.spacing)}
     if kind == "frames" and trained.is_images:
         stored |= {"size": trained.y.shape[-2:], "colour": trained.y.ndim == 5}
     try:
         data = read(source, **(stored | {k: v for k, v in options.items() if v is not None}))
-    except UsageError as error:
-        if "but the columns are" not in str(error):
-            raise
+    except MissingColumn as error:
         raise UsageError(
             f"{error} New data is read with the run's column options: add that column, or give "
             "the option another name."
@@ -43,19 +38,6 @@ def read_like(source: Any, trained: Sequences, **options: Any) -> Sequences:
     return Sequences(y, data.t, data.u[..., inputs], labels)
 
 
-def _kind(source: Any) -> str:
-    if isinstance(source, list | tuple):
-        return _kind(source[0]) if source else "array"
-    if not isinstance(source, str | os.PathLike):
-        return "table" if isinstance(source, pd.DataFrame | pd.Series) else "array"
-    path = Path(source)
-    if path.is_dir():
-        return "frames" if frames.listed(path) else _kind(frames.entries(path))
-    if path.suffix.lower() in (".npz", ".npy"):
-        return "array"
-    return "frames" if path.suffix.lower() in (*frames.VIDEOS, *frames.IMAGES) else "table"
-
-
 def _order(names: list[str], known: list[str]) -> list[int]:
     """Where each of the run's columns is. New names stand in for the run's by their place."""
     if sorted(names) == sorted(known):
@@ -70,7 +52,7 @@ def _order(names: list[str], known: list[str]) -> list[int]:
 
 def _check_times(data: Sequences, trained: Sequences) -> None:
     if data.labels.dates != trained.labels.dates:
-        before, now = ("numbers", "dates")[:: 1 if data.labels.dates else -1]
+        before, now = ("numbers", "dates") if data.labels.dates else ("dates", "numbers")
         raise UsageError(
             f"The run's times are {before}, but this data's are {now}. Give them as in training."
         )
