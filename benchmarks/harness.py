@@ -39,7 +39,7 @@ class Trial:
 Case = Callable[[Trial], Row]
 
 
-def run(about: str | None, cases: dict[str, Case], seeds: dict[str, int] | int = 3) -> None:
+def run(about: str | None, cases: dict[str, Case], seeds: dict[str, int] | int = 3) -> pd.DataFrame:
     """Run the cases that the command line names. `seeds` says how many each gets by default."""
     parser = argparse.ArgumentParser(description=about)
     parser.add_argument("cases", nargs="*", help=f"default: all of {', '.join(cases)}")
@@ -50,6 +50,7 @@ def run(about: str | None, cases: dict[str, Case], seeds: dict[str, int] | int =
     options = parser.parse_args()
     for name in set(options.cases) - cases.keys():
         parser.error(f"there is no case {name}")
+    table = []
     for name in options.cases or cases:
         rows = {}
         for seed in options.seeds or range(seeds if isinstance(seeds, int) else seeds.get(name, 3)):
@@ -57,9 +58,11 @@ def run(about: str | None, cases: dict[str, Case], seeds: dict[str, int] | int =
             row = cases[name](Trial(name, seed, options.data, options.out, options.steps))
             rows[seed] = row | {"seconds": round(time.monotonic() - started)}
             show(f"{name}, seed {seed}", rows[seed])
+            table.append({"case": name} | rows[seed])
         if len(rows) > 1:
             for summary, row in pd.DataFrame(rows).T.agg(["mean", "median"]).iterrows():
                 show(f"{name}, {summary}", row.to_dict())
+    return pd.DataFrame(table)
 
 
 def show(title: str, row: Row) -> None:

@@ -1,8 +1,11 @@
 """Accuracy and calibration on simulated systems."""
 
+import copy
 import tempfile
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import imageio.v3 as iio
 import numpy as np
@@ -12,6 +15,8 @@ from benchmarks import systems
 from benchmarks.harness import Case, Row, Trial, errors, run, show
 from pyro_gpode.plots.style import save
 from pyro_gpode.prediction.metrics import covered
+
+NUTS_DRAWS, NUTS_DEPTH = 400, 7
 
 
 def van_der_pol(trial: Trial) -> Row:
@@ -60,9 +65,14 @@ def video(trial: Trial) -> Row:
 
 
 def guides(trial: Trial) -> Row:
-    """The width of 90% intervals for the noise-free Van der Pol path, by each guide and by NUTS."""
+    """The width of 90% intervals for the noise-free Van der Pol path, by each guide and by NUTS.
+
+    All have one target: the plain ELBO's posterior, at the point estimates of the first fit.
+    """
     data, truth = systems.van_der_pol(trial.seed)
     train = data.packed(data.context_rows(50))
+    sizes = {"model": "ode", "num_inducing": 16, "num_features": 16, "kl_weight": 1}
+    first = trial.fit(train, guide="per-sequence", inducing_guide="full", **sizes)
 
     def intervals(result: pg.Result) -> Row:
         path, row = result.predict(data, context=50).latent[:, 0], {}
@@ -70,16 +80,18 @@ def guides(trial: Trial) -> Row:
             row[f"width_{name}"] = np.ptp(np.quantile(path[:, rows], [0.05, 0.95], 0), 0).mean()
         return row | {"truth_covered": covered(path, truth).mean()}
 
-    def fit(**options: str) -> pg.Result:
-        return trial.fit(train, num_inducing=16, num_features=32, **options)
-
-    for guide in ("amortized", "map", "shooting"):
-        show(f"  {guide}, mean-field", intervals(fit(guide=guide)))
     for inducing in ("diagonal", "mean-field", "full"):
-        result = fit(guide="per-sequence", inducing_guide=inducing)
-        show(f"  per-sequence, {inducing}", intervals(result))
-    count = min(trial.steps or 150, 150)
-    return intervals(result.nuts(count, count, seed=trial.seed, progress=False))
+        model = copy.deepcopy(first.model).requires_grad_(False)
+        model.start = replace(model.start, inducing=_means(first))
+        show(f"  {inducing}", intervals(trial.fit(train, model=model, inducing_guide=inducing)))
+    count = trial.steps or NUTS_DRAWS
+    sampled = first.nuts(count, count // 2, NUTS_DEPTH, trial.seed, progress=False)
+    diagnostics = sampled._posterior.chains.diagnostics(first.model.process.noise_shapes)
+    return intervals(sampled) | diagnostics
+
+
+def _means(result: pg.Result) -> dict[str, Any]:
+    return {site: loc.detach() for site, (loc, _) in result.guide.field.gaussians().items()}
 
 
 CASES: dict[str, Case] = {

@@ -23,6 +23,12 @@ def crps(samples: np.ndarray, truth: np.ndarray) -> np.ndarray:
     return abs(samples - truth).mean(0) - np.tensordot(ranks, np.sort(samples, 0), 1)
 
 
+def gaussian_crps(mean: np.ndarray, variance: np.ndarray, truth: np.ndarray) -> np.ndarray:
+    z = (truth - mean) / np.sqrt(variance)
+    density = np.exp(-z * z / 2) / math.sqrt(2 * math.pi)
+    return np.sqrt(variance) * (z * (2 * ndtr(z) - 1) + 2 * density - 1 / math.sqrt(math.pi))
+
+
 def covered(samples: np.ndarray, truth: np.ndarray) -> np.ndarray:
     """Whether each value lies in the samples' central 90% interval."""
     low, high = np.quantile(samples, [0.05, 0.95], axis=0, method="weibull")
@@ -98,13 +104,10 @@ class Scores:
             self.varies
         ]
         z, share = (truth - mean) / np.sqrt(variance), self.varies.sum() / self.scored.sum()
-        distance = (
-            z * (2 * ndtr(z) - 1) + np.sqrt(2 / np.pi) * np.exp(-z * z / 2) - 1 / math.sqrt(math.pi)
-        )
         return scores | {
             "mse_per_sample": scores["mse"] + _mean(variance) * share,
             "nll": _mean(z * z + np.log(2 * np.pi * variance)) / 2,
-            "crps": _mean(np.sqrt(variance) * distance) * share,
+            "crps": _mean(gaussian_crps(mean, variance, truth)) * share,
             "coverage90": _mean(abs(z) <= ndtri(0.95)),
         }
 

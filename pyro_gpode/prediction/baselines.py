@@ -1,0 +1,136 @@
+"""What a user might pick instead: an autoregression, and last season's value.
+
+Both count in rows, whatever the times, and give each value a Gaussian forecast.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from pyro_gpode.data.scaling import held_inputs
+from pyro_gpode.data.sequences import Sequences
+
+MOST_LAGS, ROWS_PER_LAG = 24, 8
+MOST_COEFFICIENTS, MOST_ROWS = 400, 20_000
+"""For each channel. They keep the fit to a second or so."""
+
+LARGEST = 1e6
+"""In standard deviations. An unstable autoregression is stopped here, and still loses."""
+
+Gaussians = tuple[np.ndarray, np.ndarray]
+"""Means and variances, each `(sequence, time, channel)`."""
+
+
+@dataclass(frozen=True)
+class Autoregression:
+    """Least squares on `lags` past rows, and on the inputs of this row and `lags - 1` before it."""
+
+    lags: int
+    coefficients: np.ndarray
+    covariance: np.ndarray
+    centre: np.ndarray
+    spread: np.ndarray
+    """This and `centre` standardize the channels and then the inputs."""
+
+    @classmethod
+    def of(cls, data: Sequences, context: int) -> Autoregression:
+        """AIC picks the number of lags, up to `context`."""
+        channels = data.y.shape[2]
+        columns = np.concatenate([data.y, held_inputs(data)], -1)
+        rows = columns[np.isfinite(data.t)]
+        centre, spread = np.nanmean(rows, 0), np.nanstd(rows, 0)
+        spread = np.where(spread > 0, spread, 1)
+        columns, width = (columns - centre) / spread, columns.shape[-1]
+        most = min(MOST_LAGS, context, len(rows) // ROWS_PER_LAG, MOST_COEFFICIENTS // width)
+        most = min(most, data.t.shape[1] - 1)
+        while len(windows := _complete_windows(columns, most)) < 2 * (most * width + 1) and most:
+            most -= 1
+        best = np.inf, cls(0, np.zeros((1, channels)), np.eye(channels), centre, spread)
+        for lags in range(1, most + 1):
+            design, target = _design(windows, lags, channels), windows[:, -1, :channels]
+            coefficients = np.linalg.lstsq(design, target)[0]
+            misses = target - design @ coefficients
+            covariance = misses.T @ misses / len(misses) + 1e-12 * np.eye(channels)
+            criterion = len(misses) * np.linalg.slogdet(covariance)[1] + 2 * coefficients.size
+            if criterion < best[0]:
+                best = criterion, cls(lags, coefficients, covariance, centre, spread)
+        return best[1]
+
+    def forecast(self, data: Sequences, given: np.ndarray) -> Gaussians:
+        """From the rows that `given` marks. A gap among them is filled by the forecast itself."""
+        channels, lags = data.y.shape[2], self.lags
+        known = np.where(given[..., None], data.y, np.nan)
+        columns = (np.concatenate([known, held_inputs(data)], -1) - self.centre) / self.spread
+        columns = np.pad(columns, [(0, 0), (lags, 0), (0, 0)])
+        for row in np.flatnonzero(np.isnan(columns).any((0, 2))):
+            predicted = (
+                _design(columns[:, row - lags : row + 1], lags, channels) @ self.coefficients
+            )
+            values = columns[:, row, :channels]
+            np.copyto(values, predicted.clip(-LARGEST, LARGEST), where=np.isnan(values))
+        ahead = rows_ahead(given)
+        variance = self._variances(int(ahead.max()))[ahead - 1]
+        centre, spread = self.centre[:channels], self.spread[:channels]
+        return columns[:, lags:, :channels] * spread + centre, variance * spread**2
+
+    def _variances(self, count: int) -> np.ndarray:
+        """`(rows ahead, channel)`, from the response to each row's shock."""
+        channels = len(self.covariance)
+        responses = np.zeros((channels, self.lags + count, channels))
+        responses[:, self.lags] = np.linalg.cholesky(self.covariance).T
+        for row in range(1, count):
+            past = responses[:, row : row + self.lags].reshape(channels, -1)
+            response = past @ self.coefficients[: self.lags * channels]
+            responses[:, row + self.lags] = response.clip(-LARGEST, LARGEST)
+        return np.square(responses[:, self.lags :]).sum(0).cumsum(0)
+
+
+def seasonal_naive(
+    trained: Sequences, data: Sequences, given: np.ndarray, season: int
+) -> Gaussians:
+    """The last given value at the same phase, or the training mean where there is none."""
+    rows = trained.y[trained.observed]
+    variance = np.nanvar(rows, 0)
+    squares = np.square(trained.y[:, season:] - trained.y[:, :-season])
+    # One pair of independent values stands in where the data holds no two seasons.
+    change = (np.nansum(squares, (0, 1)) + 2 * variance) / (np.isfinite(squares).sum((0, 1)) + 1)
+    means, variances = np.where(given[..., None], data.y, np.nan), np.zeros_like(data.y)
+    for row in range(season, data.t.shape[1]):
+        unknown = np.isnan(means[:, row])
+        np.copyto(means[:, row], means[:, row - season], where=unknown)
+        np.copyto(variances[:, row], variances[:, row - season] + change, where=unknown)
+    never = np.isnan(means)
+    return np.where(never, np.nanmean(rows, 0), means), np.where(never, variance, variances)
+
+
+def strongest_season(data: Sequences) -> int:
+    """The lag, in rows, at which the data is most like itself after first being unlike. Else 1."""
+    values = (data.y - np.nanmean(data.y, (0, 1))) / np.nanstd(data.y, (0, 1)).clip(1e-300)
+    values, length = np.nan_to_num(values), values.shape[1]
+    power = np.square(abs(np.fft.rfft(values, 2 * length, axis=1))).sum((0, 2))
+    correlation = np.fft.irfft(power)[: length // 2 + 1]
+    rising = np.flatnonzero(np.diff(correlation) > 0)
+    return int(rising[0] + correlation[rising[0] :].argmax()) if len(rising) else 1
+
+
+def rows_ahead(given: np.ndarray) -> np.ndarray:
+    """`(sequence, time)`: how far each row lies past the last given one; at least 1."""
+    rows = np.arange(given.shape[1])
+    return (rows - (given * rows).max(1, keepdims=True)).clip(1)
+
+
+def _complete_windows(columns: np.ndarray, lags: int) -> np.ndarray:
+    """`(window, lags + 1, column)`: runs of rows in which nothing is missing."""
+    complete = sliding_window_view(np.isfinite(columns).all(-1), lags + 1, 1).all(-1)
+    sequence, first = np.argwhere(complete)[:: complete.sum() // MOST_ROWS + 1].T
+    return columns[sequence[:, None], first[:, None] + np.arange(lags + 1)]
+
+
+def _design(windows: np.ndarray, lags: int, channels: int) -> np.ndarray:
+    end = windows.shape[1]
+    past, inputs = windows[:, end - 1 - lags : -1, :channels], windows[:, end - lags :, channels:]
+    parts = past.reshape(len(windows), -1), inputs.reshape(len(windows), -1)
+    return np.hstack([*parts, np.ones((len(windows), 1))])
