@@ -42,8 +42,12 @@ class Plan:
     state_prior: Distribution | None
     inference: str
     """It depends on the guide, and is `auto` until the model has one."""
+    start: str
 
     log: bool
+    scale: str
+    between_rows: str
+    harmonics: int
     same_units: bool
     time_input: bool
     period: float | None
@@ -63,6 +67,7 @@ class Plan:
     segment: int | None
     stride: int
 
+    horizon: int
     steps: int
     batch_size: int
     learning_rate: float
@@ -86,6 +91,10 @@ class Plan:
     @property
     def settings(self) -> Settings:
         return Settings(**{option.name: getattr(self, option.name) for option in fields(Settings)})
+
+    @property
+    def starts_linear(self) -> bool:
+        return self.start in ("linear", "linear-only")
 
     def because(self, reason: str, **options: object) -> Plan:
         """With these options changed, for this reason. None leaves an option as it is."""

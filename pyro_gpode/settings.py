@@ -157,6 +157,17 @@ class Settings(_Options):
         kind=float,
         bounds=(0, 1),
     )
+    start: Any = _option(
+        "model",
+        "the SDE's first field: a linear model, with or without a GP, or a fit to slopes",
+        choices=("linear", "linear-only", "slopes"),
+    )
+    scale: Any = _option(
+        "data", "the scale on which channels are modelled", choices=("plain", "sqrt", "log")
+    )
+    between_rows: Any = _option("data", "how inputs go from row to row", choices=("hold", "linear"))
+    harmonics: Any = _count("data", "multiples of the period's phase that the field sees", 24)
+    horizon: Any = _count("training", "how many rows ahead the choice of model looks", 10**7)
 
 
 @dataclass(frozen=True)

@@ -49,7 +49,7 @@ def measurement(y, mask, *parts, family="gaussian"):
 def dynamics(built, sites, backend, noise, max_step=0.02, time_scale=None):
     gps, scale = built.at(sites), noise.new_tensor(0.3) if time_scale is None else time_scale
     solver = Solver(max_step, backend=backend)
-    return GPDynamics(built.field(sites, gps), gps, [None] * len(gps), scale, noise, solver)
+    return GPDynamics(built.field(sites, gps), gps, [None] * len(gps), scale, noise.diag(), solver)
 
 
 @pytest.mark.parametrize("method", METHODS)

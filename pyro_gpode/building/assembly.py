@@ -23,8 +23,10 @@ from pyro_gpode.building.construction import (
     solver_of,
     state_units,
 )
+from pyro_gpode.building.linear_defaults import Groundwork
+from pyro_gpode.building.linear_start import start_from_linear
 from pyro_gpode.building.refusals import refuse_mismatches
-from pyro_gpode.building.settling import DURATIONS, settle
+from pyro_gpode.building.settling import DURATIONS, Settled, settle
 from pyro_gpode.building.start import start_from_data
 from pyro_gpode.data.scaling import Scaling
 from pyro_gpode.data.sequences import Sequences
@@ -95,6 +97,15 @@ def build_model(data: Sequences, **options: Any) -> LatentModel:
     return model
 
 
+def build_candidate(data: Sequences, draft: Draft, groundwork: Groundwork) -> LatentModel:
+    """A built-in model, which shares the groundwork with others."""
+    with seeded(draft.settings.seed, Stream.MODEL):
+        settled = settle(data, draft, groundwork)
+        model = construct(settled.plan, settled.scaling, settled.survey.features.count)
+        _start(model, data, settled)
+    return model.to(device_of(model.plan.device))
+
+
 def build_guide(model: LatentModel, data: Sequences) -> Callable[..., Any]:
     """The guide that the model's plan names."""
     choice: Any = model.plan.guide
@@ -162,8 +173,15 @@ def _from_data(
     else:
         model = construct(settled.plan, settled.scaling, features, subclass)
     if model.features == features:
-        start_from_data(model, data, settled.survey, settled.hidden_slopes)
+        _start(model, data, settled)
     return model
+
+
+def _start(model: LatentModel, data: Sequences, settled: Settled) -> None:
+    if settled.linear is None:
+        start_from_data(model, data, settled.survey, settled.hidden_slopes)
+    else:
+        start_from_linear(model, settled.survey, settled.linear)
 
 
 def _adopted(data: Sequences, settings: Settings, options: dict[str, Any]) -> LatentModel:

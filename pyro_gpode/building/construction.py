@@ -15,7 +15,9 @@ from pyro_gpode.errors import UsageError, check_size
 from pyro_gpode.fields.physics import StateUnits
 from pyro_gpode.fields.process import FieldProcess
 from pyro_gpode.kernels.base import Sum
+from pyro_gpode.linear.likelihood import LEAST_NOISE
 from pyro_gpode.models import LatentModel
+from pyro_gpode.models.likelihoods import Gaussian
 from pyro_gpode.plan import Plan
 from pyro_gpode.solvers.ode import Solver
 
@@ -43,7 +45,12 @@ def construct(
         plan.num_inducing,
         plan.num_features if family.draws_functions else 0,
         plan.physics,
+        plan.starts_linear,
     )
+    if plan.start == "linear-only":
+        # A prior that is centred on the estimate would shrink to nothing if it were learned.
+        for term in process.terms:
+            term.logs.requires_grad_(False)
     if plan.state_prior is not None:
         shape = plan.state_prior.batch_shape + plan.state_prior.event_shape
         if shape not in ((), (outputs,)):
@@ -54,6 +61,8 @@ def construct(
     if isinstance(decoder, str):
         decoder = tables.member(tables.DECODERS, decoder)(outputs, scaling.modelled, plan.width)
     likelihood = tables.member(tables.LIKELIHOODS, plan.likelihood)(scaling, plan.same_units)
+    if plan.starts_linear and isinstance(likelihood, Gaussian):
+        likelihood.floor = LEAST_NOISE  # a linear model can fit precise data precisely
     return family(plan, scaling, process, solver_of(plan, scaling), decoder, likelihood, features)
 
 
@@ -72,7 +81,8 @@ def kind_of_subclass(model: object) -> str | None:
 
 
 def solver_of(plan: Plan, scaling: Scaling) -> Solver:
-    return Solver(plan.max_step / scaling.unit, plan.solver, plan.backend, clock_of(plan, scaling))
+    clock, ramps = clock_of(plan, scaling), plan.between_rows == "linear"
+    return Solver(plan.max_step / scaling.unit, plan.solver, plan.backend, clock, ramps=ramps)
 
 
 def state_units(plan: Plan, scaling: Scaling) -> StateUnits:

@@ -1,5 +1,6 @@
 """Options that would run and be wrong, refused by name."""
 
+from pyro_gpode import kernels
 from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import UsageError
 from pyro_gpode.settings import Settings
@@ -24,6 +25,16 @@ def refuse_mismatches(data: Sequences, settings: Settings) -> None:
             raise UsageError(message)
     if settings.delay and not data.u.shape[2]:
         raise UsageError("--delay needs inputs. Name them with --inputs.")
+    if settings.scale not in (None, "plain") and (
+        data.is_images or settings.log or settings.physics or settings.likelihood == "poisson"
+    ):
+        raise UsageError("--scale does not go with images, --log, counts or physics. Leave it out.")
+    if settings.between_rows == "linear" and (settings.stride or 1) > 1:
+        raise UsageError("--between-rows linear needs every row. Leave --stride out.")
+    if (settings.harmonics or 1) > 1 and not settings.period:
+        raise UsageError("--harmonics needs --period.")
+    if settings.start not in (None, "slopes") and (obstacle := linear_obstacle(data, settings)):
+        raise UsageError(f"--start {settings.start} does not go with {obstacle}. Leave it out.")
     if settings.segment and settings.guide != "shooting":
         raise UsageError("--segment needs --guide shooting.")
     if settings.model == "sde":
@@ -41,3 +52,22 @@ def refuse_mismatches(data: Sequences, settings: Settings) -> None:
         raise UsageError(
             "At --order 2 the state is a position and a velocity. Give an even --latent-dim."
         )
+
+
+def linear_obstacle(data: Sequences, settings: Settings) -> str | None:
+    """What keeps a model from starting at a linear one, if anything does."""
+    terms = kernels.parse(settings.prior or "rbf+linear").terms
+    plain = all(type(term) in (kernels.RBF, kernels.Linear) for term in terms)
+    obstacles = {
+        "images": data.is_images,
+        "the ODE": settings.model == "ode",
+        "this --prior": not plain or not any(type(term) is kernels.Linear for term in terms),
+        "--order 2": settings.order == 2,
+        "physics": settings.physics is not None,
+        "a state prior": settings.state_prior is not None,
+        "this --decoder": settings.decoder not in (None, "identity", "linear"),
+        "this --likelihood": settings.likelihood not in (None, "gaussian", "student-t", "poisson"),
+        "this --inference": settings.inference not in ("auto", "filter"),
+        "--diffusion marginal": settings.diffusion == "marginal",
+    }
+    return next((name for name, stands in obstacles.items() if stands), None)

@@ -11,13 +11,16 @@ import torch
 from pyro_gpode.building.defaults import Defaults
 from pyro_gpode.building.delay import estimate_delays
 from pyro_gpode.building.image_defaults import ImageDefaults
+from pyro_gpode.building.linear_defaults import Groundwork, LinearDefaults
 from pyro_gpode.building.refusals import refuse_mismatches
 from pyro_gpode.building.survey import Survey
 from pyro_gpode.building.vector_defaults import VectorDefaults
+from pyro_gpode.data.outliers import without_wild_values
 from pyro_gpode.data.scaling import Scaling
 from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import UsageError
-from pyro_gpode.plan import Draft, Plan
+from pyro_gpode.linear.likelihood import Refined
+from pyro_gpode.plan import USUAL, Draft, Plan
 from pyro_gpode.settings import Settings, flag
 from pyro_gpode.solvers.grid import Clock
 
@@ -32,26 +35,38 @@ class Settled:
     survey: Survey
     hidden_slopes: np.ndarray
     """`(feature, hidden)`: the combinations of slopes that are coordinates of the state."""
+    linear: Refined | None = None
 
 
-def settle(data: Sequences, draft: Draft) -> Settled:
+def settle(data: Sequences, draft: Draft, groundwork: Groundwork | None = None) -> Settled:
     """Fill every open option, and refuse what cannot work."""
     data.require_values()
     if data.observed.sum(1).max() < 2 or math.isnan(data.packed(data.observed).spacing):
         raise UsageError(
             "No sequence has values at two different times, so there is no motion to learn."
         )
-    defaults = defaults_for(data.is_images)(data, draft)
     draft.settings = in_numbers(data, draft.settings)
-    draft.default("usual for this kind of data", likelihood=defaults.likelihood)
+    draft.default("usual for this kind of data", likelihood=defaults_for(data.is_images).likelihood)
+    draft.default(USUAL, start="slopes", scale="plain", between_rows="hold", harmonics=1)
     asked = draft.settings
     refuse_mismatches(data, asked)
-    scaling = Scaling.of(data, asked.log, asked.likelihood == "poisson", asked.same_units)
+    if asked.between_rows == "linear":
+        draft.default("inputs run straight from each row to the next", stride=1)
+    if asked.likelihood == "student-t" and not data.is_images:
+        data = without_wild_values(data)  # they would set the scales, and spoil every first guess
+    defaults = defaults_for(data.is_images)(data, draft)
+    if asked.start != "slopes":
+        defaults = LinearDefaults(data, draft, groundwork or Groundwork())
+    counts = asked.likelihood == "poisson"
+    scaling = Scaling.of(data, asked.log, counts, asked.same_units, asked.scale)
     defaults.choose_decoder(scaling.modelled)
 
     survey = _survey(data, defaults, scaling)
     scaling = replace(scaling, delay=_delays(data, asked.delay, scaling, survey))
     clock = clock_of(asked, scaling)
+    linear = (
+        defaults.identify(survey, scaling, clock) if isinstance(defaults, LinearDefaults) else None
+    )
     inputs = clock.extend(torch.tensor(scaling.inputs(data)), torch.tensor(scaling.times(data)))
     hidden_slopes = survey.hidden_slopes(inputs.numpy())
     defaults.choose_state(survey, hidden_slopes.shape[1])
@@ -65,8 +80,10 @@ def settle(data: Sequences, draft: Draft) -> Settled:
     defaults.choose_times(survey, scaling.unit)
     defaults.choose_effort()
     draft.default("single steps show the noise, and forecasts the drift", forecast_share=0.5)
-    scaling = replace(scaling, unit=scaling.unit * survey.rows_per_radian)
-    return Settled(draft.plan(), scaling, survey, hidden_slopes)
+    draft.default("as far as a training window reaches", horizon=draft.settings.window)
+    if linear is None:  # a linear model counts time in rows
+        scaling = replace(scaling, unit=scaling.unit * survey.rows_per_radian)
+    return Settled(draft.plan(), scaling, survey, hidden_slopes, linear)
 
 
 def defaults_for(images: bool) -> type[Defaults]:
@@ -75,7 +92,7 @@ def defaults_for(images: bool) -> type[Defaults]:
 
 def clock_of(options: Settings | Plan, scaling: Scaling) -> Clock:
     span = scaling.span / scaling.unit if options.time_input else None
-    return Clock(span, options.period / scaling.unit if options.period else None)
+    return Clock(span, options.period / scaling.unit if options.period else None, options.harmonics)
 
 
 def in_numbers(data: Sequences, settings: Settings) -> Settings:

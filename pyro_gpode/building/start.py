@@ -47,9 +47,9 @@ def start_from_data(
     assert model.solver.clock is not None
     inputs = model.solver.clock.extend(batch.u[index], batch.t[index])
     x = torch.cat([_tensor(states), inputs], 1)
-    _place_inducing_points(model, x)
+    place_inducing_points(model, x)
     inducing = _regression(model, x, _tensor(rates[:, -model.process.outputs :]))
-    _start_emission(model, survey)
+    start_emission(model, survey)
     model.start = Start(
         inducing=inducing,
         states=_tensor(_at_anchors(model, data, survey) @ lift),
@@ -86,7 +86,7 @@ def _at_anchors(model: LatentModel, data: Sequences, survey: Survey) -> np.ndarr
     return table
 
 
-def _place_inducing_points(model: LatentModel, x: Tensor) -> None:
+def place_inducing_points(model: LatentModel, x: Tensor) -> None:
     for term in model.process.terms:
         if term.noise_shape:
             count = term.shape[0]
@@ -122,7 +122,7 @@ def _regression(model: LatentModel, x: Tensor, rates: Tensor) -> dict[str, Tenso
     return {term.site: part.reshape(term.shape) for term, part in parts}
 
 
-def _start_emission(model: LatentModel, survey: Survey) -> None:
+def start_emission(model: LatentModel, survey: Survey) -> None:
     features = survey.features
     bias, loadings = _tensor(features.centre), None
     if model.scaling.is_images:

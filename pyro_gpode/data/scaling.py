@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from pyro_gpode.data.curves import Curve
 from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import UsageError
 
@@ -37,9 +38,13 @@ class Scaling:
     span: float
     spacing: float
     unit: float
+    power: float = 1.0
+    """If it is not 1, `g` is a `Curve` of this power, with `shift` as its knee."""
 
     @classmethod
-    def of(cls, data: Sequences, log: bool, counts: bool, same_units: bool) -> Scaling:
+    def of(
+        cls, data: Sequences, log: bool, counts: bool, same_units: bool, curved: str = "plain"
+    ) -> Scaling:
         """Standardize the channels and inputs. The time unit starts as the median spacing."""
         y = np.zeros((1, 0)) if data.is_images else data.y[data.observed]
         for name, column in zip(data.labels.channels, y.T, strict=True):
@@ -57,6 +62,9 @@ class Scaling:
         if log or counts:
             _check_logarithm(data, keep, shift)
             y = np.log(y + shift)
+        curve = Curve.of(curved, y) if curved != "plain" else None
+        if curve:
+            y, shift = curve.bend(y), curve.knee
         size = np.nanmax(abs(y), 0)
         scale = np.nanstd(y / size, 0) * size
         if same_units and len(scale):
@@ -81,11 +89,16 @@ class Scaling:
             span=float(np.nanmax(data.t)) - origin,
             spacing=spacing,
             unit=spacing,
+            power=curve.power if curve else 1.0,
         )
 
     @property
     def is_images(self) -> bool:
         return len(self.event) > 1
+
+    @property
+    def curve(self) -> Curve | None:
+        return None if self.power == 1 else Curve(self.power, self.shift)
 
     @property
     def modelled(self) -> tuple[int, ...]:
@@ -119,18 +132,26 @@ class Scaling:
 
     def standardize(self, y: np.ndarray) -> np.ndarray:
         """Modelled channels of vectors in the model's units."""
-        return ((np.log(y + self.shift) if self.log else y) - self.offset) / self.scale
+        if self.curve:
+            y = self.curve.bend(y)
+        elif self.log:
+            y = np.log(y + self.shift)
+        return (y - self.offset) / self.scale
 
     def log_slope(self, values: np.ndarray) -> np.ndarray:
         """The logarithm of the derivative of `standardize`, at its results."""
-        curving = values * self.scale + self.offset if self.log else np.zeros_like(values)
-        return -np.log(self.scale) - curving
+        bent = values * self.scale + self.offset
+        if self.curve:
+            return self.curve.log_slope(bent) - np.log(self.scale)
+        return -np.log(self.scale) - (bent if self.log else np.zeros_like(bent))
 
     def restore(self, values: np.ndarray) -> np.ndarray:
         """Modelled channels in the user's units."""
         if self.is_images:
             return values
         y = values * self.scale + self.offset
+        if self.curve:
+            return self.curve.straighten(y)
         with np.errstate(over="ignore"):
             return np.maximum(np.exp(y) - self.shift, 0) if self.log else y
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.distributions import Distribution
 
 from pyro_gpode.errors import UsageError
-from pyro_gpode.fields.drawn import DrawnField
+from pyro_gpode.fields.drawn import Affine, DrawnField
 from pyro_gpode.fields.physics import Physics, StateUnits
 from pyro_gpode.fields.terms import SparseGP, Term, WeightGP
 from pyro_gpode.kernels import Kernel
@@ -36,14 +36,18 @@ class FieldProcess(nn.Module):
         num_inducing: int,
         num_features: int,
         physics: Physics | None = None,
+        centred: bool = False,
     ) -> None:
         """`inputs` counts what the field sees besides the state. With no features, fields are
-        conditional means instead of draws."""
+        conditional means instead of draws. If `centred`, the mean has a fixed linear part."""
         super().__init__()
         self.like = nn.Buffer(torch.empty(0), persistent=False)  # follows dtype and device
         states = len(units.scale)
         self.units, self.physics, self.num_features = units, physics, num_features
         self.outputs = states // units.order
+        self.linear_mean: Tensor | None
+        shape = states + inputs + 1, self.outputs
+        self.register_buffer("linear_mean", torch.zeros(shape) if centred else None)
         seen: Counter[str] = Counter()
         self.terms: list[Term] = []
         for part in kernel.terms:
@@ -111,6 +115,8 @@ class FieldProcess(nn.Module):
             term.name: gp.parts(sites[term.site], sites.get(term.noise_site))
             for term, gp in zip(self.terms, gps or self.at(sites), strict=True)
         }
+        if self.linear_mean is not None:
+            terms["linear"] = (*terms.get("linear", ()), Affine(self.linear_mean[None]))
         if self.physics:
             terms["physics"] = (self.physics.part(sites, self.units),)
         return DrawnField(terms, count_draws(sites), self.units.order)

@@ -16,6 +16,8 @@ from pyro_gpode.solvers.updates import FREEDOM
 NOISE_FLOOR = 1e-3
 """The least noise, relative to a channel's spread. Noise-free data would drive it to 0."""
 
+QUADRATURE_NODES = 5
+
 
 class Likelihood(nn.Module):
     """Independent values around a decoded location. By default they are in the model's units."""
@@ -46,7 +48,7 @@ class Likelihood(nn.Module):
     @property
     def is_curved(self) -> bool:
         """Whether the targets are a nonlinear function of the user's values."""
-        return self.scaling.log
+        return self.scaling.log or self.scaling.curve is not None
 
     def restore(self, targets: Tensor) -> np.ndarray:
         """Scored values in the user's units."""
@@ -82,6 +84,8 @@ class Bernoulli(Likelihood):
 class Gaussian(Likelihood):
     """Normal noise with a learned scale for each channel, or one for all."""
 
+    floor = NOISE_FLOOR
+
     def __init__(self, scaling: Scaling, shared: bool = False) -> None:
         super().__init__(scaling)
         shape = () if shared or scaling.is_images else scaling.modelled
@@ -89,7 +93,7 @@ class Gaussian(Likelihood):
 
     @property
     def noise(self) -> Tensor:
-        return self.log_noise.exp() + NOISE_FLOOR
+        return self.log_noise.exp() + self.floor
 
     def start_at(self, noise: Tensor) -> None:
         self.log_noise.data.copy_((noise if self.log_noise.dim() else noise.mean()).log())
@@ -98,6 +102,10 @@ class Gaussian(Likelihood):
         return dist.Normal(decoded, self.noise, validate_args=False)
 
     def mean(self, decoded: Tensor) -> np.ndarray:
+        if self.scaling.curve:
+            nodes, weights = np.polynomial.hermite_e.hermegauss(QUADRATURE_NODES)
+            values = (self.restore(decoded + node * self.noise) for node in nodes.tolist())
+            return np.average(list(values), 0, weights)
         if not self.scaling.log:
             return super().mean(decoded)
         lift = self.noise.cpu().numpy() ** 2 * self.scaling.scale / 2
@@ -116,7 +124,7 @@ class StudentT(Gaussian):
         return (self.freedom + 1) / (self.freedom * self.noise**2 + (y - decoded) ** 2)
 
     def mean(self, decoded: Tensor) -> np.ndarray:
-        # Under --log no mean exists, and this is the median.
+        # On a logarithmic scale no mean exists, and this is the median.
         return self.scaling.restore(decoded.cpu().numpy())
 
 

@@ -30,6 +30,20 @@ LEAST_NOISE = 3e-3
 START_NOISE = 0.2
 
 
+class Shocks(nn.Module):
+    """A root of the process noise that the coordinates share, learned relative to a first guess."""
+
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.guess = nn.Buffer(torch.eye(size))
+        self.log_scale = nn.Parameter(torch.zeros(size))
+        self.lower = nn.Parameter(torch.zeros(size, size))
+
+    def forward(self) -> Tensor:
+        unit = self.lower.tril(-1) + torch.eye(len(self.lower)).to(self.lower)
+        return self.log_scale.exp()[:, None] * (self.guess @ unit)
+
+
 class GPSDE(LatentModel):
     """`dz = E[f](z) dt + L(z) dB`, with `L L^T = time_scale * Cov f(z) + process noise`.
 
@@ -53,12 +67,15 @@ class GPSDE(LatentModel):
                 "process noise is not learned, and the model is nearly an ODE.",
                 stacklevel=1,
             )
+        if self.plan.starts_linear and not self.filters:
+            raise UsageError("--start linear needs the SDE's filter. Use --start slopes.")
         # An expected log-likelihood would train these to zero, so only the filter learns them.
         start = math.log(START_NOISE if self.filters else LEAST_NOISE)
         noise = torch.full((self.process.outputs,), start)
         self.process_log_noise = nn.Parameter(noise, self.filters)
         row = self.scaling.spacing / self.scaling.unit
         self.log_time_scale = nn.Parameter(torch.tensor(math.log(row)), self.filters)
+        self.shocks = Shocks(self.process.outputs) if self.plan.starts_linear else None
         self._posterior: Callable[[], Gaussians | None] = lambda: None
 
     def __call__(self, batch: Batch) -> Tensor:
@@ -73,11 +90,11 @@ class GPSDE(LatentModel):
 
     @property
     def process_noise(self) -> Tensor:
-        """The standard deviation that it adds in one unit of the model's time."""
-        return self.process_log_noise.exp() + LEAST_NOISE
+        """The standard deviation that it adds to each coordinate alone, in a unit of time."""
+        return self.process_log_noise.exp() + (LEAST_NOISE if self.shocks is None else 0)
 
     def give_up_filter(self, obstacle: Exception) -> None:
-        if self.plan.was_asked("inference"):
+        if self.plan.was_asked("inference") or self.plan.starts_linear:
             raise UsageError(f"{obstacle} Use the ODE, or --inference laplace.")
         warnings.warn(
             f"{obstacle} So the path is sampled instead, and process noise is not learned.",
@@ -105,7 +122,10 @@ class GPSDE(LatentModel):
             spreads = [gaussians[term.site][1] for term in self.process.terms]
         gps = self.process.at(sites)
         field = self.field(sites) if self.edits("field") else self.process.field(sites, gps)
-        rates = self.log_time_scale.exp(), self.process_noise
+        noise = self.process_noise.diag()
+        if self.shocks is not None:
+            noise = torch.cat([noise, self.shocks()], 1)
+        rates = self.log_time_scale.exp(), noise
         method = self.path_method or self.plan.moments
         return SDE(field, gps, spreads, *rates, self.solver, self, draws, method)
 

@@ -31,7 +31,7 @@ class SDE(GPDynamics, Dynamics):
 
     def integrate(self, state: Tensor, batch: Batch) -> Tensor:
         if self.method == "euler-maruyama" or not batch.context.any():
-            ahead = self.paths(state, _from(batch, batch.start), batch.u, self.method)
+            ahead = self._onward(state, batch, batch.start)
             return checked(self.with_past(ahead, batch))
         sweep = self.model.sweep(self, batch, (state, torch.zeros_like(state)), self.method)
         if not batch.scored:
@@ -48,7 +48,7 @@ class SDE(GPDynamics, Dynamics):
         known = batch.cut(everyone, torch.zeros_like(last), last + 1)
         method = None if self.method == "euler-maruyama" else self.method
         past = sample_smoothed(self.model.sweep(self, known, None, method), self.draws)
-        path = self.paths(past[:, everyone, last], _from(batch, last), batch.u, self.method)
+        path = self._onward(past[:, everyone, last], batch, last)
         count = past.shape[2]
         in_context = (rows[:count] <= last[:, None])[..., None]
         path[:, :, :count] = torch.where(in_context, past, path[:, :, :count])
@@ -78,6 +78,11 @@ class SDE(GPDynamics, Dynamics):
             self.field, path[:, :, 0], torch.minimum(batch.t, start), batch.u, batch.start
         )
         return torch.where((batch.t < start)[..., None], past, path)
+
+    def _onward(self, state: Tensor, batch: Batch, row: Tensor) -> Tensor:
+        # A linear start is fitted to the filter's own steps, and finer ones would shift its phase.
+        refined = not self.model.plan.starts_linear
+        return self.paths(state, _from(batch, row), batch.u, self.method, refined)
 
 
 def _from(batch: Batch, row: Tensor) -> Tensor:

@@ -23,5 +23,10 @@ def _from_format_1(about: dict[str, Any], checkpoint: dict[str, Any]) -> dict[st
     added = {
         "inference": inference,
         "forecast_share": 0.0 if settings["decoder"] == "identity" else 1.0,
+        "start": "slopes",
+        "scale": "plain",
+        "between_rows": "hold",
+        "harmonics": 1,
+        "horizon": settings["window"],
     }
     return about | {"format": 2, "settings": added | settings, "reasons": {}}

@@ -23,7 +23,7 @@ from pyro_gpode.solvers.smoother import path_noise
 
 @dataclass(frozen=True)
 class GPDynamics:
-    """`L L^T = time_scale * Cov f(z) + diag(noise^2)`. At order 2 it acts on the velocity."""
+    """`L L^T = time_scale * Cov f(z) + noise noise^T`. At order 2 it acts on the velocity."""
 
     field: DrawnField
     gps: list[SparseGP | WeightGP]
@@ -31,6 +31,7 @@ class GPDynamics:
     """For each term, a factor of its whitened values' covariance; None where they are given."""
     time_scale: Tensor
     noise: Tensor
+    """`(output, source)`."""
     solver: Solver
 
     def drift(self, z: Tensor, u: Tensor) -> Tensor:
@@ -40,7 +41,7 @@ class GPDynamics:
         return self.field.jacobian(z, u)
 
     def covariance(self, z: Tensor, u: Tensor) -> Tensor:
-        x, total = with_inputs(z, u), self.noise.square().diag()
+        x, total = with_inputs(z, u), self.noise @ self.noise.T
         for gp, spread in zip(self.gps, self.spreads, strict=True):
             total = total + self.time_scale * gp.covariance(x, spread)
         lead = z.shape[-1] - len(self.noise)
@@ -79,27 +80,35 @@ class GPDynamics:
         ):
             from pyro_gpode.solvers.fused.filter import fused_sweep
 
-            rates = self.time_scale, self.noise
+            rates = self.time_scale, self.noise.double() @ self.noise.double().T
             return fused_sweep(
                 self.field, sparse, *rates, mean, covariance, grid, method, measurement, noise
             )
         return sweep(self, mean, covariance, grid, method, measurement, noise)
 
     def grid(self, t: Tensor, u: Tensor, finer: int = 1, even: bool = True) -> Grid:
-        return Grid.of(t, u, self.solver.max_step / finer, self.solver.clock, even)
+        return self.solver.grid(t, u, finer, even)
 
-    def paths(self, state: Tensor, t: Tensor, u: Tensor, method: str) -> Tensor:
-        """Sample paths `(draw, row, time, state)` that are Gaussian over one step at most."""
+    def paths(
+        self, state: Tensor, t: Tensor, u: Tensor, method: str, refined: bool = True
+    ) -> Tensor:
+        """Sample paths `(draw, row, time, state)` that are Gaussian over two steps at most.
+
+        They take half the filter's step if `refined`, and otherwise the very same steps.
+        """
         if method == "euler-maruyama":
             # Euler's method spirals outward, by a share of the step in each radian.
             return simulate(self, state, self.grid(t, u, finer=32, even=False))
-        grid = self.grid(t, u, finer=2, even=False)
-        every = torch.arange(grid.steps.shape[1] + 1, device=t.device).repeat(len(t), 1)
-        noise = path_noise(len(state), len(t), every.shape[1], state.shape[-1]).to(state)
+        if refined:
+            grid = self.grid(t, u, finer=2, even=False)
+            every = torch.arange(grid.steps.shape[1] + 1, device=t.device).repeat(len(t), 1)
+            stops, wanted = replace(grid, ends=every), grid.ends
+        else:
+            stops, wanted = self.grid(t, u).in_pairs()
+        noise = path_noise(len(state), len(t), stops.ends.shape[1], state.shape[-1]).to(state)
         zero = torch.zeros_like(state).diag_embed()
-        return grid.at_times(
-            self.sweep(state, zero, replace(grid, ends=every), method, noise=noise).mean
-        )
+        path = self.sweep(state, zero, stops, method, noise=noise).mean
+        return replace(stops, ends=wanted).at_times(path)
 
     @cached_property
     def _fused_steps(self) -> Callable[[Tensor, Tensor, Tensor], Tensor] | None:

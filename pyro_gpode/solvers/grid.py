@@ -17,17 +17,20 @@ class Clock:
 
     span: float | None = None
     period: float | None = None
+    harmonics: int = 1
+    """How many multiples of the phase it shows."""
 
     @property
     def size(self) -> int:
-        return (self.span is not None) + 2 * (self.period is not None)
+        return (self.span is not None) + (2 * self.harmonics if self.period is not None else 0)
 
     def extend(self, inputs: Tensor, t: Tensor) -> Tensor:
         """`inputs`, of shape `(..., input)`, with the clock's readings at `t` after them."""
         readings = [] if self.span is None else [2 * t / self.span - 1]
         if self.period is not None:
             angle = 2 * math.pi / self.period * t
-            readings += [angle.sin(), angle.cos()]
+            for multiple in range(1, self.harmonics + 1):
+                readings += [(multiple * angle).sin(), (multiple * angle).cos()]
         return torch.cat([inputs, torch.stack(readings, -1).to(inputs)], -1) if readings else inputs
 
 
@@ -44,11 +47,18 @@ class Grid:
 
     @classmethod
     def of(
-        cls, t: Tensor, u: Tensor, max_step: float, clock: Clock | None = None, even: bool = False
+        cls,
+        t: Tensor,
+        u: Tensor,
+        max_step: float,
+        clock: Clock | None = None,
+        even: bool = False,
+        ramps: bool = False,
     ) -> Grid:
         """Steps through the monotone times `t`, `(row, time)`, with `u[:, k]` after time k.
 
-        With `even`, an interval that needs several steps gets an even number of them.
+        With `even`, an interval that needs several steps gets an even number of them. With `ramps`,
+        inputs run straight from one time to the next, and a step holds the value at its middle.
         """
         gaps = t.diff(dim=1)
         # The slack keeps rounding in the user's times from changing the number of steps.
@@ -64,9 +74,39 @@ class Grid:
         interval = (torch.searchsorted(ends, taken, right=True) - 1).clamp(max=t.shape[1] - 2)
         steps = (gaps / counts.clamp(min=1)).gather(1, interval) * (taken < ends[:, -1:])
         inputs = u.gather(1, interval[..., None].expand(-1, -1, u.shape[-1]))
+        if ramps:
+            later = u.gather(1, interval[..., None].expand(-1, -1, u.shape[-1]) + 1)
+            share = (taken - ends.gather(1, interval) + 0.5) / counts.gather(1, interval).clamp(
+                min=1
+            )
+            inputs = inputs.lerp(later, share.clamp(max=1)[..., None].to(u))
         if clock and clock.size:
             inputs = clock.extend(inputs, t[:, :1] + steps.cumsum(1) - steps / 2)
         return cls(steps.to(u.dtype), inputs, ends)
+
+    def early_shares(self) -> Tensor:
+        """`(row, step)`: the share of each step's noise that is added before it moves the state.
+
+        They are the trapezoid rule's in an interval of one step, and otherwise Simpson's.
+        """
+        place, count = self._places()
+        return torch.where(count == 1, 1 / 2, (1 + place % 2).double() / 3)
+
+    def in_pairs(self) -> tuple[Grid, Tensor]:
+        """The same steps with a time after every pair, and where the present times are in those."""
+        place, count = self._places()
+        numbers = torch.arange(1, place.shape[1] + 1, device=place.device)
+        closes = ((place % 2 == 1) | (count == 1)) & (numbers <= self.ends[:, -1:])
+        ends = torch.where(closes, numbers, self.ends[:, -1:]).sort(1).values
+        ends = torch.nn.functional.pad(ends[:, : int(closes.sum(1).max())], (1, 0))
+        return Grid(self.steps, self.inputs, ends), torch.searchsorted(ends, self.ends.contiguous())
+
+    def _places(self) -> tuple[Tensor, Tensor]:
+        """For each step, its place in its interval and that interval's number of steps."""
+        taken = torch.arange(self.steps.shape[1], device=self.ends.device).repeat(len(self.ends), 1)
+        after = torch.searchsorted(self.ends, taken, right=True).clamp(max=self.ends.shape[1] - 1)
+        first = self.ends.gather(1, after - 1)
+        return taken - first, self.ends.gather(1, after) - first
 
     def at_times(self, values: Tensor) -> Tensor:
         """Pick `(draw, row, time, ...)` out of `(draw, row, step + 1, ...)`."""

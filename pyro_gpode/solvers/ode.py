@@ -26,6 +26,15 @@ class Solver:
     clock: Clock | None = None
     checks: bool = True
     """Whether a blow-up raises. A search that tries wild states would rather see infinity."""
+    ramps: bool = False
+    """Whether inputs run straight from row to row. Otherwise each is held until the next."""
+
+    def grid(self, t: Tensor, u: Tensor, finer: int = 1, even: bool = False) -> Grid:
+        return Grid.of(t, u, self.max_step / finer, self.clock, even, self.ramps)
+
+    def unlimited(self) -> Solver:
+        """With one step from each time to the next."""
+        return replace(self, max_step=torch.inf)
 
     def unchecked(self) -> Solver:
         return replace(self, checks=False)
@@ -63,15 +72,15 @@ class Solver:
         else:
             start = t.gather(1, anchor[:, None])
             after = self._through(field, state, torch.maximum(t, start), u)
-            held = u.flip(1).roll(-1, 1)
+            held = u.flip(1) if self.ramps else u.flip(1).roll(-1, 1)
             before = self._through(field, state, torch.minimum(t, start).flip(1), held).flip(2)
             path = torch.where((t < start)[..., None], before, after)
         return checked(path) if self.checks else path
 
     def _through(self, field: DrawnField, state: Tensor, t: Tensor, u: Tensor) -> Tensor:
-        # An adaptive solver needs no step limit, unless a clock has to be read along the way.
-        adaptive = self.method != "rk4" and not (self.clock and self.clock.size)
-        grid = Grid.of(t, u, torch.inf if adaptive else self.max_step, self.clock)
+        # An adaptive solver needs no step limit, unless its inputs change along the way.
+        adaptive = self.method != "rk4" and not (self.ramps or (self.clock and self.clock.size))
+        grid = (self.unlimited() if adaptive else self).grid(t, u)
         if not grid.steps.shape[1]:
             return grid.at_times(state[:, :, None])
         if self.fuses(field, state):

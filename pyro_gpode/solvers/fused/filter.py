@@ -14,7 +14,7 @@ from torch.nn.functional import pad
 from pyro_gpode.fields.drawn import DrawnField
 from pyro_gpode.fields.terms import SparseGP
 from pyro_gpode.solvers.fused.field import blocks, cost, pack
-from pyro_gpode.solvers.fused.gaussian import Array, cholesky, update, update_back
+from pyro_gpode.solvers.fused.gaussian import Array, cholesky, copy_into, update, update_back
 from pyro_gpode.solvers.fused.rk4 import array
 from pyro_gpode.solvers.fused.runtime import entry, inner, threads
 from pyro_gpode.solvers.fused.simd import LANES
@@ -37,7 +37,7 @@ def fused_sweep(
     field: DrawnField,
     rbf: list[SparseGP],
     time_scale: Tensor,
-    process_noise: Tensor,
+    process_covariance: Tensor,
     mean: Tensor,
     covariance: Tensor,
     grid: Grid,
@@ -56,10 +56,11 @@ def fused_sweep(
             [pad(inverse, (0, -inverse.shape[1] % LANES)), blocks(gp.centres), solved], 1
         )
         variance, count = gp.variance, (len(gp.points) + extra) // LANES
-    rates = torch.stack(
-        torch.broadcast_tensors(process_noise.square(), time_scale * variance[:, None]), 1
-    )
-    rates = pad(rates, (size - len(process_noise), 0)).flatten(1)
+    # At order 2 the noise acts on the velocity alone.
+    still = size - len(process_covariance)
+    from_gp = pad((time_scale * variance[:, None]).expand(-1, size - still), (still, 0))
+    constant = pad(process_covariance, (still, 0, still, 0)).flatten().expand(len(from_gp), -1)
+    rates = torch.cat([from_gp, constant.to(from_gp)], 1)
     table = rows.new_zeros(1, 1, 1, 0, size + 2)
     y, used = rows.new_zeros(*grid.ends.shape, 0), grid.ends < 0
     if measurement is not None:
@@ -125,13 +126,6 @@ class _Filter(torch.autograd.Function):
 
 
 @inner
-def _copy(source: Array, target: Array) -> None:
-    for i in range(source.shape[0]):
-        for j in range(source.shape[1]):
-            target[i, j] = source[i, j]
-
-
-@inner
 def _entry(table: Array, draw: int, sequence: int, time: int) -> Array:
     """Index the first three axes, of which any may be 1 and stand for all."""
     draws, sequences, times = table.shape[:3]
@@ -156,7 +150,7 @@ def _forward_share(
             for i in range(size):
                 slope[i, i] = 1
             if k:
-                _copy(after[d, n, k - 1], predicted)
+                copy_into(after[d, n, k - 1], predicted)
                 first, taken = ends[n, k - 1], ends[n, k] - ends[n, k - 1]
                 for j in range(taken + 1 if taken else 0):
                     h, weight = shares(j, taken, steps[n, first])
@@ -171,10 +165,10 @@ def _forward_share(
                     )
                     if j:
                         extend_transition(work, slope)
-            _copy(predicted, now)
+            copy_into(predicted, now)
             score[d, n] += update(now[0], now[1:], y[n, k], _entry(table, d, n, k), family, notes)
             if not used[n, k]:
-                _copy(predicted, now)
+                copy_into(predicted, now)
             if k and len(noise):
                 cholesky(now[1:], work.lower)
                 for i in range(size):
@@ -203,7 +197,7 @@ def _backward_share(
         drawn, by = Drawn(rows[d], gram[d], rates[d]), by_start[d, n]
         grad = Drawn(grads[0][worker, d], grads[1][worker, d], grads[2][worker, d])
         for k in range(times - 1, -1, -1):
-            _copy(before[d, n, k], now)
+            copy_into(before[d, n, k], now)
             update(now[0], now[1:], y[n, k], _entry(table, d, n, k), family, notes)
             # A row that is only scored is a side branch, whose gradient joins the main one.
             branch = by if used[n, k] else aside
@@ -229,15 +223,15 @@ def _backward_share(
             if not taken:
                 continue
             tape = np.empty((taken + 1, size + 1, size))
-            _copy(after[d, n, k - 1], now)
+            copy_into(after[d, n, k - 1], now)
             for j in range(taken + 1):
-                _copy(now, tape[j])
+                copy_into(now, tape[j])
                 h, weight = shares(j, taken, steps[n, first])
                 stage(drawn, work, now[0], now[1:], inputs[n, first + max(j - 1, 0)], h, weight)
             for j in range(taken, -1, -1):
                 h, weight = shares(j, taken, steps[n, first])
                 if j < taken:
-                    _copy(tape[j], now)
+                    copy_into(tape[j], now)
                     stage(drawn, work, now[0], now[1:], inputs[n, first + max(j - 1, 0)], h, weight)
                 stage_back(drawn, grad, work, now[0], h, weight, by[0], by[1:])
 

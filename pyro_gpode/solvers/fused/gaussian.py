@@ -15,6 +15,13 @@ Array = np.ndarray
 
 
 @inner
+def copy_into(source: Array, target: Array) -> None:
+    for i in range(source.shape[0]):
+        for j in range(source.shape[1]):
+            target[i, j] = source[i, j]
+
+
+@inner
 def cholesky(covariance: Array, lower: Array) -> None:
     for j in range(len(lower)):
         for i in range(j, len(lower)):

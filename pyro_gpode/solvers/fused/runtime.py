@@ -21,17 +21,21 @@ def inner(function: Callable[..., Any]) -> Any:
     return numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)(function)
 
 
-def entry(function: Callable[..., Any]) -> Any:
-    """Compile a parallel loop that Python calls, and cache it on disk.
+def entry(function: Callable[..., Any], parallel: bool = True) -> Any:
+    """Compile a loop that Python calls, and cache it on disk.
 
     Numba keeps the cache beside the source, or in the user's cache folder if that is read-only.
     It watches only the file of the function itself, so the name carries a digest of its helpers.
     """
     function.__qualname__ += "_" + _source_digest()
     try:
-        return numba.njit(parallel=True, cache=True, **_OPTIONS)(function)
+        return numba.njit(parallel=parallel, cache=True, **_OPTIONS)(function)
     except RuntimeError:  # there is no writable folder at all
-        return numba.njit(parallel=True, **_OPTIONS)(function)
+        return numba.njit(parallel=parallel, **_OPTIONS)(function)
+
+
+def serial_entry(function: Callable[..., Any]) -> Any:
+    return entry(function, parallel=False)
 
 
 def threads(rows: int, work: int) -> int:

@@ -28,7 +28,7 @@ class Drawn(NamedTuple):
     gram: Array
     """The row that `residual` reads."""
     rates: Array
-    """For each state, the process noise's variance and then the GP's."""
+    """The GP's variance for each state, and then the process noise's covariance."""
 
 
 class Memory(NamedTuple):
@@ -102,8 +102,9 @@ def stage(
             product = 0.0
             for p in range(2 * size):
                 product += (points[p, i] - mean[i]) * (points[p, j] - mean[j])
-            covariance[i, j] = covariance[j, i] = product / (2 * size * work.reach**2)
-        covariance[i, i] += weight * (drawn.rates[i] + drawn.rates[size + i] * left)
+            added = weight * drawn.rates[(1 + i) * size + j]
+            covariance[i, j] = covariance[j, i] = product / (2 * size * work.reach**2) + added
+        covariance[i, i] += weight * drawn.rates[i] * left
 
 
 @inner
@@ -123,15 +124,15 @@ def stage_back(
     scratch, dx, gram = address(work.scratch, 0), address(by_point, 0), address(drawn.gram, 0)
     by_left = 0.0
     for i in range(size):
-        grad.rates[i] += weight * by_covariance[i, i]
-        by_left += weight * by_covariance[i, i] * drawn.rates[size + i] / (2 * size)
+        by_left += weight * by_covariance[i, i] * drawn.rates[i] / (2 * size)
         for j in range(size):
+            grad.rates[(1 + i) * size + j] += weight * by_covariance[i, j]
             by_lower[i, j] = 0
     for p in range(2 * size):
         x = address(points, p * width)
         left = residual(gram, work.inducing_blocks, width, x, scratch) / (2 * size)
         for i in range(size):
-            grad.rates[size + i] += weight * by_covariance[i, i] * left
+            grad.rates[i] += weight * by_covariance[i, i] * left
             spread = 0.0
             for j in range(size):
                 spread += by_covariance[i, j] * (points[p, j] - mean[j])

@@ -1,0 +1,107 @@
+"""Defaults for an SDE that starts from a linear model of the data."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from pyro_gpode.building.survey import Survey
+from pyro_gpode.building.vector_defaults import VectorDefaults
+from pyro_gpode.data.scaling import Scaling
+from pyro_gpode.data.sequences import Sequences
+from pyro_gpode.errors import UsageError
+from pyro_gpode.linear import search
+from pyro_gpode.linear.likelihood import Refined
+from pyro_gpode.linear.series import Series
+from pyro_gpode.plan import Draft
+from pyro_gpode.solvers.grid import Clock
+from pyro_gpode.solvers.ode import Solver
+
+STEPS_PER_HARMONIC = 4
+"""The clock is held during a step, so its fastest wave needs this many."""
+
+ROWS_PER_STATE, LEAST_WINDOW = 3, 48
+"""A context has so many rows for each state, and a window is at least so long."""
+
+ROWS_PER_STEP = 640
+"""About how many rows a training step sees."""
+
+
+@dataclass
+class Groundwork:
+    """What the candidates of one choice share."""
+
+    fitted_rows: np.ndarray | None = None
+    """`(sequence, time)`: the rows that a linear model may be fitted to. By default, all."""
+    systems: dict[tuple[object, ...], list[Refined]] = field(default_factory=dict)
+    """The linear models so far, by the options that decide what they see."""
+
+
+class LinearDefaults(VectorDefaults):
+    def __init__(self, data: Sequences, draft: Draft, groundwork: Groundwork) -> None:
+        super().__init__(data, draft)
+        self.groundwork = groundwork
+
+    def identify(self, survey: Survey, scaling: Scaling, clock: Clock) -> Refined:
+        """Fit the linear model, which settles the state's size and the solver's step."""
+        draft, settings = self.draft, self.draft.settings
+        series = self._series(survey, scaling, clock)
+        iterations = min(search.ITERATIONS, settings.steps or search.ITERATIONS)
+        key = settings.scale, settings.between_rows, clock
+        systems = self.groundwork.systems.setdefault(key, [])
+        if settings.latent_dim is None:
+            if not systems:
+                systems += search.by_size(series, iterations)
+            size = search.best_of(systems).system.size
+            draft.default("a linear model of this size has the best AIC", latent_dim=size)
+        size = draft.settings.latent_dim
+        if size < series.channels:
+            raise UsageError("--start linear needs a state for each channel. Raise --latent-dim.")
+        if not any(refined.system.size == size for refined in systems):
+            systems.append(search.of_size(series, size, iterations))
+        guess = next(refined for refined in systems if refined.system.size == size)
+        step = series.solver.max_step
+        if settings.max_step is None and guess.system.fastest_rate <= search.ONE_STEP_RATE:
+            step = min(1.0, self._clock_limit(clock))
+        draft.default("it follows the linear model's fastest mode", max_step=step * scaling.unit)
+        return search.finished(series, guess, iterations, step)
+
+    def choose_times(self, survey: Survey, spacing: float) -> None:
+        draft = self.draft
+        typical = int(np.median(self.data.observed.sum(1)))
+        context = min(max(ROWS_PER_STATE * draft.settings.latent_dim, 8), max(typical // 4, 1))
+        window = int(np.clip(round(14 * survey.rows_per_radian), LEAST_WINDOW, 128))
+        draft.default("the filter needs a few rows for each state", context=context)
+        draft.default("a window holds about two cycles", window=window, stride=1)
+
+    def choose_effort(self) -> None:
+        draft = self.draft
+        if draft.settings.start == "linear-only":
+            reason = "only doubt about the linear model is left to learn"
+            draft.default(reason, num_inducing=4, steps=200, forecast_share=0.0)
+        batch = max(4, ROWS_PER_STEP // draft.settings.window)
+        reason = "the linear start leaves the GP little to learn"
+        draft.default(reason, num_inducing=32, steps=600, particles=1, batch_size=batch)
+        super().choose_effort()
+
+    def _series(self, survey: Survey, scaling: Scaling, clock: Clock) -> Series:
+        settings, y = self.draft.settings, survey.features.values
+        if (fitted := self.groundwork.fitted_rows) is not None:
+            y = np.where(fitted[..., None], y, np.nan)
+        # Rows past the last value would only cost steps.
+        present, t = np.isfinite(y).any(-1), scaling.times(self.data)
+        t = np.minimum(t, np.where(present, t, -np.inf).max(1, keepdims=True))
+        kept = present.any(1), slice(np.flatnonzero(present.any(0))[-1] + 1)
+        step = min(0.5, self._clock_limit(clock))
+        if settings.max_step is not None:
+            step = settings.max_step / scaling.unit
+        solver = Solver(step, clock=clock, ramps=settings.between_rows == "linear")
+        family = "student-t" if settings.likelihood == "student-t" else "gaussian"
+        return Series(y[kept], t[kept], scaling.inputs(self.data)[kept], solver, family)
+
+    @staticmethod
+    def _clock_limit(clock: Clock) -> float:
+        if clock.period is None:
+            return np.inf
+        return clock.period / clock.harmonics / STEPS_PER_HARMONIC

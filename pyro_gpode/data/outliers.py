@@ -1,0 +1,52 @@
+"""Values that lie far off the path of their neighbours."""
+
+from __future__ import annotations
+
+import numpy as np
+from scipy.ndimage import median_filter
+
+from pyro_gpode.data.sequences import Sequences
+
+NEIGHBOURS = 5
+"""A running median over so many rows passes over two wild values in a row."""
+
+USUAL_CHANGE, WILD = 0.8, 4.0
+"""A value is wild at so many times this quantile of the changes from row to row. For Gaussian
+noise that is seven standard deviations."""
+
+LEAST_ROWS = 12
+
+
+def wild_values(data: Sequences) -> np.ndarray:
+    """A mask of `data.y`, for vectors."""
+    wild = np.zeros(data.y.shape, bool)
+    for channel in range(data.y.shape[2]):
+        present = np.isfinite(data.y[..., channel])
+        series = [y[kept] for y, kept in zip(data.y[..., channel], present, strict=True)]
+        changes = abs(np.concatenate([np.diff(values) for values in series]))
+        if len(changes) < LEAST_ROWS or not (usual := np.quantile(changes, USUAL_CHANGE)):
+            continue
+        for sequence, values in enumerate(series):
+            if len(values) >= NEIGHBOURS:
+                wild[sequence, present[sequence], channel] = _jumps(values) > WILD * usual
+    return wild
+
+
+def without_wild_values(data: Sequences) -> Sequences:
+    """With each wild value replaced by the median of its neighbours, so that no row is lost."""
+    y = data.y.copy()
+    for sequence, channel in np.argwhere((wild := wild_values(data)).any(1)):
+        values, present = y[sequence, :, channel], np.isfinite(y[sequence, :, channel])
+        smooth = median_filter(values[present], NEIGHBOURS, mode="mirror")
+        values[present] = np.where(wild[sequence, present, channel], smooth, values[present])
+    return Sequences(y, data.t, data.u, data.labels)
+
+
+def _jumps(values: np.ndarray) -> np.ndarray:
+    jumps = abs(values - median_filter(values, NEIGHBOURS, mode="mirror"))
+    # At an end, a steep path is far from the median too, but lies where its neighbours point.
+    for end, inward in ((0, 1), (-1, -1)):
+        line = 2 * values[end + inward] - values[end + 2 * inward]
+        slack = abs(values[end + inward] - values[end + 2 * inward])
+        jumps[end] = min(jumps[end], abs(values[end] - line) - slack)
+    return jumps

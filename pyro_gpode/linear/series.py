@@ -1,0 +1,100 @@
+"""The data as the linear model sees it: standardized, in rows, and cut into solver steps."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+
+from pyro_gpode.solvers.grid import Grid
+from pyro_gpode.solvers.ode import Solver
+
+
+@dataclass(frozen=True)
+class Series:
+    y: np.ndarray
+    """`(sequence, time, channel)`, NaN where missing."""
+    t: np.ndarray
+    """`(sequence, time)`, in typical gaps between rows. Padding repeats the last time."""
+    u: np.ndarray
+    solver: Solver
+    family: str
+    """Of the observation noise."""
+
+    @property
+    def channels(self) -> int:
+        return self.y.shape[2]
+
+    @cached_property
+    def values(self) -> int:
+        return int(np.isfinite(self.y).sum())
+
+    @cached_property
+    def span(self) -> float:
+        return float(np.ptp(self.t, axis=1).max())
+
+    def shortened(self, rows: int) -> Series:
+        """About so many rows: the first sequences, and of long ones the end."""
+        lengths = (self.t < self.t[:, -1:]).sum(1) + 1
+        count = int(np.searchsorted(lengths.clip(max=rows).cumsum(), rows)) + 1
+        kept = (lengths[:count, None] - rows).clip(0) + np.arange(min(rows, self.t.shape[1]))
+        index = np.arange(len(kept))[:, None], kept
+        return Series(self.y[index], self.t[index], self.u[index], self.solver, self.family)
+
+    @cached_property
+    def steps(self) -> Steps:
+        """The very steps that the SDE's filter will take, so that the model carries over."""
+        grid = self.solver.grid(torch.tensor(self.t), torch.tensor(self.u), even=True)
+        return Steps.of(grid, self.y)
+
+    @cached_property
+    def regular(self) -> list[tuple[np.ndarray, np.ndarray]]:
+        """Each sequence's values, and inputs with the clock, interpolated to whole rows.
+
+        Stretches far from any measured row are NaN.
+        """
+        sequences = []
+        for y, t, u in zip(self.y, self.t, self.u, strict=True):
+            measured = np.isfinite(y).any(1)
+            # A long gap would fill the grid with made-up rows, so it is kept as one row of NaN.
+            rows = np.unique(np.round(t[measured] - t[0])[:, None] + np.arange(-2, 3)) + t[0]
+            rows = rows[(rows > t[measured][0] - 0.5) & (rows < t[measured][-1] + 0.5)]
+            values = np.stack([_interpolated(rows, t, column) for column in y.T], 1)
+            values[1:][np.diff(rows) > 1.5] = np.nan
+            held = u[(np.searchsorted(t, rows + 1e-6, side="right") - 1).clip(0)]
+            grid = self.solver.unlimited().grid(torch.tensor(rows[None]), torch.tensor(held[None]))
+            inputs = grid.inputs[0].numpy()
+            sequences.append((values, np.vstack([inputs, np.zeros((1, inputs.shape[1]))])))
+        return sequences
+
+
+@dataclass(frozen=True)
+class Steps:
+    lengths: np.ndarray
+    early_shares: np.ndarray
+    """For each kind of step: its length, and the share of its noise that comes before it."""
+    kinds: np.ndarray
+    inputs: np.ndarray
+    """`(sequence, step, input + 1)`, with a constant last."""
+    counts: np.ndarray
+    y: np.ndarray
+    """`(sequence, step + 1, channel)`. Of rows that share a time, the last."""
+
+    @classmethod
+    def of(cls, grid: Grid, y: np.ndarray) -> Steps:
+        # Rounding lets the steps of evenly spaced rows share their matrices.
+        pairs = torch.stack([grid.steps.round(decimals=6), grid.early_shares()], -1)
+        distinct, kinds = np.unique(pairs.flatten(0, 1).numpy(), axis=0, return_inverse=True)
+        inputs = torch.nn.functional.pad(grid.inputs, (0, 1), value=1).numpy()
+        by_step = np.full((len(y), grid.steps.shape[1] + 1, y.shape[2]), np.nan)
+        sequence, row, channel = np.nonzero(np.isfinite(y))
+        by_step[sequence, grid.ends.numpy()[sequence, row], channel] = y[sequence, row, channel]
+        counts = grid.ends[:, -1].numpy().copy()
+        return cls(*distinct.T.copy(), kinds.reshape(grid.steps.shape), inputs, counts, by_step)
+
+
+def _interpolated(rows: np.ndarray, t: np.ndarray, column: np.ndarray) -> np.ndarray:
+    present = np.isfinite(column)
+    return np.interp(rows, t[present], column[present]) if present.any() else np.zeros(len(rows))
