@@ -25,12 +25,13 @@ class Trial:
     data: Path
     out: Path
     steps: int | None
+    verbose: bool = False
 
     def fit(self, data: pg.Sequences, file: str | None = None, **options: Any) -> pg.Result:
         """`file` names a model in `models/`."""
         options |= {"model": ROOT / "models" / f"{file}.py"} if file else {}
         options |= {"steps": self.steps} if self.steps else {}
-        return pg.fit(data, seed=self.seed, progress=False, **options)
+        return pg.fit(data, seed=self.seed, progress=self.verbose, **options)
 
     def figure(self, suffix: str = "") -> Path:
         return self.out / f"{self.name}{suffix}.png"
@@ -47,6 +48,7 @@ def run(about: str | None, cases: dict[str, Case], seeds: dict[str, int] | int =
     parser.add_argument("--data", type=Path, default=Path("data"), help="the public data sets")
     parser.add_argument("--out", type=Path, default=Path("runs/benchmarks"), help="for figures")
     parser.add_argument("--steps", type=int, help="train for this long instead, to try it out")
+    parser.add_argument("--verbose", action="store_true", help="show the choice and the progress")
     options = parser.parse_args()
     for name in set(options.cases) - cases.keys():
         parser.error(f"there is no case {name}")
@@ -55,7 +57,9 @@ def run(about: str | None, cases: dict[str, Case], seeds: dict[str, int] | int =
         rows = {}
         for seed in options.seeds or range(seeds if isinstance(seeds, int) else seeds.get(name, 3)):
             started = time.monotonic()
-            row = cases[name](Trial(name, seed, options.data, options.out, options.steps))
+            row = cases[name](
+                Trial(name, seed, options.data, options.out, options.steps, options.verbose)
+            )
             rows[seed] = row | {"seconds": round(time.monotonic() - started)}
             show(f"{name}, seed {seed}", rows[seed])
             table.append({"case": name} | rows[seed])

@@ -20,7 +20,7 @@ from benchmarks.harness import Row, show
 from pyro_gpode.fields.drawn import DrawnField
 from pyro_gpode.fields.physics import StateUnits
 from pyro_gpode.fields.process import FieldProcess
-from pyro_gpode.result import prepared
+from pyro_gpode.prediction.posterior import prepared
 from pyro_gpode.solvers import reference
 from pyro_gpode.solvers.fused import rk4
 from pyro_gpode.training.trainer import Trainer

@@ -7,21 +7,24 @@ import signal
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from pyro_gpode.building.assembly import build
+from pyro_gpode.building.construction import kind_of_subclass
 from pyro_gpode.building.settling import in_numbers
+from pyro_gpode.choosing.auto import chosen
 from pyro_gpode.data.digits import rotating_digits
 from pyro_gpode.data.holdout import Holdout, split
+from pyro_gpode.data.outliers import warn_of_wild_values
 from pyro_gpode.data.readers import read
 from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import UsageError
-from pyro_gpode.prediction.posterior import Posterior
+from pyro_gpode.prediction.posterior import Posterior, prepared
 from pyro_gpode.prediction.tuning import with_refit_rows
-from pyro_gpode.result import Result, checkpoint, prepared, reopened
+from pyro_gpode.result import Result, checkpoint, reopened
 from pyro_gpode.runs.folder import RunFolder
 from pyro_gpode.runs.record import Record, plain
 from pyro_gpode.settings import Settings, flag
@@ -55,7 +58,7 @@ def fit(
         raise UsageError(f"There is no run to resume in {folder.path}.")
     options["device"] = join(str(settings.device))
     writes = folder if ranks()[0] == 0 else None
-    saved = None
+    saved, progress = None, progress and ranks()[0] == 0
     if folder and resume and folder.holds_run:
         record, saved = folder.read()
         _check_same(record, data, holdout, options)
@@ -67,9 +70,12 @@ def fit(
         if writes:
             writes.check_free(overwrite)
         trained, held = _divided(data, holdout)
-        posterior = prepared(*build(trained, **options), trained)
-        record = Record.of(posterior.fitted.model, trained, held)
-    return _train(record, posterior, saved, writes, progress and ranks()[0] == 0)
+        model, guide, choice = chosen(trained, options, progress)
+        posterior = replace(prepared(model, guide, trained), calibration=choice.calibration)
+        record = Record.of(model, trained, held, choice)
+        if model.plan.likelihood == "gaussian" and not trained.is_images:
+            warn_of_wild_values(trained)
+    return _train(record, posterior, saved, writes, progress)
 
 
 def _train(
@@ -132,7 +138,11 @@ def _check_same(
             )
     given = in_numbers(record.data, Settings().given(**options))
     for name in sorted(options.keys() - {"device", *record.own}):
+        if options[name] == "auto":
+            continue  # the run keeps what was chosen
         now, before = plain(name, getattr(given, name)), record.settings[name]
+        if name == "model":
+            now = kind_of_subclass(given.model) or now
         if not (
             now == before
             or (

@@ -17,20 +17,24 @@ from pyro_gpode.data.holdout import Holdout
 from pyro_gpode.data.readers.new_data import read_like
 from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import UsageError
-from pyro_gpode.inference.base import inference_for
 from pyro_gpode.models import GPSDE, LatentModel
 from pyro_gpode.models.with_guide import ModelAndGuide
 from pyro_gpode.plan import Plan
 from pyro_gpode.prediction import summaries
+from pyro_gpode.prediction.calibration import Calibration
 from pyro_gpode.prediction.chains import Chains
 from pyro_gpode.prediction.forecast import Forecast, forecast
 from pyro_gpode.prediction.metrics import Scores
 from pyro_gpode.prediction.nuts import NutsOptions, run_nuts
-from pyro_gpode.prediction.posterior import Posterior
+from pyro_gpode.prediction.origins import Origins, rows_seen
+from pyro_gpode.prediction.posterior import Posterior, prepared
 from pyro_gpode.prediction.tuning import with_refit_rows
+from pyro_gpode.runs.choice import Choice
 from pyro_gpode.runs.folder import SETTINGS, RunFolder
 from pyro_gpode.runs.record import Record
 from pyro_gpode.settings import Settings, number
+
+ORIGINS = 20
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -65,6 +69,11 @@ class Result:
     def plan(self) -> Plan:
         """The settings, with the reason for each in `plan.reasons`."""
         return self.model.plan
+
+    @property
+    def choice(self) -> Choice:
+        """The candidates' `scores` on the rows kept back, and the `calibration` of the spread."""
+        return self._record.choice
 
     @property
     def data(self) -> Sequences:
@@ -103,9 +112,52 @@ class Result:
         moments: str | None = None,
         by_horizon: bool = False,
     ) -> dict[str, Any]:
-        """Scores of the rows after the context, with those of the trivial forecasts."""
+        """Scores of the rows after the context, with those of the baselines.
+
+        It warns when a baseline wins, or when the intervals do not hold.
+        """
         scores = self._scores(data, context, num_samples, seed, moments)
-        return scores.summary() | ({"mse_by_horizon": scores.by_horizon()} if by_horizon else {})
+        for sentence in scores.shortcomings():
+            warnings.warn(sentence, stacklevel=2)
+        return scores.summary | ({"mse_by_horizon": scores.by_horizon()} if by_horizon else {})
+
+    def backtest(
+        self,
+        data: Any = None,
+        horizon: int | str | None = None,
+        origins: int | None = None,
+        *,
+        num_samples: int | None = None,
+        seed: int = 0,
+    ) -> dict[str, Any]:
+        """As `evaluate`, over forecasts of `horizon` rows from several origins, and by horizon.
+
+        The origins lie after the rows that training saw. If there are none, it warns.
+        """
+        asked = self._asked(data, None)
+        rows, first = asked.observed.sum(1), rows_seen(asked, self.data)
+        if (first == rows).all():
+            warnings.warn(
+                "Training saw all these rows, so the scores flatter the model. Give new data, or "
+                "fit with --holdout.",
+                stacklevel=2,
+            )
+            first = rows // 2
+        first = np.maximum(first, np.minimum(self.plan.context, rows - 1))
+        if horizon is None:
+            horizon = max(1, min(self.plan.horizon, int((rows - first).max()) // 2))
+        windows = Origins.of(
+            asked,
+            first,
+            number("horizon", self.data.in_rows(horizon, "--horizon"), int, 1, 10**7),
+            number("origins", ORIGINS if origins is None else origins, int, 1, 10**6),
+            max(self.plan.window, self.plan.context),
+        )
+        scores = self._scored(windows.windows, windows.context, num_samples, seed, None)
+        for sentence in scores.shortcomings():
+            warnings.warn(sentence, stacklevel=2)
+        curves = {"mse_by_horizon": scores.by_horizon()} | scores.intervals_by_horizon()
+        return scores.summary | curves
 
     def moments(
         self,
@@ -136,7 +188,8 @@ class Result:
     ) -> np.ndarray:
         """Draws of `d state / dt`, `(sample, ..., state)`, at `(..., state)`, in the user's units.
 
-        `term` picks one part of a sum. Inputs default to their training mean.
+        Given only the leading coordinates, it fills in the others' expectation, and answers for
+        those given. `term` picks one part of a sum. Inputs default to their training mean.
         """
         when = None if time is None else self.data.labels.instant(time, "time")
         count, seed, _ = self._draws(num_samples, seed, None)
@@ -196,7 +249,9 @@ class Result:
         chains = run_nuts(self._posterior.fitted, self.data, options)
         if doubt := chains.doubt(ignored=self.model.process.noise_shapes):
             warnings.warn(doubt, stacklevel=2)
-        return replace(self, _posterior=replace(self._posterior, chains=chains))
+        # The correction of the spread was measured on the guide's draws.
+        posterior = replace(self._posterior, chains=chains, calibration=Calibration())
+        return replace(self, _posterior=posterior)
 
     def save(self, path: str | os.PathLike[str], overwrite: bool = False) -> None:
         """Write a run folder that `load` and the command line open."""
@@ -228,15 +283,24 @@ class Result:
                 "scored too. Leave it out to score the held-out tail alone.",
                 stacklevel=3,
             )
-        asked, bernoulli = self._asked(data, None), self.settings.likelihood == "bernoulli"
+        asked = self._asked(data, None)
         if context is None:
-            context = np.minimum(self.settings.context, (asked.observed.sum(1) - 1).clip(1))
-        draws = self._draws(num_samples, seed, moments)
-        return Scores(
-            forecast(self._posterior, asked, context, *draws, keep_samples=not bernoulli),
-            self.data,
-            bernoulli,
-        )
+            context = np.minimum(self.plan.context, (asked.observed.sum(1) - 1).clip(1))
+        return self._scored(asked, context, num_samples, seed, moments)
+
+    def _scored(
+        self,
+        data: Sequences,
+        context: int | np.ndarray,
+        count: int | None,
+        seed: int,
+        moments: str | None,
+    ) -> Scores:
+        bernoulli, period = self.plan.likelihood == "bernoulli", self.plan.period
+        draws = self._draws(count, seed, moments)
+        predicted = forecast(self._posterior, data, context, *draws, keep_samples=not bernoulli)
+        season = max(1, round(period / self.data.spacing)) if period else None
+        return Scores(predicted, self.data, bernoulli, season)
 
     def _asked(self, data: Any, until: Any) -> Sequences:
         default = self.holdout.data if self.holdout else self.data
@@ -287,11 +351,6 @@ def checkpoint(fitted: ModelAndGuide, history: Tensor, **rest: Any) -> dict[str,
     } | rest
 
 
-def prepared(model: LatentModel, guide: Callable[..., Any], data: Sequences) -> Posterior:
-    inference = inference_for(model, guide, data)
-    return Posterior(ModelAndGuide(model, guide, inference.example()), inference)
-
-
 def reopened(
     folder: RunFolder, record: Record, saved: dict[str, Any], device: str, **parts: Any
 ) -> Posterior:
@@ -303,7 +362,9 @@ def reopened(
     if saved["chain"]:
         draws = {site: values.to(device) for site, values in saved["chain"].items()}
         chains = Chains(draws, saved["divergent"])
-    return replace(posterior, refit_rows=saved["memory"] or 0, chains=chains)
+    calibration = Calibration() if chains else record.choice.calibration
+    refit_rows = saved["memory"] or 0
+    return replace(posterior, refit_rows=refit_rows, chains=chains, calibration=calibration)
 
 
 def load(path: str | os.PathLike[str], device: str = "cpu", **parts: Any) -> Result:

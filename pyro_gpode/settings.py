@@ -83,7 +83,10 @@ class Settings(_Options):
     """What the user asks of `fit` and `build`. None leaves an option to the `Plan`."""
 
     model: Any = _option(
-        "model", "or a .py file with build_model(data)", "ode", choices=tables.MODELS
+        "model",
+        "auto chooses by forecasts; or a .py file with build_model(data)",
+        "auto",
+        choices=tables.MODELS,
     )
     guide: Any = _option(
         "model",
@@ -167,7 +170,9 @@ class Settings(_Options):
     )
     between_rows: Any = _option("data", "how inputs go from row to row", choices=("hold", "linear"))
     harmonics: Any = _count("data", "multiples of the period's phase that the field sees", 24)
-    horizon: Any = _count("training", "how many rows ahead the choice of model looks", 10**7)
+    horizon: Any = _option(
+        "training", "how far ahead you care about: rows, or for dates a duration"
+    )
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from torch import distributed, multiprocessing
 from torch.testing import assert_close
 
 import pyro_gpode as pg
-from pyro_gpode.result import prepared
+from pyro_gpode.prediction.posterior import prepared
 from pyro_gpode.training.objective import Objective
 from tests.examples import QUICK, SMALL, spirals
 

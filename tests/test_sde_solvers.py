@@ -46,10 +46,11 @@ def measurement(y, mask, *parts, family="gaussian"):
     return Measurement(y, mask, mask.any(-1), *shared, family)
 
 
-def dynamics(built, sites, backend, noise, max_step=0.02, time_scale=None):
+def dynamics(built, sites, backend, noise, max_step=0.02, time_scale=None, lean=False):
     gps, scale = built.at(sites), noise.new_tensor(0.3) if time_scale is None else time_scale
     solver = Solver(max_step, backend=backend)
-    return GPDynamics(built.field(sites, gps), gps, [None] * len(gps), scale, noise.diag(), solver)
+    root = noise.diag() if noise.dim() == 1 else noise
+    return GPDynamics(built.field(sites, gps), gps, [None] * len(gps), scale, root, solver, lean)
 
 
 @pytest.mark.parametrize("method", METHODS)
@@ -120,14 +121,14 @@ def test_an_approximate_update_has_the_moments_of_the_true_one(family, y, densit
 def test_the_fused_filter_has_the_torch_filters_gradients(method, order, family):
     built = process("rbf+linear", 4, 1, order, features=0, dtype=torch.float32)
     sites = {site: (0.5 * value).requires_grad_() for site, value in prior_sites(built, 2).items()}
-    own = [torch.randn(3, 4), torch.randn(3), 0.2 + torch.rand(3), 0.2 + torch.rand(4 // order)]
+    own = [torch.randn(3, 4), torch.randn(3), 0.2 + torch.rand(3), 0.3 * torch.randn(4 // order, 5)]
     matrix, bias, variance, noise, scale = (x.requires_grad_() for x in [*own, torch.tensor(0.3)])
     mask, u = torch.rand(2, 5, 3) < 0.8, torch.randn(2, 5, 1)
     y = torch.randint(4, (2, 5, 3)).float()
     seen = measurement(y, mask, matrix, bias, variance, family=family)
     leaves, found = [*own, scale, *sites.values(), *built.parameters()], []
     for backend in ("torch", "fused"):
-        sde = dynamics(built, sites, backend, noise, 0.3, scale)
+        sde = dynamics(built, sites, backend, noise, 0.3, scale, lean=family == "student-t")
         start = torch.zeros(2, 2, 4), torch.eye(4).repeat(2, 2, 1, 1)
         score = sde.sweep(*start, sde.grid(torch.stack([T, T / 2]), u), method, seen).log_likelihood
         found.append([score, *torch.autograd.grad(score.sum(), leaves, materialize_grads=True)])

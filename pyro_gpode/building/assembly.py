@@ -32,6 +32,7 @@ from pyro_gpode.data.scaling import Scaling
 from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import UsageError
 from pyro_gpode.guides import Guide, StateGuide
+from pyro_gpode.linear.likelihood import Refined
 from pyro_gpode.models import GPODE, LatentModel
 from pyro_gpode.models.own_sites import inspect_edits
 from pyro_gpode.models.with_guide import unsealed
@@ -77,6 +78,8 @@ def build_model(data: Sequences, **options: Any) -> LatentModel:
     options = {name: value for name, value in options.items() if value is not None}
     given = [name for name in ("model", "guide") if isinstance(options.get(name), nn.Module)]
     options |= dict(zip(given, unsealed(*(options[name] for name in given)), strict=True))
+    if options.get("model", "auto") == "auto":
+        options["model"] = "ode"  # choosing takes training, which is for `fit`
     settings = Settings(seed=_default_seed.get()).given(**options)
     with seeded(settings.seed, Stream.MODEL):
         if kind := kind_of_subclass(settings.model):
@@ -97,13 +100,15 @@ def build_model(data: Sequences, **options: Any) -> LatentModel:
     return model
 
 
-def build_candidate(data: Sequences, draft: Draft, groundwork: Groundwork) -> LatentModel:
-    """A built-in model, which shares the groundwork with others."""
+def build_candidate(
+    data: Sequences, draft: Draft, groundwork: Groundwork
+) -> tuple[LatentModel, Refined | None]:
+    """A built-in model that shares the groundwork with others, and its linear start if any."""
     with seeded(draft.settings.seed, Stream.MODEL):
         settled = settle(data, draft, groundwork)
         model = construct(settled.plan, settled.scaling, settled.survey.features.count)
         _start(model, data, settled)
-    return model.to(device_of(model.plan.device))
+    return model.to(device_of(model.plan.device)), settled.linear
 
 
 def build_guide(model: LatentModel, data: Sequences) -> Callable[..., Any]:

@@ -95,7 +95,8 @@ def state_units(plan: Plan, scaling: Scaling) -> StateUnits:
     if plan.order == 2:
         scale[len(scale) // 2 :] = scale[: len(scale) // 2] / scaling.unit
     inputs = torch.tensor(scaling.input_offset), torch.tensor(scaling.input_scale)
-    return StateUnits(offset, scale, *inputs, scaling.unit, plan.order)
+    curve = scaling.curve if plan.decoder == "identity" else None
+    return StateUnits(offset, scale, *inputs, scaling.unit, plan.order, curve)
 
 
 def device_of(name: object) -> torch.device:

@@ -21,11 +21,13 @@ from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import UsageError
 from pyro_gpode.linear.likelihood import Refined
 from pyro_gpode.plan import USUAL, Draft, Plan
-from pyro_gpode.settings import Settings, flag
+from pyro_gpode.settings import Settings, flag, number
 from pyro_gpode.solvers.grid import Clock
 
 DURATIONS = ("period", "delay", "max_step")
 """The options that are lengths of time."""
+
+LEAST_HORIZON = 16
 
 
 @dataclass(frozen=True)
@@ -80,7 +82,9 @@ def settle(data: Sequences, draft: Draft, groundwork: Groundwork | None = None) 
     defaults.choose_times(survey, scaling.unit)
     defaults.choose_effort()
     draft.default("single steps show the noise, and forecasts the drift", forecast_share=0.5)
-    draft.default("as far as a training window reaches", horizon=draft.settings.window)
+    if data.u.shape[2]:
+        draft.default("inputs allow a long free run", horizon=2 * draft.settings.window)
+    draft.default("about one cycle", horizon=max(LEAST_HORIZON, draft.settings.window // 2))
     if linear is None:  # a linear model counts time in rows
         scaling = replace(scaling, unit=scaling.unit * survey.rows_per_radian)
     return Settled(draft.plan(), scaling, survey, hidden_slopes, linear)
@@ -105,6 +109,9 @@ def in_numbers(data: Sequences, settings: Settings) -> Settings:
     for name in ("period", "max_step"):
         if lengths.get(name, 1) <= 0:
             raise UsageError(f"{flag(name)} must be longer than 0.")
+    if settings.horizon is not None:
+        rows = data.in_rows(settings.horizon, "--horizon")
+        settings = settings.given(horizon=number("horizon", rows, int, 1, 10**7))
     clocked = settings.time_input or data.labels.time in data.labels.reading.get("inputs", ())
     return settings.given(**lengths, time_input=clocked)
 

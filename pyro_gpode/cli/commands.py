@@ -1,4 +1,4 @@
-"""The four commands. Each takes the options that the user gave."""
+"""The commands. Each takes the options that the user gave."""
 
 import json
 import shlex
@@ -20,7 +20,7 @@ from pyro_gpode.errors import UsageError
 from pyro_gpode.plots import style
 from pyro_gpode.prediction import export
 from pyro_gpode.result import Result, load
-from pyro_gpode.runs.folder import RunFolder
+from pyro_gpode.runs.folder import FIGURES, RunFolder
 from pyro_gpode.settings import Reading, flag, number
 from pyro_gpode.training.ranks import leave, ranks
 
@@ -97,6 +97,18 @@ def predict(options: Options) -> None:
 def evaluate(options: Options) -> None:
     result, data = _opened(options["run"], options)
     print(json.dumps(result.evaluate(data, **_sampling(options)), indent=1))
+
+
+def backtest(options: Options) -> None:
+    figure = options.get("out", options["run"] / FIGURES / "backtest.png")
+    style.check_format(figure)
+    result, data = _opened(options["run"], options)
+    scores = result.backtest(
+        data, options.get("horizon"), options.get("origins"), **_sampling(options)
+    )
+    print(json.dumps(scores, indent=1))
+    style.save(plots.backtest(scores), figure)
+    print(f"Wrote {figure}", file=sys.stderr)
 
 
 def compare(options: Options) -> None:

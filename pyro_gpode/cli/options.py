@@ -11,7 +11,8 @@ from pyro_gpode.settings import Reading, Settings, flag
 _COMMANDS = {
     "fit": "train on DATA, or on the built-in rotating digits, and write a run folder",
     "predict": "write posterior predictive samples to .npz, or means and quantiles to .csv",
-    "evaluate": "print the forecast's scores and the trivial forecasts' as JSON",
+    "evaluate": "print the forecast's scores and the baselines' as JSON",
+    "backtest": "score forecasts from rolling origins, by horizon, as JSON and a figure",
     "compare": "set several runs side by side, in a table and a figure",
 }
 _DATA = "tables, .npz files, videos or folders of frames"
@@ -80,12 +81,14 @@ def _add_use(parser: argparse.ArgumentParser, command: str) -> None:
             metavar="DATA",
             help=f"{_DATA} (default: the held-out or training data)",
         )
-    add(
-        "--context",
-        type=int,
-        metavar="K",
-        help="give the forecast only the first K rows that hold a value",
-    )
+    if command == "backtest":
+        add("--horizon", metavar="H", help="rows, or for dates a duration (default: the run's)")
+        add("--origins", type=int, metavar="N", help="at most so many (default: 20)")
+        add("--out", "--plot", type=Path, metavar="FILE", help="default: RUN/figures/backtest.png")
+    else:
+        text = "give the forecast only the first K rows that hold a value"
+        add("--context", type=int, metavar="K", help=text)
+        add("--moments", choices=("linearized", "cubature", "euler-maruyama"), help="for the SDE")
     if command == "predict":
         add("--out", type=Path, metavar="FILE", help=".npz or .csv")
         add("--plot", type=Path, metavar="FILE", help=".png, .pdf or .svg; for images also .gif")
@@ -93,7 +96,6 @@ def _add_use(parser: argparse.ArgumentParser, command: str) -> None:
         add("--prior-predictive", action="store_true", help="draw from the prior instead")
     add("--samples", type=int, help="default: 200, or 16 for images")
     add("--seed", type=int, help="default: 0")
-    add("--moments", choices=("linearized", "cubature", "euler-maruyama"), help="for the SDE")
     add("--backend", choices=("auto", "torch", "fused"), help="default: as in training")
     add("--solver", choices=("rk4", "dopri5"), help="default: as in training")
     add("--device", help="cpu (default) or cuda")

@@ -12,6 +12,7 @@ from pyro_gpode.data.digits import FRAMES_PER_TURN, errors_by_turn, rotating_dig
 from pyro_gpode.errors import DivergenceError, UsageError
 from pyro_gpode.plots.style import save
 from pyro_gpode.prediction.metrics import Scores
+from pyro_gpode.prediction.verdict import BASELINES
 from pyro_gpode.result import Result
 from pyro_gpode.runs.folder import FIGURES, METRICS, RunFolder
 
@@ -31,6 +32,13 @@ def write(result: Result, folder: RunFolder, samples: int | None, started: float
         + ", ".join(f"{name} {value}" for name, value in description(result).items())
         + "."
     ]
+    if result.choice.scores:
+        lines.append(f"Chose {result.plan.reasons['model']}.")
+    if (calibration := result.choice.calibration).corrects:
+        lines.append(
+            f"Backtests scale its spread by {calibration.near:.2f} one row ahead, and by "
+            f"{calibration.far:.2f} from {calibration.horizon:g} rows on."
+        )
     if (delay := result.model.scaling.delay).any():
         unit = "s" if result.data.labels.dates else ""
         lines.append(
@@ -42,9 +50,7 @@ def write(result: Result, folder: RunFolder, samples: int | None, started: float
     save(plots.elbo(result), folder.path / FIGURES / "elbo.png")
     try:
         scores = result._scores(data, num_samples=samples, seed=result.settings.seed)
-        metrics |= (
-            scores.summary() | _turns(result, scores) | {"mse_by_horizon": scores.by_horizon()}
-        )
+        metrics |= scores.summary | _turns(result, scores) | {"mse_by_horizon": scores.by_horizon()}
         lines += _verdict(metrics, scores)
         _draw(result, scores, metrics, folder)
     except (DivergenceError, UsageError) as error:
@@ -64,7 +70,7 @@ def write(result: Result, folder: RunFolder, samples: int | None, started: float
 
 
 def description(result: Result) -> dict[str, Any]:
-    settings = result.settings
+    settings = result.plan
     guide = settings.guide if isinstance(settings.guide, str) else "own"
     prior = "+".join(term.kernel.name for term in result.model.process.terms)
     return {
@@ -77,7 +83,7 @@ def description(result: Result) -> dict[str, Any]:
 
 
 def trivial_rows(scores: dict[str, Any]) -> dict[str, Any]:
-    return {"training mean": scores["trivial"]["mean"], "last value": scores["trivial"]["last"]}
+    return {BASELINES[name]: other for name, other in scores["trivial"].items()}
 
 
 def trained_span(result: Result) -> float:
@@ -107,17 +113,7 @@ def _verdict(metrics: dict[str, Any], scores: Scores) -> list[str]:
     if "mse_turn_1" in metrics:
         turns = (f"turn {k}: {metrics[f'mse_turn_{k}']:.4f}" for k in (1, 2, 10))
         lines.append("MSE over " + ", ".join(turns))
-    # A model that has learned nothing ties with a trivial forecast, give or take sampling noise.
-    unbeaten = [
-        name
-        for name, other in trivial.items()
-        if any(metrics[k] > 0.95 * other[k] for k in ("mse", "scaled_mse"))
-    ]
-    if unbeaten:
-        lines.append(
-            "The model does no better than the trivial forecast by the "
-            f"{' or the '.join(unbeaten)}. Do not rely on it this far ahead."
-        )
+    lines += scores.shortcomings()
     if metrics["scored_on"] == "training data":
         lines.append("Training saw these rows. --holdout 0.2 gives a fair test.")
     return lines

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import warnings
+
 import numpy as np
 from scipy.ndimage import median_filter
 
@@ -15,6 +17,7 @@ USUAL_CHANGE, WILD = 0.8, 4.0
 noise that is seven standard deviations."""
 
 LEAST_ROWS = 12
+MOST_NAMED = 5
 
 
 def wild_values(data: Sequences) -> np.ndarray:
@@ -40,6 +43,22 @@ def without_wild_values(data: Sequences) -> Sequences:
         smooth = median_filter(values[present], NEIGHBOURS, mode="mirror")
         values[present] = np.where(wild[sequence, present, channel], smooth, values[present])
     return Sequences(y, data.t, data.u, data.labels)
+
+
+def warn_of_wild_values(data: Sequences) -> None:
+    places, labels = np.argwhere(wild_values(data)), data.labels
+    named = []
+    for sequence, row, channel in places[:MOST_NAMED]:
+        time = labels.shown(data.t[sequence, row : row + 1])[0]
+        text = f"{labels.channels[channel]} = {data.y[sequence, row, channel]:g} at {labels.time} "
+        text += str(time) if labels.dates else f"{time:.10g}"
+        named.append(f"{text} in sequence {labels.ids[sequence]}" if len(data) > 1 else text)
+    if named:
+        warnings.warn(
+            f"{len(places)} value(s) lie far from their neighbours, such as {'; '.join(named)}. If "
+            "they are outliers, they spoil a Gaussian fit: use --likelihood student-t.",
+            stacklevel=1,
+        )
 
 
 def _jumps(values: np.ndarray) -> np.ndarray:

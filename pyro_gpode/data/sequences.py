@@ -100,6 +100,14 @@ class Sequences:
             raise UsageError(f"--context is {context}; expected a whole number from 1 up.")
         return self.observed & (self.observed.cumsum(1) <= counts.reshape(-1, 1))
 
+    def in_rows(self, length: Any, option: str) -> Any:
+        """A number of rows, which for dates may also be given as a duration such as `30D`."""
+        if not isinstance(length, str):
+            return length
+        if length.isdigit():
+            return int(length)
+        return max(1, round(self.labels.duration(length, option) / self.spacing))
+
     def first(self, context: int | np.ndarray | None) -> Sequences:
         """The same times and inputs, with values in the context only."""
         y = self.y.copy()

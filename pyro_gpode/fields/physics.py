@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
+from pyro_gpode.data.curves import Curve
 from pyro_gpode.errors import UsageError
 from pyro_gpode.fields.drawn import Function
 
@@ -56,9 +58,29 @@ class StateUnits:
     input_scale: Tensor
     time: float
     order: int
+    curve: Curve | None = None
+    """If the first coordinates are channels on a curved scale, which is then undone too."""
 
     def to_user(self, state: Tensor) -> Tensor:
-        return torch.addcmul(self.offset.to(state), state, self.scale.to(state))
+        state = torch.addcmul(self.offset.to(state), state, self.scale.to(state))
+        return state if self.curve is None else self._on_channels(self.curve.straighten, state)
 
     def to_model(self, state: Tensor) -> Tensor:
+        if self.curve is not None:
+            state = self._on_channels(self.curve.bend, state)
         return (state - self.offset.to(state)) / self.scale.to(state)
+
+    def slope(self, state: Tensor) -> Tensor:
+        """The derivative of `to_user`, at a state in the model's units."""
+        slope = self.scale.to(state).expand_as(state).clone()
+        if self.curve is not None:
+            count = len(self.curve.knee)
+            bent = (state * slope + self.offset.to(state))[..., :count].cpu().numpy()
+            slope[..., :count] *= torch.from_numpy(np.exp(-self.curve.log_slope(bent))).to(state)
+        return slope
+
+    def _on_channels(self, function: Callable[[np.ndarray], np.ndarray], state: Tensor) -> Tensor:
+        assert self.curve is not None
+        count = len(self.curve.knee)
+        channels = torch.from_numpy(function(state[..., :count].cpu().numpy())).to(state)
+        return torch.cat([channels, state[..., count:]], -1)

@@ -43,6 +43,11 @@ class Refined:
         room = max(self.values - count - 1, 1)
         return -2 * self.log_likelihood + 2 * count + 2 * count * (count + 1) / room
 
+    @property
+    def strict_criterion(self) -> float:
+        """Schwarz's, which asks more of each added parameter."""
+        return -2 * self.log_likelihood + self.system.parameters * math.log(max(self.values, 8))
+
 
 def refine(series: Series, guess: LinearSystem, iterations: int) -> Refined:
     """A step that makes the likelihood infinite is refused, so the result is never worse."""

@@ -10,11 +10,11 @@ from pyro_gpode.linear.likelihood import Refined, refine
 from pyro_gpode.linear.series import Series
 from pyro_gpode.linear.subspace import first_guess, plain_guess, usual_lags
 
-SEARCH_ROWS, FINAL_ROWS = 1500, 8000
+SEARCH_ROWS, FINAL_ROWS = 1000, 8000
 """The most rows on which sizes are compared, and on which the chosen one is finished."""
 
 MOST_HIDDEN = 9
-PATIENCE = 3
+PATIENCE = 2
 """Larger sizes that are tried after the best. A new oscillation needs two."""
 
 VALUES_PER_PARAMETER = 3
@@ -26,19 +26,24 @@ ONE_STEP_RATE = 0.8
 
 def by_size(series: Series, iterations: int = ITERATIONS) -> list[Refined]:
     """A system of each size, from the number of channels up to a little past the best."""
-    series, systems = series.shortened(SEARCH_ROWS), []
+    series = series.shortened(SEARCH_ROWS)
+    systems: list[Refined] = []
     for size in range(series.channels, series.channels + MOST_HIDDEN + 1):
         system = of_size(series, size, iterations, systems[-1] if systems else None)
         if systems and VALUES_PER_PARAMETER * system.system.parameters > series.values:
             break
         systems.append(system)
-        if size - best_of(systems).system.size >= PATIENCE:
+        if size - smallest_good(systems).system.size >= PATIENCE:
             break
     return systems
 
 
 def best_of(systems: list[Refined]) -> Refined:
     return min(systems, key=lambda refined: refined.criterion)
+
+
+def smallest_good(systems: list[Refined]) -> Refined:
+    return min(systems, key=lambda refined: refined.strict_criterion)
 
 
 def of_size(series: Series, size: int, iterations: int, smaller: Refined | None = None) -> Refined:

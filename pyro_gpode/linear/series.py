@@ -92,7 +92,8 @@ class Steps:
         sequence, row, channel = np.nonzero(np.isfinite(y))
         by_step[sequence, grid.ends.numpy()[sequence, row], channel] = y[sequence, row, channel]
         counts = grid.ends[:, -1].numpy().copy()
-        return cls(*distinct.T.copy(), kinds.reshape(grid.steps.shape), inputs, counts, by_step)
+        lengths, early_shares = distinct.T.copy()
+        return cls(lengths, early_shares, kinds.reshape(grid.steps.shape), inputs, counts, by_step)
 
 
 def _interpolated(rows: np.ndarray, t: np.ndarray, column: np.ndarray) -> np.ndarray:

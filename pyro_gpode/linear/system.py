@@ -65,4 +65,4 @@ class LinearSystem:
 
 def lower_root(factor: np.ndarray) -> np.ndarray:
     """A lower triangle with the same `factor @ factor.T`, even if that is singular."""
-    return np.linalg.qr(factor.T, mode="r").T
+    return np.linalg.qr(factor.T).R.T

@@ -127,7 +127,9 @@ class GPSDE(LatentModel):
             noise = torch.cat([noise, self.shocks()], 1)
         rates = self.log_time_scale.exp(), noise
         method = self.path_method or self.plan.moments
-        return SDE(field, gps, spreads, *rates, self.solver, self, draws, method)
+        return SDE(
+            field, gps, spreads, *rates, self.solver, self.plan.starts_linear, self, draws, method
+        )
 
     def field(self, sites: Sites) -> DrawnField:
         gaussians = self._posterior() if self.plan.diffusion == "marginal" else None

@@ -80,9 +80,7 @@ class SDE(GPDynamics, Dynamics):
         return torch.where((batch.t < start)[..., None], past, path)
 
     def _onward(self, state: Tensor, batch: Batch, row: Tensor) -> Tensor:
-        # A linear start is fitted to the filter's own steps, and finer ones would shift its phase.
-        refined = not self.model.plan.starts_linear
-        return self.paths(state, _from(batch, row), batch.u, self.method, refined)
+        return self.paths(state, _from(batch, row), batch.u, self.method)
 
 
 def _from(batch: Batch, row: Tensor) -> Tensor:

@@ -7,7 +7,15 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from pyro_gpode.plots.style import MODEL, literal, panels
+from pyro_gpode.prediction.verdict import BASELINES
 from pyro_gpode.result import Result
+
+_BASELINE_STYLES: dict[str, dict[str, Any]] = {
+    "mean": {"color": "0.3", "linestyle": "--"},
+    "last": {"color": "0.65", "linewidth": 0.8},
+    "autoregression": {"color": "0.1", "linestyle": "-.", "linewidth": 1},
+    "seasonal_naive": {"color": "0.45", "linestyle": ":"},
+}
 
 
 def elbo(result: Result) -> Figure:
@@ -27,15 +35,14 @@ def elbo(result: Result) -> Figure:
 
 
 def horizon(runs: dict[str, dict[str, Any]]) -> Figure:
-    """Each named `evaluate(by_horizon=True)`, beside the first one's trivial forecasts."""
+    """Each named `evaluate(by_horizon=True)`, beside the first one's baselines."""
     figure, ((axis,),) = panels(1, 1, 6.5, 3.4)
     first = next(iter(runs.values()))["mse_by_horizon"]
     curves: list[tuple[str, list[float], dict[str, Any]]] = [
         (literal(name), scores["mse_by_horizon"]["model"], {}) for name, scores in runs.items()
     ]
     curves += [
-        ("training mean", first["mean"], {"color": "0.3", "linestyle": "--"}),
-        ("last value", first["last"], {"color": "0.65", "linewidth": 0.8}),
+        (BASELINES[k], first[k], style) for k, style in _BASELINE_STYLES.items() if k in first
     ]
     lines = [
         axis.plot(np.arange(len(errors)) + 1, errors, marker="." * (len(errors) < 20), **style)[0]
@@ -43,4 +50,31 @@ def horizon(runs: dict[str, dict[str, Any]]) -> Figure:
     ]
     axis.set(xlabel="rows after the context", ylabel="mean squared error", ylim=(0, None))
     figure.legend(lines, [name for name, _, _ in curves], loc="outside right upper", frameon=False)
+    return figure
+
+
+def backtest(scores: dict[str, Any]) -> Figure:
+    """What `Result.backtest` returns, by horizon: the error, and the coverage of 90% intervals."""
+    titles = {"mse": "mean squared error"}
+    if "crps" in scores:
+        titles = {"crps": "CRPS", "coverage90": "share inside the 90% interval"}
+    figure, axes = panels(1, len(titles), 5, 3.4)
+    for axis, (key, title) in zip(axes[0], titles.items(), strict=True):
+        for name, curve in scores[f"{key}_by_horizon"].items():
+            style = _BASELINE_STYLES.get(name, {"color": MODEL, "linewidth": 2})
+            marker = "." if len(curve) < 20 else ""
+            axis.plot(
+                np.arange(len(curve)) + 1,
+                curve,
+                marker=marker,
+                label=BASELINES.get(name, name),
+                **style,
+            )
+        axis.set(xlabel="rows ahead", ylabel=title, ylim=(0, None))
+    if "crps" in scores:
+        axes[0, 1].axhline(0.9, color=MODEL, alpha=0.25, linewidth=5)
+        axes[0, 1].set_ylim(0, 1.03)
+    figure.legend(
+        *axes[0, 0].get_legend_handles_labels(), loc="outside upper center", ncols=5, frameon=False
+    )
     return figure

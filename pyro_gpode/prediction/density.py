@@ -1,7 +1,10 @@
 """The predictive density where a mixture over the draws is too spiky to estimate it."""
 
+import math
+
 import numpy as np
-from scipy import special, stats
+import torch
+from torch.distributions import Normal, StudentT
 
 TAIL_FREEDOM = 4
 
@@ -25,10 +28,12 @@ def smooth_log_density(samples: np.ndarray, values: np.ndarray) -> np.ndarray:
     The tails keep a value beyond all the samples from getting an arbitrarily low score.
     """
     count, share = len(samples), bandwidth(len(samples))
-    centre, spread = samples.mean(0), samples.std(0, ddof=1)
-    shrunk = centre + (samples - centre) * np.sqrt(1 - share**2)  # the variance stays as it is
-    kernels = special.logsumexp(stats.norm.logpdf(values, shrunk, share * spread), 0, 1 / count)
-    scale = spread * np.sqrt(1 - 2 / TAIL_FREEDOM)
-    tails = stats.t.logpdf(values, TAIL_FREEDOM, centre, scale)
-    weight = count / (count + KERNEL_SAMPLES)
-    return np.logaddexp(np.log(weight) + kernels, np.log1p(-weight) + tails)
+    drawn, at = torch.from_numpy(samples), torch.from_numpy(values)
+    centre, spread = drawn.mean(0), drawn.std(0)
+    shrunk = centre + (drawn - centre) * math.sqrt(1 - share**2)  # the variance stays as it is
+    kernels = Normal(shrunk, share * spread, validate_args=False).log_prob(at).logsumexp(0)
+    scale = spread * math.sqrt(1 - 2 / TAIL_FREEDOM)
+    tails = StudentT(TAIL_FREEDOM, centre, scale, validate_args=False).log_prob(at)
+    # The tails count as so many more samples.
+    total = torch.logaddexp(kernels, tails + math.log(KERNEL_SAMPLES))
+    return (total - math.log(count + KERNEL_SAMPLES)).numpy()

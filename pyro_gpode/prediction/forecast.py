@@ -13,13 +13,16 @@ import pandas as pd
 import torch
 
 from pyro_gpode.data.batch import Batch
+from pyro_gpode.data.scaling import Scaling
 from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import DivergenceError, check_size
 from pyro_gpode.fields.process import Sites
 from pyro_gpode.inference.base import Pieces
 from pyro_gpode.models import LatentModel
+from pyro_gpode.models.likelihoods import Poisson
 from pyro_gpode.models.replay import Replay
 from pyro_gpode.prediction import export
+from pyro_gpode.prediction.calibration import Calibration
 from pyro_gpode.prediction.density import is_spiky, smooth_log_density
 from pyro_gpode.prediction.posterior import Posterior
 from pyro_gpode.randomness import Stream, seeded
@@ -95,22 +98,29 @@ def forecast(
                         totals.add(run, pieces, draws.start + some.start, top)
             except DivergenceError as error:
                 raise located(error, data, top) from None
-    latent = totals.latent
-    mean = totals.means / count
+    given = data.context_rows(context) & (not prior)
+    mean, samples, latent = totals.means / count, totals.samples, totals.latent
     spread = np.sqrt((totals.squares / count - (totals.sums / count) ** 2).clip(0))
     density = totals.density.cpu().numpy() - math.log(count)
     density = density + model.likelihood.log_jacobian(whole.y.cpu().numpy())
     if not scaling.is_images and count > 1:
-        _smooth_where_spiky(density, totals, scaling.select(data.y))
+        unreliable = totals.spiky()
+        if posterior.calibration.corrects and not prior:
+            ahead = _rows_ahead(data, given, scaling.spacing)
+            samples = _stretched(model, posterior.calibration, samples, ahead)
+            latent = posterior.calibration.stretched(latent, ahead)
+            if model.likelihood.is_curved:
+                mean = mean + (samples - totals.samples).mean(0)
+            spread, unreliable = samples.std(0), unreliable | (ahead > 0)[..., None]
+        _smooth(density, unreliable, samples, scaling, scaling.select(data.y))
+    latent = model.process.units.to_user(torch.from_numpy(latent)).numpy()
     density[~whole.mask.expand_as(whole.y).cpu().numpy()] = np.nan
-    mean, samples = scaling.with_constants(mean), scaling.with_constants(totals.samples)
+    mean, samples = scaling.with_constants(mean), scaling.with_constants(samples)
     spread, density = scaling.with_constants(spread, 0), scaling.with_constants(density, np.nan)
     padding = np.isnan(data.t)
     for array in (mean[None], spread[None], samples, latent):
         array[:, padding] = np.nan
-    return Forecast(
-        data, data.context_rows(context) & (not prior), mean, spread, samples, latent, density
-    )
+    return Forecast(data, given, mean, spread, samples, latent, density)
 
 
 def site_chunks(
@@ -131,8 +141,8 @@ class _Totals:
         self.model, self.batch = model, batch
         dtype = model.observation.dtype
         self.means, self.sums, self.squares = np.zeros((3, *batch.y.shape), dtype)
-        self.samples = np.empty((count if keep_samples else 0, *batch.y.shape), dtype)
-        self.latent = np.empty((count, *batch.t.shape, model.plan.latent_dim), dtype)
+        self.samples = np.zeros((count if keep_samples else 0, *batch.y.shape), dtype)
+        self.latent = np.zeros((count, *batch.t.shape, model.plan.latent_dim), dtype)
         self.squares_of_means, self.noise_squares = np.zeros((2, *batch.y.shape), dtype)
         self.density = torch.full_like(batch.y, -torch.inf)
         # Sums of squares are taken around the channel's centre, where they do not cancel.
@@ -161,20 +171,40 @@ class _Totals:
             self.squares_of_means[outside] += np.square(mean - self.centre).sum(0)[inside]
             self.noise_squares[outside] += np.square(drawn - mean).sum(0)[inside]
             self.samples[draws, *outside] = drawn[:, *inside]
-        path = self.model.process.units.to_user(run.path.double()).cpu().numpy()
-        self.latent[draws, *outside] = path[:, *inside]
+        self.latent[draws, *outside] = run.path.cpu().numpy()[:, *inside]
+
+    def spiky(self) -> np.ndarray:
+        """Where the mixture over the draws has gaps."""
+        count = len(self.samples)
+        between = self.squares_of_means / count - (self.means / count - self.centre) ** 2
+        return is_spiky(self.noise_squares / count, between, count)
 
 
-def _smooth_where_spiky(density: np.ndarray, totals: _Totals, y: np.ndarray) -> None:
-    scaling, samples, count = totals.model.scaling, totals.samples, len(totals.samples)
-    between = totals.squares_of_means / count - (totals.means / count - totals.centre) ** 2
-    noise = totals.noise_squares / count
-    spiky = is_spiky(noise, between, count) & ~np.isnan(y)
-    rows = spiky.any(-1)
+def _rows_ahead(data: Sequences, given: np.ndarray, spacing: float) -> np.ndarray:
+    """In typical gaps of the training data, so that the other times asked for play no part."""
+    last = np.where(given, data.t, -np.inf).max(1, keepdims=True)
+    return np.nan_to_num((data.t - last) / spacing)
+
+
+def _stretched(
+    model: LatentModel, calibration: Calibration, samples: np.ndarray, ahead: np.ndarray
+) -> np.ndarray:
+    with np.errstate(all="ignore"):  # padding holds no values yet
+        values = calibration.stretched(model.scaling.standardize(samples), ahead)
+    stretched = np.where((ahead > 0)[..., None], model.scaling.restore(values), samples)
+    return stretched.round() if isinstance(model.likelihood, Poisson) else stretched
+
+
+def _smooth(
+    density: np.ndarray, where: np.ndarray, samples: np.ndarray, scaling: Scaling, y: np.ndarray
+) -> None:
+    rows = (where & ~np.isnan(y)).any(-1)
+    if not rows.any():
+        return
     values = scaling.standardize(y[rows])
-    with np.errstate(all="ignore"):  # other channels of these rows may be missing
-        smooth = smooth_log_density(scaling.standardize(samples[:, rows]), values)
-    density[rows] = np.where(spiky[rows], smooth + scaling.log_slope(values), density[rows])
+    smooth = smooth_log_density(scaling.standardize(samples[:, rows]), values)
+    usable = where[rows] & np.isfinite(smooth)  # equal samples have no smooth density
+    density[rows] = np.where(usable, smooth + scaling.log_slope(values), density[rows])
 
 
 def located(error: DivergenceError, data: Sequences, top: int) -> DivergenceError:

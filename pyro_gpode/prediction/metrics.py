@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,9 @@ from scipy.special import ndtr, ndtri
 
 from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import UsageError
+from pyro_gpode.prediction.baselines import Autoregression, seasonal_naive, strongest_season
 from pyro_gpode.prediction.forecast import Forecast
+from pyro_gpode.prediction.verdict import shortcomings
 
 _LEAST_PROBABILITY = 1e-3
 """A trivial forecast of a pixel is kept this far from certainty."""
@@ -36,9 +39,14 @@ def covered(samples: np.ndarray, truth: np.ndarray) -> np.ndarray:
 
 
 class Scores:
-    """A forecast beside the two trivial ones, which are Gaussian with their training errors."""
+    """A forecast beside the baselines, which are Gaussian with their training errors.
 
-    def __init__(self, forecast: Forecast, trained: Sequences, bernoulli: bool) -> None:
+    `season` is in rows. Without one, the seasonal forecast takes the data's strongest.
+    """
+
+    def __init__(
+        self, forecast: Forecast, trained: Sequences, bernoulli: bool, season: int | None = None
+    ) -> None:
         self.forecast, self.bernoulli, data = forecast, bernoulli, forecast.data
         self.scored = ~np.isnan(data.y) & ~_by_value(forecast.given, data.y)
         if not self.scored.any():
@@ -59,7 +67,19 @@ class Scores:
             np.copyto(last, data.y[:, k], where=~np.isnan(data.y[:, k]) & ~self.scored[:, k])
         self.means = {"model": forecast.mean, "mean": centre, "last": last[:, None]}
         self.trained = trained
+        self.variances = {} if bernoulli else {"mean": self.variance, "last": self._drift()}
+        if not data.is_images:
+            given = forecast.given
+            fitted = Autoregression.of(trained, int(given.sum(1).max()))
+            for name, (mean, variance) in {
+                "autoregression": fitted.forecast(data, given),
+                "seasonal_naive": seasonal_naive(
+                    trained, data, given, season or strongest_season(trained)
+                ),
+            }.items():
+                self.means[name], self.variances[name] = mean, variance
 
+    @cached_property
     def summary(self) -> dict[str, Any]:
         predicted, y = self.forecast, self.forecast.data.y
         scores = self._point("model")
@@ -73,18 +93,44 @@ class Scores:
         if not self.bernoulli:
             scores["crps"] = _mean(crps(predicted.samples[:, self.scored], y[self.scored]))
             scores["coverage90"] = _mean(covered(predicted.samples[:, self.varies], y[self.varies]))
-        return scores | {"trivial": {name: self._trivial(name) for name in ("mean", "last")}}
+        return scores | {
+            "trivial": {name: self._trivial(name) for name in self.means if name != "model"}
+        }
 
     def by_horizon(self) -> dict[str, list[float]]:
         """The squared error of each forecast, by the number of observed rows since the context."""
-        y, curves = self.forecast.data.y, {}
-        counts = np.bincount(self.ahead.ravel(), self.scored.reshape(self.ahead.size, -1).sum(1))[
-            1:
-        ]
-        for name, mean in self.means.items():
-            errors = np.where(self.scored, (mean - y) ** 2, 0).reshape(self.ahead.size, -1).sum(1)
-            curves[name] = (np.bincount(self.ahead.ravel(), errors)[1:] / counts).tolist()
-        return curves
+        y = self.forecast.data.y
+        return {
+            name: self._curve((mean - y) ** 2, self.scored) for name, mean in self.means.items()
+        }
+
+    def intervals_by_horizon(self) -> dict[str, dict[str, list[float]]]:
+        """As `by_horizon`, for the CRPS and the coverage. Bernoulli pixels have neither."""
+        if self.bernoulli:
+            return {}
+        y, samples = self.forecast.data.y, self.forecast.samples
+        distances, inside = {"model": crps(samples, y)}, {"model": covered(samples, y)}
+        with np.errstate(all="ignore"):  # the rows that are not scored
+            for name, variance in self.variances.items():
+                distances[name] = np.where(
+                    self.varies, gaussian_crps(self.means[name], variance, y), 0
+                )
+                inside[name] = abs(y - self.means[name]) <= ndtri(0.95) * np.sqrt(variance)
+        return {
+            "crps_by_horizon": {k: self._curve(v, self.scored) for k, v in distances.items()},
+            "coverage90_by_horizon": {k: self._curve(v, self.varies) for k, v in inside.items()},
+        }
+
+    def shortcomings(self) -> list[str]:
+        return shortcomings(self.summary, int(self.varies.sum()))
+
+    def _curve(self, values: np.ndarray, counted: np.ndarray) -> list[float]:
+        def by_rows_ahead(each: np.ndarray) -> np.ndarray:
+            return np.bincount(self.ahead.ravel(), each.reshape(self.ahead.size, -1).sum(1))[1:]
+
+        return (
+            by_rows_ahead(np.where(counted, values, 0)) / by_rows_ahead(counted).clip(1)
+        ).tolist()
 
     def _point(self, name: str) -> dict[str, float]:
         errors = (self.means[name] - self.forecast.data.y) ** 2
@@ -100,9 +146,7 @@ class Scores:
                 "mse_per_sample": scores["mse"],
                 "nll": -_mean(truth * np.log(p) + (1 - truth) * np.log1p(-p)),
             }
-        variance = np.broadcast_to(self.variance if name == "mean" else self._drift(), y.shape)[
-            self.varies
-        ]
+        variance = np.broadcast_to(self.variances[name], y.shape)[self.varies]
         z, share = (truth - mean) / np.sqrt(variance), self.varies.sum() / self.scored.sum()
         return scores | {
             "mse_per_sample": scores["mse"] + _mean(variance) * share,

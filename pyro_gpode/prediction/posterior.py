@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -13,10 +13,11 @@ import torch
 from torch import Tensor
 
 from pyro_gpode.data.batch import Batch
+from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import DivergenceError
 from pyro_gpode.fields.process import Sites, count_draws
 from pyro_gpode.guides import Guide
-from pyro_gpode.inference.base import Inference, Key, Pieces
+from pyro_gpode.inference.base import Inference, Key, Pieces, inference_for
 from pyro_gpode.inference.effects import draw_effects, typical_effects
 from pyro_gpode.models import LatentModel
 from pyro_gpode.models.base import STATE_SITES
@@ -24,6 +25,7 @@ from pyro_gpode.models.dynamics import Dynamics
 from pyro_gpode.models.emission import Decoded
 from pyro_gpode.models.replay import Replay, replay
 from pyro_gpode.models.with_guide import ModelAndGuide
+from pyro_gpode.prediction.calibration import Calibration
 from pyro_gpode.prediction.chains import Chains
 from pyro_gpode.randomness import Stream, seeded
 
@@ -40,6 +42,7 @@ class Posterior:
     """The observed rows in a segment of the context, for the methods that refit states."""
     chains: Chains | None = None
     """Draws of all sites by MCMC, which then stand in for the guide's."""
+    calibration: Calibration = Calibration()
 
     @property
     def model(self) -> LatentModel:
@@ -138,6 +141,11 @@ class Posterior:
         drawn = pyro.poutine.trace(source).get_trace(batch)
         sites = pyro.poutine.replay(model.sample_field, trace=drawn)()
         return sites | {site: drawn.nodes[site]["value"][None] for site in (*own, *stored)}
+
+
+def prepared(model: LatentModel, guide: Callable[..., Any], data: Sequences) -> Posterior:
+    inference = inference_for(model, guide, data)
+    return Posterior(ModelAndGuide(model, guide, inference.example()), inference)
 
 
 def _small_parts(pieces: Pieces, draws: int) -> Iterator[tuple[slice, Pieces]]:

@@ -14,11 +14,12 @@ from pyro_gpode.errors import DivergenceError, UsageError, check_size
 from pyro_gpode.fields.process import Sites
 from pyro_gpode.guides.guide import FieldGuide
 from pyro_gpode.inference.base import Pieces
-from pyro_gpode.models import GPSDE, LatentModel
+from pyro_gpode.models import GPSDE
 from pyro_gpode.models.replay import replay
 from pyro_gpode.models.sde_dynamics import SDE
 from pyro_gpode.prediction.chains import Chains
 from pyro_gpode.prediction.forecast import Forecast, located, site_chunks
+from pyro_gpode.prediction.points import Points
 from pyro_gpode.prediction.posterior import Posterior
 from pyro_gpode.randomness import Stream, seeded
 
@@ -47,9 +48,9 @@ def moments(
         both[outside] = torch.cat([mean[0, ..., None, :], covariance[0]], -2)[inside].to(both)
     both[np.isnan(data.t)] = torch.nan
     units = model.process.units
-    return units.to_user(both[..., 0, :]).numpy(), (
-        both[..., 1:, :] * units.scale.outer(units.scale)
-    ).numpy()
+    mean, slope = both[..., 0, :], units.slope(both[..., 0, :])
+    covariance = both[..., 1:, :] * slope[..., None] * slope[..., None, :]
+    return units.to_user(mean).numpy(), covariance.numpy()
 
 
 @torch.no_grad()
@@ -66,7 +67,8 @@ def field(
     model = posterior.model
     remedy = "Ask for fewer samples or states."
     check_size(count * np.size(states), "The number of field values", remedy)
-    units, (z, u) = model.process.units, _scaled(model, states, inputs, time)
+    units, points = model.process.units, Points.of(posterior, states, inputs, time)
+    z, u, leading = points.states, points.inputs, points.shape[-1]
     rates = []
     for _, sites in site_chunks(posterior, count, seed, prior):
         # Whatever the diffusion, this shows the doubt about the drift.
@@ -79,7 +81,8 @@ def field(
         rates.append(
             torch.cat([drawn(x.expand(drawn.draws, -1, -1), held) for x, held in pieces], 1).cpu()
         )
-    return (torch.cat(rates) * units.scale / units.time).reshape(count, *np.shape(states)).numpy()
+    rate = torch.cat(rates) * units.slope(z.double().cpu()) / units.time
+    return rate[..., :leading].reshape(count, *points.shape).numpy()
 
 
 @torch.no_grad()
@@ -88,12 +91,14 @@ def diffusion(
 ) -> np.ndarray:
     model = posterior.model
     assert isinstance(model, GPSDE)
-    units, (z, u) = model.process.units, _scaled(model, states, inputs, time)
+    units, points = model.process.units, Points.of(posterior, states, inputs, time)
+    z, u, leading = points.states, points.inputs, points.shape[-1]
     dynamics = posterior.dynamics(posterior.global_sites(_central_sites(posterior)), model)
     assert isinstance(dynamics, SDE)
     rate = dynamics.covariance(z[None], u)[0].expand(len(z), -1, -1).cpu()
-    rate = rate * units.scale.outer(units.scale) / units.time
-    return rate.reshape(*np.shape(states), -1).numpy()
+    slope = units.slope(z.double().cpu())
+    rate = rate * slope[..., None] * slope[..., None, :] / units.time
+    return rate[:, :leading, :leading].reshape(*points.shape, -1).numpy()
 
 
 @torch.no_grad()
@@ -157,23 +162,3 @@ def _central_sites(posterior: Posterior) -> Sites:
     if isinstance(guide, FieldGuide) and posterior.chains is None:
         sites |= {site: loc[None] for site, (loc, _) in (guide.gaussians() or {}).items()}
     return sites
-
-
-def _scaled(
-    model: LatentModel, states: ArrayLike, inputs: ArrayLike | None, time: float | None
-) -> tuple[Tensor, Tensor]:
-    """The user's points as rows of states and of inputs, in the model's units."""
-    units, like = model.process.units, model.process.like
-    points = torch.tensor(np.array(states, float))
-    given = units.input_offset if inputs is None else torch.tensor(np.array(inputs, float))
-    if points.shape[-1:] != units.scale.shape or given.shape[-1:] != units.input_scale.shape:
-        raise UsageError(
-            f"Expected {len(units.scale)} states and {len(units.input_scale)} input(s) on the "
-            "last axis."
-        )
-    z = units.to_model(points).reshape(-1, points.shape[-1])
-    u = ((given - units.input_offset) / units.input_scale).expand(*points.shape[:-1], -1)
-    when = 0.0 if time is None else (time - model.scaling.origin) / model.scaling.unit
-    assert model.solver.clock is not None
-    u = model.solver.clock.extend(u.reshape(len(z), given.shape[-1]), z.new_full((len(z),), when))
-    return z.to(like), u.to(like)

@@ -23,6 +23,7 @@ from pyro_gpode.data.scaling import Scaling
 from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import MAX_VALUES, UsageError, check_size
 from pyro_gpode.files import replacing
+from pyro_gpode.runs.choice import Choice
 from pyro_gpode.runs.migrations import migrated
 from pyro_gpode.runs.record import Record
 
@@ -42,6 +43,7 @@ FIGURE_NAMES = (
     "horizon.png",
     "phase.png",
     "field.png",
+    "backtest.png",
 )
 _ARRAYS = ("y", "t", "u", "held_y", "held_t", "held_u", "held_context")
 
@@ -104,6 +106,7 @@ class RunFolder:
         about = {
             "settings": record.settings,
             "reasons": record.reasons,
+            "choice": asdict(record.choice),
             "own": record.own,
             "features": record.features,
             "scaling": record.scaling.to_dict(),
@@ -158,6 +161,7 @@ class RunFolder:
                 about["features"],
                 data,
                 holdout,
+                Choice.from_dict(about["choice"]),
             )
             record.check()
         return record, checkpoint

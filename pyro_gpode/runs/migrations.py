@@ -29,4 +29,5 @@ def _from_format_1(about: dict[str, Any], checkpoint: dict[str, Any]) -> dict[st
         "harmonics": 1,
         "horizon": settings["window"],
     }
-    return about | {"format": 2, "settings": added | settings, "reasons": {}}
+    choice: dict[str, Any] = {"scores": {}, "calibration": {}}
+    return about | {"format": 2, "settings": added | settings, "reasons": {}, "choice": choice}

@@ -18,6 +18,7 @@ from pyro_gpode.models import LatentModel
 from pyro_gpode.models.own_sites import inspect_edits
 from pyro_gpode.plan import SAVED, Plan
 from pyro_gpode.randomness import Stream, seeded
+from pyro_gpode.runs.choice import Choice
 from pyro_gpode.settings import PARTS, Settings
 
 
@@ -32,9 +33,12 @@ class Record:
     features: int
     data: Sequences
     holdout: Holdout | None
+    choice: Choice
 
     @classmethod
-    def of(cls, model: LatentModel, data: Sequences, holdout: Holdout | None) -> Record:
+    def of(
+        cls, model: LatentModel, data: Sequences, holdout: Holdout | None, choice: Choice
+    ) -> Record:
         values = {f.name: plain(f.name, getattr(model.plan, f.name)) for f in fields(Settings)}
         own = [
             name for name in PARTS if values[name] is None and getattr(model.plan, name) is not None
@@ -51,7 +55,14 @@ class Record:
         elif type(model) is not tables.member(tables.MODELS, model.plan.model):
             own = ["model", *own]
         return cls(
-            values, dict(model.plan.reasons), own, model.scaling, model.features, data, holdout
+            values,
+            dict(model.plan.reasons),
+            own,
+            model.scaling,
+            model.features,
+            data,
+            holdout,
+            choice,
         )
 
     def rebuild(self, device: str, **parts: Any) -> tuple[LatentModel, Callable[..., Any]]:
@@ -68,6 +79,7 @@ class Record:
             if (
                 value is not None
                 and name not in self.own
+                and value != "auto"
                 and plain(name, value) != self.settings.get(name)
             ):
                 raise UsageError(f"This run needs no {name} of your own. Leave it out.")

@@ -33,6 +33,11 @@ class GPDynamics:
     noise: Tensor
     """`(output, source)`."""
     solver: Solver
+    lean: bool
+    """Whether the GP's variance is taken at the mean alone, and paths take the filter's own steps.
+
+    The first is three times as fast. The second keeps a field that was fitted at those steps exact.
+    """
 
     def drift(self, z: Tensor, u: Tensor) -> Tensor:
         return self.field(z, u)
@@ -82,24 +87,28 @@ class GPDynamics:
 
             rates = self.time_scale, self.noise.double() @ self.noise.double().T
             return fused_sweep(
-                self.field, sparse, *rates, mean, covariance, grid, method, measurement, noise
+                self.field,
+                sparse,
+                *rates,
+                mean,
+                covariance,
+                grid,
+                method,
+                measurement,
+                noise,
+                self.lean,
             )
-        return sweep(self, mean, covariance, grid, method, measurement, noise)
+        return sweep(self, mean, covariance, grid, method, measurement, noise, self.lean)
 
     def grid(self, t: Tensor, u: Tensor, finer: int = 1, even: bool = True) -> Grid:
         return self.solver.grid(t, u, finer, even)
 
-    def paths(
-        self, state: Tensor, t: Tensor, u: Tensor, method: str, refined: bool = True
-    ) -> Tensor:
-        """Sample paths `(draw, row, time, state)` that are Gaussian over two steps at most.
-
-        They take half the filter's step if `refined`, and otherwise the very same steps.
-        """
+    def paths(self, state: Tensor, t: Tensor, u: Tensor, method: str) -> Tensor:
+        """Sample paths `(draw, row, time, state)` that are Gaussian over two steps at most."""
         if method == "euler-maruyama":
             # Euler's method spirals outward, by a share of the step in each radian.
             return simulate(self, state, self.grid(t, u, finer=32, even=False))
-        if refined:
+        if not self.lean:
             grid = self.grid(t, u, finer=2, even=False)
             every = torch.arange(grid.steps.shape[1] + 1, device=t.device).repeat(len(t), 1)
             stops, wanted = replace(grid, ends=every), grid.ends

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple, Protocol
 
 import torch
@@ -96,13 +97,15 @@ def sweep(
     method: str,
     measurement: Measurement | None = None,
     noise: Tensor | None = None,
+    at_mean: bool = False,
 ) -> Sweep:
     """Propagate `(draw, row, state)` moments through a grid that was made with `even`.
 
     With standard normal `noise`, `(draw, row, time, state)`, the Gaussian gives way to a draw from
-    it at each time after the first, so that `mean` is a sample path.
+    it at each time after the first, so that `mean` is a sample path. With `at_mean`, cubature takes
+    `L L^T` at the mean.
     """
-    advance = {"cubature": _cubature, "linearized": _linearized}[method]
+    advance = partial(_cubature, at_mean=at_mean) if method == "cubature" else _linearized
     identity = torch.eye(mean.shape[-1]).to(mean).expand_as(covariance)
     total, rows = mean.new_zeros(mean.shape[:2]), torch.arange(mean.shape[1], device=mean.device)
     counts, rate, records = grid.ends.diff(dim=1, prepend=grid.ends[:, :1]), None, []
@@ -147,7 +150,7 @@ def factor(covariance: Tensor) -> Tensor:
 
 
 def _cubature(
-    dynamics: Dynamics, mean: Tensor, covariance: Tensor, u: Tensor, h: Tensor | None
+    dynamics: Dynamics, mean: Tensor, covariance: Tensor, u: Tensor, h: Tensor | None, at_mean: bool
 ) -> tuple[Tensor, ...]:
     """The moments after the flow, its slope, and the expected `L L^T` there."""
     size = mean.shape[-1]
@@ -162,6 +165,8 @@ def _cubature(
         covariance = away.mT @ away / (2 * size)
         stretched = (away[:, :, :size] - away[:, :, size:]).detach() / 2
         slope = torch.linalg.solve_triangular(axes.detach(), stretched, upper=True).mT
+    if at_mean:
+        return mean, covariance, slope, dynamics.covariance(mean, u[:: 2 * size])
     rate = dynamics.covariance(points, u)
     return (
         mean,

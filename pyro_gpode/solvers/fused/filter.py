@@ -44,6 +44,7 @@ def fused_sweep(
     method: str,
     measurement: Measurement | None,
     noise: Tensor | None,
+    at_mean: bool,
 ) -> Sweep:
     """As `moments.sweep`, with at most one RBF term. Only the log-likelihood has a gradient."""
     draws, _, size = mean.shape
@@ -70,7 +71,7 @@ def fused_sweep(
     steps, inputs, values = (array(part.double()) for part in (grid.steps, grid.inputs, y))
     family = FAMILIES.index(measurement.family) if measurement else 0
     rows_seen = array(grid.ends), values, array(used), family
-    fixed = layout, count, _REACH[method], steps, inputs, *rows_seen
+    fixed = layout, count, (_REACH[method], at_mean), steps, inputs, *rows_seen
     learned = [part.double().expand(draws, -1) for part in (rows, gram, rates)]
     start = torch.cat([mean[:, :, None], covariance], 2).double()
     shocks = np.zeros((0, 0, 0, 0)) if noise is None else array(noise.double())
@@ -136,10 +137,10 @@ def _entry(table: Array, draw: int, sequence: int, time: int) -> Array:
 def _forward_share(
     shared: Any, noise: Array, score: Array, transition: Array, worker: int, workers: int
 ) -> None:
-    rows, gram, rates, table, layout, count, reach = shared[:7]
+    rows, gram, rates, table, layout, count, rule = shared[:7]
     steps, inputs, ends, y, used, family, after, before = shared[7:]
     draws, sequences, times, _, size = after.shape
-    work, notes = memory(layout, count, reach), np.zeros(table.shape[3:])
+    work, notes = memory(layout, count, rule[0], rule[1]), np.zeros(table.shape[3:])
     for job in range(
         draws * sequences * worker // workers, draws * sequences * (worker + 1) // workers
     ):
@@ -181,11 +182,11 @@ def _forward_share(
 def _backward_share(
     shared: Any, seed: Array, grads: Any, by_start: Array, worker: int, workers: int
 ) -> None:
-    rows, gram, rates, table, layout, count, reach = shared[:7]
+    rows, gram, rates, table, layout, count, rule = shared[:7]
     steps, inputs, ends, y, used, family, after, before = shared[7:]
     draws, sequences, times, _, size = after.shape
     work, notes, by_table = (
-        memory(layout, count, reach),
+        memory(layout, count, rule[0], rule[1]),
         np.zeros(table.shape[3:]),
         grads[3][worker],
     )
@@ -244,7 +245,7 @@ def _forward(
     table: Array,
     layout: Array,
     count: int,
-    reach: float,
+    rule: tuple[float, bool],
     steps: Array,
     inputs: Array,
     ends: Array,
@@ -266,7 +267,7 @@ def _forward(
             table,
             layout,
             count,
-            reach,
+            rule,
             steps,
             inputs,
             ends,
@@ -287,7 +288,7 @@ def _backward(
     table: Array,
     layout: Array,
     count: int,
-    reach: float,
+    rule: tuple[float, bool],
     steps: Array,
     inputs: Array,
     ends: Array,
@@ -311,7 +312,7 @@ def _backward(
             table,
             layout,
             count,
-            reach,
+            rule,
             steps,
             inputs,
             ends,

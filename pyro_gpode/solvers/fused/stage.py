@@ -37,16 +37,20 @@ class Memory(NamedTuple):
     layout: Array
     inducing_blocks: int
     reach: float
+    at_mean: bool
+    """Whether the GP's variance is taken at the mean, instead of being averaged over the points."""
     scratch: Array
     lower: Array
     points: Array
     kept: Array
     by_lower: Array
     by_point: Array
+    centre: Array
+    """The mean, followed by the inputs."""
 
 
 @inner
-def memory(layout: Array, blocks: int, reach: float) -> Any:
+def memory(layout: Array, blocks: int, reach: float, at_mean: bool) -> Any:
     size, width = layout[0], layout[1]
     scratch = np.zeros(LANES * (6 * width + 2 * blocks + 1))
     points, kept = np.zeros((2 * size, width)), np.zeros((2 * size, 4 * width))
@@ -54,11 +58,13 @@ def memory(layout: Array, blocks: int, reach: float) -> Any:
         layout,
         blocks,
         reach,
+        at_mean,
         scratch,
         np.zeros((size, size)),
         points,
         kept,
         np.zeros((size, size)),
+        np.zeros(width),
         np.zeros(width),
     )
 
@@ -68,31 +74,40 @@ def stage(
     drawn: Drawn, work: Memory, mean: Array, covariance: Array, u: Array, h: float, weight: float
 ) -> None:
     """Move the moments in place, by the time `h`, and add `weight` times the noise's rate."""
-    size, width = len(mean), work.points.shape[1]
+    size, width, left = len(mean), len(work.centre), 0.0
+    gram, scratch = address(drawn.gram, 0), address(work.scratch, 0)
+    if h != 0 or not work.at_mean:
+        _carry(drawn, work, mean, covariance, u, h)
+    if work.at_mean:
+        for i in range(width):
+            work.centre[i] = mean[i] if i < size else u[i - size]
+        left = residual(gram, work.inducing_blocks, width, address(work.centre, 0), scratch)
+    else:
+        for p in range(2 * size):
+            x = address(work.points, p * width)
+            left += residual(gram, work.inducing_blocks, width, x, scratch) / (2 * size)
+    for i in range(size):
+        for j in range(size):
+            covariance[i, j] += weight * drawn.rates[(1 + i) * size + j]
+        covariance[i, i] += weight * drawn.rates[i] * left
+
+
+@inner
+def _carry(drawn: Drawn, work: Memory, mean: Array, covariance: Array, u: Array, h: float) -> None:
+    size, width = len(mean), len(work.centre)
     points, lower, scratch = work.points, work.lower, address(work.scratch, 0)
+    field, layout = address(drawn.field, 0), address(work.layout, 0)
     cholesky(covariance, lower)
-    left = 0.0
     for p in range(2 * size):
+        side, axis = _side(p, size, work.reach), p % size
         for i in range(size):
-            points[p, i] = mean[i] + _side(p, size, work.reach) * lower[i, p % size]
+            points[p, i] = mean[i] + side * lower[i, axis]
         for i in range(size, width):
             points[p, i] = u[i - size]
-        x = address(points, p * width)
         if h != 0:
-            kept = address(work.kept, p * 4 * width)
-            step(
-                address(drawn.field, 0),
-                address(work.layout, 0),
-                x,
-                address(u, 0),
-                h,
-                x,
-                kept,
-                scratch,
-            )
-        left += residual(address(drawn.gram, 0), work.inducing_blocks, width, x, scratch) / (
-            2 * size
-        )
+            x, kept = address(points, p * width), address(work.kept, p * 4 * width)
+            step(field, layout, x, address(u, 0), h, x, kept, scratch)
+    share = 1 / (2 * size * work.reach**2)
     for i in range(size):
         centre = 0.0
         for p in range(2 * size):
@@ -102,9 +117,7 @@ def stage(
             product = 0.0
             for p in range(2 * size):
                 product += (points[p, i] - mean[i]) * (points[p, j] - mean[j])
-            added = weight * drawn.rates[(1 + i) * size + j]
-            covariance[i, j] = covariance[j, i] = product / (2 * size * work.reach**2) + added
-        covariance[i, i] += weight * drawn.rates[i] * left
+            covariance[i, j] = covariance[j, i] = product * share
 
 
 @inner
@@ -119,47 +132,61 @@ def stage_back(
     by_covariance: Array,
 ) -> None:
     """Carry the moments' gradients back over the stage that has just ended at `mean`."""
-    size, width = len(mean), work.points.shape[1]
+    size, width = len(mean), len(work.centre)
     points, by_point, by_lower = work.points, work.by_point, work.by_lower
-    scratch, dx, gram = address(work.scratch, 0), address(by_point, 0), address(drawn.gram, 0)
-    by_left = 0.0
+    scratch, dx = address(work.scratch, 0), address(by_point, 0)
+    field, by_field, layout = (
+        address(drawn.field, 0),
+        address(grad.field, 0),
+        address(work.layout, 0),
+    )
     for i in range(size):
-        by_left += weight * by_covariance[i, i] * drawn.rates[i] / (2 * size)
+        by_point[i] = by_mean[i]
         for j in range(size):
             grad.rates[(1 + i) * size + j] += weight * by_covariance[i, j]
             by_lower[i, j] = 0
-    for p in range(2 * size):
-        x = address(points, p * width)
-        left = residual(gram, work.inducing_blocks, width, x, scratch) / (2 * size)
+    if work.at_mean:
+        _variance_back(drawn, grad, work, address(work.centre, 0), weight, by_covariance)
         for i in range(size):
-            grad.rates[i] += weight * by_covariance[i, i] * left
+            by_mean[i] = by_point[i]
+        if h == 0:
+            return
+    share = 1 / (size * work.reach**2)
+    for p in range(2 * size):
+        for i in range(size):
             spread = 0.0
             for j in range(size):
                 spread += by_covariance[i, j] * (points[p, j] - mean[j])
-            by_point[i] = (by_mean[i] / 2 + spread / work.reach**2) / size
-        residual_back(
-            gram, address(grad.gram, 0), work.inducing_blocks, width, x, by_left, dx, scratch
-        )
+            by_point[i] = by_mean[i] / (2 * size) + spread * share
+        if not work.at_mean:
+            x = address(points, p * width)
+            _variance_back(drawn, grad, work, x, weight / (2 * size), by_covariance)
         if h != 0:
             kept, by_input = address(work.kept, p * 4 * width), address(by_point, size)
-            step_back(
-                address(drawn.field, 0),
-                address(grad.field, 0),
-                address(work.layout, 0),
-                kept,
-                h,
-                dx,
-                by_input,
-                scratch,
-            )
+            step_back(field, by_field, layout, kept, h, dx, by_input, scratch)
+        side, axis = _side(p, size, work.reach), p % size
         for i in range(size):
-            by_lower[i, p % size] += _side(p, size, work.reach) * by_point[i]
+            by_lower[i, axis] += side * by_point[i]
             points[p, i] = by_point[i]
     for i in range(size):
         by_mean[i] = 0
         for p in range(2 * size):
             by_mean[i] += points[p, i]
     cholesky_back(work.lower, by_lower, by_covariance)
+
+
+@inner
+def _variance_back(
+    drawn: Drawn, grad: Drawn, work: Memory, x: Any, weight: float, by_covariance: Array
+) -> None:
+    """For the GP's variance at one point, add to `grad` and to `work.by_point`."""
+    gram, scratch, width = address(drawn.gram, 0), address(work.scratch, 0), len(work.centre)
+    left, by_left = residual(gram, work.inducing_blocks, width, x, scratch), 0.0
+    for i in range(len(by_covariance)):
+        grad.rates[i] += weight * by_covariance[i, i] * left
+        by_left += weight * by_covariance[i, i] * drawn.rates[i]
+    dx, by_gram = address(work.by_point, 0), address(grad.gram, 0)
+    residual_back(gram, by_gram, work.inducing_blocks, width, x, by_left, dx, scratch)
 
 
 @inner

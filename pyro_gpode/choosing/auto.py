@@ -1,0 +1,107 @@
+"""What `fit` trains: the model that the options name, or the winner of a contest."""
+
+from __future__ import annotations
+
+import sys
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from pyro_gpode.building.assembly import build
+from pyro_gpode.building.linear_defaults import Groundwork
+from pyro_gpode.building.refusals import linear_obstacle
+from pyro_gpode.building.settling import settle
+from pyro_gpode.choosing.candidate import Candidate
+from pyro_gpode.choosing.contest import Contest
+from pyro_gpode.choosing.validation import Validation
+from pyro_gpode.data.sequences import Sequences
+from pyro_gpode.models import LatentModel
+from pyro_gpode.plan import Draft
+from pyro_gpode.runs.choice import Choice
+from pyro_gpode.settings import Settings, flag
+
+ODE_OPTIONS = ("guide", "encoder", "segment", "num_features", "stride")
+SDE_OPTIONS = ("diffusion", "start", "forecast_share")
+"""With `--model auto`, each of these asks for its model."""
+
+VALUES_PER_CHANNEL = 12
+"""With fewer, even the smallest linear model would fit the noise."""
+
+
+def chosen(
+    data: Sequences, options: dict[str, Any], progress: bool
+) -> tuple[LatentModel, Callable[..., Any], Choice]:
+    settings = Settings().given(**options)
+    if settings.model not in ("auto", "sde"):
+        return *build(data, **options), Choice()
+    asked = {name: value for name, value in options.items() if value != "auto"}
+    reason = None
+    if settings.model == "auto":
+        kind, reason = _implied(data, settings, asked)
+        if kind:
+            asked["model"] = kind
+    settings = Settings().given(**asked)
+    fixed = linear_obstacle(data, settings) or settings.start == "slopes" or "guide" in asked
+    if fixed or settings.encoder is not None:
+        model, guide = build(data, **asked)
+        if reason:
+            model.plan = model.plan.because(reason, model=model.plan.model)
+        return model, guide, Choice()
+    winner, choice = _by_evidence(data, asked, progress)
+    if progress:
+        print(f"Chose {winner.plan.reasons['model']}.", file=sys.stderr)
+    return winner.posterior.model, winner.posterior.fitted.guide, choice
+
+
+def _implied(data: Sequences, settings: Settings, asked: dict[str, Any]) -> tuple[str | None, str]:
+    """The model that the other options or the data already decide on, and why."""
+    for name in ODE_OPTIONS:
+        if name in asked:
+            return "ode", f"{flag(name)} is given"
+    if settings.solver != "rk4":
+        return "ode", "only the ODE takes this --solver"
+    for name in SDE_OPTIONS:
+        if name in asked:
+            return "sde", f"{flag(name)} is given"
+    if settings.moments != "cubature" or settings.inference == "filter":
+        return "sde", "only the SDE has moments and a filter"
+    if obstacle := linear_obstacle(data, settings):
+        return "ode", f"it is the default with {obstacle}"
+    return None, ""
+
+
+def _by_evidence(
+    data: Sequences, asked: dict[str, Any], progress: bool
+) -> tuple[Candidate, Choice]:
+    # This also refuses bad data and options, before any candidate is built.
+    usual = {"model": "sde", "start": "slopes"}
+    plan = settle(data, Draft(Settings().given(**asked | usual), asked)).plan
+    validation = Validation.of(data, plan.horizon)
+    if validation is None or not _can_show_all(validation.training, data):
+        enough = np.isfinite(data.y).sum() >= VALUES_PER_CHANNEL * data.y.shape[2]
+        options = {"model": "sde", "start": "linear-only" if enough else "slopes"}
+        safest = Candidate.of(data, asked, options, Groundwork(), data)
+        reason = f"{safest.name}: the data is too short to compare models, and this is the safest"
+        safest.explained(reason, plan.horizon)
+        return safest, Choice()
+    if "horizon" in asked and validation.horizon < plan.horizon:
+        warnings.warn(
+            f"The data leaves room to compare models {validation.horizon} row(s) ahead, not "
+            f"{plan.horizon}.",
+            stacklevel=1,
+        )
+
+    def tell(line: str) -> None:
+        if progress:
+            print(line, file=sys.stderr)
+
+    tell(f"Comparing models up to {validation.horizon} row(s) ahead, on rows kept back:")
+    return Contest(data, asked, validation, "model" not in asked, tell).run()
+
+
+def _can_show_all(training: Sequences, data: Sequences) -> bool:
+    """Whether the rows left for training hold enough of every channel that the data has."""
+    counts, everything = (np.isfinite(part.y).sum((0, 1)) for part in (training, data))
+    return bool(counts.mean() >= VALUES_PER_CHANNEL and (counts >= everything.clip(max=2)).all())

@@ -1,0 +1,109 @@
+"""One model on trial: built for all the data, trained on a part, and scored on the rest."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from pyro_gpode.building.assembly import build_candidate, build_guide
+from pyro_gpode.building.linear_defaults import Groundwork
+from pyro_gpode.choosing.validation import Score, Validation
+from pyro_gpode.data.sequences import Sequences
+from pyro_gpode.errors import NumericalError
+from pyro_gpode.linear.likelihood import Refined
+from pyro_gpode.plan import ASKED, Draft, Plan
+from pyro_gpode.prediction.posterior import Posterior, prepared
+from pyro_gpode.prediction.tuning import with_refit_rows
+from pyro_gpode.settings import Settings
+from pyro_gpode.training.trainer import Trainer
+
+CHOSEN = "chosen on the rows kept back"
+
+
+@dataclass
+class Candidate:
+    options: dict[str, Any]
+    """Those that the choice adds to the user's."""
+    posterior: Posterior
+    linear: Refined | None
+    score: Score | None = None
+
+    @classmethod
+    def of(
+        cls,
+        data: Sequences,
+        asked: dict[str, Any],
+        options: dict[str, Any],
+        groundwork: Groundwork,
+        training: Sequences,
+    ) -> Candidate:
+        options = {
+            name: value
+            for name, value in options.items()
+            if name not in asked and value is not None
+        }
+        draft = Draft(Settings().given(**asked, **options), asked)
+        draft.reasons |= dict.fromkeys(options, CHOSEN)
+        model, linear = build_candidate(data, draft, groundwork)
+        return cls(options, prepared(model, build_guide(model, training), training), linear)
+
+    @property
+    def plan(self) -> Plan:
+        return self.posterior.model.plan
+
+    @property
+    def crps(self) -> float:
+        return self.score.crps if self.score else math.inf
+
+    @property
+    def criterion(self) -> float:
+        """The linear model's AIC in the user's units, so that scales can be compared."""
+        assert self.linear is not None
+        scaling, data = self.posterior.model.scaling, self.posterior.inference.data
+        slope = np.nanmean(scaling.log_slope(scaling.values(data)[data.observed]))
+        return self.linear.criterion - 2 * self.linear.values * float(slope)
+
+    @property
+    def name(self) -> str:
+        plan = self.plan
+        kinds = {"linear-only": "linear SDE", "linear": "linear SDE with a GP", "slopes": "GP-SDE"}
+        parts = [
+            "GP-ODE" if plan.model == "ode" else kinds[plan.start],
+            f"{plan.latent_dim} state(s)",
+        ]
+        if plan.scale != "plain":
+            parts.append(f"{plan.scale} scale")
+        if plan.between_rows == "linear":
+            parts.append("inputs linear between rows")
+        if plan.harmonics > 1:
+            parts.append(f"{plan.harmonics} harmonics")
+        if plan.time_input:
+            parts.append("a trend")
+        return ", ".join(parts)
+
+    def train(self, share: float) -> bool:
+        """Go on for this share of the plan's steps. False if training fails."""
+        model, plan = self.posterior.model, self.plan
+        model.plan = replace(plan, steps=math.ceil(share * plan.steps), restarts=1)
+        try:
+            Trainer(self.posterior.fitted, self.posterior.inference).run(
+                lambda: None, lambda: False, False
+            )
+        except NumericalError:
+            return False
+        finally:
+            model.plan = plan
+        return True
+
+    def validate(self, validation: Validation) -> None:
+        self.score = validation.score(with_refit_rows(self.posterior))
+
+    def explained(self, reason: str, horizon: int) -> None:
+        """Put the choice's outcome in the plan."""
+        plan = self.plan.because(reason, model=self.plan.model)
+        if plan.reasons["horizon"] != ASKED:
+            plan = plan.because("as far as the rows kept back allow", horizon=horizon)
+        self.posterior.model.plan = plan

@@ -1,0 +1,174 @@
+"""The choice itself. Cheap linear models go first, and a GP has to earn its place."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from pyro_gpode.building.linear_defaults import Groundwork
+from pyro_gpode.choosing.candidate import Candidate
+from pyro_gpode.choosing.validation import Validation
+from pyro_gpode.data.sequences import Sequences
+from pyro_gpode.errors import NumericalError
+from pyro_gpode.linear import search
+from pyro_gpode.runs.choice import Choice
+
+CLEAR = 0.5
+"""Standard errors by which a candidate must beat the simpler or likelier one before it."""
+
+LIKELIER = 6
+"""A difference of AIC that is strong evidence (Kass and Raftery, 1995)."""
+
+FIRST_ROUND, SECOND_ROUND = 0.4, 0.6
+"""Shares of a candidate's usual steps. Only the leader of the first round has the second."""
+
+HOPELESS = 1.5
+"""After the first round, a CRPS of so many times the linear model's ends a candidate."""
+
+HARMONICS = (2, 4, 6)
+MOST_HIDDEN_WITH_GP = 4
+"""A GP learns little in more dimensions, and its filter slows with their square."""
+
+BASELINE_WINS = 1.15
+
+
+@dataclass
+class Contest:
+    data: Sequences
+    asked: dict[str, Any]
+    validation: Validation
+    with_ode: bool
+    tell: Callable[[str], None]
+    scores: dict[str, float] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.groundwork = Groundwork(self.validation.fitted_rows)
+
+    def run(self) -> tuple[Candidate, Choice]:
+        """The winner, ready to be trained on all rows."""
+        winner = linear = self._best_linear()
+        if self.asked.get("start") != "linear-only":
+            curved = self._best_curved(linear)
+            if curved and ("start" in self.asked or self._clearly_better(curved, linear)):
+                winner = curved
+        baseline = self.scores["autoregression"] = self.validation.autoregression_crps()
+        reason = (
+            f"{winner.name}: its CRPS up to {self.validation.horizon} row(s) ahead, on the rows "
+            f"kept back, is {winner.crps:.3g}, against {linear.crps:.3g} for the best linear SDE "
+            f"and {baseline:.3g} for an autoregression"
+        )
+        if winner.crps > BASELINE_WINS * baseline:
+            warnings.warn(
+                f"An autoregression forecast the rows kept back better than any candidate, with a "
+                f"CRPS of {baseline:.3g} against {winner.crps:.3g}.",
+                stacklevel=1,
+            )
+        choice = (
+            Choice(self.scores, winner.score.calibration) if winner.score else Choice(self.scores)
+        )
+        if winner is linear:
+            # Its estimates are not left to training, so they are made again from all the rows.
+            everything = Groundwork(systems=self.groundwork.systems)
+            winner = Candidate.of(self.data, self.asked, linear.options, everything, self.data)
+        winner.explained(reason, self.validation.horizon)
+        return winner, choice
+
+    def _best_linear(self) -> Candidate:
+        best = self._tried({"model": "sde", "start": "linear-only"})
+        for variant in self._variants(best):
+            if next(iter(variant)) in self.asked:
+                continue
+            try:
+                other = self._tried(best.options | {"latent_dim": best.plan.latent_dim} | variant)
+            except NumericalError:
+                continue
+            if other.criterion < best.criterion - LIKELIER:
+                best = best if self._clearly_better(best, other) else other
+            elif other.criterion < best.criterion + LIKELIER or "scale" in variant:
+                best = other if self._clearly_better(other, best) else best
+        return best
+
+    def _variants(self, first: Candidate) -> list[dict[str, Any]]:
+        """Changes to try in turn. Harmonics can stand in for states, so they reset the size."""
+        plan = first.plan
+        variants: list[dict[str, Any]] = []
+        direct = plan.decoder == "identity" and not (plan.log or plan.same_units)
+        if direct and plan.likelihood != "poisson" and np.nanmin(self.data.y) >= 0:
+            variants += [{"scale": "sqrt"}, {"scale": "log"}]
+        if np.nanstd(self.data.u, 1).any() and plan.stride == 1:
+            variants.append({"between_rows": "linear"})
+        if plan.period:
+            most = plan.period / self.data.spacing / 2
+            variants += [
+                {"harmonics": count, "latent_dim": None}
+                for count in HARMONICS
+                if count <= most + 0.1
+            ]
+        return variants
+
+    def _best_curved(self, linear: Candidate) -> Candidate | None:
+        shared = linear.options | {"start": "linear"}
+        entries = [shared | {"latent_dim": size} for size in self._sizes(linear)]
+        if self.with_ode:
+            entries.append({"model": "ode", "scale": linear.plan.scale})
+        candidates = [candidate for options in entries if (candidate := self._trained(options))]
+        leader = min(candidates, key=lambda candidate: candidate.crps, default=None)
+        if leader is None or (leader.crps > HOPELESS * linear.crps and "start" not in self.asked):
+            return None
+        if leader.plan.starts_linear and {"between_rows": "linear"} in self._variants(linear):
+            # A linear model can make up for the wrong choice with more states. A small one cannot.
+            other = "hold" if leader.plan.between_rows == "linear" else "linear"
+            if "between_rows" not in self.asked:
+                rival = self._trained(leader.options | {"between_rows": other})
+                leader = rival if rival and rival.crps < leader.crps else leader
+        return leader if self._advance(leader, SECOND_ROUND) else None
+
+    def _sizes(self, linear: Candidate) -> list[int]:
+        """A GP may do with fewer states than a linear model needs to imitate it."""
+        if "latent_dim" in self.asked:
+            return [linear.plan.latent_dim]
+        visible, size = linear.posterior.model.features, linear.plan.latent_dim
+        needed = search.smallest_good(next(iter(self.groundwork.systems.values()))).system.size
+        third = visible + 2 if needed > visible + 1 else visible
+        return sorted({visible + 1, third, min(size, visible + MOST_HIDDEN_WITH_GP)})
+
+    def _tried(self, options: dict[str, Any]) -> Candidate:
+        candidate = self._built(options)
+        self._judge(candidate)
+        return candidate
+
+    def _trained(self, options: dict[str, Any]) -> Candidate | None:
+        try:
+            candidate = self._built(options)
+        except NumericalError:
+            return None
+        return candidate if self._advance(candidate, FIRST_ROUND) else None
+
+    def _built(self, options: dict[str, Any]) -> Candidate:
+        return Candidate.of(
+            self.data, self.asked, options, self.groundwork, self.validation.training
+        )
+
+    def _advance(self, candidate: Candidate, share: float) -> bool:
+        if not candidate.train(share):
+            return False
+        self._judge(candidate)
+        return candidate.score is not None
+
+    def _judge(self, candidate: Candidate) -> None:
+        candidate.validate(self.validation)
+        if math.isfinite(candidate.crps):
+            self.scores[candidate.name] = candidate.crps
+        self.tell(f"  CRPS {candidate.crps:<9.4g} {candidate.name}")
+
+    def _clearly_better(self, first: Candidate, second: Candidate) -> bool:
+        if first.score is None or second.score is None:
+            return first.score is not None
+        gains = second.score.by_origin - first.score.by_origin
+        error = gains.std() / math.sqrt(self.validation.independent_forecasts)
+        return bool(gains.mean() > CLEAR * error)

@@ -1,0 +1,73 @@
+"""Rolling origins: the windows of a data set that a backtest forecasts."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from pyro_gpode.data.sequences import Sequences
+from pyro_gpode.errors import UsageError, check_size
+
+
+@dataclass(frozen=True)
+class Origins:
+    """Each window is a sequence: its `context` rows that hold a value, then those to forecast."""
+
+    windows: Sequences
+    context: np.ndarray
+    distinct: int
+    """How many different values are forecast. Windows may overlap."""
+
+    @classmethod
+    def of(cls, data: Sequences, first: np.ndarray, horizon: int, count: int, past: int) -> Origins:
+        """Up to `count` origins, evenly spread over all that have `first` or more rows behind them.
+
+        All count rows that hold a value. A window keeps at most `past` of them before its origin.
+        """
+        rows, first = data.observed.sum(1), np.maximum(first, 1)
+        # A sequence with less than a whole horizon left still gives its earliest origin.
+        choices = np.where(rows > first, np.maximum(rows - horizon - first, 0) + 1, 0)
+        if not choices.any():
+            raise UsageError("No sequence has a row left to forecast. Give longer data.")
+        picks = np.unique(np.linspace(0, choices.sum() - 1, min(count, choices.sum())).round())
+        owner = np.searchsorted(choices.cumsum(), picks, side="right")
+        origin = (first[owner] + picks - (choices.cumsum() - choices)[owner]).astype(int)
+        begin, end = np.maximum(origin - past, 0), np.minimum(origin + horizon, rows[owner])
+
+        places = np.argsort(~data.observed, kind="stable")
+        top, bottom = places[owner, begin], places[owner, end - 1]
+        steps = np.arange((bottom - top).max() + 1)
+        size = len(owner) * len(steps) * data.y[0, 0].size
+        check_size(size, "The number of values in the windows", "Ask for fewer --origins.")
+        index = owner[:, None], np.minimum(top[:, None] + steps, bottom[:, None])
+        t = np.where(steps <= (bottom - top)[:, None], data.t[index], np.nan)
+        labels = replace(data.labels, ids=[data.labels.ids[sequence] for sequence in owner])
+        forecast = np.zeros(data.t.shape, bool)
+        for sequence, start, stop in zip(owner, origin, end, strict=True):
+            forecast[sequence, places[sequence, start:stop]] = True
+        distinct = int(np.isfinite(data.y[forecast]).sum())
+        return cls(Sequences(data.y[index], t, data.u[index], labels), origin - begin, distinct)
+
+    def by_rows_ahead(self, values: np.ndarray) -> np.ndarray:
+        """`(window, time, channel)` as `(window, rows ahead, channel)`, padded with NaN."""
+        scored = self.windows.observed & ~self.windows.context_rows(self.context)
+        aligned = np.full((len(scored), scored.sum(1).max(), values.shape[2]), np.nan)
+        aligned[scored.nonzero()[0], (scored.cumsum(1) - 1)[scored]] = values[scored]
+        return aligned
+
+
+def rows_seen(data: Sequences, trained: Sequences) -> np.ndarray:
+    """For each sequence, how many of its rows come up to the last one that training saw."""
+
+    def last_row(source: Sequences, sequence: int, row: int) -> tuple[float, bytes]:
+        return source.t[sequence, row], np.nan_to_num(source.y[sequence, row]).tobytes()
+
+    ends = {
+        last_row(trained, k, np.flatnonzero(kept)[-1]) for k, kept in enumerate(trained.observed)
+    }
+    end_times, seen = [time for time, _ in ends], np.zeros(len(data), int)
+    for sequence, row in np.argwhere(np.isin(data.t, end_times) & data.observed):
+        if last_row(data, sequence, row) in ends:
+            seen[sequence] = data.observed[sequence, : row + 1].sum()
+    return seen

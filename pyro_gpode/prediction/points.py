@@ -1,0 +1,70 @@
+"""The user's points of the state space, completed and put in the model's units."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from scipy.spatial import KDTree
+from torch import Tensor
+
+from pyro_gpode.errors import UsageError
+from pyro_gpode.prediction.forecast import forecast
+from pyro_gpode.prediction.posterior import Posterior
+
+MOST_ROWS, PATH_DRAWS = 2000, 4
+"""Of the training paths, from which hidden coordinates are filled in."""
+
+
+@dataclass(frozen=True)
+class Points:
+    states: Tensor
+    """`(point, state)`."""
+    inputs: Tensor
+    shape: tuple[int, ...]
+    """As the user gave them, so the last axis counts the leading coordinates."""
+
+    @classmethod
+    def of(
+        cls, posterior: Posterior, states: ArrayLike, inputs: ArrayLike | None, time: float | None
+    ) -> Points:
+        model = posterior.model
+        units, like = model.process.units, model.process.like
+        points, size = torch.tensor(np.array(states, float)), len(units.scale)
+        given = units.input_offset if inputs is None else torch.tensor(np.array(inputs, float))
+        count = points.shape[-1] if points.dim() else 0
+        if not 0 < count <= size or given.shape[-1:] != units.input_scale.shape:
+            raise UsageError(
+                f"Expected up to {size} states and {len(units.input_scale)} input(s) on the last "
+                "axis."
+            )
+        z = units.to_model(torch.nn.functional.pad(points, (0, size - count))).reshape(-1, size)
+        if count < size:
+            z[:, count:] = torch.from_numpy(_expected(posterior, z[:, :count].numpy()))
+        u = ((given - units.input_offset) / units.input_scale).expand(*points.shape[:-1], -1)
+        when = 0.0 if time is None else (time - model.scaling.origin) / model.scaling.unit
+        assert model.solver.clock is not None
+        u = model.solver.clock.extend(
+            u.reshape(len(z), given.shape[-1]), z.new_full((len(z),), when)
+        )
+        return cls(z.to(like), u.to(like), tuple(points.shape))
+
+
+def _expected(posterior: Posterior, leading: np.ndarray) -> np.ndarray:
+    """The other coordinates' mean given these, along the training paths.
+
+    A linear regression goes on beyond the data, and near it the neighbours add what that misses.
+    """
+    data = posterior.inference.data
+    data = data.packed((data.observed.cumsum(1) <= MOST_ROWS) & np.isfinite(data.t))
+    data = data[: max(1, MOST_ROWS // data.t.shape[1])]
+    paths = forecast(posterior, data, None, PATH_DRAWS, 0).latent[:, data.observed]
+    paths = posterior.model.process.units.to_model(torch.from_numpy(paths)).flatten(0, 1).numpy()
+    known, hidden = np.split(paths, [leading.shape[1]], 1)
+    design = np.column_stack([known, np.ones(len(known))])
+    weights = np.linalg.lstsq(design, hidden)[0]
+    count = max(2, round(len(known) ** (2 / 3)))
+    near = KDTree(known).query(np.nan_to_num(leading), count)[1]
+    return leading @ weights[:-1] + weights[-1] + (hidden - design @ weights)[near].mean(1)

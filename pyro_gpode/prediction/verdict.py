@@ -1,0 +1,47 @@
+"""What scores mean, in plain sentences."""
+
+from typing import Any
+
+BASELINES = {
+    "mean": "training mean",
+    "last": "last value",
+    "autoregression": "autoregression",
+    "seasonal_naive": "seasonal naive",
+}
+
+TIE = 0.95
+"""A model that has learned nothing ties with the mean or the last value, give or take noise."""
+
+CLEAR_WIN = 1.03
+"""The CRPS of 200 samples varies by about this much."""
+
+HONEST_COVERAGE = 0.8, 0.98
+LEAST_VALUES_TO_BE_WIDE = 50
+"""Fewer values may all fall within honest intervals."""
+
+
+def shortcomings(scores: dict[str, Any], values: int) -> list[str]:
+    """From `evaluate`'s scores of so many values."""
+    others, sentences = scores["trivial"], []
+    unbeaten = [
+        BASELINES[name]
+        for name in ("mean", "last")
+        if any(scores[key] > TIE * others[name][key] for key in ("mse", "scaled_mse"))
+    ]
+    if unbeaten:
+        sentences.append(
+            f"The model does no better than the trivial forecast by the "
+            f"{' or the '.join(unbeaten)}. Do not rely on it this far ahead."
+        )
+    for name in ("autoregression", "seasonal_naive"):
+        if name in others and scores["crps"] > CLEAR_WIN * others[name]["crps"]:
+            sentences.append(
+                f"The {BASELINES[name]} forecast is better than the model's, with a CRPS of "
+                f"{others[name]['crps']:.4g} against {scores['crps']:.4g}."
+            )
+    coverage, (least, most) = scores.get("coverage90"), HONEST_COVERAGE
+    if coverage is not None and coverage < least:
+        sentences.append(f"The 90% intervals are too narrow: their coverage is {coverage:.0%}.")
+    if coverage is not None and coverage > most and values >= LEAST_VALUES_TO_BE_WIDE:
+        sentences.append(f"The 90% intervals are too wide: their coverage is {coverage:.0%}.")
+    return sentences
