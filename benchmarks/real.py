@@ -7,6 +7,7 @@ import numpy as np
 from scipy.io import loadmat
 
 import pyro_gpode as pg
+from benchmarks import tasks
 from benchmarks.harness import Case, Row, Trial, beside_trivial, errors, run
 from pyro_gpode.plots.style import save
 
@@ -29,11 +30,11 @@ def hegde(subject: str, frames: int, trial: Trial) -> Row:
     return errors(result.predict(arrays["test"], context=1, num_samples=128), arrays["test"])
 
 
-def walking(file: str, given: int, frames: int, trial: Trial) -> Row:
+def walking(file: str | None, given: int, frames: int, trial: Trial) -> Row:
     """Each walk is centred on its own mean, as in the papers."""
     arrays = np.load(trial.data / "mocap" / "mocap35.npz")
     walks = {part: y - y.mean(1, keepdims=True) for part, y in arrays.items()}
-    result = trial.fit(pg.Sequences(walks["train"][:, :frames]), file)
+    result = trial.fit(pg.Sequences(walks["train"][:, :frames]), file, model="sde")
     scores = [
         result.evaluate(walks[p], context=given, num_samples=64) for p in ("test", "validation")
     ]
@@ -47,6 +48,13 @@ def tanks(trial: Trial) -> Row:
     )
     scores = trial.fit(train).evaluate(test, context=5)
     return {"rmse": scores["mse"] ** 0.5} | beside_trivial(scores)
+
+
+def silverbox(trial: Trial) -> Row:
+    """The official protocol: a free run over 21,688 rows, in millivolts."""
+    task = tasks.silverbox(trial.data, 65_062, 21_688)
+    mean = trial.fit(task.train).predict(task.test, context=50, num_samples=32).mean
+    return {"rmse_mv": 1000 * np.sqrt(np.mean((mean - task.test.y)[:, 50:] ** 2))}
 
 
 def table(file: str, trial: Trial, **reading: Any) -> Row:
@@ -88,7 +96,9 @@ CASES: dict[str, Case] = {
     "mocap-35": partial(hegde, "35", 250),
     "walking-3": partial(walking, "mocap_sde_wide", 3, 300),
     "walking-100": partial(walking, "mocap_sde", 100, 200),
+    "walking-3-default": partial(walking, None, 3, 300),
     "tanks": tanks,
+    "silverbox": silverbox,
     "pendulum": pendulum,
     "drifters-helmholtz": partial(drifters, "drifters_helmholtz"),
     "drifters-rbf": partial(drifters, "drifters_rbf"),

@@ -12,7 +12,7 @@ from pyro_gpode.fields.process import FieldProcess
 
 ROOT = Path(__file__).parents[1]
 SMALL = {"num_inducing": 6, "num_features": 16, "width": 16}
-QUICK = SMALL | {"steps": 4, "particles": 1, "batch_size": 8, "progress": False}
+QUICK = SMALL | {"steps": 4, "particles": 1, "batch_size": 8, "start": "slopes", "progress": False}
 STATIONARY = ["rbf", "matern32", "matern52", "divergence-free", "curl-free", "hamiltonian"]
 PRIORS = [*STATIONARY, "linear", "rotation"]
 

@@ -24,8 +24,9 @@ STEPS_PER_HARMONIC = 4
 ROWS_PER_STATE, LEAST_WINDOW = 3, 48
 """A context has so many rows for each state, and a window is at least so long."""
 
-ROWS_PER_STEP = 640
-"""About how many rows a training step sees."""
+ROWS_PER_STEP, FULL_WORK = 640, 5
+"""About how many rows a training step sees, up to so many states times solver steps a row. Larger
+models see fewer, so that a step takes about the same time."""
 
 
 @dataclass
@@ -80,7 +81,8 @@ class LinearDefaults(VectorDefaults):
         if draft.settings.start == "linear-only":
             reason = "only doubt about the linear model is left to learn"
             draft.default(reason, num_inducing=4, steps=200, forecast_share=0.0)
-        batch = max(4, ROWS_PER_STEP // draft.settings.window)
+        work = draft.settings.latent_dim * max(1, self.data.spacing / draft.settings.max_step)
+        batch = max(4, int(ROWS_PER_STEP * min(1, FULL_WORK / work)) // draft.settings.window)
         reason = "the linear start leaves the GP little to learn"
         draft.default(reason, num_inducing=32, steps=600, particles=1, batch_size=batch)
         super().choose_effort()

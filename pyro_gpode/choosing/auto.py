@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import sys
 import warnings
 from collections.abc import Callable
@@ -10,11 +11,11 @@ from typing import Any
 import numpy as np
 
 from pyro_gpode.building.assembly import build
-from pyro_gpode.building.linear_defaults import Groundwork
 from pyro_gpode.building.refusals import linear_obstacle
 from pyro_gpode.building.settling import settle
 from pyro_gpode.choosing.candidate import Candidate
 from pyro_gpode.choosing.contest import Contest
+from pyro_gpode.choosing.short import VALUES_PER_CHANNEL, safest
 from pyro_gpode.choosing.validation import Validation
 from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.models import LatentModel
@@ -26,8 +27,9 @@ ODE_OPTIONS = ("guide", "encoder", "segment", "num_features", "stride")
 SDE_OPTIONS = ("diffusion", "start", "forecast_share")
 """With `--model auto`, each of these asks for its model."""
 
-VALUES_PER_CHANNEL = 12
-"""With fewer, even the smallest linear model would fit the noise."""
+ENOUGH_KEPT_BACK = 20
+"""Fewer rows than this must hold half a cycle. Otherwise the rest may not hold a whole one, and a
+model that has to see the whole cycle would lose for that alone."""
 
 
 def chosen(
@@ -77,15 +79,13 @@ def _by_evidence(
 ) -> tuple[Candidate, Choice]:
     # This also refuses bad data and options, before any candidate is built.
     usual = {"model": "sde", "start": "slopes"}
-    plan = settle(data, Draft(Settings().given(**asked | usual), asked)).plan
-    validation = Validation.of(data, plan.horizon)
+    settled = settle(data, Draft(Settings().given(**asked | usual), asked))
+    plan, half_cycle = settled.plan, math.pi * settled.survey.rows_per_radian
+    validation = Validation.of(data, plan.horizon, min(ENOUGH_KEPT_BACK, half_cycle))
     if validation is None or not _can_show_all(validation.training, data):
-        enough = np.isfinite(data.y).sum() >= VALUES_PER_CHANNEL * data.y.shape[2]
-        options = {"model": "sde", "start": "linear-only" if enough else "slopes"}
-        safest = Candidate.of(data, asked, options, Groundwork(), data)
-        reason = f"{safest.name}: the data is too short to compare models, and this is the safest"
-        safest.explained(reason, plan.horizon)
-        return safest, Choice()
+        winner, reason = safest(data, asked)
+        winner.explained(f"{winner.name}: {reason}", plan.horizon)
+        return winner, Choice()
     if "horizon" in asked and validation.horizon < plan.horizon:
         warnings.warn(
             f"The data leaves room to compare models {validation.horizon} row(s) ahead, not "

@@ -98,6 +98,14 @@ class Candidate:
             model.plan = plan
         return True
 
+    def slow_down(self) -> None:
+        """Training starts each round at its peak rate, which would undo a good fit."""
+        if not self.plan.was_asked("learning_rate"):
+            reason = "it goes on from a trained candidate"
+            self.posterior.model.plan = self.plan.because(
+                reason, learning_rate=self.plan.learning_rate / 2
+            )
+
     def validate(self, validation: Validation) -> None:
         self.score = validation.score(with_refit_rows(self.posterior))
 

@@ -8,29 +8,23 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
-
 from pyro_gpode.building.linear_defaults import Groundwork
 from pyro_gpode.choosing.candidate import Candidate
 from pyro_gpode.choosing.validation import Validation
+from pyro_gpode.choosing.variants import LIKELIER, may_ramp, variants
 from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import NumericalError
-from pyro_gpode.linear import search
 from pyro_gpode.runs.choice import Choice
 
 CLEAR = 0.5
 """Standard errors by which a candidate must beat the simpler or likelier one before it."""
 
-LIKELIER = 6
-"""A difference of AIC that is strong evidence (Kass and Raftery, 1995)."""
-
-FIRST_ROUND, SECOND_ROUND = 0.4, 0.6
-"""Shares of a candidate's usual steps. Only the leader of the first round has the second."""
+ROUND = 0.4
+"""Of a candidate's usual steps. Only the leader of the first round has a second."""
 
 HOPELESS = 1.5
 """After the first round, a CRPS of so many times the linear model's ends a candidate."""
 
-HARMONICS = (2, 4, 6)
 MOST_HIDDEN_WITH_GP = 4
 """A GP learns little in more dimensions, and its filter slows with their square."""
 
@@ -80,9 +74,7 @@ class Contest:
 
     def _best_linear(self) -> Candidate:
         best = self._tried({"model": "sde", "start": "linear-only"})
-        for variant in self._variants(best):
-            if next(iter(variant)) in self.asked:
-                continue
+        for variant in variants(self.data, self.asked, best.plan):
             try:
                 other = self._tried(best.options | {"latent_dim": best.plan.latent_dim} | variant)
             except NumericalError:
@@ -93,48 +85,38 @@ class Contest:
                 best = other if self._clearly_better(other, best) else best
         return best
 
-    def _variants(self, first: Candidate) -> list[dict[str, Any]]:
-        """Changes to try in turn. Harmonics can stand in for states, so they reset the size."""
-        plan = first.plan
-        variants: list[dict[str, Any]] = []
-        direct = plan.decoder == "identity" and not (plan.log or plan.same_units)
-        if direct and plan.likelihood != "poisson" and np.nanmin(self.data.y) >= 0:
-            variants += [{"scale": "sqrt"}, {"scale": "log"}]
-        if np.nanstd(self.data.u, 1).any() and plan.stride == 1:
-            variants.append({"between_rows": "linear"})
-        if plan.period:
-            most = plan.period / self.data.spacing / 2
-            variants += [
-                {"harmonics": count, "latent_dim": None}
-                for count in HARMONICS
-                if count <= most + 0.1
-            ]
-        return variants
-
     def _best_curved(self, linear: Candidate) -> Candidate | None:
-        shared = linear.options | {"start": "linear"}
+        # A linear model may take a curved scale in place of the curve that a GP learns.
+        shared = linear.options | {"start": "linear", "scale": "plain"}
         entries = [shared | {"latent_dim": size} for size in self._sizes(linear)]
         if self.with_ode:
-            entries.append({"model": "ode", "scale": linear.plan.scale})
+            entries.append({"model": "ode"})
         candidates = [candidate for options in entries if (candidate := self._trained(options))]
-        leader = min(candidates, key=lambda candidate: candidate.crps, default=None)
-        if leader is None or (leader.crps > HOPELESS * linear.crps and "start" not in self.asked):
+        if not candidates:
             return None
-        if leader.plan.starts_linear and {"between_rows": "linear"} in self._variants(linear):
-            # A linear model can make up for the wrong choice with more states. A small one cannot.
+        leader = min(candidates, key=lambda candidate: candidate.crps)
+        if linear.plan.scale != leader.plan.scale:
+            leader = self._better(leader, {"scale": linear.plan.scale})
+        if leader.crps > HOPELESS * linear.crps and "start" not in self.asked:
+            return None
+        ramps = leader.plan.starts_linear and may_ramp(self.data, self.asked, leader.plan)
+        if ramps and self._clearly_better(leader, linear):
+            # A linear model can make up for the wrong one with more states. A small GP cannot.
             other = "hold" if leader.plan.between_rows == "linear" else "linear"
-            if "between_rows" not in self.asked:
-                rival = self._trained(leader.options | {"between_rows": other})
-                leader = rival if rival and rival.crps < leader.crps else leader
-        return leader if self._advance(leader, SECOND_ROUND) else None
+            leader = self._better(leader, {"between_rows": other})
+        leader.slow_down()
+        return leader if self._advance(leader) else None
+
+    def _better(self, leader: Candidate, change: dict[str, Any]) -> Candidate:
+        rival = self._trained(leader.options | change)
+        return rival if rival and self._clearly_better(rival, leader) else leader
 
     def _sizes(self, linear: Candidate) -> list[int]:
         """A GP may do with fewer states than a linear model needs to imitate it."""
         if "latent_dim" in self.asked:
             return [linear.plan.latent_dim]
         visible, size = linear.posterior.model.features, linear.plan.latent_dim
-        needed = search.smallest_good(next(iter(self.groundwork.systems.values()))).system.size
-        third = visible + 2 if needed > visible + 1 else visible
+        third = visible + 2 if size > visible + 1 else visible
         return sorted({visible + 1, third, min(size, visible + MOST_HIDDEN_WITH_GP)})
 
     def _tried(self, options: dict[str, Any]) -> Candidate:
@@ -147,15 +129,15 @@ class Contest:
             candidate = self._built(options)
         except NumericalError:
             return None
-        return candidate if self._advance(candidate, FIRST_ROUND) else None
+        return candidate if self._advance(candidate) else None
 
     def _built(self, options: dict[str, Any]) -> Candidate:
         return Candidate.of(
             self.data, self.asked, options, self.groundwork, self.validation.training
         )
 
-    def _advance(self, candidate: Candidate, share: float) -> bool:
-        if not candidate.train(share):
+    def _advance(self, candidate: Candidate) -> bool:
+        if not candidate.train(ROUND):
             return False
         self._judge(candidate)
         return candidate.score is not None

@@ -50,8 +50,8 @@ class Validation:
     spread: np.ndarray
 
     @classmethod
-    def of(cls, data: Sequences, horizon: int) -> Validation | None:
-        """None if the data is too short. The horizon is cut to leave room for several origins."""
+    def of(cls, data: Sequences, horizon: int, least: float) -> Validation | None:
+        """None with under `least` rows to keep back. The horizon leaves room for a few origins."""
         rows = data.observed.sum(1)
         if len(data) >= ENOUGH_SEQUENCES:
             held = np.arange(len(data))[::-1] % round(1 / KEPT_BACK) == 0
@@ -65,7 +65,9 @@ class Validation:
         )
         kept = fitted_rows.any(1)
         training = data[kept].packed(fitted_rows[kept])
-        if left.sum() < LEAST_KEPT_BACK or np.isnan(training.packed(training.observed).spacing):
+        if left.sum() < max(least, LEAST_KEPT_BACK) or np.isnan(
+            training.packed(training.observed).spacing
+        ):
             return None
         horizon = min(horizon, max(1, 2 * int(left.max()) // 3))
         count = int(np.clip(ROWS_FORECAST // horizon, 4, MOST_ORIGINS))

@@ -13,12 +13,12 @@ from pyro_gpode.linear.subspace import first_guess, plain_guess, usual_lags
 SEARCH_ROWS, FINAL_ROWS = 1000, 8000
 """The most rows on which sizes are compared, and on which the chosen one is finished."""
 
-MOST_HIDDEN = 9
+MOST_HIDDEN = 7
 PATIENCE = 2
 """Larger sizes that are tried after the best. A new oscillation needs two."""
 
 VALUES_PER_PARAMETER = 3
-ITERATIONS = 150
+ITERATIONS, FINAL_ITERATIONS = 150, 60
 
 ONE_STEP_RATE = 0.8
 """Per row. A system that is no faster takes one solver step a row, and others take two."""
@@ -64,7 +64,7 @@ def of_size(series: Series, size: int, iterations: int, smaller: Refined | None 
 def finished(series: Series, guess: Refined, iterations: int, max_step: float) -> Refined:
     """The system refined on more rows, at the solver step that the SDE will take."""
     series = replace(series.shortened(FINAL_ROWS), solver=replace(series.solver, max_step=max_step))
-    final = refine(series, guess.system, iterations)
+    final = refine(series, guess.system, min(iterations, FINAL_ITERATIONS))
     if not math.isfinite(final.log_likelihood):
         raise NumericalError("No linear model fits the data. Use --start slopes.")
     return final

@@ -10,8 +10,8 @@ from scipy import optimize
 PRIOR_SPREAD = 0.3
 """Of the logarithm of the factor. With few independent errors the model's own spread stands."""
 
-NARROWING_SPREAD = 0.15
-"""The same below 1. A calm stretch says little about the next, and too sure is the worse fault."""
+NARROWING_SPREAD = 0.06
+"""Below 1. A winner's errors are small partly by luck, and too sure is the worse fault."""
 
 TAIL_FREEDOM = 8
 """Errors are scored as a Student-t, so that one wild value does not widen every forecast."""

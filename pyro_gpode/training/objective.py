@@ -30,7 +30,7 @@ class Objective(Trace_ELBO):
         self.failure = ""
         self.loss_module = _Loss(self, parameters)
         self.parallel: nn.Module = self.loss_module
-        if ranks()[1] > 1:
+        if parameters and ranks()[1] > 1:
             # SVI.step would bypass the wrapper, so the gradient is taken through it here.
             self.parallel = nn.parallel.DistributedDataParallel(
                 self.loss_module, find_unused_parameters=True
