@@ -98,6 +98,11 @@ class Candidate:
             model.plan = plan
         return True
 
+    def take_field(self, other: Candidate) -> None:
+        """Start from all the parameters that the other candidate has too."""
+        fitted, theirs = self.posterior.fitted, other.posterior.fitted.state()
+        fitted.restore({name: theirs.get(name, value) for name, value in fitted.state().items()})
+
     def slow_down(self) -> None:
         """Training starts each round at its peak rate, which would undo a good fit."""
         if not self.plan.was_asked("learning_rate"):

@@ -16,8 +16,10 @@ from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import NumericalError
 from pyro_gpode.runs.choice import Choice
 
-CLEAR = 0.5
-"""Standard errors by which a candidate must beat the simpler or likelier one before it."""
+CLEAR, SURE = 0.5, 2.0
+"""Standard errors by which a candidate must beat a simpler or likelier one, and a safer one."""
+
+FROM_ODE = {"model": "sde", "start": "slopes", "steps": 600, "batch_size": 8, "particles": 1}
 
 ROUND = 0.4
 """Of a candidate's usual steps. Only the leader of the first round has a second."""
@@ -90,7 +92,7 @@ class Contest:
         shared = linear.options | {"start": "linear", "scale": "plain"}
         entries = [shared | {"latent_dim": size} for size in self._sizes(linear)]
         if self.with_ode:
-            entries.append({"model": "ode"})
+            entries.append({"model": "ode", "latent_dim": self._least_size(linear)})
         candidates = [candidate for options in entries if (candidate := self._trained(options))]
         if not candidates:
             return None
@@ -99,6 +101,8 @@ class Contest:
             leader = self._better(leader, {"scale": linear.plan.scale})
         if leader.crps > HOPELESS * linear.crps and "start" not in self.asked:
             return None
+        if leader.plan.model == "ode":
+            leader = self._with_process_noise(leader)
         ramps = leader.plan.starts_linear and may_ramp(self.data, self.asked, leader.plan)
         if ramps and self._clearly_better(leader, linear):
             # A linear model can make up for the wrong one with more states. A small GP cannot.
@@ -111,13 +115,30 @@ class Contest:
         rival = self._trained(leader.options | change)
         return rival if rival and self._clearly_better(rival, leader) else leader
 
+    def _with_process_noise(self, ode: Candidate) -> Candidate:
+        """The ODE takes its misfit for white noise, so it is too sure of itself where it errs.
+
+        An SDE from its field carries the misfit forward, and is kept unless it is surely worse.
+        """
+        sizes = {"latent_dim": ode.plan.latent_dim, "num_inducing": ode.plan.num_inducing}
+        sde = self._built(ode.options | sizes | FROM_ODE)
+        sde.take_field(ode)
+        sde.slow_down()
+        return sde if self._advance(sde) and not self._clearly_better(ode, sde, SURE) else ode
+
     def _sizes(self, linear: Candidate) -> list[int]:
         """A GP may do with fewer states than a linear model needs to imitate it."""
         if "latent_dim" in self.asked:
             return [linear.plan.latent_dim]
         visible, size = linear.posterior.model.features, linear.plan.latent_dim
         third = visible + 2 if size > visible + 1 else visible
-        return sorted({visible + 1, third, min(size, visible + MOST_HIDDEN_WITH_GP)})
+        sizes = {visible + 1, third, min(size, visible + MOST_HIDDEN_WITH_GP)}
+        return sorted({max(count, self._least_size(linear) or 0) for count in sizes})
+
+    def _least_size(self, linear: Candidate) -> int | None:
+        """A trend needs a state for its slope. Without one, a GP would take the slope for a
+        function of the level, which the data cannot check, since no level comes twice."""
+        return linear.posterior.model.features + 1 if self.validation.trends else None
 
     def _tried(self, options: dict[str, Any]) -> Candidate:
         candidate = self._built(options)
@@ -148,9 +169,9 @@ class Contest:
             self.scores[candidate.name] = candidate.crps
         self.tell(f"  CRPS {candidate.crps:<9.4g} {candidate.name}")
 
-    def _clearly_better(self, first: Candidate, second: Candidate) -> bool:
+    def _clearly_better(self, first: Candidate, second: Candidate, errors: float = CLEAR) -> bool:
         if first.score is None or second.score is None:
             return first.score is not None
         gains = second.score.by_origin - first.score.by_origin
         error = gains.std() / math.sqrt(self.validation.independent_forecasts)
-        return bool(gains.mean() > CLEAR * error)
+        return bool(gains.mean() > errors * error)

@@ -48,6 +48,8 @@ class Validation:
     origins: Origins
     horizon: int
     spread: np.ndarray
+    trends: bool
+    """Whether most of the rows kept back lie outside the range of those before, in some channel."""
 
     @classmethod
     def of(cls, data: Sequences, horizon: int, least: float) -> Validation | None:
@@ -73,7 +75,10 @@ class Validation:
         count = int(np.clip(ROWS_FORECAST // horizon, 4, MOST_ORIGINS))
         origins = Origins.of(data, first, horizon, count, MOST_PAST)
         spread = np.nanstd(data.y[data.observed], 0)
-        return cls(fitted_rows, training, origins, horizon, np.where(spread > 0, spread, 1))
+        before, after = data.y[data.observed & fitted_rows], data.y[data.observed & ~fitted_rows]
+        outside = (after < np.fmin.reduce(before)) | (after > np.fmax.reduce(before))
+        trends = bool((outside.mean(0) > 0.5).any())
+        return cls(fitted_rows, training, origins, horizon, np.where(spread > 0, spread, 1), trends)
 
     @property
     def independent_forecasts(self) -> float:
