@@ -74,7 +74,7 @@ def test_runs_with_their_own_files_are_compared(capsys, tmp_path):
 
 def test_it_says_when_it_does_no_better_than_a_trivial_forecast(capsys):
     np.savez("noise.npz", y=np.random.default_rng(0).normal(size=(1, 60, 1)))
-    assert main(["noise.npz", "--holdout", "0.3", *QUICK]) == 0
+    assert main(["noise.npz", "--holdout", "0.3", *QUICK, "--samples", "200"]) == 0
     assert "no better than" in capsys.readouterr().out
 
 

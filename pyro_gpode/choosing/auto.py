@@ -59,6 +59,8 @@ def chosen(
 
 def _implied(data: Sequences, settings: Settings, asked: dict[str, Any]) -> tuple[str | None, str]:
     """The model that the other options or the data already decide on, and why."""
+    if data.is_images:
+        return "ode", "it is the default for images"
     for name in ODE_OPTIONS:
         if name in asked:
             return "ode", f"{flag(name)} is given"

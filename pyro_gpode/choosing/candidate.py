@@ -20,7 +20,7 @@ from pyro_gpode.prediction.tuning import with_refit_rows
 from pyro_gpode.settings import Settings
 from pyro_gpode.training.trainer import Trainer
 
-CHOSEN = "chosen on the rows kept back"
+CHOSEN = "part of the choice of model"
 
 
 @dataclass

@@ -19,6 +19,9 @@ from pyro_gpode.runs.choice import Choice
 CLEAR, SURE = 0.5, 2.0
 """Standard errors by which a candidate must beat a simpler or likelier one, and a safer one."""
 
+LEAST_GAIN = 0.02
+"""Of the CRPS. A smaller one may come from the samples alone."""
+
 FROM_ODE = {"model": "sde", "start": "slopes", "steps": 600, "batch_size": 8, "particles": 1}
 
 ROUND = 0.4
@@ -174,4 +177,4 @@ class Contest:
             return first.score is not None
         gains = second.score.by_origin - first.score.by_origin
         error = gains.std() / math.sqrt(self.validation.independent_forecasts)
-        return bool(gains.mean() > errors * error)
+        return bool(gains.mean() > max(errors * error, LEAST_GAIN * second.crps))

@@ -10,6 +10,7 @@ import pandas as pd
 from pyro_gpode import plots
 from pyro_gpode.data.digits import FRAMES_PER_TURN, errors_by_turn, rotating_digits
 from pyro_gpode.errors import DivergenceError, UsageError
+from pyro_gpode.plan import ASKED, SAVED
 from pyro_gpode.plots.style import save
 from pyro_gpode.prediction.metrics import Scores
 from pyro_gpode.prediction.verdict import BASELINES
@@ -32,8 +33,8 @@ def write(result: Result, folder: RunFolder, samples: int | None, started: float
         + ", ".join(f"{name} {value}" for name, value in description(result).items())
         + "."
     ]
-    if result.choice.scores:
-        lines.append(f"Chose {result.plan.reasons['model']}.")
+    if (reason := result.plan.reasons["model"]) not in (ASKED, SAVED):
+        lines.append(f"Why this model: {reason}.")
     if (calibration := result.choice.calibration).corrects:
         lines.append(
             f"Backtests scale its spread by {calibration.near:.2f} one row ahead, and by "

@@ -122,7 +122,7 @@ class Scores:
         }
 
     def shortcomings(self) -> list[str]:
-        return shortcomings(self.summary, int(self.varies.sum()))
+        return shortcomings(self.summary, int(self.varies.sum()), len(self.forecast.samples))
 
     def _curve(self, values: np.ndarray, counted: np.ndarray) -> list[float]:
         def by_rows_ahead(each: np.ndarray) -> np.ndarray:

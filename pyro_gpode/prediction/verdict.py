@@ -19,9 +19,12 @@ HONEST_COVERAGE = 0.8, 0.98
 LEAST_VALUES_TO_BE_WIDE = 50
 """Fewer values may all fall within honest intervals."""
 
+LEAST_SAMPLES = 19
+"""Fewer do not reach the ends of a 90% interval."""
 
-def shortcomings(scores: dict[str, Any], values: int) -> list[str]:
-    """From `evaluate`'s scores of so many values."""
+
+def shortcomings(scores: dict[str, Any], values: int, samples: int) -> list[str]:
+    """From `evaluate`'s scores of so many values, by so many samples."""
     others, sentences = scores["trivial"], []
     unbeaten = [
         BASELINES[name]
@@ -33,6 +36,8 @@ def shortcomings(scores: dict[str, Any], values: int) -> list[str]:
             f"The model does no better than the trivial forecast by the "
             f"{' or the '.join(unbeaten)}. Do not rely on it this far ahead."
         )
+    if samples < LEAST_SAMPLES:
+        return sentences
     for name in ("autoregression", "seasonal_naive"):
         if name in others and scores["crps"] > CLEAR_WIN * others[name]["crps"]:
             sentences.append(
