@@ -15,6 +15,10 @@ class MissingColumn(UsageError):
     """An option names a column that the table does not have."""
 
 
+class FileInUse(UsageError):
+    """A file cannot be replaced just now."""
+
+
 class FilterObstacle(UsageError):
     """The model does something that the SDE's filter cannot integrate out."""
 

@@ -5,8 +5,9 @@ from __future__ import annotations
 import os
 import signal
 import threading
+import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -21,7 +22,7 @@ from pyro_gpode.data.holdout import Holdout, split
 from pyro_gpode.data.outliers import warn_of_wild_values
 from pyro_gpode.data.readers import read
 from pyro_gpode.data.sequences import Sequences
-from pyro_gpode.errors import UsageError
+from pyro_gpode.errors import FileInUse, UsageError
 from pyro_gpode.prediction.posterior import Posterior, prepared
 from pyro_gpode.prediction.tuning import with_refit_rows
 from pyro_gpode.result import Result, checkpoint, reopened
@@ -57,25 +58,25 @@ def fit(
     if folder and resume and data is None and not folder.path.exists():
         raise UsageError(f"There is no run to resume in {folder.path}.")
     options["device"] = join(str(settings.device))
-    writes = folder if ranks()[0] == 0 else None
-    saved, progress = None, progress and ranks()[0] == 0
-    if folder and resume and folder.holds_run:
-        record, saved = folder.read()
-        _check_same(record, data, holdout, options)
-        own = {name: options.get(name) for name in record.own}
-        posterior = reopened(folder, record, saved, options["device"], **own)
-        if saved["trainer"] is None:
-            return Result(record, posterior, saved["history"])
-    else:
+    first_rank = ranks()[0] == 0
+    writes, progress = folder if first_rank else None, progress and first_rank
+    with writes.locked() if writes else nullcontext():
+        if folder and resume and folder.holds_run:
+            record, saved = folder.read()
+            _check_same(record, data, holdout, options)
+            own = {name: options.get(name) for name in record.own}
+            posterior = reopened(folder, record, saved, options["device"], **own)
+            if saved["trainer"] is None:
+                return Result(record, posterior, saved["history"])
+            return _train(record, posterior, saved, writes, progress)
         if writes:
             writes.check_free(overwrite)
         trained, held = _divided(data, holdout)
         model, guide, choice = chosen(trained, options, progress)
-        posterior = replace(prepared(model, guide, trained), calibration=choice.calibration)
-        record = Record.of(model, trained, held, choice)
         if model.plan.likelihood == "gaussian" and not trained.is_images:
             warn_of_wild_values(trained)
-    return _train(record, posterior, saved, writes, progress)
+        posterior = replace(prepared(model, guide, trained), calibration=choice.calibration)
+        return _train(Record.of(model, trained, held, choice), posterior, None, writes, progress)
 
 
 def _train(
@@ -96,13 +97,21 @@ def _train(
         elif folder:
             trainer.rehearse()
             folder.create(record, current())
-        trainer.run(
-            lambda: folder.save_checkpoint(current()) if folder else None, interrupted, progress
-        )
+        trainer.run(lambda: _save(folder, current()) if folder else None, interrupted, progress)
     result = Result(record, with_refit_rows(posterior), trainer.history)
     if folder:
-        folder.save_checkpoint(result._checkpoint())
+        _save(folder, result._checkpoint())
     return result
+
+
+def _save(folder: RunFolder, checkpoint: dict[str, Any]) -> None:
+    try:
+        folder.save_checkpoint(checkpoint)
+    except FileInUse as error:
+        later = (
+            "The next checkpoint tries again" if checkpoint["trainer"] else "--resume finishes it"
+        )
+        warnings.warn(f"{error} The run keeps its last checkpoint. {later}.", stacklevel=1)
 
 
 def _divided(data: Any, holdout: float | str | None) -> tuple[Sequences, Holdout | None]:

@@ -256,8 +256,9 @@ class Result:
     def save(self, path: str | os.PathLike[str], overwrite: bool = False) -> None:
         """Write a run folder that `load` and the command line open."""
         folder = RunFolder(Path(path))
-        folder.check_free(overwrite)
-        folder.create(self._record, self._checkpoint())
+        with folder.locked():
+            folder.check_free(overwrite)
+            folder.create(self._record, self._checkpoint())
 
     def _checkpoint(self) -> dict[str, Any]:
         posterior = self._posterior

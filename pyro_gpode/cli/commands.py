@@ -49,7 +49,8 @@ def fit(options: Options) -> None:
     try:
         result = fitting.fit(data, progress=progress, **options)
         if ranks()[0] == 0:
-            print(report.write(result, folder, samples, started))
+            with folder.locked():
+                print(report.write(result, folder, samples, started))
     except KeyboardInterrupt:
         own = [
             part

@@ -1,15 +1,17 @@
-"""The files of a run. `settings.json` is written last, so a folder that has it is whole."""
+"""The files of a run. `settings.json` names the other two, so a mixed folder is noticed."""
 
 from __future__ import annotations
 
+import hashlib
 import io
 import json
 import pickle
 import shutil
+import uuid
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +26,7 @@ from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import MAX_VALUES, UsageError, check_size
 from pyro_gpode.files import replacing
 from pyro_gpode.runs.choice import Choice
+from pyro_gpode.runs.directory import Directory
 from pyro_gpode.runs.migrations import migrated
 from pyro_gpode.runs.record import Record
 
@@ -48,22 +51,17 @@ FIGURE_NAMES = (
 _ARRAYS = ("y", "t", "u", "held_y", "held_t", "held_u", "held_context")
 
 
-@dataclass(frozen=True)
-class RunFolder:
-    path: Path
+class RunFolder(Directory):
+    """Hold `locked` while writing."""
 
     @property
     def holds_run(self) -> bool:
-        return (self.path / SETTINGS).exists()
+        return self.file(SETTINGS).exists()
 
     def check_free(self, overwrite: bool) -> None:
         """Refuse to write over a run, unless told to, and over anyone else's files in any case."""
-        if self.path.exists() and not self.path.is_dir():
-            raise UsageError(f"{self.path} is a file. A run needs a folder.")
         if self.holds_run:
-            ours = (self.path / DATA).exists() or b'"pyro_gpode"' in (
-                self.path / SETTINGS
-            ).read_bytes()
+            ours = self.file(DATA).exists() or b'"pyro_gpode"' in self.file(SETTINGS).read_bytes()
         else:
             ours = (self.path / DATA).exists() or not any(
                 path.exists() for path in [self.path / CHECKPOINT, *self._reports()]
@@ -88,22 +86,16 @@ class RunFolder:
         np.savez_compressed(packed, allow_pickle=False, **content)
         # A checkpoint grows by Adam's moments and the fallback states, and is briefly there twice.
         needed = packed.tell() + 24 * sum(p.nbytes for p in checkpoint["parameters"].values())
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            if shutil.disk_usage(self.path).free < needed:
-                raise UsageError(
-                    f"The disk of {self.path} is too full: the run needs {needed / 1e6:.1f} MB."
-                )
-            for stale in [self.path / SETTINGS, *self._reports()]:
-                stale.unlink(missing_ok=True)
-        except OSError as error:
+        if shutil.disk_usage(self.path).free < needed:
             raise UsageError(
-                f"Cannot write to {self.path}: {error.strerror}. Give another --out."
-            ) from None
-        with replacing(self.path / DATA) as file:
-            file.write(packed.getbuffer())
-        self.save_checkpoint(checkpoint)
+                f"The disk of {self.path} is too full: the run needs {needed / 1e6:.1f} MB."
+            )
+        run = uuid.uuid4().hex
         about = {
+            "library": "pyro_gpode",
+            "format": FORMAT,
+            "run": run,
+            "data_sha256": hashlib.sha256(packed.getbuffer()).hexdigest(),
             "settings": record.settings,
             "reasons": record.reasons,
             "choice": asdict(record.choice),
@@ -111,34 +103,38 @@ class RunFolder:
             "features": record.features,
             "scaling": record.scaling.to_dict(),
         }
-        self.save_json(SETTINGS, {"library": "pyro_gpode", "format": FORMAT} | about | labels)
+        contents = {
+            DATA: packed.getvalue(),
+            CHECKPOINT: _packed(checkpoint | {"run": run}),
+            SETTINGS: _as_json(about | labels),
+        }
+        self.replace_files(contents, stale=self._reports())
 
     def save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        buffer = io.BytesIO()
-        torch.save(checkpoint, buffer)
-        with replacing(self.path / CHECKPOINT) as file:
-            file.write(buffer.getbuffer())
+        run = self._read_settings().get("run")
+        with replacing(self.file(CHECKPOINT)) as file:
+            file.write(_packed(checkpoint | {"run": run}))
 
     def save_json(self, name: str, content: dict[str, Any]) -> None:
         with replacing(self.path / name) as file:
-            file.write(json.dumps(content, indent=1).encode() + b"\n")
+            file.write(_as_json(content))
 
     def read(self) -> tuple[Record, dict[str, Any]]:
-        if not self.holds_run:
-            raise UsageError(f"{self.path} is not a run folder: it has no {SETTINGS}.")
-        with self.reading(SETTINGS):
-            about = json.loads((self.path / SETTINGS).read_text(encoding="utf-8-sig"))
-            if not isinstance(about, dict) or about.get("library") != "pyro_gpode":
-                raise ValueError("another program wrote it")
-            newer = about["format"] > FORMAT
-        if newer:
-            raise UsageError(
-                f"{self.path} has run format {about['format']}, newer than this release's "
-                f"{FORMAT}. Upgrade pyro-gpode."
-            )
+        about = self._read_settings()
         with self.reading(DATA):
-            content = arrays.load(self.path / DATA, _ARRAYS)
+            content = arrays.load(self.file(DATA), _ARRAYS)
+            digest = hashlib.sha256(self.file(DATA).read_bytes()).hexdigest()
         checkpoint = self._read_checkpoint()
+        # Format 1 has neither mark.
+        foreign = {
+            DATA: about.get("data_sha256", digest) != digest,
+            CHECKPOINT: about.get("run") != checkpoint["run"],
+        }
+        for name, differs in foreign.items():
+            if differs:
+                raise UsageError(
+                    f"{self.path / name} belongs to another run than the {SETTINGS} beside it."
+                )
         with self.reading(SETTINGS):
             about = migrated(about, checkpoint)
             data, holdout = (
@@ -166,9 +162,24 @@ class RunFolder:
             record.check()
         return record, checkpoint
 
+    def _read_settings(self) -> dict[str, Any]:
+        if not self.holds_run:
+            raise UsageError(f"{self.path} is not a run folder: it has no {SETTINGS}.")
+        with self.reading(SETTINGS):
+            about = json.loads(self.file(SETTINGS).read_text(encoding="utf-8-sig"))
+            if not isinstance(about, dict) or about.get("library") != "pyro_gpode":
+                raise ValueError("another program wrote it")
+            newer = about["format"] > FORMAT
+        if newer:
+            raise UsageError(
+                f"{self.path} has run format {about['format']}, newer than this release's "
+                f"{FORMAT}. Upgrade pyro-gpode."
+            )
+        return about
+
     def _read_checkpoint(self) -> dict[str, Any]:
         with self.reading(CHECKPOINT):
-            with zipfile.ZipFile(self.path / CHECKPOINT) as archive:
+            with zipfile.ZipFile(self.file(CHECKPOINT)) as archive:
                 check_size(
                     sum(item.file_size for item in archive.infolist()),
                     "Its size",
@@ -177,9 +188,11 @@ class RunFolder:
                 )
                 if archive.testzip():
                     raise ValueError("its checksum is wrong")
-            saved = torch.load(self.path / CHECKPOINT, map_location="cpu", weights_only=True)
+            saved = torch.load(self.file(CHECKPOINT), map_location="cpu", weights_only=True)
             required = ("parameters", "history", "memory", "trainer", "chain")
-            return {key: saved[key] for key in required} | {"divergent": saved.get("divergent")}
+            return {key: saved[key] for key in required} | {
+                key: saved.get(key) for key in ("divergent", "run")
+            }
 
     @contextmanager
     def reading(self, name: str, passing: tuple[type[Exception], ...] = ()) -> Iterator[None]:
@@ -214,6 +227,16 @@ class RunFolder:
             self.path / METRICS,
             *(figures / name for name in FIGURE_NAMES if not figures.is_symlink()),
         ]
+
+
+def _packed(checkpoint: dict[str, Any]) -> bytes:
+    buffer = io.BytesIO()
+    torch.save(checkpoint, buffer)
+    return buffer.getvalue()
+
+
+def _as_json(content: dict[str, Any]) -> bytes:
+    return json.dumps(content, indent=1).encode() + b"\n"
 
 
 def _arrays(data: Sequences) -> dict[str, np.ndarray]:
