@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from pyro_gpode.building.features import Features, of_vectors
 from pyro_gpode.building.survey import Survey
-from pyro_gpode.building.vector_defaults import VectorDefaults
+from pyro_gpode.building.vector_defaults import MOST_DIRECT_CHANNELS, VectorDefaults
 from pyro_gpode.data.scaling import Scaling
 from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import UsageError
@@ -43,6 +44,13 @@ class LinearDefaults(VectorDefaults):
     def __init__(self, data: Sequences, draft: Draft, groundwork: Groundwork) -> None:
         super().__init__(data, draft)
         self.groundwork = groundwork
+
+    def features(self, values: np.ndarray) -> Features:
+        """Many channels give their usual components, and further states are hidden ones."""
+        if self.draft.settings.decoder == "identity" or values.shape[-1] <= MOST_DIRECT_CHANNELS:
+            return super().features(values)
+        usual = of_vectors(values, None)
+        return usual if usual.count <= (self.positions or usual.count) else super().features(values)
 
     def identify(self, survey: Survey, scaling: Scaling, clock: Clock) -> Refined:
         """Fit the linear model, which settles the state's size and the solver's step."""

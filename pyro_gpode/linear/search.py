@@ -13,7 +13,7 @@ from pyro_gpode.linear.subspace import first_guess, plain_guess, usual_lags
 SEARCH_ROWS, FINAL_ROWS = 1000, 8000
 """The most rows on which sizes are compared, and on which the chosen one is finished."""
 
-MOST_HIDDEN = 7
+MOST_HIDDEN, MOST_STATES = 7, 12
 PATIENCE = 2
 """Larger sizes that are tried after the best. A new oscillation needs two."""
 
@@ -28,7 +28,8 @@ def by_size(series: Series, iterations: int = ITERATIONS) -> list[Refined]:
     """A system of each size, from the number of channels up to a little past the best."""
     series = series.shortened(SEARCH_ROWS)
     systems: list[Refined] = []
-    for size in range(series.channels, series.channels + MOST_HIDDEN + 1):
+    largest = max(series.channels, min(series.channels + MOST_HIDDEN, MOST_STATES))
+    for size in range(series.channels, largest + 1):
         system = of_size(series, size, iterations, systems[-1] if systems else None)
         if systems and VALUES_PER_PARAMETER * system.system.parameters > series.values:
             break
