@@ -17,6 +17,7 @@ from pyro_gpode.choosing.candidate import Candidate
 from pyro_gpode.choosing.contest import Contest
 from pyro_gpode.choosing.short import VALUES_PER_CHANNEL, safest
 from pyro_gpode.choosing.validation import Validation
+from pyro_gpode.data.outliers import without_wild_values
 from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.models import LatentModel
 from pyro_gpode.plan import Draft
@@ -83,7 +84,9 @@ def _by_evidence(
     usual = {"model": "sde", "start": "slopes"}
     settled = settle(data, Draft(Settings().given(**asked | usual), asked))
     plan, half_cycle = settled.plan, math.pi * settled.survey.rows_per_radian
-    validation = Validation.of(data, plan.horizon, min(ENOUGH_KEPT_BACK, half_cycle))
+    # Wild values would decide the scores, and they are no candidate's fault.
+    scored = without_wild_values(data) if plan.likelihood == "student-t" else data
+    validation = Validation.of(scored, plan.horizon, min(ENOUGH_KEPT_BACK, half_cycle))
     if validation is None or not _can_show_all(validation.training, data):
         winner, reason = safest(data, asked)
         winner.explained(f"{winner.name}: {reason}", plan.horizon)
