@@ -39,3 +39,17 @@ def check_size(count: float, what: str, remedy: str, limit: int = MAX_VALUES) ->
     """Refuse work that is past a limit, before anything is allocated for it."""
     if not count <= limit:
         raise UsageError(f"{what} would be {count:,.0f}, past the limit of {limit:,}. {remedy}")
+
+
+def check_memory(size: float, what: str, remedy: str) -> None:
+    """Refuse work that needs more bytes than this process can get."""
+    import psutil
+
+    process, free = psutil.Process(), psutil.virtual_memory().available
+    if hasattr(psutil, "RLIMIT_AS") and (cap := process.rlimit(psutil.RLIMIT_AS)[0]) > 0:
+        free = min(free, cap - process.memory_info().vms)
+    if size > free:
+        raise UsageError(
+            f"{what} would need {size / 1e9:.1f} GB of memory, but {free / 1e9:.1f} GB is free. "
+            + remedy
+        )

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
 from pyro_gpode.building.construction import kind_of_subclass
 from pyro_gpode.building.settling import in_numbers
@@ -33,6 +34,7 @@ from pyro_gpode.training.ranks import any_rank, join, ranks
 from pyro_gpode.training.trainer import Trainer
 
 
+@torch.inference_mode(False)
 def fit(
     data: Any = None,
     *,

@@ -7,6 +7,8 @@ from enum import IntEnum
 import numpy as np
 import torch
 
+from pyro_gpode.exclusion import exclusively
+
 
 class Stream(IntEnum):
     """What random numbers are for. Each use has its own, so that none disturbs another."""
@@ -29,9 +31,9 @@ class Stream(IntEnum):
 def seeded(*key: int) -> Iterator[None]:
     """Inside, torch's random numbers depend on the key alone."""
     seed = int(np.random.SeedSequence([int(part) for part in key]).generate_state(1)[0])
-    devices = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
-    with torch.random.fork_rng(devices=devices):
+    devices = list(range(torch.cuda.device_count())) if torch.cuda.is_initialized() else []
+    with exclusively(), torch.random.fork_rng(devices=devices):
         torch.default_generator.manual_seed(seed)
         if devices:
-            torch.cuda.manual_seed(seed)
+            torch.cuda.manual_seed_all(seed)
         yield

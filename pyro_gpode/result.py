@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
@@ -368,6 +369,7 @@ def reopened(
     return replace(posterior, refit_rows=refit_rows, chains=chains, calibration=calibration)
 
 
+@torch.inference_mode(False)
 def load(path: str | os.PathLike[str], device: str = "cpu", **parts: Any) -> Result:
     """Open a run folder. Parts of your own, such as `model=` or `guide=`, are given again.
 

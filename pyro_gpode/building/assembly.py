@@ -218,7 +218,7 @@ def _adopted(data: Sequences, settings: Settings, options: dict[str, Any]) -> La
 
 def _cover_own_sites(model: LatentModel, guide: Callable[..., Any], data: Sequences) -> None:
     """Pyro would draw a site that the guide leaves out from its prior, and never learn it."""
-    with pyro.get_param_store().scope(), seeded(model.plan.seed, Stream.FIRST_CALL):
+    with seeded(model.plan.seed, Stream.FIRST_CALL), pyro.get_param_store().scope():
         sampled = pyro.poutine.trace(guide).get_trace(model.batch(data)).nodes
     left_out = {name: site for name, site in model.own_sites.items() if name not in sampled}
     if isinstance(guide, Guide):

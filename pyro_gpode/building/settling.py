@@ -18,11 +18,11 @@ from pyro_gpode.building.vector_defaults import VectorDefaults
 from pyro_gpode.data.outliers import without_wild_values
 from pyro_gpode.data.scaling import Scaling
 from pyro_gpode.data.sequences import Sequences
-from pyro_gpode.errors import UsageError
+from pyro_gpode.errors import MAX_SOLVER_STEPS, UsageError, check_size
 from pyro_gpode.linear.likelihood import Refined
 from pyro_gpode.plan import USUAL, Draft, Plan
 from pyro_gpode.settings import Settings, flag, number
-from pyro_gpode.solvers.grid import Clock
+from pyro_gpode.solvers.grid import STEPS_REMEDY, Clock
 
 DURATIONS = ("period", "delay", "max_step")
 """The options that are lengths of time."""
@@ -66,6 +66,8 @@ def settle(data: Sequences, draft: Draft, groundwork: Groundwork | None = None) 
     survey = _survey(data, defaults, scaling)
     scaling = replace(scaling, delay=_delays(data, asked.delay, scaling, survey))
     clock = clock_of(asked, scaling)
+    if asked.max_step or asked.start != "slopes":
+        _check_steps(data, asked.max_step or scaling.spacing)
     linear = (
         defaults.identify(survey, scaling, clock) if isinstance(defaults, LinearDefaults) else None
     )
@@ -80,6 +82,7 @@ def settle(data: Sequences, draft: Draft, groundwork: Groundwork | None = None) 
             scaling, survey = structured, _survey(data, defaults, structured)
 
     defaults.choose_times(survey, scaling.unit)
+    _check_steps(data, draft.settings.max_step)
     defaults.choose_effort()
     draft.default("single steps show the noise, and forecasts the drift", forecast_share=0.5)
     if data.u.shape[2]:
@@ -114,6 +117,13 @@ def in_numbers(data: Sequences, settings: Settings) -> Settings:
         settings = settings.given(horizon=number("horizon", rows, int, 1, 10**7))
     clocked = settings.time_input or data.labels.time in data.labels.reading.get("inputs", ())
     return settings.given(**lengths, time_input=clocked)
+
+
+def _check_steps(data: Sequences, max_step: float) -> None:
+    """Training begins on short windows, and would meet this limit only after a long while."""
+    times = np.where(data.observed, data.t, np.nan)
+    steps = float((np.nanmax(times, 1) - np.nanmin(times, 1)).max()) / max_step
+    check_size(steps, "The number of solver steps", STEPS_REMEDY, MAX_SOLVER_STEPS)
 
 
 def _survey(data: Sequences, defaults: Defaults, scaling: Scaling) -> Survey:

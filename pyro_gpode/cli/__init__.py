@@ -20,6 +20,9 @@ def main(argv: list[str] | None = None) -> int:
     except (UsageError, NumericalError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 2 if isinstance(error, UsageError) else 1
+    except MemoryError as error:
+        print(f"error: Out of memory. {error} Ask for less at a time.", file=sys.stderr)
+        return 2
     except KeyboardInterrupt as interruption:
         print(f"Interrupted. {interruption}".strip(), file=sys.stderr)
         return 130

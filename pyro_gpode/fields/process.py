@@ -13,6 +13,7 @@ from torch.distributions import Distribution
 from pyro_gpode.errors import UsageError
 from pyro_gpode.fields.drawn import Affine, DrawnField
 from pyro_gpode.fields.physics import Physics, StateUnits
+from pyro_gpode.fields.priors import on_device
 from pyro_gpode.fields.terms import SparseGP, Term, WeightGP
 from pyro_gpode.kernels import Kernel
 
@@ -86,7 +87,8 @@ class FieldProcess(nn.Module):
 
     def sample(self) -> Sites:
         """Sample every global site from the prior."""
-        sites = {site: pyro.sample(site, prior) for site, prior in self.hyperpriors.items()}
+        priors = {site: on_device(p, self.like.device) for site, p in self.hyperpriors.items()}
+        sites = {site: pyro.sample(site, prior) for site, prior in priors.items()}
         sites |= {t.site: pyro.sample(t.site, self._standard(t.shape)) for t in self.terms}
         return self.flatten(sites | self.sample_noise())
 

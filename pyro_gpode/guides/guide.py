@@ -170,5 +170,12 @@ class _WithNoise(nn.Module):
         self.guide, self.sample_noise = guide, sample_noise
 
     def forward(self, batch: Batch) -> None:
+        if len(batch) != batch.size or not torch.equal(
+            batch.indices.cpu(), torch.arange(batch.size)
+        ):
+            raise UsageError(
+                "This autoguide holds all the sequences at once, and cannot take a minibatch. Give "
+                "it the whole batch, or build it with states='amortized' or 'per-sequence'."
+            )
         self.sample_noise()
         self.guide(batch)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -12,11 +13,13 @@ import pyro
 import pyro.distributions as dist
 import torch
 from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from pyro_gpode.data.batch import Batch
 from pyro_gpode.data.scaling import Scaling
 from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.fields.drawn import DrawnField
+from pyro_gpode.fields.priors import on_device
 from pyro_gpode.fields.process import FieldProcess, Sites, count_draws
 from pyro_gpode.models.dynamics import Dynamics
 from pyro_gpode.models.emission import Decoded
@@ -34,6 +37,9 @@ State = tuple[Tensor, Tensor]
 """The location and scale of a state, each `(draw or 1, sequence, state)`."""
 
 STATE_SITES = ("position", "velocity")
+
+_REGISTERED = WeakIdKeyDictionary()
+"""The modules' own parameters that have been put in a store of Pyro's."""
 
 
 @dataclass(frozen=True)
@@ -105,6 +111,7 @@ class LatentModel(nn.Module):
         zero = self.process.like.new_zeros(self.process.outputs)
         priors = [dist.Normal(zero, torch.ones_like(zero)).to_event(1)] * self.plan.order
         if (own := self.plan.state_prior) is not None:
+            own = on_device(own, zero.device)
             priors[0] = own if own.event_shape else dist.Independent(own.expand(zero.shape), 1)
         parts = [pyro.sample(site, prior) for site, prior in zip(STATE_SITES, priors, strict=False)]
         return torch.cat(torch.broadcast_tensors(*parts), -1).to(zero)
@@ -244,8 +251,24 @@ class LatentModel(nn.Module):
 def register(module: nn.Module) -> None:
     """Put a module's parameters in Pyro's global store, under names that no other module has.
 
-    The store keeps a parameter alive, so its `id` cannot pass to another one meanwhile.
+    Names follow the order in which modules are first called, so a saved store loads into a new
+    model that is called in the same order.
     """
-    for name, parameter in module.named_parameters():
+    store = pyro.get_param_store()
+    for path, parameter in module.named_parameters():
         if parameter.requires_grad:
-            pyro.param(f"{name}@{id(parameter):x}", parameter)
+            pyro.param(_name_in(store, f"{type(module).__name__}.{path}", parameter), parameter)
+
+
+def _name_in(store: Any, name: str, parameter: Tensor) -> str:
+    if known := store.param_name(parameter):
+        return known
+    free, copies = name, itertools.count(2)
+    while free in store and store[free].unconstrained() in _REGISTERED:
+        free = f"{name}#{next(copies)}"
+    if free in store:  # it was loaded from a file
+        with torch.no_grad():
+            parameter.copy_(store[free])
+        del store[free]
+    _REGISTERED[parameter] = None
+    return free

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from pyro_gpode.data.batch import Batch
 from pyro_gpode.errors import UsageError
+from pyro_gpode.exclusion import exclusively
 from pyro_gpode.models.base import LatentModel
 from pyro_gpode.models.own_sites import HOOKS
 from pyro_gpode.randomness import Stream, seeded
@@ -44,10 +45,16 @@ class ModelAndGuide:
     def scope(self) -> Iterator[None]:
         """Call the model and the guide in here."""
         with (
+            exclusively(),
             pyro.get_param_store().scope(self._store) as self._store,
             pyro.validation_enabled(False),
+            # TF32 would put the finite differences of a convolutional decoder off by a third.
+            _full_precision(),
         ):
-            yield
+            try:
+                yield
+            except UsageError as error:
+                raise _without_shapes(error) from None
 
     def state(self) -> dict[str, Tensor]:
         """A copy of every tensor, on the CPU."""
@@ -83,3 +90,20 @@ def unsealed(*modules: Any) -> tuple[Any, ...]:
             "builds it instead."
         )
     return copy.deepcopy(modules)
+
+
+@contextmanager
+def _full_precision() -> Iterator[None]:
+    before = torch.backends.cudnn.allow_tf32
+    torch.backends.cudnn.allow_tf32 = False
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.allow_tf32 = before
+
+
+def _without_shapes(error: UsageError) -> UsageError:
+    """Each Pyro trace raises a copy of an error, with a table of its sites' shapes added."""
+    while isinstance(error.__cause__, UsageError):
+        error = error.__cause__
+    return error

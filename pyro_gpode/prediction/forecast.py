@@ -15,7 +15,7 @@ import torch
 from pyro_gpode.data.batch import Batch
 from pyro_gpode.data.scaling import Scaling
 from pyro_gpode.data.sequences import Sequences
-from pyro_gpode.errors import DivergenceError, check_size
+from pyro_gpode.errors import DivergenceError, check_memory, check_size
 from pyro_gpode.fields.process import Sites
 from pyro_gpode.inference.base import Pieces
 from pyro_gpode.models import LatentModel
@@ -28,6 +28,9 @@ from pyro_gpode.prediction.posterior import Posterior
 from pyro_gpode.randomness import Stream, seeded
 
 _SEQUENCES_AT_ONCE = 64
+
+COPIES = 3
+"""Of the samples, while they are corrected, put in the user's units and sorted for quantiles."""
 
 
 @dataclass(frozen=True)
@@ -66,6 +69,7 @@ class Forecast:
         export.save(self, Path(path))
 
 
+@torch.inference_mode(False)  # under it, refits could not take their gradients
 @torch.no_grad()
 def forecast(
     posterior: Posterior,
@@ -84,6 +88,11 @@ def forecast(
     check_size(
         count * values,
         "The number of predicted values",
+        "Ask for fewer --samples, sequences or times.",
+    )
+    check_memory(
+        COPIES * count * values * np.dtype(model.observation.dtype).itemsize,
+        "The forecast",
         "Ask for fewer --samples, sequences or times.",
     )
     whole = model.batch(data, context=context)

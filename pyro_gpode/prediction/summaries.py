@@ -24,6 +24,7 @@ from pyro_gpode.prediction.posterior import Posterior
 from pyro_gpode.randomness import Stream, seeded
 
 
+@torch.inference_mode(False)
 @torch.no_grad()
 def moments(
     posterior: Posterior, data: Sequences, context: int | np.ndarray | None, method: str | None
@@ -53,6 +54,7 @@ def moments(
     return units.to_user(mean).numpy(), covariance.numpy()
 
 
+@torch.inference_mode(False)
 @torch.no_grad()
 def field(
     posterior: Posterior,
@@ -85,6 +87,7 @@ def field(
     return rate[..., :leading].reshape(count, *points.shape).numpy()
 
 
+@torch.inference_mode(False)
 @torch.no_grad()
 def diffusion(
     posterior: Posterior, states: ArrayLike, inputs: ArrayLike | None, time: float | None
@@ -101,6 +104,7 @@ def diffusion(
     return rate[:, :leading, :leading].reshape(*points.shape, -1).numpy()
 
 
+@torch.inference_mode(False)
 @torch.no_grad()
 def parameters(posterior: Posterior, count: int, seed: int) -> dict[str, np.ndarray]:
     hidden = (*posterior.model.process.noise_shapes, *posterior.model.state_sites)
@@ -125,21 +129,26 @@ def to_arviz(forecast: Forecast, draws: dict[str, np.ndarray], chains: Chains | 
     def by_chain(values: np.ndarray) -> np.ndarray:
         return values.reshape(chains.count if chains else 1, -1, *values.shape[1:])
 
-    return arviz.from_dict(
-        sample_stats=None if divergent is None else {"diverging": divergent.numpy()},
-        posterior={
-            name: by_chain(values) for name, values in (draws | {"path": forecast.latent}).items()
-        },
-        posterior_predictive={"obs": by_chain(forecast.samples)},
-        observed_data={"obs": forecast.data.y},
-        constant_data={"t": forecast.t},
-        coords={"sequence": labels.ids} | dict.fromkeys(event, labels.channels),
-        dims={
+    posterior = draws | {"path": forecast.latent}
+    groups = {
+        "posterior": {name: by_chain(values) for name, values in posterior.items()},
+        "posterior_predictive": {"obs": by_chain(forecast.samples)},
+        "observed_data": {"obs": forecast.data.y},
+        "constant_data": {"t": forecast.t},
+    }
+    if divergent is not None:
+        groups["sample_stats"] = {"diverging": divergent.numpy()}
+    axes = {
+        "coords": {"sequence": labels.ids} | dict.fromkeys(event, labels.channels),
+        "dims": {
             "obs": ["sequence", "row", *event],
             "path": ["sequence", "row", "state"],
             "t": ["sequence", "row"],
         },
-    )
+    }
+    if arviz.__version__.startswith("0."):
+        return arviz.from_dict(**groups, **axes)
+    return arviz.from_dict(groups, **axes)
 
 
 def _smoothed(

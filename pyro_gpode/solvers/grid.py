@@ -10,6 +10,8 @@ from torch import Tensor
 
 from pyro_gpode.errors import MAX_SOLVER_STEPS, check_size
 
+STEPS_REMEDY = "Check the times for a stray value or another unit, or raise --max-step."
+
 
 @dataclass(frozen=True)
 class Clock:
@@ -66,9 +68,8 @@ class Grid:
         if even:
             counts = counts + (counts > 1) * (counts % 2)
         longest = float(counts.sum(1).max())
-        remedy = "Check the times for a stray value or another unit, or raise --max-step."
-        check_size(longest, "The number of solver steps", remedy, MAX_SOLVER_STEPS)
-        check_size(longest * len(t), "The number of solver steps in all sequences", remedy)
+        check_size(longest, "The number of solver steps", STEPS_REMEDY, MAX_SOLVER_STEPS)
+        check_size(longest * len(t), "The number of solver steps in all sequences", STEPS_REMEDY)
         ends = torch.nn.functional.pad(counts.long().cumsum(1), (1, 0))
         taken = torch.arange(int(longest), device=t.device).repeat(len(t), 1)
         interval = (torch.searchsorted(ends, taken, right=True) - 1).clamp(max=t.shape[1] - 2)

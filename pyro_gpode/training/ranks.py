@@ -24,7 +24,8 @@ def join(device: str) -> str:
         device = f"cuda:{os.environ.get('LOCAL_RANK', '0')}"
         torch.cuda.set_device(device)
     if not distributed.is_initialized():
-        distributed.init_process_group("gloo" if device == "cpu" else None)
+        # The ranks also vote with tensors on the CPU.
+        distributed.init_process_group("gloo" if device == "cpu" else "cpu:gloo,cuda:nccl")
     return device
 
 

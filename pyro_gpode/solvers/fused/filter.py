@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from numba import prange
 from torch import Tensor
 from torch.nn.functional import pad
 
@@ -16,7 +15,7 @@ from pyro_gpode.fields.terms import SparseGP
 from pyro_gpode.solvers.fused.field import blocks, cost, pack
 from pyro_gpode.solvers.fused.gaussian import Array, cholesky, copy_into, update, update_back
 from pyro_gpode.solvers.fused.rk4 import array
-from pyro_gpode.solvers.fused.runtime import entry, inner, threads
+from pyro_gpode.solvers.fused.runtime import entry, inner, share_out, threads
 from pyro_gpode.solvers.fused.simd import LANES
 from pyro_gpode.solvers.fused.stage import (
     Drawn,
@@ -107,7 +106,9 @@ class _Filter(torch.autograd.Function):
             after.numpy(),
             before.numpy(),
         )
-        _forward(*ctx.arrays, noise, score.numpy(), transition.numpy(), threads(*ctx.work))
+        share_out(
+            _forward, threads(*ctx.work), ctx.arrays, noise, score.numpy(), transition.numpy()
+        )
         ctx.mark_non_differentiable(after, before, transition)
         return score, after, before, transition
 
@@ -117,7 +118,7 @@ class _Filter(torch.autograd.Function):
         workers = threads(*ctx.work)
         grads = [np.zeros((workers, *part.shape)) for part in ctx.arrays[:4]]
         by_start = np.zeros_like(ctx.arrays[-1][:, :, 0])
-        _backward(*ctx.arrays, array(seed), *grads, by_start)
+        share_out(_backward, workers, ctx.arrays, array(seed), tuple(grads), by_start)
         return (
             *(torch.from_numpy(grad.sum(0)) for grad in grads),
             torch.from_numpy(by_start),
@@ -127,14 +128,14 @@ class _Filter(torch.autograd.Function):
 
 
 @inner
-def _entry(table: Array, draw: int, sequence: int, time: int) -> Array:
+def _at(table: Array, draw: int, sequence: int, time: int) -> Array:
     """Index the first three axes, of which any may be 1 and stand for all."""
     draws, sequences, times = table.shape[:3]
     return table[min(draw, draws - 1), min(sequence, sequences - 1), min(time, times - 1)]
 
 
-@inner
-def _forward_share(
+@entry
+def _forward(
     shared: Any, noise: Array, score: Array, transition: Array, worker: int, workers: int
 ) -> None:
     rows, gram, rates, table, layout, count, rule = shared[:7]
@@ -167,7 +168,7 @@ def _forward_share(
                     if j:
                         extend_transition(work, slope)
             copy_into(predicted, now)
-            score[d, n] += update(now[0], now[1:], y[n, k], _entry(table, d, n, k), family, notes)
+            score[d, n] += update(now[0], now[1:], y[n, k], _at(table, d, n, k), family, notes)
             if not used[n, k]:
                 copy_into(predicted, now)
             if k and len(noise):
@@ -178,8 +179,8 @@ def _forward_share(
                         now[1 + i, j] = 0
 
 
-@inner
-def _backward_share(
+@entry
+def _backward(
     shared: Any, seed: Array, grads: Any, by_start: Array, worker: int, workers: int
 ) -> None:
     rows, gram, rates, table, layout, count, rule = shared[:7]
@@ -199,20 +200,20 @@ def _backward_share(
         grad = Drawn(grads[0][worker, d], grads[1][worker, d], grads[2][worker, d])
         for k in range(times - 1, -1, -1):
             copy_into(before[d, n, k], now)
-            update(now[0], now[1:], y[n, k], _entry(table, d, n, k), family, notes)
+            update(now[0], now[1:], y[n, k], _at(table, d, n, k), family, notes)
             # A row that is only scored is a side branch, whose gradient joins the main one.
             branch = by if used[n, k] else aside
             update_back(
                 now[0],
                 now[1:],
                 y[n, k],
-                _entry(table, d, n, k),
+                _at(table, d, n, k),
                 family,
                 notes,
                 seed[d, n],
                 branch[0],
                 branch[1:],
-                _entry(by_table, d, n, k),
+                _at(by_table, d, n, k),
                 by_shared,
             )
             for i in range(size + 1):
@@ -235,98 +236,3 @@ def _backward_share(
                     copy_into(tape[j], now)
                     stage(drawn, work, now[0], now[1:], inputs[n, first + max(j - 1, 0)], h, weight)
                 stage_back(drawn, grad, work, now[0], h, weight, by[0], by[1:])
-
-
-@entry
-def _forward(
-    rows: Array,
-    gram: Array,
-    rates: Array,
-    table: Array,
-    layout: Array,
-    count: int,
-    rule: tuple[float, bool],
-    steps: Array,
-    inputs: Array,
-    ends: Array,
-    y: Array,
-    used: Array,
-    family: int,
-    after: Array,
-    before: Array,
-    noise: Array,
-    score: Array,
-    transition: Array,
-    workers: int,
-) -> None:
-    for worker in prange(workers):
-        shared = (
-            rows,
-            gram,
-            rates,
-            table,
-            layout,
-            count,
-            rule,
-            steps,
-            inputs,
-            ends,
-            y,
-            used,
-            family,
-            after,
-            before,
-        )
-        _forward_share(shared, noise, score, transition, np.int64(worker), workers)
-
-
-@entry
-def _backward(
-    rows: Array,
-    gram: Array,
-    rates: Array,
-    table: Array,
-    layout: Array,
-    count: int,
-    rule: tuple[float, bool],
-    steps: Array,
-    inputs: Array,
-    ends: Array,
-    y: Array,
-    used: Array,
-    family: int,
-    after: Array,
-    before: Array,
-    seed: Array,
-    by_rows: Array,
-    by_gram: Array,
-    by_rates: Array,
-    by_table: Array,
-    by_start: Array,
-) -> None:
-    for worker in prange(len(by_rows)):
-        shared = (
-            rows,
-            gram,
-            rates,
-            table,
-            layout,
-            count,
-            rule,
-            steps,
-            inputs,
-            ends,
-            y,
-            used,
-            family,
-            after,
-            before,
-        )
-        _backward_share(
-            shared,
-            seed,
-            (by_rows, by_gram, by_rates, by_table),
-            by_start,
-            np.int64(worker),
-            len(by_rows),
-        )

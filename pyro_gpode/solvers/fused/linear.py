@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from pyro_gpode.solvers.fused.gaussian import Array, copy_into, update, update_back
-from pyro_gpode.solvers.fused.runtime import inner, serial_entry
+from pyro_gpode.solvers.fused.runtime import entry, inner
 
 
-@serial_entry
+@entry
 def likelihood_and_gradients(
     model: tuple[Array, Array, Array, Array],
     gradients: tuple[Array, Array, Array, Array],

@@ -5,12 +5,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from numba import prange
 from torch import Tensor
 
 from pyro_gpode.fields.drawn import DrawnField
 from pyro_gpode.solvers.fused.field import Pointer, cost, evaluate, pack, pull_back, scratch_size
-from pyro_gpode.solvers.fused.runtime import entry, inner, threads
+from pyro_gpode.solvers.fused.runtime import entry, inner, share_out, threads
 from pyro_gpode.solvers.fused.simd import LANES, address, shift
 
 
@@ -51,7 +50,17 @@ class _Rollout(torch.autograd.Function):
         stages = state.new_empty(draws * count, kept, 4, int(layout[1])).numpy()
         ctx.work = draws * count, 4 * draws * steps.numel() * cost(layout)
         scratch = workspace(layout, threads(*ctx.work), state.dtype)
-        _forward(array(rows), layout, array(steps), array(inputs), path.numpy(), stages, scratch)
+        share_out(
+            _forward,
+            len(scratch),
+            array(rows),
+            layout,
+            array(steps),
+            array(inputs),
+            path.numpy(),
+            stages,
+            scratch,
+        )
         ctx.save_for_backward(rows, steps, inputs)
         ctx.layout, ctx.stages = layout, stages
         return path
@@ -66,7 +75,9 @@ class _Rollout(torch.autograd.Function):
             rows.new_zeros(count, *inputs.shape),
         )
         by_state = seed.new_zeros(seed[:, :, 0].shape)
-        _backward(
+        share_out(
+            _backward,
+            count,
             array(rows),
             ctx.layout,
             array(steps),
@@ -165,25 +176,26 @@ def _forward(
     path: np.ndarray,
     stages: np.ndarray,
     scratch: np.ndarray,
+    worker: int,
+    workers: int,
 ) -> None:
     draws, count, points, size = path.shape
-    kept, width, workers = stages.shape[1], stages.shape[3], len(scratch)
-    for worker in prange(workers):
-        memory = address(scratch, np.int64(worker) * scratch.shape[1])
-        for job in range(
-            draws * count * np.int64(worker) // workers,
-            draws * count * (np.int64(worker) + 1) // workers,
-        ):
-            row, sequence = address(rows, job // count * rows.shape[1]), job % count
-            for j in range(points - 1):
-                y, h = address(path, (job * points + j) * size), steps[sequence, j]
-                if h == 0:
-                    for i in range(size):
-                        y[size + i] = y[i]
-                    continue
-                u = address(inputs, (sequence * (points - 1) + j) * (width - size))
-                keep = address(stages, (job * kept + min(j, kept - 1)) * 4 * width)
-                step(row, address(layout, 0), y, u, h, shift(y, size), keep, memory)
+    kept, width = stages.shape[1], stages.shape[3]
+    memory = address(scratch, worker * scratch.shape[1])
+    for job in range(
+        draws * count * worker // workers,
+        draws * count * (worker + 1) // workers,
+    ):
+        row, sequence = address(rows, job // count * rows.shape[1]), job % count
+        for j in range(points - 1):
+            y, h = address(path, (job * points + j) * size), steps[sequence, j]
+            if h == 0:
+                for i in range(size):
+                    y[size + i] = y[i]
+                continue
+            u = address(inputs, (sequence * (points - 1) + j) * (width - size))
+            keep = address(stages, (job * kept + min(j, kept - 1)) * 4 * width)
+            step(row, address(layout, 0), y, u, h, shift(y, size), keep, memory)
 
 
 @entry
@@ -197,32 +209,28 @@ def _backward(
     by_state: np.ndarray,
     by_inputs: np.ndarray,
     scratch: np.ndarray,
+    worker: int,
+    workers: int,
 ) -> None:
     draws, count, points, size = seed.shape
-    width, workers = stages.shape[3], len(scratch)
-    for index in prange(workers):
-        worker = np.int64(index)
-        memory = address(scratch, worker * scratch.shape[1])
-        # The running gradient sits in this thread's own memory, away from others' cache lines.
-        dy = shift(memory, 8 * width)
-        for job in range(
-            draws * count * worker // workers, draws * count * (worker + 1) // workers
-        ):
-            draw, sequence = job // count, job % count
-            row = address(rows, draw * rows.shape[1])
-            grad = address(by_rows, (worker * draws + draw) * rows.shape[1])
+    width = stages.shape[3]
+    memory = address(scratch, worker * scratch.shape[1])
+    # The running gradient sits in this thread's own memory, away from others' cache lines.
+    dy = shift(memory, 8 * width)
+    for job in range(draws * count * worker // workers, draws * count * (worker + 1) // workers):
+        draw, sequence = job // count, job % count
+        row = address(rows, draw * rows.shape[1])
+        grad = address(by_rows, (worker * draws + draw) * rows.shape[1])
+        for i in range(size):
+            dy[i] = seed[draw, sequence, points - 1, i]
+        for j in range(points - 2, -1, -1):
+            if steps[sequence, j] != 0:
+                du = address(
+                    by_inputs, ((worker * count + sequence) * (points - 1) + j) * (width - size)
+                )
+                kept = address(stages, (job * (points - 1) + j) * 4 * width)
+                step_back(row, grad, address(layout, 0), kept, steps[sequence, j], dy, du, memory)
             for i in range(size):
-                dy[i] = seed[draw, sequence, points - 1, i]
-            for j in range(points - 2, -1, -1):
-                if steps[sequence, j] != 0:
-                    du = address(
-                        by_inputs, ((worker * count + sequence) * (points - 1) + j) * (width - size)
-                    )
-                    kept = address(stages, (job * (points - 1) + j) * 4 * width)
-                    step_back(
-                        row, grad, address(layout, 0), kept, steps[sequence, j], dy, du, memory
-                    )
-                for i in range(size):
-                    dy[i] += seed[draw, sequence, j, i]
-            for i in range(size):
-                by_state[draw, sequence, i] = dy[i]
+                dy[i] += seed[draw, sequence, j, i]
+        for i in range(size):
+            by_state[draw, sequence, i] = dy[i]

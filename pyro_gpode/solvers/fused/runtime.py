@@ -1,8 +1,15 @@
-"""How the compiled loops are compiled, cached and spread over the cores."""
+"""How the compiled loops are compiled, cached and spread over the cores.
+
+The loops are serial and release the GIL, and Python's threads run them side by side. Numba's own
+threads would be OpenMP's, which end a forked process, and clash with torch's copy on macOS.
+"""
 
 import hashlib
+import os
+import pickle
 from collections.abc import Callable
-from functools import cache
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache, wraps
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +19,7 @@ import torch
 # Nothing here lets the compiler assume that numbers are finite, so a blow-up stays visible.
 _OPTIONS = {"fastmath": {"contract", "reassoc", "nsz"}, "error_model": "numpy", "nogil": True}
 
-_WORK_PER_THREAD = 20_000
+_WORK_PER_THREAD = 40_000
 """Vector blocks below which waking another thread costs more than it saves."""
 
 
@@ -21,7 +28,7 @@ def inner(function: Callable[..., Any]) -> Any:
     return numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)(function)
 
 
-def entry(function: Callable[..., Any], parallel: bool = True) -> Any:
+def entry(function: Callable[..., Any]) -> Any:
     """Compile a loop that Python calls, and cache it on disk.
 
     Numba keeps the cache beside the source, or in the user's cache folder if that is read-only.
@@ -29,23 +36,43 @@ def entry(function: Callable[..., Any], parallel: bool = True) -> Any:
     """
     function.__qualname__ += "_" + _source_digest()
     try:
-        return numba.njit(parallel=parallel, cache=True, **_OPTIONS)(function)
+        compiled = numba.njit(cache=True, **_OPTIONS)(function)
     except RuntimeError:  # there is no writable folder at all
-        return numba.njit(parallel=parallel, **_OPTIONS)(function)
+        return numba.njit(**_OPTIONS)(function)
 
+    @wraps(function)
+    def call(*arguments: Any) -> Any:
+        try:
+            return compiled(*arguments)
+        except (EOFError, pickle.UnpicklingError):  # a crash left a cache file cut short
+            compiled.recompile()  # which empties the cache
+            return compiled(*arguments)
 
-def serial_entry(function: Callable[..., Any]) -> Any:
-    return entry(function, parallel=False)
+    return call
 
 
 def threads(rows: int, work: int) -> int:
-    """Choose the thread count for the next call. It never exceeds torch's own."""
-    allowed = torch.get_num_threads()
-    count = max(1, min(allowed, numba.config.NUMBA_NUM_THREADS, rows, work // _WORK_PER_THREAD))
-    numba.set_num_threads(count)
-    if torch.get_num_threads() != allowed:  # starting Numba's OpenMP pool resets it
-        torch.set_num_threads(allowed)
-    return count
+    """How many threads should share so many rows. It never exceeds torch's own number."""
+    return max(1, min(torch.get_num_threads(), rows, work // _WORK_PER_THREAD))
+
+
+def share_out(loop: Callable[..., None], workers: int, *arguments: Any) -> None:
+    """Call `loop(*arguments, worker, workers)` for each worker, side by side."""
+    others = [_pool().submit(loop, *arguments, worker, workers) for worker in range(1, workers)]
+    try:
+        loop(*arguments, 0, workers)
+    finally:
+        for other in others:
+            other.result()
+
+
+@cache
+def _pool() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(os.cpu_count())
+
+
+if hasattr(os, "register_at_fork"):  # a forked process has none of its parent's threads
+    os.register_at_fork(after_in_child=_pool.cache_clear)
 
 
 @cache
