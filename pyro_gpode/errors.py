@@ -14,6 +14,10 @@ class UsageError(ValueError):
 class MissingColumn(UsageError):
     """An option names a column that the table does not have."""
 
+    def __init__(self, message: str, option: str = "", column: str = "") -> None:
+        super().__init__(message)
+        self.option, self.column = option, column
+
 
 class FileInUse(UsageError):
     """A file cannot be replaced just now."""

@@ -179,8 +179,10 @@ class Settings(_Options):
 class Reading(_Options):
     """The options of `read`."""
 
-    time: Any = _option("tables", "the column of times: numbers or dates")
-    sequence: Any = _option("tables", "the column that says which sequence a row belongs to")
+    time: Any = _option("tables", "the column of times; or several, as DATE,TIME")
+    sequence: Any = _option(
+        "tables", "the columns that say which sequence a row belongs to, as A,B"
+    )
     columns: Any = _option("tables", "the channels, as A,B (default: all that look like data)")
     inputs: Any = _option("tables", "controls and covariates, as U,V")
     dt: Any = _positive("tables", "the time between rows or frames, where the data has no times")
@@ -191,6 +193,7 @@ class Reading(_Options):
     sheet: Any = _option("tables", "the name of the workbook's sheet (default: the first)")
     size: Any = _option("frames", "pixels along the longer side (default: at most 64)", kind=int)
     colour: Any = _option("frames", "keep colour", False, kind=bool)
+    encoding: Any = _option("tables", "of a text file, such as cp1252 or utf-16 (default: utf-8)")
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -1,16 +1,20 @@
 """The user's names for things, and the user's way of writing times."""
 
+import datetime
 import math
+import re
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from pandas.tseries.offsets import DateOffset, MonthEnd
 
+from pyro_gpode.data import calendar
+from pyro_gpode.data.dates import parse_one
 from pyro_gpode.errors import UsageError
 
-_MONTH = 365.25 * 86400 / 12
+LAST_DATE = 2e11
+"""In seconds: about the year 8300. The calendar is not followed past it."""
 
 
 @dataclass(frozen=True)
@@ -27,36 +31,69 @@ class Labels:
     left_out: dict[str, str] = field(default_factory=dict)
     reading: dict[str, Any] = field(default_factory=dict)
     """The options of `read` that make another file come out the same way."""
+    time_type: str | None = None
+    """What the times came as: `integer`, `date`, `timedelta`, or a pandas period's type."""
+    key_types: dict[str, str] = field(default_factory=dict)
+    """The columns that name a sequence, with their pandas types."""
+    keys: dict[str, list[str]] = field(default_factory=dict)
+    """For each id, its cells in those columns."""
 
     def shown(self, t: np.ndarray) -> Any:
-        """A vector of times as the user wrote them: numbers or dates."""
+        """A vector of times as numbers or dates."""
         if not self.dates:
             return t
         dates = pd.to_datetime(np.round(t * 1e6), unit="us")
         return dates.tz_localize("UTC").tz_convert(self.timezone) if self.timezone else dates
 
+    def as_given(self, t: np.ndarray) -> Any:
+        """As `shown`, in the type that the times came in, where that can hold them."""
+        times, kind = self.shown(t), self.time_type or ""
+        if kind == "integer" and not (t % 1).any():
+            return t.astype(np.int64)
+        if kind == "timedelta":
+            return pd.to_timedelta(np.round(t * 1e6), unit="us")
+        if kind == "date" and times.is_normalized:
+            return times.date
+        return times.to_period(pd.PeriodDtype(kind).freq) if kind.startswith("period") else times
+
+    def key_columns(self, owners: np.ndarray) -> list[pd.Series]:
+        """The cells that name these sequences, with the types that they came in."""
+        if not self.key_types or not self.keys.keys() >= set(self.ids):
+            return [pd.Series(np.array(self.ids)[owners], name=self.sequence or "sequence")]
+        cells = pd.DataFrame([self.keys[name] for name in self.ids], columns=list(self.key_types))
+        typed = (
+            cells[name] == "True" if kind == "bool" else cells[name].astype(kind)
+            for name, kind in self.key_types.items()
+        )
+        return [column.iloc[owners].reset_index(drop=True) for column in typed]
+
     def instant(self, value: Any, option: str) -> float:
-        """One time given by the user, as a number."""
+        """One time given by the user, as a number. Text is read as the data's dates were."""
         try:
             if not self.dates:
-                return float(value)
-            date = pd.Timestamp(str(value))
-            return float(
-                (date if date.tz else date.tz_localize(self.timezone or "UTC")).timestamp()
-            )
-        except ValueError:
+                lasts = isinstance(value, datetime.timedelta | np.timedelta64) or ":" in str(value)
+                return pd.Timedelta(value).total_seconds() if lasts else float(value)
+            if isinstance(value, pd.Period):
+                date = value.end_time.floor("s")
+            elif isinstance(value, datetime.date | np.datetime64):
+                date = pd.Timestamp(value)
+            else:
+                date = parse_one(str(value), self.reading.get("date_format"))
+            if date.tz is None:
+                date = date.tz_localize(self.timezone or "UTC", True, "shift_forward")
+            return float(date.timestamp())
+        except UsageError as error:
+            raise UsageError(f"{option}: {error}") from None
+        except (ValueError, TypeError):
             expected = "a date such as 2031-05-17" if self.dates else "a number"
             raise UsageError(f"{option} is {value!r}; expected {expected}.") from None
 
-    def duration(self, value: float | str, option: str) -> float:
+    def duration(self, value: Any, option: str) -> float:
         """A length of time given by the user, as a number. Dates need a unit, as in `24h`."""
         try:
             length = float(value)
-        except ValueError:
-            try:
-                length = pd.Timedelta(value).total_seconds() if self.dates else math.nan
-            except ValueError:
-                length = math.nan
+        except (ValueError, TypeError):
+            length = _in_seconds(value) if self.dates or self.time_type == "timedelta" else math.nan
         else:
             length = math.nan if self.dates and length else length
         if not 0 <= length < math.inf:
@@ -65,14 +102,20 @@ class Labels:
         return length
 
     def following(self, t: np.ndarray, spacing: float, count: int, until: float) -> np.ndarray:
-        """`count` times after `t` or, for monthly and yearly dates, those up to `until`."""
-        months = spacing / _MONTH
-        if self.dates and round(months) and abs(months - round(months)) < 0.1 and until < 2e11:
-            dates = self.shown(t)
-            ends = dates.is_month_end.all()
-            if ends or dates.day.nunique() == 1:
-                steps = (round(months) * np.arange(1, 1.1 * count + 3).astype(int)).tolist()
-                offsets = (MonthEnd(k) if ends else DateOffset(months=k) for k in steps)
-                times = np.array([(dates[-1] + offset).timestamp() for offset in offsets])
-                return times[times <= until]
-        return t[-1] + spacing * np.arange(1, count + 1)
+        """`count` times after `t` or, for dates, those of their calendar up to `until`."""
+        if not self.dates or until > LAST_DATE:
+            return calendar.following_numbers(t, spacing, count)
+        later = calendar.following_dates(self.shown(t), spacing, self.shown(np.array([until]))[0])
+        return later.as_unit("us").asi8 / 1e6
+
+
+def _in_seconds(value: Any) -> float:
+    # pandas would take the months of an ISO 8601 duration for minutes.
+    if months := re.fullmatch(r"P(?:(\d+)Y)?(?:(\d+)M)?", str(value)):
+        return calendar.MONTH * (12 * int(months[1] or 0) + int(months[2] or 0))
+    try:
+        return (
+            math.nan if re.match("P[^T]*[YM]", str(value)) else pd.Timedelta(value).total_seconds()
+        )
+    except ValueError:
+        return math.nan

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from pyro_gpode.data.arrays import as_times, unmasked
 from pyro_gpode.data.labels import Labels
 from pyro_gpode.errors import MAX_SOLVER_STEPS, UsageError, check_size
 
@@ -20,8 +21,9 @@ class Sequences:
 
     `y` is `(sequence, time, channel)`, `(sequence, time, height, width)` or
     `(sequence, time, channel, height, width)`, and NaN means missing. `t` is `(time,)` or
-    `(sequence, time)`, numbers or `datetime64`, and NaN at its end pads a short sequence. `u` is
-    `(sequence, time, input)`; an input holds until the next value. Rows are sorted by time.
+    `(sequence, time)`: numbers, dates or durations. NaN at its end pads a short sequence. `u` is
+    `(sequence, time, input)`; an input holds until the next value. Each may also be a list of
+    sequences of unequal lengths. Rows are sorted by time.
     """
 
     def __init__(
@@ -34,10 +36,11 @@ class Sequences:
         labels = labels or Labels()
         self.y = _checked_values(y)
         shape = self.y.shape[:2]
-        times: Any = np.arange(shape[1]) if t is None else unmasked(t)
-        if times.dtype.kind == "M":
-            times = (times - np.datetime64(0, "s")) / np.timedelta64(1, "s")
-            labels = replace(labels, dates=True)
+        times, labels = as_times(np.arange(shape[1]) if t is None else t, labels)
+        if isinstance(y, list | tuple) and times.shape == shape[1:]:
+            # Sequences of unequal lengths share the first of these times.
+            lengths = np.array([len(part) for part in y])
+            times = np.where(np.arange(shape[1]) < lengths[:, None], times, np.nan)
         self.t = _checked_times(times, shape)
         self.u = np.zeros((*shape, 0)) if u is None else _numbers(u, "u")
         if self.u.ndim != 3 or self.u.shape[:2] != shape:
@@ -181,14 +184,6 @@ class Sequences:
         if labels.left_out:
             text += "; left out: " + ", ".join(f"{k} ({v})" for k, v in labels.left_out.items())
         return text
-
-
-def unmasked(values: ArrayLike) -> np.ndarray:
-    """A plain array, with NaN where a masked array has its mask."""
-    if not isinstance(values, np.ma.MaskedArray) or not np.ma.is_masked(values):
-        return np.asarray(values)
-    pixels = values.dtype == np.uint8 and values.ndim > 3
-    return (values / (255.0 if pixels else 1.0)).filled(np.nan)
 
 
 def _numbers(values: ArrayLike, name: str, dtype: type = np.float64) -> np.ndarray:

@@ -30,17 +30,15 @@ def to_frame(forecast: Forecast) -> pd.DataFrame:
     labels, real = forecast.data.labels, np.isfinite(forecast.t)
     if forecast.data.is_images:
         raise UsageError("A forecast of images has no table. Use its arrays.")
-    columns = []
-    if labels.sequence or len(real) > 1:
-        columns.append((labels.sequence or "sequence", np.array(labels.ids)[real.nonzero()[0]]))
-    columns.append((labels.time, labels.shown(forecast.t[real])))
+    names = labels.key_columns(real.nonzero()[0]) if labels.sequence or len(real) > 1 else []
+    columns = [(labels.time, labels.as_given(forecast.t[real]))]
     levels = np.percentile(forecast.samples[:, real], QUANTILES, axis=0)
     for c, name in enumerate(labels.channels):
         columns.append((f"{name}_mean", forecast.mean[real][:, c]))
         columns += [
             (f"{name}_q{q:02}", level[:, c]) for q, level in zip(QUANTILES, levels, strict=True)
         ]
-    return pd.concat([pd.Series(values, name=name) for name, values in columns], axis=1)
+    return pd.concat([*names, *(pd.Series(values, name=name) for name, values in columns)], axis=1)
 
 
 def save(forecast: Forecast, path: Path) -> None:
@@ -56,8 +54,9 @@ def save(forecast: Forecast, path: Path) -> None:
             )
             return
         frame = to_frame(forecast).rename(columns=_as_text)
-        if frame.dtypes.iloc[0].kind == "O":
-            frame.isetitem(0, frame.iloc[:, 0].map(_as_text))
+        for place, kind in enumerate(frame.dtypes):
+            if kind.kind == "O":
+                frame.isetitem(place, frame.iloc[:, place].astype(str).map(_as_text))
         frame.to_csv(file, index=False)
 
 

@@ -2,29 +2,36 @@
 
 from __future__ import annotations
 
+import numbers
 import os
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
-from pyro_gpode.data.readers import arrays, frames, tables, text
-from pyro_gpode.data.sequences import Sequences, unmasked
+from pyro_gpode.data.arrays import unmasked
+from pyro_gpode.data.readers import arrays, containers, frames, layouts, tables, text
+from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import UsageError, check_size
 from pyro_gpode.settings import Reading, flag
 
 
 def read(source: Any, **options: Any) -> Sequences:
-    """Read a file, a folder of frames, a DataFrame or an array, or a list of them.
+    """Read a file, a folder of frames, a table or an array, or a list of them.
 
     Tables take `time`, `sequence`, `columns`, `inputs` and `dt`, and where a file is ambiguous
-    `separator`, `decimal`, `date_format`, `skip_rows` and `sheet`. Frames take `size`, `colour`
-    and `dt`. An array is laid out as for `Sequences`, or is one sequence, `(time[, channel])`.
+    `separator`, `decimal`, `date_format`, `skip_rows`, `sheet` and `encoding`. Frames take `size`,
+    `colour` and `dt`. An array is laid out as for `Sequences`, or is one sequence.
     """
-    reading = Reading().given(**options)
-    if not isinstance(source, list | tuple):
+    data = _read(source, Reading().given(**options))
+    if data is not source:
+        layouts.warn_of_codes(data)
+    return data
+
+
+def _read(source: Any, reading: Reading) -> Sequences:
+    if not isinstance(source, list | tuple) or (source and _is_number(source[0])):
         return _read_one(source, reading)
     if not source:
         raise UsageError("The list of data is empty.")
@@ -48,7 +55,7 @@ def kind_of(source: Any) -> str:
     if isinstance(source, list | tuple):
         return kind_of(source[0]) if source else "array"
     if not isinstance(source, str | os.PathLike):
-        return "table" if isinstance(source, pd.DataFrame | pd.Series) else "array"
+        return "table" if containers.is_table(source) else "array"
     path = Path(source)
     if path.is_dir():
         return "frames" if frames.listed(path) else kind_of(frames.entries(path))
@@ -60,8 +67,11 @@ def kind_of(source: Any) -> str:
 def _read_one(source: Any, reading: Reading) -> Sequences:
     if isinstance(source, Sequences):
         return source
-    if isinstance(source, pd.DataFrame | pd.Series):
-        return tables.sequences(text.Table.of_frame(pd.DataFrame(source)), reading)
+    if containers.is_table(source):
+        frame, reading = containers.as_frame(source, reading)
+        return tables.sequences(text.Table.of_frame(frame), reading)
+    if containers.library_of(source) == "xarray" and containers.image_axes(source):
+        return arrays.of_arrays(containers.as_images(source, reading), reading)
     if not isinstance(source, str | os.PathLike):
         _only(reading, "an array", "dt")
         return arrays.of_arrays({"y": unmasked(source)}, reading)
@@ -70,7 +80,7 @@ def _read_one(source: Any, reading: Reading) -> Sequences:
         raise UsageError(f"There is no file or folder {path}.")
     try:
         if path.is_dir() and (inside := _sequences_in(path)):
-            return read(inside, **reading.chosen())
+            return _read(inside, reading)
         if kind_of(path) == "frames":
             _only(reading, "frames", "dt", "size", "colour")
             return frames.sequences(path, reading)
@@ -78,9 +88,15 @@ def _read_one(source: Any, reading: Reading) -> Sequences:
             _only(reading, "arrays", "dt")
             return arrays.of_arrays(arrays.load(path, ("y", "t", "u")), reading)
         return tables.sequences(text.Table.of_file(path, reading), reading)
-    except (UsageError, OSError) as error:
-        refusal = type(error) if isinstance(error, UsageError) else UsageError
-        raise refusal(f"{path}: {getattr(error, 'strerror', None) or error}") from None
+    except OSError as error:
+        raise UsageError(f"{path}: {error.strerror or error}") from None
+    except UsageError as error:
+        error.args = (f"{path}: {error}",)
+        raise
+
+
+def _is_number(item: Any) -> bool:
+    return item is None or isinstance(item, numbers.Real) or getattr(item, "shape", None) == ()
 
 
 def _sequences_in(folder: Path) -> list[Path]:

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.lib import format as npy
 
 from pyro_gpode.data.labels import Labels
+from pyro_gpode.data.readers.layouts import warn_of_array
 from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import UsageError, check_size
 from pyro_gpode.settings import Reading
@@ -56,6 +57,7 @@ def load(path: Path, names: tuple[str, ...]) -> dict[str, np.ndarray]:
 
 def of_arrays(arrays: dict[str, np.ndarray], reading: Reading) -> Sequences:
     y, t, u = arrays["y"], arrays.get("t"), arrays.get("u")
+    warn_of_array(y)
     if y.ndim in (1, 2) and y.size:
         if t is not None and t.shape != y.shape[:1]:
             raise UsageError(

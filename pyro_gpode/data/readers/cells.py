@@ -1,27 +1,20 @@
-"""Cells of text as numbers and dates. What could mean two things is refused, not guessed."""
+"""Cells of text as numbers. What could mean two things is refused, not guessed."""
 
 import re
-import warnings
 
 import numpy as np
 import pandas as pd
-from pandas.tseries.api import guess_datetime_format
 
+from pyro_gpode.data.dates import DATE, refuse
 from pyro_gpode.errors import UsageError
 
 MISSING = frozenset(
     ["", "na", "n/a", "#n/a", "<na>", "nan", "-nan", "nat", "null", "none", "-", "--", "?", "."]
 )
-_MONTH = "(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
-DATE = re.compile(
-    rf"(?:\d{{1,4}}([-/.])\d\d?\1\d{{1,4}}|\d{{4}}[-/]\d\d?$|\d+:\d\d|"
-    rf"(?:\w+,? )?(?:\d\d?[- ])?{_MONTH}\.?[- ]\d).*",
-    re.I,
-)
 _SPACES = " '\u00a0\u202f"
 NUMBER = {
     mark: re.compile(
-        rf"[-+\u2212]?(?:(?:\d+|[1-9]\d{{0,2}}(?:[{group}{_SPACES}]\d{{3}})+)(?:[{mark}]\d*)?|[{mark}]\d+)(?:e[-+\u2212]?\d+)?",
+        rf"[-+\u2212]?(?:(?:\d+|[1-9]\d{{0,2}}(?:[{group}{_SPACES}]\d{{3}})+)(?:[{mark}]\d*)?|[{mark}]\d+)(?:e[-+\u2212]?\d+)?(?:[{_SPACES}]?%)?",
         re.I,
     )
     for mark, group in (".,", ",.")
@@ -61,7 +54,9 @@ def is_numeric(column: pd.Series) -> bool:
 
 def is_dates(column: pd.Series) -> bool:
     return (
-        share_matching(column, DATE) >= 0.5 if column.dtype == object else column.dtype.kind in "mM"
+        share_matching(column, DATE) >= 0.5
+        if column.dtype == object
+        else column.dtype.kind in "mM" or isinstance(column.dtype, pd.PeriodDtype)
     )
 
 
@@ -103,7 +98,9 @@ def numbers(column: pd.Series, mark: str) -> np.ndarray:
     """The column's values, NaN where they are missing."""
     cells = present(column)
     if column.dtype == object:
-        table = str.maketrans(f"{mark}\u2212", ".-", _SPACES + ".,".replace(mark, ""))
+        if (percent := cells.str.endswith("%")).any():
+            refuse(column, ~percent & (cells != "0"), "has no % sign, though other cells have")
+        table = str.maketrans(f"{mark}\u2212", ".-", "%" + _SPACES + ".,".replace(mark, ""))
         plain = [_TRUTH.get(cell.lower(), cell) for cell in cells]
         cells = pd.Series(
             [float(c.translate(table)) if NUMBER[mark].fullmatch(c) else np.nan for c in plain],
@@ -112,83 +109,10 @@ def numbers(column: pd.Series, mark: str) -> np.ndarray:
         )
     elif column.dtype.kind not in "biuf":
         raise UsageError(f"Column {column.name} holds {column.dtype}, not real numbers.")
-    _refuse(
+    refuse(
         column,
         ~np.isfinite(cells.astype(float)),
         "is not a finite number. Correct it, empty the cell if it is missing, or choose others "
         "with --columns",
     )
     return cells.astype(float).reindex(column.index).to_numpy()
-
-
-def instants(
-    column: pd.Series, date_format: str | None
-) -> tuple[np.ndarray, bool, str | None, str | None]:
-    """Seconds; whether they are dates and not durations; their time zone; and the format read."""
-    cells = present(column)
-    if (
-        column.dtype == object
-        and not date_format
-        and cells.str.fullmatch(r"\d+:\d\d(:\d\d([.,]\d+)?)?").all()
-    ):
-        _refuse(
-            column,
-            cells.str.count(":") < 2,
-            "could be hours or minutes. Give --date-format %H:%M or %M:%S",
-        )
-        cells = pd.to_timedelta(cells.str.replace(",", "."), errors="coerce")
-        _refuse(column, cells.isna(), "is not a time")
-    zone = getattr(cells.dtype, "tz", None)
-    if cells.dtype == object:
-        if re.search(r":\d\d(\.\d+)? ?(Z|UTC|[-+]\d\d:?\d\d)$", cells.iloc[-1]):
-            zone = getattr(pd.to_datetime(cells.iloc[-1], errors="coerce"), "tz", None)
-        cells, date_format = _parsed(cells, date_format)
-    dates = cells.dtype.kind == "M"
-    if dates:
-        cells = pd.to_datetime(cells, utc=True) - pd.Timestamp(0, unit="s", tz="UTC")
-    return (
-        (cells / pd.Timedelta(seconds=1)).reindex(column.index).to_numpy(float),
-        dates,
-        zone and str(zone),
-        date_format,
-    )
-
-
-def _parsed(cells: pd.Series, given: str | None) -> tuple[pd.Series, str | None]:
-    with warnings.catch_warnings(action="ignore"):
-        guesses = {
-            guess_datetime_format(c, dayfirst=first)
-            for c in cells.iloc[[0, -1]]
-            for first in (False, True)
-        }
-    if short := re.fullmatch(r"\d\d?([-/.])\d\d?\1\d\d", cells.iloc[0]):
-        guesses |= {short[1].join(order) for order in (("%d", "%m", "%y"), ("%m", "%d", "%y"))}
-    guesses = {g for g in guesses if g and not re.match(r"%Y.?%d", g)}
-    readings = {}
-    for form in [given, "ISO8601"] if given else ["ISO8601", *sorted(guesses), "%b-%Y", "%b %Y"]:
-        try:
-            readings[form] = pd.to_datetime(cells, format=form, errors="coerce", utc=True)
-        except (ValueError, re.error) as error:
-            raise UsageError(f"--date-format is {given!r}: {error}.") from None
-        if form in (given, "ISO8601") and readings[form].notna().all():
-            return readings[form], given
-    best = min(readings, key=lambda form: readings[form].isna().sum())
-    _refuse(
-        cells,
-        readings[best].isna(),
-        "is not a date like the others. Correct it, or give --date-format",
-    )
-    for form, other in readings.items():
-        if other.notna().all():
-            _refuse(
-                cells,
-                other != readings[best],
-                f"could have the day or the month first. Give --date-format '{best}' or '{form}'",
-            )
-    return readings[best], best
-
-
-def _refuse(column: pd.Series, bad: pd.Series, why: str) -> None:
-    if bad.any():
-        line = bad.idxmax()
-        raise UsageError(f"Line {line}, column {column.name}: {str(column[line])!r} {why}.")

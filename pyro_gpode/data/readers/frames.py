@@ -1,6 +1,7 @@
-"""Folders of images, GIFs and videos. Frame k is at time k, or `k * dt`."""
+"""Folders of images, GIFs and videos. Time counts usual gaps between frames, times `dt`."""
 
 import re
+import struct
 import warnings
 from collections.abc import Iterator
 from dataclasses import replace
@@ -11,6 +12,7 @@ from natsort import natsorted, ns
 from PIL import Image, ImageOps, ImageSequence
 
 from pyro_gpode.data.labels import Labels
+from pyro_gpode.data.readers import video
 from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import UsageError, check_size
 from pyro_gpode.settings import Reading
@@ -18,14 +20,16 @@ from pyro_gpode.settings import Reading
 IMAGES = (".png", ".jpg", ".jpeg", ".bmp", ".tif", ".tiff", ".webp", ".pgm", ".ppm")
 VIDEOS = (".gif", ".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm")
 LONGEST_SIDE = 64
+JITTER = 0.34
+TIFF_DESCRIPTION = 270
 _STILLS = (*IMAGES, ".gif")
 _FORMATS = ["PNG", "JPEG", "BMP", "TIFF", "WEBP", "PPM", "GIF"]
 
 
 def entries(folder: Path) -> list[Path]:
-    """What is not hidden, in natural order: frame2 before frame10."""
+    """What is neither hidden nor Office's lock, in natural order: frame2 before frame10."""
     return natsorted(
-        (p for p in folder.iterdir() if not p.name.startswith(".")),
+        (p for p in folder.iterdir() if not p.name.startswith((".", "~$"))),
         key=lambda p: p.stem,
         alg=ns.IGNORECASE,
     )
@@ -36,7 +40,9 @@ def listed(folder: Path) -> list[Path]:
 
 
 def sequences(path: Path, reading: Reading) -> Sequences:
-    source = _folder if path.is_dir() else _pages if path.suffix.lower() in _STILLS else _video
+    source = (
+        _folder if path.is_dir() else _pages if path.suffix.lower() in _STILLS else video.frames
+    )
     pixels: list[np.ndarray] = []
     durations, original, size = [], None, reading.size
     try:
@@ -63,7 +69,9 @@ def sequences(path: Path, reading: Reading) -> Sequences:
     if not pixels:
         raise UsageError("It holds no frames.")
     # A GIF stores a run of equal frames as one frame that lasts longer.
-    ticks = np.round(np.array(durations) / np.median(durations)).clip(1)
+    ticks = np.array(durations) / np.quantile(durations, 0.5, method="lower")
+    # Files round their times to 1 or 10 ms, which makes even frames look uneven.
+    ticks = np.where(abs(ticks - ticks.round().clip(1)) <= JITTER, ticks.round().clip(1), ticks)
     t = (ticks.cumsum() - ticks) * (reading.dt or 1)
     labels = Labels(
         time="time" if reading.dt else "frame", reading=replace(reading, size=size).chosen()
@@ -97,9 +105,8 @@ def _pixels(image: Image.Image, size: list[int] | tuple[int, ...], colour: bool)
 
 
 def _folder(path: Path) -> Iterator[tuple[Image.Image, float]]:
-    files = listed(path)
-    numbers = [int(found[-1]) for file in files if (found := re.findall(r"\d+", file.stem))]
-    if len(numbers) == len(files) and len(uneven := np.flatnonzero(np.diff(numbers, 2))):
+    files, numbers = _in_order(listed(path))
+    if len(uneven := np.flatnonzero(np.diff(numbers, 2).round(9))):
         warnings.warn(
             f"The frames' numbers are uneven at {files[uneven[0] + 2].name}, but the frames are "
             "taken as evenly spaced. If some are missing, give y and t in an .npz file.",
@@ -114,30 +121,51 @@ def _folder(path: Path) -> Iterator[tuple[Image.Image, float]]:
             yield image, 1
 
 
+def _in_order(files: list[Path]) -> tuple[list[Path], list[float]]:
+    """The files with their last numbers. In `t_0.25`, the last digits may be decimals."""
+    whole = [float(found[-1]) for file in files if (found := re.findall(r"\d+", file.stem))]
+    if len(whole) < len(files):
+        return files, []
+    by_value = natsorted(files, key=lambda file: file.stem, alg=ns.IGNORECASE | ns.FLOAT | ns.NOEXP)
+    values = [float(re.findall(r"\d+(?:\.\d+)?", file.stem)[-1]) for file in by_value]
+    if by_value == files:
+        return files, min(
+            whole, values, key=lambda numbers: np.count_nonzero(np.diff(numbers, 2).round(9))
+        )
+    for order, numbers in ((files, whole), (by_value, values)):
+        if np.diff(numbers).all() and not np.diff(numbers, 2).round(9).any():
+            return order, numbers
+    raise UsageError(
+        f"The order of the frames depends on whether names such as {files[-1].name} hold decimals. "
+        "Number them with whole numbers."
+    )
+
+
 def _pages(path: Path) -> Iterator[tuple[Image.Image, float]]:
     try:
         with Image.open(path, formats=_FORMATS) as file:
+            _check_stack(path, file)
             # A phone's JPEG may hold a depth map as a second page.
             for frame in [file] if file.format == "MPO" else ImageSequence.Iterator(file):
                 yield ImageOps.exif_transpose(frame), frame.info.get("duration") or 100
-    except OSError:
-        raise UsageError(f"{path.name} is damaged, or is no image.") from None
+    except UsageError:
+        raise
+    except (OSError, EOFError, LookupError, TypeError, ValueError, SyntaxError, struct.error):
+        raise UsageError(f"{path.name} is damaged, cut short, or no image.") from None
 
 
-def _video(path: Path) -> Iterator[tuple[Image.Image, float]]:
-    try:
-        from imageio_ffmpeg import read_frames
-    except ImportError:
+def _check_stack(path: Path, file: Image.Image) -> None:
+    if file.format == "GIF" and not path.read_bytes().rstrip(b"\0").endswith(b";"):
+        raise UsageError(f"{path.name} is cut short: it lacks the end of a GIF.")
+    about = str(getattr(file, "tag_v2", {}).get(TIFF_DESCRIPTION, ""))
+    axes = {name: int(size) for name, size in re.findall(r"(channels|slices|frames)=(\d+)", about)}
+    if about.startswith("ImageJ") and (
+        axes.get("channels", 1) > 1 or min(axes.get("slices", 1), axes.get("frames", 1)) > 1
+    ):
         raise UsageError(
-            'Videos need the video extra: in the checkout, run pip install ".[video]".'
-        ) from None
-    try:
-        # A playlist that poses as a video must not make ffmpeg open anything else.
-        stream = read_frames(
-            str(path.resolve()), input_params=["-format_whitelist", "mov,avi,matroska"]
+            f"{path.name} is an ImageJ stack whose pages run through channels or slices as well as "
+            "time. Split it, and give one of them."
         )
-        size = next(stream)["size"]
-        for frame in stream:
-            yield Image.frombytes("RGB", size, frame), 1
-    except (OSError, RuntimeError):
-        raise UsageError("It is cut short, or is no video that ffmpeg can decode.") from None
+    declared = re.search(r"images=(\d+)", about)
+    if declared and int(declared[1]) > getattr(file, "n_frames", 1):
+        raise UsageError(f"{path.name} is cut short: it should hold {declared[1]} frames.")

@@ -21,6 +21,13 @@ def read_like(source: Any, trained: Sequences, **options: Any) -> Sequences:
     try:
         data = read(source, **(stored | {k: v for k, v in options.items() if v is not None}))
     except MissingColumn as error:
+        if options.get(error.option) is not None:
+            raise
+        if error.option == "columns":
+            raise UsageError(
+                f"The data has no column {error.column}, which the run forecasts. A forecast needs "
+                "the past rows too, with their values; or give --until."
+            ) from None
         raise UsageError(
             f"{error} New data is read with the run's column options: add that column, or give "
             "the option another name."
@@ -68,8 +75,10 @@ def _check_inputs(data: Sequences) -> None:
         ahead = np.isfinite(t) & (observed.cumsum() == observed.sum()) & ~observed
         for name, values in zip(data.labels.inputs, u.T, strict=True):
             varies = len(np.unique(values[np.isfinite(values)])) > 1
-            if varies and ahead.sum() > 1 and np.isnan(values[ahead]).all():
+            run_out = ahead & (np.isfinite(values)[::-1].cumsum()[::-1] == 0)
+            if varies and run_out.sum() > 1:  # the last row's input acts on nothing
                 warnings.warn(
-                    f"Input {name} is empty in the rows to forecast, so its last value is held.",
+                    f"Input {name} is empty in the last {run_out.sum()} rows, so its last value "
+                    "is held.",
                     stacklevel=1,
                 )

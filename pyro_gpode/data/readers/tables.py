@@ -5,18 +5,19 @@ from __future__ import annotations
 import re
 import warnings
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from pyro_gpode.data.labels import Labels
-from pyro_gpode.data.readers import cells
-from pyro_gpode.data.readers.text import TIME_NAME, Table
+from pyro_gpode.data.readers import cells, times
+from pyro_gpode.data.readers.text import Table
 from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import MissingColumn, UsageError, check_size
 from pyro_gpode.settings import Reading
 
-_IDENTIFIER = re.compile(
+IDENTIFIER = re.compile(
     r"(?i:index|idx|row ?(names?)?|unnamed.*|id|.*[ _.]id|no\.|nr\.?|#|"
     r"(subject|patient|trial|run|sequence|seq|series|replicate|experiment|sample|frame|step|"
     r"group|batch|trajectory|episode)([ _.]?(no|number|nr))?)|.*[a-z]I[dD]"
@@ -28,7 +29,8 @@ def sequences(table: Table, reading: Reading) -> Sequences:
     if frame.empty:
         raise UsageError("The table has no rows.")
     reading = _resolved(frame, reading)
-    time = reading.time or (None if reading.dt else _time_column(frame, reading))
+    frame, time, reading = _with_time(table, reading)
+    keys = reading.sequence or []
     if time:  # a row of dashes or NaNs, without even a time, is an empty row
         kept = frame.index[:0]
         for name in [time, *frame]:
@@ -36,18 +38,21 @@ def sequences(table: Table, reading: Reading) -> Sequences:
                 kept = kept.union(cells.present(frame[name]).index)
         frame = frame.loc[kept] if len(kept) else frame
     inputs = [name for name in reading.inputs or [] if name != time]
-    others = [name for name in frame if name not in (time, reading.sequence, *inputs)]
+    others = [name for name in frame if name not in (time, *keys, *inputs)]
     numeric = reading.columns or [name for name in others if cells.is_numeric(frame[name])]
     timed = [time] if time and not cells.is_dates(frame[time]) else []
     mark = reading.decimal or cells.decimal_mark(
         [frame[name] for name in numeric + inputs + timed], table.separator
     )
-    owner, ids = _owners(frame, reading.sequence)
+    owner, naming = _owners(frame, keys, from_text=bool(table.separator))
     place = pd.Series(owner).groupby(owner).cumcount().to_numpy()
-    labels = Labels(inputs=inputs, time=time or "t", sequence=reading.sequence, ids=ids)
+    labels = Labels(inputs=inputs, time=time or "t", **naming)
     if time:
-        t, labels, reading = _times(frame[time], mark, labels, reading)
-        _check_repeats(frame[others], owner, t, reading)
+        t, labels, reading = times.read_times(frame[time], mark, labels, reading)
+        labels = replace(labels, time_type=table.time_types.get(time, labels.time_type))
+        _refuse_restarts(frame[others], owner, t, reading)
+        t = times.past_midnight(frame[time], t, owner, reading.date_format)
+        _warn_of_repeats(frame.index, owner, t)
     elif table.holes:
         raise UsageError(
             f"Line {table.holes[0]} is empty, and with no time column it may be a missing row. "
@@ -73,11 +78,17 @@ def sequences(table: Table, reading: Reading) -> Sequences:
         raise UsageError(
             f"No column is left to model. Left out: {reasons}. Name the channels with --columns."
         )
-    shape = len(ids), int(place.max()) + 1
+    shape = len(labels.ids), int(place.max()) + 1
     check_size(shape[0] * shape[1] * (1 + len(values)), "The number of values", "Check --sequence.")
     block = np.full((*shape, 1 + len(channels) + len(inputs)), np.nan)
     block[owner, place] = np.column_stack([t, *(values[name] for name in channels + inputs)])
-    reading = replace(reading, time=time, columns=channels, dt=None if time else reading.dt or 1.0)
+    reading = replace(
+        reading,
+        time=_stored(reading.time),
+        sequence=_stored(keys),
+        columns=channels,
+        dt=None if time else reading.dt or 1.0,
+    )
     labels = replace(labels, channels=channels, left_out=left_out, reading=reading.chosen())
     return Sequences(
         block[..., 1 : 1 + len(channels)], block[..., 0], block[..., 1 + len(channels) :], labels
@@ -94,29 +105,28 @@ def _resolved(frame: pd.DataFrame, reading: Reading) -> Reading:
         )
         if len(matches) != 1:
             raise MissingColumn(
-                f"--{option} names {exact!r}, but the columns are: {', '.join(map(repr, frame))}."
+                f"--{option} names {exact!r}, but the columns are: {', '.join(map(repr, frame))}.",
+                option,
+                exact,
             )
         return matches[0]
 
-    found: dict[str, object] = {}
-    for option in ("time", "sequence"):
-        if (name := getattr(reading, option)) is not None:
-            found[option] = find(name, option)
-    for option in ("columns", "inputs"):
-        if names := getattr(reading, option):
-            if isinstance(names, str):
-                names = (
-                    [names]
-                    if names in frame
-                    else pd.Series(names).str.split(r",(?![^(\[]*[)\]])")[0]
-                )
-            found[option] = [find(name, option) for name in names]
-    reading = reading.given(**found)
+    resolved: dict[str, object] = {}
+    for option in ("time", "sequence", "columns", "inputs"):
+        names = getattr(reading, option)
+        if isinstance(names, str) and names not in frame:
+            names = re.split(r",(?![^(\[]*[)\]])", names) if names else None
+        elif names is not None and not pd.api.types.is_list_like(names):
+            names = [names]
+        if names is not None and len(names):
+            resolved[option] = [find(name, option) for name in names]
+    reading = reading.given(**resolved)
+    timed = reading.time or []
     roles = [
-        reading.time,
-        reading.sequence,
+        *timed,
+        *(reading.sequence or []),
         *(reading.columns or []),
-        *(n for n in reading.inputs or [] if n != reading.time),
+        *(name for name in reading.inputs or [] if name not in timed),
     ]
     for name in filter(None, roles):
         if roles.count(name) > 1:
@@ -128,86 +138,71 @@ def _resolved(frame: pd.DataFrame, reading: Reading) -> Reading:
     return reading
 
 
-def _time_column(frame: pd.DataFrame, reading: Reading) -> str | None:
-    free = [
-        name for name in frame if name != reading.sequence and name not in (reading.columns or [])
-    ]
-    # A capital T alone is as often a temperature.
-    named = [
-        n
-        for n in free
-        if cells.is_dates(frame[n]) or (TIME_NAME.fullmatch(n) and not re.match(r"T\b", n))
-    ]
-    if len(named) == 1:
-        return named[0]
-    if named:
-        raise UsageError(
-            f"Any of {', '.join(named)} could be the time. Name one with --time, or give --dt for "
-            "evenly spaced rows."
-        )
-    for name in free[:2]:
+def _stored(names: list[str] | None) -> str | list[str] | None:
+    return names[0] if names and len(names) == 1 else names or None
+
+
+def _with_time(table: Table, reading: Reading) -> tuple[pd.DataFrame, str | None, Reading]:
+    """The frame with its time in one column, that column, and the options that name its parts."""
+    frame, names = table.frame, reading.time
+    taken = [table.index, *(reading.sequence or []), *(reading.columns or [])]
+    free = [name for name in frame if name not in taken]
+    parts = times.time_parts(frame, [name for name in free if name not in (reading.inputs or [])])
+    if parts and names == parts[:1] and frame.duplicated([*names, *(reading.sequence or [])]).any():
+        names = parts  # the date alone does not tell the rows apart
+    if not names and not reading.dt:
+        single = None if parts else times.time_column(frame, free, reading) or table.index
+        names = parts or ([single] if single else None)
+        if not names:
+            times.refuse_rising_columns(frame, free, reading)
+    if table.index and table.index not in (names or []):
+        frame = frame.drop(columns=table.index)
+    if names and len(names) > 1:
+        frame = frame.assign(**{names[0]: times.joined(frame, names)}).drop(columns=names[1:])
+    return frame, names[0] if names else None, replace(reading, time=names)
+
+
+def _owners(
+    frame: pd.DataFrame, names: list[str], from_text: bool
+) -> tuple[np.ndarray, dict[str, Any]]:
+    """Each row's sequence, and the fields of `Labels` that name the sequences."""
+    if not names:
+        return np.zeros(len(frame), int), {"ids": ["0"]}
+    types = {}
+    for name in names:
+        column = frame[name]
+        blank = column.eq("") if column.dtype == object else column.isna()
+        if blank.any():
+            raise UsageError(f"Line {blank.idxmax()} has no {name}. Every row needs its sequence.")
+        _warn_of_spellings(column)
+        types[name] = "str" if column.dtype == object else str(column.dtype)
         if (
-            name not in (reading.inputs or [])
-            and cells.is_numeric(frame[name])
-            and frame.shape[1] > 1
+            from_text
+            and column.dtype == object
+            and column.str.fullmatch(r"0|-?[1-9]\d{0,17}").all()
         ):
-            values = cells.numbers(
-                frame[name], reading.decimal or cells.decimal_mark([frame[name]], ";")
-            )
-            if np.mean(np.diff(values) > 0) > 0.85 and not _counts_rows(values):
-                raise UsageError(
-                    f"Column {name} keeps rising, so it may be the time. Give --time {name}, or "
-                    "--dt if the rows are evenly spaced."
-                )
-    warnings.warn(
-        "No time column was found, so rows are taken to be 1 apart. --time or --dt says otherwise.",
-        stacklevel=1,
-    )
-    return None
+            types[name] = "int64"  # as pandas would read the same file
+    owner = frame.groupby(names, sort=False).ngroup().to_numpy()
+    rows = [list(map(str, row)) for row in frame[names].drop_duplicates().astype(object).to_numpy()]
+    keys = {"/".join(row): row for row in rows}
+    if len(keys) < len(rows):
+        keys = {repr(row): row for row in rows}  # the cells hold slashes of their own
+    return owner, {"sequence": "/".join(names), "ids": list(keys), "keys": keys, "key_types": types}
 
 
-def _owners(frame: pd.DataFrame, name: str | None) -> tuple[np.ndarray, list[str]]:
-    if name is None:
-        return np.zeros(len(frame), int), ["0"]
-    column = frame[name]
-    blank = column.eq("") if column.dtype == object else column.isna()
-    if blank.any():
-        raise UsageError(f"Line {blank.idxmax()} has no {name}. Every row needs its sequence.")
-    owner, labels = pd.factorize(column)
-    ids = pd.Series([str(label) for label in labels], dtype=object)
+def _warn_of_spellings(column: pd.Series) -> None:
+    ids = pd.Series([str(label) for label in column.unique()], dtype=object)
     plain = ids.str.normalize("NFKC").str.casefold().str.rstrip(".")
-    if (alike := plain.duplicated()).any():
-        first, second = ids[plain == plain[alike.idxmax()]].iloc[:2]
+    if (repeated := plain.duplicated()).any():
+        first, second = ids[plain == plain[repeated.idxmax()]].iloc[:2]
         warnings.warn(
-            f"{name} has both {first!r} and {second!r}, which are read as two sequences. "
+            f"{column.name} has both {first!r} and {second!r}, which are read as two sequences. "
             "If they are one, spell them alike.",
             stacklevel=1,
         )
-    return owner, ids.tolist()
 
 
-def _times(
-    column: pd.Series, mark: str, labels: Labels, reading: Reading
-) -> tuple[np.ndarray, Labels, Reading]:
-    filled = cells.present(column)
-    if len(filled) < len(column):
-        line = column.index.difference(filled.index)[0]
-        raise UsageError(f"Line {line} has no {column.name}. Give it a time, or delete the row.")
-    compact = (
-        filled.astype(str).str.fullmatch(r"(19|20)\d\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])").all()
-    )
-    months = filled.astype(str).str.extract(r"^((?:19|20)\d\d)(?:0[1-9]|1[0-2])$")[0]
-    if months.notna().all() and months.nunique() > 1:
-        reading = reading.otherwise(date_format="%Y%m")
-    if cells.is_numeric(column) and not compact and not reading.date_format:
-        return cells.numbers(column, mark), labels, reading
-    if column.dtype.kind in "iuf":
-        column = column.astype(str).astype(object)
-    t, dates, zone, form = cells.instants(column, reading.date_format)
-    return t, replace(labels, dates=dates, timezone=zone), replace(reading, date_format=form)
-
-
-def _check_repeats(
+def _refuse_restarts(
     others: pd.DataFrame, owner: np.ndarray, t: np.ndarray, reading: Reading
 ) -> None:
     """Rows that share a time are repeated measurements, unless they belong to several sequences."""
@@ -219,7 +214,7 @@ def _check_repeats(
             continue
         parted = keys.assign(owner=codes).duplicated().sum() <= repeats / 10
         in_blocks = (np.diff(codes) != 0).sum() + 1 == len(groups)
-        labelled = _IDENTIFIER.fullmatch(name) or not cells.is_numeric(others[name])
+        labelled = IDENTIFIER.fullmatch(name) or not cells.is_numeric(others[name])
         if parted and (
             (repeats > len(t) / 5 and (labelled or len(groups) <= keys.t.value_counts().max()))
             or (in_blocks and restarts == len(groups) - 1)
@@ -228,17 +223,17 @@ def _check_repeats(
                 f"The times start again for each {name}, so the table holds several sequences. "
                 f"Give --sequence {name}."
             )
-    if repeats:
-        line = others.index[keys.duplicated().argmax()]
+
+
+def _warn_of_repeats(lines: pd.Index, owner: np.ndarray, t: np.ndarray) -> None:
+    repeated = pd.DataFrame({"owner": owner, "t": t}).duplicated()
+    if repeats := int(repeated.sum()):
+        line = lines[repeated.argmax()]
         warnings.warn(
             f"{repeats} row(s) have a duplicate time, first in line {line}. They count as repeated "
-            "measurements. If they are separate series, give --sequence.",
+            "measurements. If they are separate series, name all their columns in --sequence.",
             stacklevel=1,
         )
-
-
-def _counts_rows(values: np.ndarray) -> bool:
-    return len(values) > 2 and values[0] in (0, 1) and bool((np.diff(values) == 1).all())
 
 
 def _not_a_channel(
@@ -252,10 +247,10 @@ def _not_a_channel(
         (steps == 1).all()
         or (leads and np.array_equal(np.sort(seen), seen.min() + np.arange(len(values))))
     )
-    if whole and (counter or _IDENTIFIER.fullmatch(name)):
+    if whole and (counter or IDENTIFIER.fullmatch(name)):
         return "an index or identifier"
     if owner.any() and np.ptp(seen) and column.groupby(owner).nunique().max() == 1:
         return "constant in each sequence; --inputs makes it a covariate"
-    if TIME_NAME.fullmatch(name) and not re.match(r"T\b", name):
+    if times.is_time_name(name):
         return "another time column"
     return None

@@ -3,21 +3,36 @@
 from __future__ import annotations
 
 import csv
+import datetime
 import io
+import lzma
 import re
 import warnings
 import zipfile
+import zlib
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import pandas as pd
+from pandas.io.common import get_handle
 
+from pyro_gpode.data.dates import DATE
 from pyro_gpode.data.readers.cells import MISSING, is_value
 from pyro_gpode.errors import MAX_VALUES, UsageError, check_size
 from pyro_gpode.settings import Reading
 
-TABLES = (".csv", ".tsv", ".txt", ".dat", ".xlsx")
+TABLES = (".csv", ".tsv", ".txt", ".dat", ".xlsx", ".parquet", ".gz", ".bz2", ".xz")
+_OTHER_FORMATS = {
+    ".mat": "a MATLAB file. Load it with scipy.io.loadmat",
+    ".h5": "an HDF5 file. Load it with h5py",
+    ".hdf5": "an HDF5 file. Load it with h5py",
+    ".nc": "a NetCDF file. Load it with xarray.open_dataset",
+    ".xls": "an old Excel workbook. Save it as .xlsx, or load it with pandas.read_excel",
+    ".ods": "an OpenDocument workbook. Save it as .xlsx, or load it with pandas.read_excel",
+    ".feather": "an Arrow file. Load it with pandas.read_feather",
+    ".pkl": "a pickle, which could run code. Load it yourself",
+}
 TIME_NAME = re.compile(
     r"(t|times?|date|datetime|timestamp|epoch|(year|month|week|day|hour|minute|second)s?)"
     r"([ _.]?[(\[].*|[ _.](s|ms|us|ns|sec|min|h|d|days?|hours?|seconds|utc|time|stamp))?",
@@ -37,24 +52,45 @@ class Table:
     separator: str = ""
     holes: tuple[int, ...] = ()
     """Lines inside the table that could be rows with every value missing."""
+    index: str | None = None
+    """The column made from an unnamed index that is the time if no other column is."""
+    time_types: dict[str, str] = field(default_factory=dict)
+    """For the columns that were turned into text, what `Labels.time_type` would call them."""
 
     @classmethod
     def of_frame(cls, frame: pd.DataFrame) -> Table:
-        if any(frame.index.names) or frame.index.dtype.kind in "fmM":
-            unnamed = not any(frame.index.names)
-            frame = (frame.rename_axis("time") if unnamed else frame).reset_index(
-                allow_duplicates=True
-            )
+        index, fallback = frame.index, None
+        if any(index.names):
+            # An index that is a column too is read once.
+            twice = [
+                name
+                for name in index.names
+                if name in frame and (index.get_level_values(name) == frame[name]).all()
+            ]
+            frame = frame.drop(columns=twice).reset_index(allow_duplicates=True)
+        elif _may_be_time(index):
+            is_float_or_date = index.dtype.kind in "fmM" and "time" not in frame
+            name = "time" if "time" not in frame else "index time"
+            frame = frame.rename_axis(name).reset_index(allow_duplicates=True)
+            fallback = None if is_float_or_date else name
         frame = frame.set_axis(_names([str(name).strip() for name in frame.columns]), axis=1)
-        frame = frame.set_axis(range(1, len(frame) + 1)).infer_objects()
+        frame, time_types = frame.set_axis(range(1, len(frame) + 1)).infer_objects(), {}
         for name, column in frame.items():
-            if column.dtype.kind == "O":
+            if isinstance(column.dtype, pd.CategoricalDtype) and column.notna().all():
+                frame[name] = column = column.astype(column.dtype.categories.dtype)
+            if column.dtype.kind == "O" and not isinstance(column.dtype, pd.PeriodDtype):
+                if pd.api.types.infer_dtype(column) == "date":
+                    time_types[name] = "date"
                 frame[name] = pd.Series([_text(cell) for cell in column], frame.index, object)
-        return cls(frame)
+        return cls(frame, index=fallback, time_types=time_types)
 
     @classmethod
     def of_file(cls, path: Path, reading: Reading) -> Table:
         check_size(path.stat().st_size, "The file's size in bytes", "Save it as .npz.", MAX_VALUES)
+        if what := _OTHER_FORMATS.get(path.suffix.lower()):
+            raise UsageError(f"It is {what}, and give what it holds to pg.read.")
+        if path.suffix.lower() == ".parquet":
+            return cls.of_frame(_parquet(path))
         rows, separator = (
             (_sheet(path, reading), "") if path.suffix.lower() == ".xlsx" else _split(path, reading)
         )
@@ -86,7 +122,34 @@ class Table:
         )
 
 
+def _may_be_time(index: pd.Index) -> bool:
+    if index.dtype.kind in "iu":  # not the row numbers, nor what is left of them after a shuffle
+        rising = index.is_monotonic_increasing and index.is_unique
+        return rising and not index.equals(pd.RangeIndex(len(index)))
+    if index.nlevels > 1 or not len(index):
+        return False
+    return (
+        index.dtype.kind in "fmM"
+        or isinstance(index, pd.PeriodIndex)
+        or bool(DATE.fullmatch(str(index[0])))
+    )
+
+
+def _parquet(path: Path) -> pd.DataFrame:
+    try:
+        return pd.read_parquet(path)
+    except ImportError:
+        raise UsageError(
+            'Parquet needs the parquet extra: in the checkout, run pip install ".[parquet]".'
+        ) from None
+    except ValueError as error:
+        raise UsageError(f"It is cut short, or is no Parquet file: {error}") from None
+
+
 def _text(cell: object) -> str:
+    if isinstance(cell, datetime.timedelta) and cell >= datetime.timedelta(0):
+        minutes, seconds = divmod(cell.total_seconds(), 60)  # Excel's durations pass 24 hours
+        return f"{minutes // 60:.0f}:{minutes % 60:02.0f}:{seconds:09.6f}"
     return "" if pd.isna(cell) is True else str(cell).strip()
 
 
@@ -118,15 +181,7 @@ def _sheet(path: Path, reading: Reading) -> Rows:
 
 
 def _split(path: Path, reading: Reading) -> tuple[Rows, str]:
-    try:
-        content = path.read_text(encoding="utf-8-sig").rstrip("\x1a")
-    except UnicodeDecodeError:
-        content = "\0"
-    if "\0" in content:
-        raise UsageError(
-            "It is not UTF-8 text. Save a table as CSV UTF-8 or .xlsx, arrays as .npz, and images "
-            "in a folder."
-        )
+    content = _decoded(path, reading.encoding or "utf-8")
     given = {"tab": "\t", "\\t": "\t", "space": " "}.get(reading.separator, reading.separator)
     if given is not None and len(given) != 1:
         raise UsageError(f"--separator is {given!r}; expected one character, tab or space.")
@@ -151,6 +206,27 @@ def _split(path: Path, reading: Reading) -> tuple[Rows, str]:
 
     separator = given or max("\t;,| ", key=merit)
     return _rows(content, separator, True), separator
+
+
+def _decoded(path: Path, encoding: str) -> str:
+    """pandas opens the file, and undoes the compression that its name says it has."""
+    remedy = (
+        "For text, name its encoding, as in --encoding cp1252 for Excel's CSV or --encoding utf-16 "
+        "for its Unicode text. Save arrays as .npz, and images in a folder."
+    )
+    try:
+        with get_handle(path, "r", encoding=encoding, compression="infer") as opened:
+            content = opened.handle.read(MAX_VALUES + 1)
+    except UnicodeError:
+        content = "\0"
+    except LookupError:
+        raise UsageError(f"--encoding is {encoding!r}, which Python does not know.") from None
+    except (EOFError, ValueError, zlib.error, lzma.LZMAError, zipfile.BadZipFile) as error:
+        raise UsageError(f"It is cut short, or is not one compressed table: {error}") from None
+    if "\0" in content:
+        raise UsageError(f"It is not {encoding.upper()} text. {remedy}")
+    check_size(len(content), "The text's length", "Save it as .npz.")
+    return re.sub(r"\r\n?", "\n", content).removeprefix("\ufeff").rstrip("\x1a")
 
 
 def _rows(content: str, separator: str, strict: bool) -> Rows:
@@ -209,6 +285,8 @@ def _header(
             and sum(map(is_value, cells)) >= min(2, len(numeric))
         )
 
+    if body and _has_numbered_columns(body[0][1], lower, width):
+        return body[0][1], body[1:]
     start = next((k for k, (_, cells) in enumerate(body) if is_data(cells)), len(body))
     above = [
         k
@@ -270,3 +348,24 @@ def _header(
         if rest and line == rest[0][0] - 1 and len(names) == width:
             return names, rest
     return [""] * width, rest
+
+
+def _has_numbered_columns(first: list[str], lower: list[list[str]], width: int) -> bool:
+    """Whether the first row names its columns by numbers, such as subjects or years."""
+
+    def is_numbering(cells: list[str]) -> bool:
+        return (
+            len(cells) == width > 2
+            and all(map(str.isdigit, cells[1:]))
+            and len(set(cells)) == width
+        )
+
+    def is_timeline(cells: list[str]) -> bool:
+        times = [c for c in cells[1:] if re.fullmatch(r"(1[6-9]|20)\d\d", c) or DATE.fullmatch(c)]
+        return len(times) > max(2, width // 2) and len(set(times)) == len(times)
+
+    if is_timeline(first):
+        return not any(map(is_timeline, lower))
+    below_are_values = all(is_value(cells[0]) for cells in lower)
+    labelled = first[0].lower() not in MISSING or all(DATE.fullmatch(cells[0]) for cells in lower)
+    return is_numbering(first) and below_are_values and labelled and not is_value(first[0])
