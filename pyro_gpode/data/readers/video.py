@@ -40,12 +40,12 @@ def frames(path: Path) -> Iterator[tuple[Image.Image, float]]:
 
 def _durations(ffmpeg: str, path: Path) -> list[float]:
     """From a first pass that keeps nothing of each frame but its time."""
-    source = [*_CONTAINERS, "-i", str(path.resolve()), "-an", "-sn", "-vf", "scale=2:2,showinfo"]
-    command = [ffmpeg, "-nostdin", "-nostats", *source, *_OWN_FRAMES, "-f", "null", "-"]
-    log = subprocess.run(command, capture_output=True, text=True, errors="replace").stderr
-    stamps = np.array(re.findall(r"\bn: *\d+ +pts: *(-?\d+)", log), float)
-    remarks = (line for line in log.splitlines() if line.startswith("[") and "showinfo" not in line)
-    if any(map(_DAMAGE.search, remarks)):
+    source = [*_CONTAINERS, "-i", str(path.resolve()), "-an", "-sn", "-vf", "scale=2:2"]
+    listing = [*_OWN_FRAMES, "-enc_time_base", "1/90000", "-f", "framecrc", "-"]
+    command = [ffmpeg, "-nostdin", "-v", "warning", *source, *listing]
+    done = subprocess.run(command, capture_output=True, text=True, errors="replace")
+    stamps = np.array(re.findall(r"(?m)^0, *-?\d+, *(-?\d+),", done.stdout), float)
+    if _DAMAGE.search(done.stderr) or _is_short_of_its_header(path):
         warnings.warn(
             f"{path.name} is cut short or damaged. Only {len(stamps)} frame(s) could be read.",
             stacklevel=1,
@@ -54,3 +54,10 @@ def _durations(ffmpeg: str, path: Path) -> list[float]:
     if not len(gaps) or (gaps <= 0).any():
         return [1.0] * len(stamps)
     return [*gaps, gaps[-1]]
+
+
+def _is_short_of_its_header(path: Path) -> bool:
+    """An AVI states its size, but ffmpeg says nothing if it ends between two frames."""
+    with path.open("rb") as file:
+        header = file.read(8)
+    return header[:4] == b"RIFF" and int.from_bytes(header[4:], "little") > path.stat().st_size
