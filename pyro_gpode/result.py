@@ -101,6 +101,7 @@ class Result:
         They are given the first `context` rows that hold a value; by default, all of them.
         """
         draws = self._draws(num_samples, seed, moments)
+        self._warn_if_fitted(prior)
         return forecast(self._posterior, self._asked(data, until), context, *draws, prior)
 
     def evaluate(
@@ -194,6 +195,7 @@ class Result:
         """
         when = None if time is None else self.data.labels.instant(time, "time")
         count, seed, _ = self._draws(num_samples, seed, None)
+        self._warn_if_fitted(prior)
         return summaries.field(self._posterior, states, inputs, when, term, count, seed, prior)
 
     def diffusion(
@@ -261,6 +263,14 @@ class Result:
             folder.check_free(overwrite)
             folder.create(self._record, self._checkpoint())
 
+    def _warn_if_fitted(self, prior: bool) -> None:
+        if prior and self.plan.starts_linear:
+            warnings.warn(
+                "This prior is centred on a linear model of the data, so its draws resemble the "
+                "data by construction. For a prior check, fit with --start slopes or --model ode.",
+                stacklevel=3,
+            )
+
     def _checkpoint(self) -> dict[str, Any]:
         posterior = self._posterior
         saved = checkpoint(posterior.fitted, self.history, memory=posterior.refit_rows)
@@ -307,6 +317,7 @@ class Result:
     def _asked(self, data: Any, until: Any) -> Sequences:
         default = self.holdout.data if self.holdout else self.data
         asked = default if data is None else read_like(data, self.data)
+        self.model.scaling.warn_of_drops(asked, self.data)
         if until is None:
             return asked
         if asked.u.shape[2]:

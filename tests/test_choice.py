@@ -38,7 +38,10 @@ def test_a_growing_cycle_is_followed_on_a_scale_that_the_user_never_sees(grown):
     state = forecast.latent[:, 0, 80].mean(0)
     rate = result.field(state, num_samples=20).mean(0)[0]
     assert rate == pytest.approx(state[0] * (0.03 + 0.25 * np.cos(40)), rel=0.3)
-    assert np.isfinite(result.predict(np.array([3.0, 0, -1, np.nan]), num_samples=3).mean).all()
+    with pytest.warns(UserWarning, match="falls to -1"):
+        assert np.isfinite(result.predict([3.0, 0, -1, np.nan], num_samples=3).mean).all()
+    with pytest.warns(UserWarning, match="by construction"):
+        result.field(state, num_samples=2, prior=True)
 
 
 def test_leading_coordinates_get_the_others_expectation():
@@ -88,6 +91,7 @@ def test_origins_lie_after_the_training_rows_and_keep_the_gaps():
     [
         ({"guide": "amortized"}, {"model": "ode"}),
         ({"solver": "dopri5"}, {"model": "ode"}),
+        ({"model": "sde", "variance": 1.0}, {"start": "linear", "variance": 1.0}),
         ({"prior": "rbf"}, {"model": "ode", "prior": "rbf"}),
         ({"model": "sde", "latent_dim": 3, "horizon": 4}, {"latent_dim": 3, "horizon": 4}),
     ],
@@ -155,3 +159,13 @@ def test_the_correction_finds_the_true_spread_and_keeps_paths_whole(near, far):
 
 def test_a_few_errors_change_the_spread_little():
     assert not Calibration.of(np.full((1, 30, 1), 0.8), 30).corrects
+
+
+def test_the_choice_takes_many_channels_and_inputs_that_are_seldom_written():
+    rng, data = np.random.default_rng(0), spirals(1, 90)
+    u = np.full((1, 90, 1), np.nan)
+    u[0, [0, 80], 0] = 0, 1
+    wide = pg.Sequences(data.y @ rng.normal(size=(2, 8)) + rng.normal(0, 0.1, (1, 90, 8)), u=u)
+    assert pg.fit(wide, steps=2, progress=False).choice.scores
+    windows = Origins.of(wide, np.array([78]), horizon=12, count=1, past=4).windows
+    assert_array_equal(windows.u[0, :, 0], windows.t[0] >= 80)

@@ -77,6 +77,28 @@ def test_a_term_added_in_forward_reaches_the_field(base):
     assert_allclose(result.field(state, term="damping", num_samples=2)[0], expected, rtol=1e-4)
 
 
+@pytest.mark.filterwarnings("ignore:The NUTS chains")
+def test_own_sites_parameters_and_frozen_values_in_any_hook_are_honoured():
+    class Own(pg.models.GPODE):
+        def __init__(self, *parts):
+            super().__init__(*parts)
+            self.likelihood.log_noise.requires_grad_(False).fill_(-1)
+
+        def dynamics(self, sites):
+            rate = pyro.sample("rate", dist.Normal(0.0, 1.0))
+            mixing = pyro.param("mixing", torch.eye(2))
+            return super().dynamics(sites).plus("own", lambda x: rate[..., None] * x @ mixing)
+
+    result = pg.fit(spirals(1, 4), model=Own, latent_dim=2, **QUICK | {"steps": 1})
+    scaling = result.model.scaling
+    drawn = result.field(scaling.offset + scaling.scale, term="own", num_samples=5)[:, 0]
+    assert_allclose(
+        drawn * scaling.unit / scaling.scale[0], result.parameters(5)["rate"], rtol=0.02
+    )
+    assert (result.model.likelihood.log_noise == -1).all()
+    assert result.nuts(1, 0, 1, progress=False).parameters(2)["rate"].shape == (2,)
+
+
 READINGS = torch.tensor([4.1, 5.3, 3.8, 4.9])
 
 

@@ -177,8 +177,15 @@ def _from_data(
         model = construct(settled.plan, saved.scaling, saved.features, subclass)
     else:
         model = construct(settled.plan, settled.scaling, features, subclass)
+    frozen = [
+        (value, value.clone())
+        for value in model.parameters()
+        if subclass and not value.requires_grad and settled.plan.start != "linear-only"
+    ]
     if model.features == features:
         _start(model, data, settled)
+    for parameter, value in frozen:  # what a subclass has fixed stays as it set it
+        parameter.copy_(value)
     return model
 
 

@@ -47,10 +47,6 @@ def construct(
         plan.physics,
         plan.starts_linear,
     )
-    if plan.start == "linear-only":
-        # A prior that is centred on the estimate would shrink to nothing if it were learned.
-        for term in process.terms:
-            term.logs.requires_grad_(False)
     if plan.state_prior is not None:
         shape = plan.state_prior.batch_shape + plan.state_prior.event_shape
         if shape not in ((), (outputs,)):
@@ -63,6 +59,10 @@ def construct(
     likelihood = tables.member(tables.LIKELIHOODS, plan.likelihood)(scaling, plan.same_units)
     if plan.starts_linear and isinstance(likelihood, Gaussian):
         likelihood.floor = LEAST_NOISE  # a linear model can fit precise data precisely
+    if plan.start == "linear-only":
+        # A prior that is centred on the estimate would shrink to nothing if it were learned.
+        for term in process.terms:
+            term.logs.requires_grad_(False)
     return family(plan, scaling, process, solver_of(plan, scaling), decoder, likelihood, features)
 
 

@@ -19,6 +19,7 @@ from pyro_gpode.choosing.short import VALUES_PER_CHANNEL, safest
 from pyro_gpode.choosing.validation import Validation
 from pyro_gpode.data.outliers import without_wild_values
 from pyro_gpode.data.sequences import Sequences
+from pyro_gpode.errors import NumericalError
 from pyro_gpode.models import LatentModel
 from pyro_gpode.plan import Draft
 from pyro_gpode.runs.choice import Choice
@@ -52,7 +53,13 @@ def chosen(
         if reason:
             model.plan = model.plan.because(reason, model=model.plan.model)
         return model, guide, Choice()
-    winner, choice = _by_evidence(data, asked, progress)
+    try:
+        winner, choice = _by_evidence(data, asked, progress)
+    except (NumericalError, np.linalg.LinAlgError) as error:
+        warnings.warn(
+            f"No model could be chosen, so the plain GP-SDE is fitted. {error}", stacklevel=1
+        )
+        return *build(data, **{"model": "sde"} | asked), Choice()
     if progress:
         print(f"Chose {winner.plan.reasons['model']}.", file=sys.stderr)
     return winner.posterior.model, winner.posterior.fitted.guide, choice

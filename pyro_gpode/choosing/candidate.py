@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from pyro_gpode import kernels
 from pyro_gpode.building.assembly import build_candidate, build_guide
 from pyro_gpode.building.linear_defaults import Groundwork
 from pyro_gpode.choosing.validation import Score, Validation
@@ -21,6 +22,17 @@ from pyro_gpode.settings import Settings
 from pyro_gpode.training.trainer import Trainer
 
 CHOSEN = "part of the choice of model"
+
+GP_OPTIONS = ("lengthscale", "variance", "num_inducing")
+
+
+def needs_gp(asked: dict[str, Any]) -> bool:
+    """Whether the user asked for a GP, so that a linear model is only a yardstick."""
+    if "start" in asked:
+        return asked["start"] != "linear-only"
+    terms = kernels.parse(asked["prior"]).terms if "prior" in asked else ()
+    curved = any(isinstance(term, kernels.StationaryKernel) for term in terms)
+    return curved or any(name in asked for name in GP_OPTIONS)
 
 
 @dataclass
@@ -45,6 +57,8 @@ class Candidate:
             for name, value in options.items()
             if name not in asked and value is not None
         }
+        if options.get("start") == "linear-only":
+            asked = {name: value for name, value in asked.items() if name not in GP_OPTIONS}
         draft = Draft(Settings().given(**asked, **options), asked)
         draft.reasons |= dict.fromkeys(options, CHOSEN)
         model, linear = build_candidate(data, draft, groundwork)

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from pyro_gpode.building.linear_defaults import Groundwork
-from pyro_gpode.choosing.candidate import Candidate
+from pyro_gpode.choosing.candidate import Candidate, needs_gp
 from pyro_gpode.choosing.validation import Validation
 from pyro_gpode.choosing.variants import LIKELIER, may_ramp, variants
 from pyro_gpode.data.sequences import Sequences
@@ -53,8 +53,10 @@ class Contest:
         winner = linear = self._best_linear()
         if self.asked.get("start") != "linear-only":
             curved = self._best_curved(linear)
-            if curved and ("start" in self.asked or self._clearly_better(curved, linear)):
+            if curved and (needs_gp(self.asked) or self._clearly_better(curved, linear)):
                 winner = curved
+            elif needs_gp(self.asked):
+                raise NumericalError("No candidate with a GP could be trained.")
         baseline = self.scores["autoregression"] = self.validation.autoregression_crps()
         reason = (
             f"{winner.name}: its CRPS up to {self.validation.horizon} row(s) ahead, on the rows "
@@ -102,7 +104,7 @@ class Contest:
         leader = min(candidates, key=lambda candidate: candidate.crps)
         if linear.plan.scale != leader.plan.scale:
             leader = self._better(leader, {"scale": linear.plan.scale})
-        if leader.crps > HOPELESS * linear.crps and "start" not in self.asked:
+        if leader.crps > HOPELESS * linear.crps and not needs_gp(self.asked):
             return None
         if leader.plan.model == "ode":
             leader = self._with_process_noise(leader)

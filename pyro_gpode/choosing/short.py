@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from pyro_gpode.building.linear_defaults import Groundwork
-from pyro_gpode.choosing.candidate import Candidate
+from pyro_gpode.choosing.candidate import Candidate, needs_gp
 from pyro_gpode.choosing.variants import LIKELIER, variants
 from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import NumericalError
@@ -31,7 +31,7 @@ def safest(data: Sequences, asked: dict[str, Any]) -> tuple[Candidate, str]:
         return Candidate.of(data, asked, options, groundwork, data)
 
     reason = "the data is too short to keep rows back, and this is the safest model"
-    if np.isfinite(data.y).sum() < VALUES_PER_CHANNEL * data.y.shape[2]:
+    if np.isfinite(data.y).sum((0, 1)).mean() < VALUES_PER_CHANNEL:
         return built({"model": "sde", "start": "slopes"}), reason  # its priors are wide
     best = built({"model": "sde", "start": "linear-only"})
     # So few rows would buy states by chance under AIC.
@@ -40,10 +40,12 @@ def safest(data: Sequences, asked: dict[str, Any]) -> tuple[Candidate, str]:
     for variant in variants(data, asked, best.plan):
         other = built(best.options | variant)
         best = other if other.criterion < best.criterion - LIKELIER else best
+    if needs_gp(asked):
+        best = built(best.options | {"start": "linear"})
     if "model" in asked or best.linear is None:
         return best, reason
     ode = built({"model": "ode", "scale": best.plan.scale})
-    if ode.posterior.model.features < data.y.shape[2]:
+    if ode.posterior.model.features < ode.posterior.model.scaling.modelled[0]:
         return best, reason  # the linear model's likelihood is of a few components only
     # The test is uneven on purpose. The linear model is at its best fit and has process noise; the
     # ODE is averaged over its doubt, and has to hold one path through each whole sequence.

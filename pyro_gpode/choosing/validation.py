@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from pyro_gpode.data.holdout import ENOUGH_SEQUENCES
+from pyro_gpode.data.scaling import held_inputs
 from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import NumericalError
 from pyro_gpode.prediction.baselines import Autoregression
@@ -66,7 +67,9 @@ class Validation:
             data.t
         )
         kept = fitted_rows.any(1)
-        training = data[kept].packed(fitted_rows[kept])
+        training = Sequences(data.y, data.t, held_inputs(data), data.labels)[kept].packed(
+            fitted_rows[kept]
+        )
         if left.sum() < max(least, LEAST_KEPT_BACK) or np.isnan(
             training.packed(training.observed).spacing
         ):
@@ -94,13 +97,14 @@ class Validation:
             samples = forecast(posterior, windows, self.origins.context, SAMPLES, seed).samples
         except NumericalError:
             return None
-        with np.errstate(all="ignore"):  # padding, and counts that are all alike
+        by_origin = self._by_origin(crps(samples, windows.y))
+        if posterior.model.plan.likelihood == "poisson":
+            return Score(by_origin, Calibration())  # stretched counts would skip whole numbers
+        with np.errstate(all="ignore"):  # padding
             drawn = scaling.standardize(scaling.select(samples))
             errors = (scaling.values(windows) - drawn.mean(0)) / drawn.std(0, ddof=1)
         errors = self.origins.by_rows_ahead(np.where(np.isfinite(errors), errors, np.nan))
-        return Score(
-            self._by_origin(crps(samples, windows.y)), Calibration.of(errors, self.origins.distinct)
-        )
+        return Score(by_origin, Calibration.of(errors, self.origins.distinct))
 
     def autoregression_crps(self) -> float:
         windows, context = self.origins.windows, self.origins.context

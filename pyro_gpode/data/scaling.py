@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -14,6 +15,9 @@ from pyro_gpode.errors import UsageError
 
 COUNT_SHIFT = 0.5
 """Added to counts before their logarithm is taken."""
+
+FAR_BELOW = 2.0
+"""In standard deviations."""
 
 
 @dataclass(frozen=True)
@@ -116,6 +120,19 @@ class Scaling:
             raise UsageError(
                 f"The data has {data.u.shape[2]} input(s), but the model was built with "
                 f"{len(self.input_scale)}. Give the same inputs as in training."
+            )
+
+    def warn_of_drops(self, data: Sequences, trained: Sequences) -> None:
+        """On a curved scale, a value a little below the training data may lie very far below it."""
+        if not self.curve or data.y.shape[2:] != trained.y.shape[2:]:
+            return
+        far = self.values(data) < np.nanmin(self.values(trained), (0, 1)) - FAR_BELOW
+        for channel in np.flatnonzero(self.keep)[far.any((0, 1))]:
+            warnings.warn(
+                f"{data.labels.channels[channel]} falls to {np.nanmin(data.y[..., channel]):g}, "
+                "which on the model's curved scale is far below all its training data. Forecasts "
+                "from there are unreliable; fit with --scale plain.",
+                stacklevel=1,
             )
 
     def select(self, y: np.ndarray) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -36,11 +37,11 @@ class Series:
         return float(np.ptp(self.t, axis=1).max())
 
     def shortened(self, rows: int) -> Series:
-        """About so many rows: the first sequences, and of long ones the end."""
+        """About so many rows: sequences from all over the data, and of long ones the end."""
         lengths = (self.t < self.t[:, -1:]).sum(1) + 1
-        count = int(np.searchsorted(lengths.clip(max=rows).cumsum(), rows)) + 1
-        kept = (lengths[:count, None] - rows).clip(0) + np.arange(min(rows, self.t.shape[1]))
-        index = np.arange(len(kept))[:, None], kept
+        count = min(len(lengths), math.ceil(rows / lengths.clip(max=rows).mean()))
+        chosen = np.linspace(0, len(lengths) - 1, count).round().astype(int)[:, None]
+        index = chosen, (lengths[chosen] - rows).clip(0) + np.arange(min(rows, self.t.shape[1]))
         return Series(self.y[index], self.t[index], self.u[index], self.solver, self.family)
 
     @cached_property

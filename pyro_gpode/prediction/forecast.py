@@ -19,7 +19,6 @@ from pyro_gpode.errors import DivergenceError, check_memory, check_size
 from pyro_gpode.fields.process import Sites
 from pyro_gpode.inference.base import Pieces
 from pyro_gpode.models import LatentModel
-from pyro_gpode.models.likelihoods import Poisson
 from pyro_gpode.models.replay import Replay
 from pyro_gpode.prediction import export
 from pyro_gpode.prediction.calibration import Calibration
@@ -200,8 +199,7 @@ def _stretched(
 ) -> np.ndarray:
     with np.errstate(all="ignore"):  # padding holds no values yet
         values = calibration.stretched(model.scaling.standardize(samples), ahead)
-    stretched = np.where((ahead > 0)[..., None], model.scaling.restore(values), samples)
-    return stretched.round() if isinstance(model.likelihood, Poisson) else stretched
+    return np.where((ahead > 0)[..., None], model.scaling.restore(values), samples)
 
 
 def _smooth(

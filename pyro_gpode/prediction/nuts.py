@@ -50,7 +50,12 @@ def run_nuts(fitted: ModelAndGuide, data: Sequences, options: NutsOptions) -> Ch
             with torch.no_grad():
                 drawn = pyro.poutine.trace(fitted.guide).get_trace(fitted.model.batch(data))
             start = {name: drawn.nodes[name]["value"].double() for name in names}
-            chains.append(_run_chain(model, data, start, options))
+            store = pyro.get_param_store()
+            in_float64 = {name: value.detach().double() for name, value in store.items()}
+            with store.scope():  # for a subclass's own `pyro.param`s
+                for name, value in in_float64.items():
+                    store[name] = value
+                chains.append(_run_chain(model, data, start, options))
     like = fitted.model.process.like
     draws = {name: torch.cat([sites[name] for sites, _ in chains]).to(like) for name in names}
     return Chains(draws, torch.stack([divergent for _, divergent in chains]))

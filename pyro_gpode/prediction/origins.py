@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from pyro_gpode.data.scaling import held_inputs
 from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import UsageError, check_size
 
@@ -47,7 +48,9 @@ class Origins:
         for sequence, start, stop in zip(owner, origin, end, strict=True):
             forecast[sequence, places[sequence, start:stop]] = True
         distinct = int(np.isfinite(data.y[forecast]).sum())
-        return cls(Sequences(data.y[index], t, data.u[index], labels), origin - begin, distinct)
+        return cls(
+            Sequences(data.y[index], t, held_inputs(data)[index], labels), origin - begin, distinct
+        )
 
     def by_rows_ahead(self, values: np.ndarray) -> np.ndarray:
         """`(window, time, channel)` as `(window, rows ahead, channel)`, padded with NaN."""

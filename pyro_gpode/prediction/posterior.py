@@ -23,6 +23,7 @@ from pyro_gpode.models import LatentModel
 from pyro_gpode.models.base import STATE_SITES
 from pyro_gpode.models.dynamics import Dynamics
 from pyro_gpode.models.emission import Decoded
+from pyro_gpode.models.own_sites import HOOKS
 from pyro_gpode.models.replay import Replay, replay
 from pyro_gpode.models.with_guide import ModelAndGuide
 from pyro_gpode.prediction.calibration import Calibration
@@ -65,7 +66,7 @@ class Posterior:
     def dynamics(self, sites: Sites, model: LatentModel) -> Dynamics:
         """The equations that `forward` solves at these draws of the global sites."""
         with self.fitted.scope(), seeded(0, Stream.FIRST_CALL):
-            solved = replay(model, self.blank, sites).dynamics if model.edits("forward") else None
+            solved = replay(model, self.blank, sites).dynamics if model.edits(*HOOKS) else None
             return solved or model.dynamics(sites)
 
     def sites(self, count: int, prior: bool = False, first: int = 0) -> Sites:
