@@ -12,7 +12,7 @@ from benchmarks.harness import Case, Row, Trial, beside_trivial, errors, run
 from pyro_gpode.plots.style import save
 
 
-def small_system(file: str, trial: Trial) -> Row:
+def small_system(file: str, trial: Trial, **options: Any) -> Row:
     """Van der Pol is scored after its training rows, and FitzHugh-Nagumo in its gap."""
     arrays = np.load(trial.data / "small_systems" / f"{file}.npz")
     y, t = arrays["train_ys"], arrays["train_ts"]
@@ -20,7 +20,7 @@ def small_system(file: str, trial: Trial) -> Row:
     new = ~np.isin(arrays[f"{part}_ts"], t) & ((arrays[f"{part}_ts"] > t[-1]) | (part != "test"))
     times, truth = arrays[f"{part}_ts"][new], arrays[f"{part}_ys"][:, new]
     asked = pg.Sequences(np.concatenate([y, truth * np.nan], 1), np.concatenate([t, times]))
-    found = trial.fit(pg.Sequences(y, t)).predict(asked)
+    found = trial.fit(pg.Sequences(y, t), **options).predict(asked)
     return errors(found, truth, ~asked.observed[0])
 
 
@@ -50,16 +50,16 @@ def tanks(trial: Trial) -> Row:
     return {"rmse": scores["mse"] ** 0.5} | beside_trivial(scores)
 
 
-def silverbox(trial: Trial) -> Row:
+def silverbox(trial: Trial, **options: Any) -> Row:
     """The official protocol: a free run over 21,688 rows, in millivolts."""
     task = tasks.silverbox(trial.data, 65_062, 21_688)
-    mean = trial.fit(task.train).predict(task.test, context=50, num_samples=32).mean
+    mean = trial.fit(task.train, **options).predict(task.test, context=50, num_samples=32).mean
     return {"rmse_mv": 1000 * np.sqrt(np.mean((mean - task.test.y)[:, 50:] ** 2))}
 
 
 def table(file: str, trial: Trial, **reading: Any) -> Row:
-    """Nothing but column options, with the last fifth held out."""
-    result = trial.fit(pg.read(trial.data / file, **reading), holdout=0.2)
+    """The ODE with nothing but column options, and the last fifth held out."""
+    result = trial.fit(pg.read(trial.data / file, **reading), model="ode", holdout=0.2)
     return beside_trivial(result.evaluate(), "scaled_mse")
 
 
@@ -67,7 +67,7 @@ def pendulum(trial: Trial) -> Row:
     cells = loadmat(trial.data / "pendulum/SinglePendulumDataForParameterEstimation.mat")
     train, test = (pg.read([y.T for y in cells[k].ravel()], dt=1e-3) for k in ("Y_id", "Y_vad"))
     given = test.observed.sum(1) // 10
-    found = trial.fit(train).predict(test, context=given, num_samples=64)
+    found = trial.fit(train, model="ode").predict(test, context=given, num_samples=64)
     later = np.where(found.given[..., None], np.nan, test.y)
     shares = np.nanmean((found.mean - later) ** 2, 1) / np.nanvar(later, 1)
     return {"share_of_variance": shares.mean(), "worst_piece_and_channel": shares.max()}
@@ -91,7 +91,7 @@ def _chemostat(name: str, **reading: Any) -> Case:
 CASES: dict[str, Case] = {
     "vdp-even": partial(small_system, "vdp_uniform"),
     "vdp-uneven": partial(small_system, "vdp_nonuniform"),
-    "fitzhugh-nagumo": partial(small_system, "fhn_interpolation_small"),
+    "fitzhugh-nagumo": partial(small_system, "fhn_interpolation_small", model="ode"),
     "mocap-09": partial(hegde, "09", 100),
     "mocap-35": partial(hegde, "35", 250),
     "walking-3": partial(walking, "mocap_sde_wide", 3, 300),
@@ -99,6 +99,9 @@ CASES: dict[str, Case] = {
     "walking-3-default": partial(walking, None, 3, 300),
     "tanks": tanks,
     "silverbox": silverbox,
+    "silverbox-long": partial(
+        silverbox, start="linear", latent_dim=5, between_rows="linear", steps=3000
+    ),
     "pendulum": pendulum,
     "drifters-helmholtz": partial(drifters, "drifters_helmholtz"),
     "drifters-rbf": partial(drifters, "drifters_rbf"),

@@ -16,13 +16,13 @@ from benchmarks.harness import Case, Row, Trial, errors, run, show
 from pyro_gpode.plots.style import save
 from pyro_gpode.prediction.metrics import covered
 
-NUTS_DRAWS, NUTS_DEPTH = 400, 7
+NUTS_DRAWS, NUTS_DEPTH = 400, 5
 
 
 def van_der_pol(trial: Trial) -> Row:
     """A fresh noise draw for each seed. Coverage is of the 50 new noisy observations."""
     data, truth = systems.van_der_pol(trial.seed)
-    found = trial.fit(data.packed(data.context_rows(50))).predict(data, context=50)
+    found = trial.fit(data.packed(data.context_rows(50)), model="ode").predict(data, context=50)
     inside = covered(found.samples[:, :, 50:], data.y[:, 50:])
     return errors(found, truth[50:], slice(50, None)) | {"coverage90": inside.mean()}
 
@@ -36,7 +36,9 @@ def frictionless(prior: str, trial: Trial) -> Row:
 
 
 def double_well(trial: Trial) -> Row:
-    result = trial.fit(systems.double_well(trial.seed)[0], model="sde")
+    result = trial.fit(
+        systems.double_well(trial.seed)[0], model="sde", start="slopes", forecast_share=0
+    )
     model, z = result.model, np.linspace(-1.3, 1.3, 261)
     drift, truth = result.field(z[:, None]).mean(0)[:, 0], 4 * z * (1 - z * z)
     wells = z[1:][(drift[:-1] > 0) & (drift[1:] <= 0)]
@@ -69,15 +71,26 @@ def guides(trial: Trial) -> Row:
 
     All have one target: the plain ELBO's posterior, at the point estimates of the first fit.
     """
-    data, truth = systems.van_der_pol(trial.seed)
-    train = data.packed(data.context_rows(50))
-    sizes = {"model": "ode", "num_inducing": 16, "num_features": 16, "kl_weight": 1}
+    whole, path = systems.van_der_pol(trial.seed)
+    # Five pieces of ten rows, each forecast for twenty more. Along one long rollout, the posterior
+    # is too curved for chains of this length to mix.
+    rows = 10 * np.arange(5)[:, None] + np.arange(30)
+    data, truth = pg.Sequences(whole.y[0, rows], whole.t[0, rows]), path[rows]
+    train = data.packed(data.context_rows(10))
+    sizes = {
+        "model": "ode",
+        "latent_dim": 2,
+        "num_inducing": 12,
+        "num_features": 8,
+        "steps": 800,
+        "kl_weight": 1,
+    }
     first = trial.fit(train, guide="per-sequence", inducing_guide="full", **sizes)
 
     def intervals(result: pg.Result) -> Row:
-        path, row = result.predict(data, context=50).latent[:, 0], {}
-        for name, rows in (("fitted", slice(50)), ("ahead", slice(50, None))):
-            row[f"width_{name}"] = np.ptp(np.quantile(path[:, rows], [0.05, 0.95], 0), 0).mean()
+        path, row = result.predict(data, context=10).latent, {}
+        for name, rows in (("fitted", slice(10)), ("ahead", slice(10, None))):
+            row[f"width_{name}"] = np.ptp(np.quantile(path[:, :, rows], [0.05, 0.95], 0), 0).mean()
         return row | {"truth_covered": covered(path, truth).mean()}
 
     for inducing in ("diagonal", "mean-field", "full"):

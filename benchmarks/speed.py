@@ -92,9 +92,9 @@ def walks(count: int, rows: int, channels: int = 50) -> pg.Sequences:
 
 def workload(sequences: int = 8, rows: int = 200, samples: int = 100) -> Row:
     """A short fit and a forecast of all the data. It runs in a process of its own."""
-    pg.fit(walks(2, 20, 4), steps=2, progress=False)  # loads the compiled code
+    pg.fit(walks(2, 20, 4), model="ode", steps=2, progress=False)  # loads the compiled code
     data, started = walks(sequences, rows, 4), time.perf_counter()
-    result = pg.fit(data, steps=100, progress=False)
+    result = pg.fit(data, model="ode", steps=100, progress=False)
     fitted = time.perf_counter()
     forecast = partial(result.predict, data, context=20, num_samples=samples)
     return {

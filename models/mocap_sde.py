@@ -5,6 +5,5 @@ from pyro_gpode.models import LatentModel
 
 
 def build_model(data: pg.Sequences) -> LatentModel:
-    return pg.build_model(
-        data, model="sde", latent_dim=8, same_units=True, num_inducing=32, particles=1, steps=1200
-    )
+    sizes = {"latent_dim": 8, "num_inducing": 32, "particles": 1, "steps": 1200}
+    return pg.build_model(data, model="sde", same_units=True, forecast_share=1, **sizes)

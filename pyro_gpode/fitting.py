@@ -26,7 +26,8 @@ from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import FileInUse, UsageError
 from pyro_gpode.prediction.posterior import Posterior, prepared
 from pyro_gpode.prediction.tuning import with_refit_rows
-from pyro_gpode.result import Result, checkpoint, reopened
+from pyro_gpode.result import Result
+from pyro_gpode.runs.checkpoint import checkpoint, reopened
 from pyro_gpode.runs.folder import RunFolder
 from pyro_gpode.runs.record import Record, plain
 from pyro_gpode.settings import Settings, flag

@@ -19,23 +19,20 @@ from pyro_gpode.data.readers.new_data import read_like
 from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import UsageError
 from pyro_gpode.models import GPSDE, LatentModel
-from pyro_gpode.models.with_guide import ModelAndGuide
 from pyro_gpode.plan import Plan
 from pyro_gpode.prediction import summaries
 from pyro_gpode.prediction.calibration import Calibration
-from pyro_gpode.prediction.chains import Chains
 from pyro_gpode.prediction.forecast import Forecast, forecast
 from pyro_gpode.prediction.metrics import Scores
 from pyro_gpode.prediction.nuts import NutsOptions, run_nuts
-from pyro_gpode.prediction.origins import Origins, rows_seen
-from pyro_gpode.prediction.posterior import Posterior, prepared
+from pyro_gpode.prediction.origins import Origins
+from pyro_gpode.prediction.posterior import Posterior
 from pyro_gpode.prediction.tuning import with_refit_rows
+from pyro_gpode.runs.checkpoint import checkpoint, reopened
 from pyro_gpode.runs.choice import Choice
-from pyro_gpode.runs.folder import SETTINGS, RunFolder
+from pyro_gpode.runs.folder import RunFolder
 from pyro_gpode.runs.record import Record
 from pyro_gpode.settings import Settings, number
-
-ORIGINS = 20
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -136,25 +133,7 @@ class Result:
 
         The origins lie after the rows that training saw. If there are none, it warns.
         """
-        asked = self._asked(data, None)
-        rows, first = asked.observed.sum(1), rows_seen(asked, self.data)
-        if (first == rows).all():
-            warnings.warn(
-                "Training saw all these rows, so the scores flatter the model. Give new data, or "
-                "fit with --holdout.",
-                stacklevel=2,
-            )
-            first = rows // 2
-        first = np.maximum(first, np.minimum(self.plan.context, rows - 1))
-        if horizon is None:
-            horizon = max(1, min(self.plan.horizon, int((rows - first).max()) // 2))
-        windows = Origins.of(
-            asked,
-            first,
-            number("horizon", self.data.in_rows(horizon, "--horizon"), int, 1, 10**7),
-            number("origins", ORIGINS if origins is None else origins, int, 1, 10**6),
-            max(self.plan.window, self.plan.context),
-        )
+        windows = Origins.unseen(self._asked(data, None), self.data, self.plan, horizon, origins)
         scores = self._scored(windows.windows, windows.context, num_samples, seed, None)
         for sentence in scores.shortcomings():
             warnings.warn(sentence, stacklevel=2)
@@ -350,34 +329,6 @@ class Result:
             number("seed", seed, int, 0, 2**32 - 1),
             moments,
         )
-
-
-def checkpoint(fitted: ModelAndGuide, history: Tensor, **rest: Any) -> dict[str, Any]:
-    """What `checkpoint.pt` holds. `trainer` is None once training has finished."""
-    return {
-        "parameters": fitted.state(),
-        "history": history,
-        "memory": None,
-        "trainer": None,
-        "chain": None,
-        "divergent": None,
-    } | rest
-
-
-def reopened(
-    folder: RunFolder, record: Record, saved: dict[str, Any], device: str, **parts: Any
-) -> Posterior:
-    """The saved model and guide, with their parameters."""
-    with folder.reading(SETTINGS, passing=(Exception,) if record.own else (UsageError,)):
-        posterior = prepared(*record.rebuild(device, **parts), record.data)
-        posterior.fitted.restore(saved["parameters"])
-    chains = None
-    if saved["chain"]:
-        draws = {site: values.to(device) for site, values in saved["chain"].items()}
-        chains = Chains(draws, saved["divergent"])
-    calibration = Calibration() if chains else record.choice.calibration
-    refit_rows = saved["memory"] or 0
-    return replace(posterior, refit_rows=refit_rows, chains=chains, calibration=calibration)
 
 
 @torch.inference_mode(False)

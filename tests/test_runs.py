@@ -67,7 +67,18 @@ def test_ctrl_c_saves_and_says_how_to_go_on(tmp_path, monkeypatch, capsys):
     np.savez(tmp_path / "data.npz", y=spirals().y)
     monkeypatch.setattr(Trainer, "step", on_call(Trainer.step, 2, lambda: signal.raise_signal(2)))
     assert (
-        main([str(tmp_path / "data.npz"), "--out", str(tmp_path / "run"), "--steps", "99"]) == 130
+        main(
+            [
+                str(tmp_path / "data.npz"),
+                "--out",
+                str(tmp_path / "run"),
+                "--steps",
+                "99",
+                "--model",
+                "ode",
+            ]
+        )
+        == 130
     )
     assert "--resume" in capsys.readouterr().err
     with pytest.warns(UserWarning, match="not finished"):

@@ -37,6 +37,8 @@ class Filter(Inference):
             batch = self.rows.growing_prefixes(plan, 1.0)
         if not self._takes_windows or not plan.forecast_share:
             return batch
+        if plan.forecast_share == 1:
+            return with_short_contexts(batch, plan)
         # Evenly spread among the windows, from a random start.
         marks = plan.forecast_share * torch.arange(len(batch) + 1) + torch.rand(())
         forecast = (marks.floor().diff() > 0).to(batch.t.device)

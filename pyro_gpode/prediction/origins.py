@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -9,6 +10,10 @@ import numpy as np
 from pyro_gpode.data.scaling import held_inputs
 from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import UsageError, check_size
+from pyro_gpode.plan import Plan
+from pyro_gpode.settings import number
+
+USUAL_COUNT = 20
 
 
 @dataclass(frozen=True)
@@ -51,6 +56,31 @@ class Origins:
         return cls(
             Sequences(data.y[index], t, held_inputs(data)[index], labels), origin - begin, distinct
         )
+
+    @classmethod
+    def unseen(
+        cls,
+        data: Sequences,
+        trained: Sequences,
+        plan: Plan,
+        horizon: int | str | None,
+        count: int | None,
+    ) -> Origins:
+        """After the rows that training saw or, with a warning, in the later half if it saw all."""
+        rows, first = data.observed.sum(1), rows_seen(data, trained)
+        if (first == rows).all():
+            warnings.warn(
+                "Training saw all these rows, so the scores flatter the model. Give new data, or "
+                "fit with --holdout.",
+                stacklevel=3,
+            )
+            first = rows // 2
+        first = np.maximum(first, np.minimum(plan.context, rows - 1))
+        if horizon is None:
+            horizon = max(1, min(plan.horizon, int((rows - first).max()) // 2))
+        ahead = number("horizon", trained.in_rows(horizon, "--horizon"), int, 1, 10**7)
+        count = number("origins", USUAL_COUNT if count is None else count, int, 1, 10**6)
+        return cls.of(data, first, ahead, count, past=max(plan.window, plan.context))
 
     def by_rows_ahead(self, values: np.ndarray) -> np.ndarray:
         """`(window, time, channel)` as `(window, rows ahead, channel)`, padded with NaN."""
