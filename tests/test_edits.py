@@ -58,7 +58,7 @@ def test_an_edit_reaches_training_forecasts_scores_and_prior_draws(base, edit):
     after = answers(pg.Sequences(data.y + shift, data.t))
     assert_allclose(after[1], before[1] + shift, atol=0.03)  # the refit starts elsewhere
     assert_allclose(after[2], before[2] + shift, atol=1e-4)
-    assert after[3] == pytest.approx(before[3], rel=0.1)
+    assert after[3] == pytest.approx(before[3], abs=np.mean(shift**2) / 50)
     if base is pg.models.GPSDE:  # the ODE's encoder does not know of the shift
         assert after[0] == pytest.approx(before[0], rel=1e-4)
 
@@ -253,7 +253,10 @@ def test_a_guide_that_leaves_a_site_out_is_refused():
 def test_the_written_out_models_are_the_built_in_ones(file, make, kind):
     written, built_in = (
         pg.fit(make(), model=model, steps=3, progress=False, **options)
-        for model, options in ((ROOT / f"models/{file}.py", {}), (kind, {"order": 1}))
+        for model, options in (
+            (ROOT / f"models/{file}.py", {}),
+            (kind, {"start": "slopes", "order": 1}),
+        )
     )
     assert_allclose(written.history, built_in.history, rtol=1e-3)
     means = [result.predict(context=3, num_samples=2).mean for result in (written, built_in)]

@@ -138,11 +138,11 @@ class Payload:
 def test_a_strangers_run_runs_no_code(uninterrupted, tmp_path):
     run, marker = tmp_path / "run", tmp_path / "marker"
     uninterrupted.save(run)
-    about = json.loads((run / "settings.json").read_text())
     torch.save({"parameters": Payload(marker)}, run / "checkpoint.pt")
     with pytest.raises(pg.UsageError, match="more than tensors"):
         pg.load(run)
     uninterrupted.save(run, overwrite=True)
+    about = json.loads((run / "settings.json").read_text())
     (run / "own.py").write_text(f"open({str(marker)!r}, 'w')")
     about["settings"]["model"] = str(run / "own.py")
     (run / "settings.json").write_text(json.dumps(about))

@@ -96,7 +96,7 @@ def _is_working_time(
     """False on the weekdays, and at the hours of night, that the data always leaves out."""
     span, kept = (local[-1] - local[0]).total_seconds(), np.ones(len(later), bool)
     if spacing < 1.05 * DAY and span >= WEEKS_TO_TELL * 7 * DAY - 3 * DAY:
-        kept &= later.dayofweek.isin(local.dayofweek)
+        kept &= later.day_of_week.isin(local.day_of_week)
     if spacing < DAY / 2 and span >= DAYS_TO_TELL * DAY:
         known, asked = ((part - part.normalize()).total_seconds() for part in (local, later))
         if DAY - (known.max() - known.min()) > 2.5 * spacing:

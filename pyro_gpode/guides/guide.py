@@ -113,6 +113,8 @@ class Guide(nn.Module):
 
     def forward(self, batch: Batch) -> None:
         self.sample_field(batch)
+        if self.states is None and self.own_per_sequence is None:
+            return  # `Predictive` would overlook an empty plate, and then collide with it
         with batch.plate():
             if self.states is not None:
                 register(self.states)

@@ -56,11 +56,10 @@ def _bands(found: Forecast) -> Figure:
                 label=name,
             )
         if labels.dates:
-            axis.xaxis.set_major_formatter(
-                dates.ConciseDateFormatter(axis.xaxis.get_major_locator())
-            )
+            locator = axis.xaxis.get_major_locator()
+            axis.xaxis.set_major_formatter(dates.ConciseDateFormatter(locator, tz=t.tz))
         axes[channel, 0].set_ylabel(literal(labels.channels[channel]))
-        axes[-1, n].set_xlabel(literal(labels.time))
+        axes[-1, n].set_xlabel(literal(labels.time) + (f" ({t.tz})" if labels.timezone else ""))
         axes[0, n].set_title(
             literal(f"{labels.sequence or 'sequence'} {labels.ids[n]}") if len(data) > 1 else ""
         )

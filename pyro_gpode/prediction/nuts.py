@@ -25,6 +25,9 @@ MOST_WHITENED = 1500
 """Values, past which the Hessian costs more than it saves."""
 
 DIFFERENCE = 1e-5
+WARMUP_FOR_MASSES = 150
+"""A shorter warm-up would leave too few steps to tune the step size to new masses."""
+
 TARGET_ACCEPTANCE = 0.9
 """Above Pyro's 0.8, since a long rollout makes the posterior sharply curved."""
 
@@ -79,6 +82,7 @@ def _run_chain(
         potential_fn=lambda point: potential(by_site(unwhiten(point["whitened"]))),
         max_tree_depth=options.depth,
         step_size=0.1,
+        adapt_mass_matrix=options.warmup >= WARMUP_FOR_MASSES,
         target_accept_prob=TARGET_ACCEPTANCE,
     )
     first = {"whitened": torch.zeros_like(centre)}

@@ -14,7 +14,7 @@ from pyro_gpode.data.arrays import as_times
 from pyro_gpode.data.calendar import DAY
 from pyro_gpode.data.labels import Labels
 from pyro_gpode.data.readers import cells
-from pyro_gpode.data.readers.text import TIME_NAME
+from pyro_gpode.data.readers.header import TIME_NAME
 from pyro_gpode.errors import UsageError
 from pyro_gpode.settings import Reading
 
