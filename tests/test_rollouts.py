@@ -11,7 +11,9 @@ from tests.examples import prior_sites, process
 
 FIRST_ORDER = ["divergence-free", "curl-free", "hamiltonian", "rotation"]
 FUSED = [(prior, 1) for prior in [*FIRST_ORDER, "divergence-free+curl-free+rotation"]] + [
-    (prior, order) for prior in ("rbf", "linear", "rbf+linear") for order in (1, 2)
+    (prior, order)
+    for prior in ("rbf", "linear", "rbf+linear", "matern32", "matern52+linear")
+    for order in (1, 2)
 ]
 BACKENDS = ["torch", "fused"]
 
@@ -94,7 +96,10 @@ def test_a_blow_up_is_reported_with_its_time(backend):
 
 
 def test_insisting_on_the_fused_back_end_is_refused_where_it_does_not_apply():
-    built, t = process("matern32", inputs=0), torch.tensor([[0, 1.0]]).double()
+    class Own(pg.kernels.RBF):
+        pass
+
+    built, t = process(Own(), inputs=0), torch.tensor([[0, 1.0]]).double()
     with pytest.raises(pg.UsageError, match="--backend auto"):
         Solver(1, backend="fused").rollout(
             built.field(prior_sites(built, 1)), torch.ones(1, 1, 4).double(), t, no_inputs(t)

@@ -119,7 +119,8 @@ def test_an_approximate_update_has_the_moments_of_the_true_one(family, y, densit
     ],
 )
 def test_the_fused_filter_has_the_torch_filters_gradients(method, order, family):
-    built = process("rbf+linear", 4, 1, order, features=0, dtype=torch.float32)
+    curved = {"gaussian": "rbf", "student-t": "matern52", "poisson": "matern32"}[family]
+    built = process(f"{curved}+linear", 4, 1, order, features=0, dtype=torch.float32)
     sites = {site: (0.5 * value).requires_grad_() for site, value in prior_sites(built, 2).items()}
     own = [torch.randn(3, 4), torch.randn(3), 0.2 + torch.rand(3), 0.3 * torch.randn(4 // order, 5)]
     matrix, bias, variance, noise, scale = (x.requires_grad_() for x in [*own, torch.tensor(0.3)])

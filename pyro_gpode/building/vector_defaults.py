@@ -9,6 +9,7 @@ from pyro_gpode.building import features
 from pyro_gpode.building.defaults import Defaults
 from pyro_gpode.building.survey import Survey
 from pyro_gpode.errors import UsageError
+from pyro_gpode.fields.terms import SMOOTHNESS
 from pyro_gpode.kernels.structured import StructuredKernel
 
 MOST_DIRECT_CHANNELS = 6
@@ -95,7 +96,7 @@ class VectorDefaults(Defaults):
     def _compiles(self) -> bool:
         settings = self.draft.settings
         fused = (
-            type(term) is kernels.RBF or isinstance(term, StructuredKernel | kernels.WeightKernel)
+            type(term) in SMOOTHNESS or isinstance(term, StructuredKernel | kernels.WeightKernel)
             for term in self.terms
         )
         return settings.physics is None and settings.solver == "rk4" and all(fused)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from typing import Any
 
 import pyro
 import torch
@@ -108,6 +109,10 @@ class Batch:
 
     def head(self, count: int, stride: int = 1) -> Batch:
         """The first `count` context rows, taking every `stride`-th: an encoder's window."""
+        if stride == 1 and count <= self.t.shape[1] and self.context[:, :count].all():
+            names = ("t", "y", "mask", "u", "context")
+            first: dict[str, Any] = {name: getattr(self, name)[:, :count] for name in names}
+            return replace(self, **first, lengths=self.lengths.clamp(max=count), frames=None)
         rank = self.context.cumsum(1) - 1
         chosen = self.context & (rank % stride == 0) & (rank < count * stride)
         lengths = chosen.sum(1)

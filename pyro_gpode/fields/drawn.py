@@ -60,7 +60,7 @@ class Radial:
     """`B sum_m [a d (d . v_m) + (b - c |d|^2) v_m] exp(-|d|^2 / 2)`, `d = x / lengthscale - z_m`.
 
     `centres` holds the `z_m`, already divided by the lengthscale, and `weights` the `v_m`.
-    Without `mixing`, which is `B`, it is a plain RBF expansion.
+    Without `mixing`, which is `B`, it is a plain expansion in the `profile` of that `smoothness`.
     """
 
     inverse_lengthscale: Tensor
@@ -68,6 +68,7 @@ class Radial:
     weights: Tensor
     mixing: Tensor | None = None
     coefficients: tuple[int, int, int] = (0, 1, 0)
+    smoothness: int = 0
 
     @cached_property
     def _fixed(self) -> tuple[Tensor, ...]:
@@ -82,6 +83,9 @@ class Radial:
         )
 
     def __call__(self, x: Tensor) -> Tensor:
+        if self.smoothness:
+            d = (x * self.inverse_lengthscale[:, None])[:, :, None] - self.centres[:, None]
+            return profile(d.square().sum(-1), self.smoothness)[0] @ self.weights
         # Expanding the squares leaves only matrix products of shape (row, inducing).
         inverse, centres, half_norms, own, own_norms, along = self._fixed
         x = x * inverse
@@ -102,7 +106,7 @@ class Radial:
     def jacobian(self, x: Tensor) -> Tensor:
         inverse, v = self.inverse_lengthscale[:, None], self.weights[:, None]
         d = (x * inverse)[:, :, None] - self.centres[:, None]
-        decay = torch.exp(-0.5 * d.square().sum(-1, keepdim=True))
+        decay = profile(d.square().sum(-1, keepdim=True), self.smoothness)[1]
         if self.mixing is None:
             return -((decay * v).mT @ d) * inverse[:, None]
         a, b, c = self.coefficients
@@ -134,6 +138,23 @@ Part = Affine | Fourier | Radial | Function
 
 
 @dataclass(frozen=True)
+class Dosing:
+    """What doses do to the state."""
+
+    gains: Tensor
+    """`(draw, row, dose, state)`: how far a unit of each moves it. The first two axes may be 1."""
+    add: Callable[[Tensor, Tensor], Tensor] | None = None
+    """From the state and that move to the new state, where this is not their sum."""
+
+    def kicks(self, doses: Tensor, draws: int) -> Tensor:
+        """`(draw, row, step, state)`, from `(row, step, dose)`."""
+        return (doses @ self.gains).expand(draws, -1, -1, -1)
+
+    def after(self, state: Tensor, kick: Tensor) -> Tensor:
+        return state + kick if self.add is None else self.add(state, kick)
+
+
+@dataclass(frozen=True)
 class DrawnField:
     """The right-hand side of the ODE, as a sum of named terms.
 
@@ -143,6 +164,7 @@ class DrawnField:
     terms: dict[str, tuple[Part, ...]]
     draws: int
     order: int = 1
+    dosing: Dosing | None = None
 
     @cached_property
     def parts(self) -> tuple[Part, ...]:
@@ -151,6 +173,10 @@ class DrawnField:
     def only(self, name: str) -> DrawnField:
         """The field of one term."""
         return DrawnField({name: self.terms[name]}, self.draws, self.order)
+
+    def kicks(self, doses: Tensor | None, draws: int) -> Tensor | None:
+        """As `Dosing.kicks`, if there are doses."""
+        return None if doses is None or self.dosing is None else self.dosing.kicks(doses, draws)
 
     def __call__(self, state: Tensor, inputs: Tensor | None = None) -> Tensor:
         """`d state / dt` at `state`, `(draw, row, state)`, and `inputs`, `(row, input)`."""
@@ -168,6 +194,21 @@ class DrawnField:
             return jacobian
         velocity = torch.eye(size, dtype=x.dtype, device=x.device)[size // 2 :]
         return torch.cat([velocity.expand_as(jacobian), jacobian], -2)
+
+
+def profile(squares: Tensor, smoothness: int) -> tuple[Tensor, Tensor]:
+    """A correlation at `|d|^2`, and its derivative by `-|d|^2 / 2`.
+
+    `smoothness` is 0 for the RBF, and `2 nu` for a Matern kernel.
+    """
+    if smoothness == 0:
+        height = torch.exp(-0.5 * squares)
+        return height, height
+    r = (smoothness * squares + 1e-20).sqrt()  # the square root has no gradient at 0
+    decay = torch.exp(-r)
+    if smoothness == 3:
+        return (1 + r) * decay, 3 * decay
+    return (1 + r + r * r / 3) * decay, 5 / 3 * (1 + r) * decay
 
 
 def with_inputs(state: Tensor, inputs: Tensor | None) -> Tensor:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections import Counter
 
 import pyro
-import pyro.distributions as dist
 import torch
 from torch import Tensor, nn
 from torch.distributions import Distribution
@@ -14,6 +13,7 @@ from pyro_gpode.errors import UsageError
 from pyro_gpode.fields.drawn import Affine, DrawnField
 from pyro_gpode.fields.physics import Physics, StateUnits
 from pyro_gpode.fields.priors import on_device
+from pyro_gpode.fields.standard import standard_normal
 from pyro_gpode.fields.terms import SparseGP, Term, WeightGP
 from pyro_gpode.kernels import Kernel
 
@@ -89,12 +89,17 @@ class FieldProcess(nn.Module):
         """Sample every global site from the prior."""
         priors = {site: on_device(p, self.like.device) for site, p in self.hyperpriors.items()}
         sites = {site: pyro.sample(site, prior) for site, prior in priors.items()}
-        sites |= {t.site: pyro.sample(t.site, self._standard(t.shape)) for t in self.terms}
+        sites |= {
+            t.site: pyro.sample(t.site, standard_normal(t.shape, self.like)) for t in self.terms
+        }
         return self.flatten(sites | self.sample_noise())
 
     def sample_noise(self) -> Sites:
         """Sample the prior draws' noise. Guides call this too, so it cancels in the ELBO."""
-        return {s: pyro.sample(s, self._standard(shape)) for s, shape in self.noise_shapes.items()}
+        return {
+            s: pyro.sample(s, standard_normal(shape, self.like))
+            for s, shape in self.noise_shapes.items()
+        }
 
     def typical(self) -> Sites:
         """A central value of each hyperparameter's prior, as one draw."""
@@ -122,7 +127,3 @@ class FieldProcess(nn.Module):
         if self.physics:
             terms["physics"] = (self.physics.part(sites, self.units),)
         return DrawnField(terms, count_draws(sites), self.units.order)
-
-    def _standard(self, shape: tuple[int, ...]) -> Distribution:
-        zero = self.like.new_zeros(shape)
-        return dist.Normal(zero, torch.ones_like(zero), validate_args=False).to_event(len(shape))

@@ -17,12 +17,23 @@ from torch.distributions import Distribution
 
 from pyro_gpode.errors import NumericalError, UsageError
 from pyro_gpode.fields.drawn import Affine, Fourier, Function, Part, Radial
-from pyro_gpode.kernels import RBF, Kernel, ScalarKernel, StationaryKernel, WeightKernel
+from pyro_gpode.kernels import (
+    RBF,
+    Kernel,
+    Matern32,
+    Matern52,
+    ScalarKernel,
+    StationaryKernel,
+    WeightKernel,
+)
 from pyro_gpode.kernels.base import Hyperparameter
 from pyro_gpode.kernels.structured import StructuredKernel
 
 JITTERS = (1e-5, 1e-4, 1e-3, 1e-2)
 """Added to the Gram matrix's diagonal, relative to the variance, until it factors."""
+
+SMOOTHNESS: dict[type, int] = {RBF: 0, Matern32: 3, Matern52: 5}
+"""The scalar kernels that are compiled. A subclass may have another correlation, so it is not."""
 
 
 @dataclass(frozen=True)
@@ -128,8 +139,8 @@ class SparseGP:
 
     def _expansion(self, weights: Tensor) -> Part:
         inverse = self.lengthscale.reciprocal()
-        if type(self.kernel) is RBF:
-            return Radial(inverse, self.centres, weights)
+        if type(self.kernel) in SMOOTHNESS:
+            return Radial(inverse, self.centres, weights, smoothness=SMOOTHNESS[type(self.kernel)])
         if isinstance(self.kernel, StructuredKernel):
             mixing = self.kernel.mixing(self.lengthscale, self.outputs)
             shape = self.kernel.coefficients(self.outputs)

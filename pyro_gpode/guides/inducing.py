@@ -80,6 +80,8 @@ class _BlockNormal(dist.TorchDistribution):
 
     def __init__(self, loc: Tensor, factor: Tensor, batch_shape: tuple[int, ...] = ()) -> None:
         self.loc, self.factor = loc, factor
+        self._last: tuple[Tensor, Tensor] | None = None
+        """The last draw with its noise, which spares solving for that again."""
         super().__init__(
             torch.Size(batch_shape or loc.shape[:-2]), loc.shape[-2:], validate_args=False
         )
@@ -93,12 +95,17 @@ class _BlockNormal(dist.TorchDistribution):
     def rsample(self, sample_shape: tuple[int, ...] = ()) -> Tensor:
         shape = self.shape(torch.Size(sample_shape))
         noise = self.loc.new_empty(*self.factor.shape[:2], shape[:-2].numel()).normal_()
-        return self.loc + (self.factor @ noise).permute(2, 1, 0).reshape(shape)
+        value = self.loc + (self.factor @ noise).permute(2, 1, 0).reshape(shape)
+        self._last = (value, noise) if value.requires_grad else None
+        return value
 
     def log_prob(self, value: Tensor) -> Tensor:
         blocks, size = self.factor.shape[:2]
-        residual = (value - self.loc).reshape(-1, size, blocks).permute(2, 1, 0)
-        noise = torch.linalg.solve_triangular(self.factor, residual, upper=False)
+        if self._last is not None and self._last[0] is value:
+            noise = self._last[1]
+        else:
+            residual = (value - self.loc).reshape(-1, size, blocks).permute(2, 1, 0)
+            noise = torch.linalg.solve_triangular(self.factor, residual, upper=False)
         volume = (
             self.factor.diagonal(dim1=-2, dim2=-1).log().sum()
             + blocks * size * math.log(2 * math.pi) / 2

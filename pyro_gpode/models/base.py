@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import itertools
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -12,6 +13,7 @@ import numpy as np
 import pyro
 import pyro.distributions as dist
 import torch
+from pyro.poutine.runtime import effectful
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -21,6 +23,7 @@ from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.fields.drawn import DrawnField
 from pyro_gpode.fields.priors import on_device
 from pyro_gpode.fields.process import FieldProcess, Sites, count_draws
+from pyro_gpode.fields.standard import standard_normal
 from pyro_gpode.models.dynamics import Dynamics
 from pyro_gpode.models.emission import Decoded
 from pyro_gpode.models.likelihoods import Likelihood
@@ -109,11 +112,13 @@ class LatentModel(nn.Module):
     def sample_state(self) -> Tensor:
         """The initial state, `(..., sequence, state)`. Call it inside the plate."""
         zero = self.process.like.new_zeros(self.process.outputs)
-        priors = [dist.Normal(zero, torch.ones_like(zero)).to_event(1)] * self.plan.order
+        priors = [standard_normal(zero.shape, zero)] * self.plan.order
         if (own := self.plan.state_prior) is not None:
             own = on_device(own, zero.device)
             priors[0] = own if own.event_shape else dist.Independent(own.expand(zero.shape), 1)
         parts = [pyro.sample(site, prior) for site, prior in zip(STATE_SITES, priors, strict=False)]
+        if len(parts) == 1:
+            return parts[0].to(zero)
         return torch.cat(torch.broadcast_tensors(*parts), -1).to(zero)
 
     def field(self, sites: Sites) -> DrawnField:
@@ -139,7 +144,7 @@ class LatentModel(nn.Module):
         values: Any = emission.distribution
         if batch.scored:
             values = values.mask(mask)
-        with pyro.poutine.scale(scale=weight):
+        with nullcontext() if batch.frames is None else pyro.poutine.scale(scale=weight):
             return pyro.sample(
                 "obs",
                 values.to_event(y.dim() - 1),
@@ -248,6 +253,7 @@ class LatentModel(nn.Module):
             return self.sample_state()
 
 
+@effectful(type="register")
 def register(module: nn.Module) -> None:
     """Put a module's parameters in Pyro's global store, under names that no other module has.
 

@@ -11,8 +11,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from pyro_gpode.fields.drawn import DrawnField, with_inputs
-from pyro_gpode.fields.terms import SparseGP, WeightGP
-from pyro_gpode.kernels import RBF
+from pyro_gpode.fields.terms import SMOOTHNESS, SparseGP, WeightGP
 from pyro_gpode.solvers.grid import Grid
 from pyro_gpode.solvers.moments import Measurement, Sweep, factor, sweep
 from pyro_gpode.solvers.ode import Solver
@@ -73,9 +72,10 @@ class GPDynamics:
         measurement: Measurement | None = None,
         noise: Tensor | None = None,
     ) -> Sweep:
-        """As `moments.sweep`. The conditional RBF model's filter and sampler run compiled."""
+        """As `moments.sweep`. With one radial term, the conditional filter is compiled."""
+        kicks = self.field.kicks(grid.doses, len(mean))
         sparse = [gp for gp in self.gps if isinstance(gp, SparseGP)]
-        plain = len(sparse) <= 1 and all(type(gp.kernel) is RBF for gp in sparse)
+        plain = len(sparse) <= 1 and all(type(gp.kernel) in SMOOTHNESS for gp in sparse)
         conditional = all(spread is None for spread in self.spreads)
         if (
             (measurement or noise is not None)
@@ -97,8 +97,9 @@ class GPDynamics:
                 measurement,
                 noise,
                 self.lean,
+                kicks,
             )
-        return sweep(self, mean, covariance, grid, method, measurement, noise, self.lean)
+        return sweep(self, mean, covariance, grid, method, measurement, noise, self.lean, kicks)
 
     def grid(self, t: Tensor, u: Tensor, finer: int = 1, even: bool = True) -> Grid:
         return self.solver.grid(t, u, finer, even)
@@ -107,7 +108,8 @@ class GPDynamics:
         """Sample paths `(draw, row, time, state)` that are Gaussian over two steps at most."""
         if method == "euler-maruyama":
             # Euler's method spirals outward, by a share of the step in each radian.
-            return simulate(self, state, self.grid(t, u, finer=32, even=False))
+            grid = self.grid(t, u, finer=32, even=False)
+            return simulate(self, state, grid, self.field.kicks(grid.doses, len(state)))
         if not self.lean:
             grid = self.grid(t, u, finer=2, even=False)
             every = torch.arange(grid.steps.shape[1] + 1, device=t.device).repeat(len(t), 1)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -46,6 +46,8 @@ class Grid:
     """`(row, step, input)`, held during each step."""
     ends: Tensor
     """`(row, time)`: the number of steps taken on reaching each time."""
+    doses: Tensor | None = None
+    """`(row, step, dose)`, given just before each step."""
 
     @classmethod
     def of(
@@ -56,15 +58,19 @@ class Grid:
         clock: Clock | None = None,
         even: bool = False,
         ramps: bool = False,
+        doses: Tensor | None = None,
     ) -> Grid:
         """Steps through the monotone times `t`, `(row, time)`, with `u[:, k]` after time k.
 
         With `even`, an interval that needs several steps gets an even number of them. With `ramps`,
         inputs run straight from one time to the next, and a step holds the value at its middle.
+        `doses[:, k]` are given just after time k.
         """
         gaps = t.diff(dim=1)
         # The slack keeps rounding in the user's times from changing the number of steps.
         counts = torch.where(gaps == 0, 0, (gaps.abs() / max_step - 0.01).ceil().clamp(min=1))
+        if doses is not None:  # a later row at the same time has to see the dose
+            counts = torch.maximum(counts, (doses[:, :-1] != 0).any(-1))
         if even:
             counts = counts + (counts > 1) * (counts % 2)
         longest = float(counts.sum(1).max())
@@ -83,7 +89,10 @@ class Grid:
             inputs = inputs.lerp(later, share.clamp(max=1)[..., None].to(u))
         if clock and clock.size:
             inputs = clock.extend(inputs, t[:, :1] + steps.cumsum(1) - steps / 2)
-        return cls(steps.to(u.dtype), inputs, ends)
+        if doses is not None:
+            opens = (taken == ends.gather(1, interval)) & (taken < ends[:, -1:])
+            doses = doses.take_along_dim(interval[..., None], 1) * opens[..., None]
+        return cls(steps.to(u.dtype), inputs, ends, doses)
 
     def early_shares(self) -> Tensor:
         """`(row, step)`: the share of each step's noise that is added before it moves the state.
@@ -100,7 +109,7 @@ class Grid:
         closes = ((place % 2 == 1) | (count == 1)) & (numbers <= self.ends[:, -1:])
         ends = torch.where(closes, numbers, self.ends[:, -1:]).sort(1).values
         ends = torch.nn.functional.pad(ends[:, : int(closes.sum(1).max())], (1, 0))
-        return Grid(self.steps, self.inputs, ends), torch.searchsorted(ends, self.ends.contiguous())
+        return replace(self, ends=ends), torch.searchsorted(ends, self.ends.contiguous())
 
     def _places(self) -> tuple[Tensor, Tensor]:
         """For each step, its place in its interval and that interval's number of steps."""

@@ -98,12 +98,13 @@ def sweep(
     measurement: Measurement | None = None,
     noise: Tensor | None = None,
     at_mean: bool = False,
+    kicks: Tensor | None = None,
 ) -> Sweep:
     """Propagate `(draw, row, state)` moments through a grid that was made with `even`.
 
     With standard normal `noise`, `(draw, row, time, state)`, the Gaussian gives way to a draw from
     it at each time after the first, so that `mean` is a sample path. With `at_mean`, cubature takes
-    `L L^T` at the mean.
+    `L L^T` at the mean. `kicks`, `(draw, row, step, state)`, are added just before each step.
     """
     advance = partial(_cubature, at_mean=at_mean) if method == "cubature" else _linearized
     identity = torch.eye(mean.shape[-1]).to(mean).expand_as(covariance)
@@ -117,6 +118,8 @@ def sweep(
             early = (h * torch.where(counts[:, k] == 1, 1 / 2, (1 + j % 2) / 3).to(h))[
                 :, None, None
             ]
+            if kicks is not None and j == 0:
+                mean, rate = mean + kicks[:, *index] * (counts[:, k, None] > 0), None
             if rate is None:
                 rate = advance(dynamics, mean, covariance, u, None)[3]
             mean, covariance, slope, rate = advance(dynamics, mean, covariance + early * rate, u, h)

@@ -28,9 +28,16 @@ class Solver:
     """Whether a blow-up raises. A search that tries wild states would rather see infinity."""
     ramps: bool = False
     """Whether inputs run straight from row to row. Otherwise each is held until the next."""
+    doses: int = 0
+    """How many of the inputs, from the last, are amounts given at an instant."""
 
     def grid(self, t: Tensor, u: Tensor, finer: int = 1, even: bool = False) -> Grid:
-        return Grid.of(t, u, self.max_step / finer, self.clock, even, self.ramps)
+        held, doses = self.split(u)
+        return Grid.of(t, held, self.max_step / finer, self.clock, even, self.ramps, doses)
+
+    def split(self, u: Tensor) -> tuple[Tensor, Tensor | None]:
+        """The inputs that the field sees, and the doses."""
+        return (u[..., : -self.doses], u[..., -self.doses :]) if self.doses else (u, None)
 
     def unlimited(self) -> Solver:
         """With one step from each time to the next."""
@@ -39,20 +46,22 @@ class Solver:
     def unchecked(self) -> Solver:
         return replace(self, checks=False)
 
+    def obstacle(self, field: DrawnField, state: Tensor) -> str | None:
+        """What keeps this field off the compiled back end, if anything does."""
+        if self.method != "rk4":
+            return f"--solver {self.method}"
+        if state.device.type != "cpu":
+            return f"--device {state.device.type}"
+        if any(isinstance(part, Function) for part in field.parts):
+            return "known physics, or a kernel or term of your own"
+        return "--backend torch" if self.backend == "torch" else None
+
     def fuses(self, field: DrawnField, state: Tensor) -> bool:
         """Whether the compiled back end runs this field. If it cannot, insisting is refused."""
-        if self.method != "rk4":
-            return self.without_fusing(f"--solver {self.method}")
-        if state.device.type != "cpu":
-            return self.without_fusing(f"--device {state.device.type}")
-        if any(isinstance(part, Function) for part in field.parts):
-            return self.without_fusing("Matern kernels, users' own kernels or known physics")
-        return self.backend != "torch"
-
-    def without_fusing(self, obstacle: str) -> bool:
-        if self.backend == "fused":
+        obstacle = self.obstacle(field, state)
+        if obstacle and self.backend == "fused":
             raise UsageError(f"--backend fused does not cover {obstacle}. Use --backend auto.")
-        return False
+        return obstacle is None
 
     def rollout(
         self,
@@ -83,13 +92,14 @@ class Solver:
         grid = (self.unlimited() if adaptive else self).grid(t, u)
         if not grid.steps.shape[1]:
             return grid.at_times(state[:, :, None])
+        kicks, along = field.kicks(grid.doses, len(state)), (field, state, grid.steps, grid.inputs)
         if self.fuses(field, state):
             from pyro_gpode.solvers.fused.rk4 import integrate
 
-            return grid.at_times(integrate(field, state, grid.steps, grid.inputs))
-        return grid.at_times(
-            reference.integrate(field, state, grid.steps, grid.inputs, self.method)
-        )
+            return grid.at_times(integrate(*along, kicks))
+        if kicks is None:
+            return grid.at_times(reference.integrate(*along, self.method))
+        return grid.at_times(reference.integrate_with_kicks(*along, kicks, self.method))
 
 
 def checked(path: Tensor) -> Tensor:

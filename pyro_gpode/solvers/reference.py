@@ -53,6 +53,23 @@ def integrate(
     return torch.stack(states, 2)
 
 
+def integrate_with_kicks(
+    field: DrawnField, state: Tensor, steps: Tensor, inputs: Tensor, kicks: Tensor, method: str
+) -> Tensor:
+    """As `integrate`, with `kicks`, `(draw, row, step, state)`, given just before each step."""
+    assert field.dosing is not None
+    states = [state]
+    for j, kick in enumerate(kicks.unbind(2)):
+        kicked, held = field.dosing.after(states[-1], kick), inputs[:, j]
+        if method == "rk4":
+            states.append(rk4_step(partial(field, inputs=held), kicked, steps[:, j, None]))
+        else:
+            states.append(
+                integrate(field, kicked, steps[:, j, None], held[:, None], method)[:, :, 1]
+            )
+    return torch.stack(states, 2)
+
+
 def rk4_step(rate: Callable[[Tensor], Tensor], z: Tensor, h: Tensor) -> Tensor:
     """A single step of torchdiffeq's tableau, without the cost of setting a solver up."""
     k1 = h * rate(z)

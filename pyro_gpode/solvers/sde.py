@@ -72,17 +72,19 @@ def euler_maruyama(
     return checked(path).reshape(*state.shape[:-1], -1, size)
 
 
-def simulate(dynamics: Dynamics, state: Tensor, grid: Grid) -> Tensor:
+def simulate(dynamics: Dynamics, state: Tensor, grid: Grid, kicks: Tensor | None = None) -> Tensor:
     """Euler-Maruyama paths `(draw, row, time, state)`. Only the steps that end a time are kept."""
     wanted, kept = grid.ends.unique(), [state]
     stops = set(wanted.tolist())
     for j, (h, u) in enumerate(zip(grid.steps.T[..., None], grid.inputs.unbind(1), strict=True)):
+        if kicks is not None:
+            state = state + kicks[:, :, j]
         root = dynamics.root(state, u)
         noise = torch.randn(
             *state.shape[:2], root.shape[-1], dtype=state.dtype, device=state.device
         )
-        kick = noise @ root[:, 0].mT if root.shape[1] == 1 else (root @ noise[..., None])[..., 0]
-        state = state + h * dynamics.drift(state, u) + h.sqrt() * kick
+        shock = noise @ root[:, 0].mT if root.shape[1] == 1 else (root @ noise[..., None])[..., 0]
+        state = state + h * dynamics.drift(state, u) + h.sqrt() * shock
         if j + 1 in stops:
             kept.append(state)
     return Grid(

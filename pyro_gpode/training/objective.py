@@ -65,7 +65,7 @@ class Objective(Trace_ELBO):
             self.terms[2] += loss / site["infer"].get("kl_weight", 1)
 
 
-class LighterField(Messenger):
+class Training(Messenger):
     """Weights the KL term of the GP's own sites, and of no prior that the user chose."""
 
     def __init__(self, sites: set[str], weight: float) -> None:
@@ -73,9 +73,12 @@ class LighterField(Messenger):
         self.sites, self.weight = sites, weight
 
     def _pyro_sample(self, message: dict[str, Any]) -> None:
-        if message["name"] in self.sites:
+        if self.weight != 1 and message["name"] in self.sites:
             message["scale"] = message["scale"] * self.weight
             message["infer"] = message["infer"] | {"kl_weight": self.weight}
+
+    def _pyro_register(self, message: dict[str, Any]) -> None:
+        message["done"] = True  # the trainer's optimizer holds the parameters already
 
 
 class _Loss(nn.Module):

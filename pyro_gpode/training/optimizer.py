@@ -9,6 +9,16 @@ from typing import Any
 import torch
 from pyro.optim import PyroOptim
 from torch import Tensor
+from torch.optim.adam import adam
+
+_ADAM: dict[str, Any] = {
+    "beta1": 0.9,
+    "beta2": 0.99,
+    "eps": 1e-8,
+    "weight_decay": 0.0,
+    "amsgrad": False,
+    "maximize": False,
+}
 
 
 class GuardedAdam(PyroOptim):
@@ -22,14 +32,15 @@ class GuardedAdam(PyroOptim):
             rate,
             loss_is_finite,
         )
-        groups: dict[float, list[Tensor]] = {}
+        self.groups: dict[float, list[Tensor]] = {}
         for name, parameter in parameters.items():
-            groups.setdefault(_relative_rate(name), []).append(parameter)
-        self.adam = torch.optim.Adam(
-            [{"params": members, "relative": relative} for relative, members in groups.items()],
-            betas=(0.9, 0.99),
-            fused=True,
-        )
+            self.groups.setdefault(_relative_rate(name), []).append(parameter)
+        self.moments = {
+            parameter: _no_moments(parameter)
+            for members in self.groups.values()
+            for parameter in members
+        }
+        self.factor = 1.0
         self.usual_norm = 0.0
         self.stepped = False
 
@@ -38,8 +49,7 @@ class GuardedAdam(PyroOptim):
         factor = min(1, 0.1 + progress / 0.02) * (
             0.002 + 0.499 * (1 + math.cos(math.pi * progress))
         )
-        for group in self.adam.param_groups:
-            group["lr"] = self.rate * group["relative"] * factor * damping
+        self.factor = factor * damping
 
     def __call__(self, params: Any, *args: Any, **kwargs: Any) -> None:
         gradients = [p.grad for p in self.parameters if p.grad is not None]
@@ -51,15 +61,40 @@ class GuardedAdam(PyroOptim):
             if norm > limit:
                 torch.nn.utils.clip_grads_with_norm_(self.parameters, limit, norm, foreach=True)
             self.usual_norm = 0.95 * limit / 3 + 0.05 * min(float(norm), limit)
-            self.adam.step()
-        self.adam.zero_grad()
+            for relative, members in self.groups.items():
+                self._step([p for p in members if p.grad is not None], relative)
+        for parameter in self.parameters:
+            parameter.grad = None
 
     def get_state(self) -> dict[str, Any]:
-        return {"adam": self.adam.state_dict(), "usual_norm": self.usual_norm}
+        """Laid out as `torch.optim.Adam`'s."""
+        state = dict(enumerate(self.moments.values()))
+        return {"adam": {"state": state}, "usual_norm": self.usual_norm}
 
     def set_state(self, state: dict[str, Any]) -> None:
-        self.adam.load_state_dict(state["adam"])
+        for index, (parameter, moments) in enumerate(self.moments.items()):
+            saved = state["adam"]["state"].get(index) or _no_moments(parameter)
+            for name, value in moments.items():
+                value.copy_(saved[name])
         self.usual_norm = state["usual_norm"]
+
+    @torch.no_grad()
+    def _step(self, members: list[Any], relative: float) -> None:
+        """By the function, since the class `Adam` imports torch's compiler, which takes seconds."""
+        steps, means, squares = (
+            [self.moments[parameter][name] for parameter in members]
+            for name in ("step", "exp_avg", "exp_avg_sq")
+        )
+        gradients, rate = [p.grad for p in members], self.rate * relative * self.factor
+        adam(members, gradients, means, squares, [], steps, lr=rate, fused=True, **_ADAM)
+
+
+def _no_moments(parameter: Tensor) -> dict[str, Tensor]:
+    return {
+        "step": parameter.new_zeros((), dtype=torch.float32),
+        "exp_avg": torch.zeros_like(parameter),
+        "exp_avg_sq": torch.zeros_like(parameter),
+    }
 
 
 def _relative_rate(name: str) -> float:

@@ -18,7 +18,7 @@ from pyro_gpode.errors import NumericalError
 from pyro_gpode.inference.base import Inference
 from pyro_gpode.models.with_guide import ModelAndGuide
 from pyro_gpode.randomness import Stream, seeded
-from pyro_gpode.training.objective import TERMS, LighterField, Objective
+from pyro_gpode.training.objective import TERMS, Objective, Training
 from pyro_gpode.training.optimizer import GuardedAdam
 
 TRIAL = 0.3
@@ -42,8 +42,8 @@ class Trainer:
         self.optimizer = GuardedAdam(
             trained, self.plan.learning_rate, lambda: math.isfinite(sum(self.objective.terms))
         )
-        lighter = LighterField(self._field_sites(), self.plan.kl_weight)
-        self.svi = SVI(lighter(fitted.model), lighter(fitted.guide), self.optimizer, self.objective)
+        handler = Training(self._field_sites(), self.plan.kl_weight)
+        self.svi = SVI(handler(fitted.model), handler(fitted.guide), self.optimizer, self.objective)
         self.trial_steps = int(TRIAL * self.plan.steps) if self.plan.restarts > 1 else 0
         self.total = self.plan.steps + (self.plan.restarts - 1) * self.trial_steps
         self.history = torch.full((self.plan.steps, len(TERMS)), math.nan)

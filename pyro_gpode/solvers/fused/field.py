@@ -3,7 +3,7 @@
 A row holds the affine matrix, then for every other part its inverse lengthscale, its mixing matrix
 if it has one, and its blocks. A block holds 32 inducing points or features, one vector for each
 of their coordinates. `layout` is `states, inputs, outputs, parts`, then `kind, blocks, a, b, c`
-for each part. Gradients go to a row of the same form.
+for each part; for a plain one, `a` is its smoothness. Gradients go to a row of the same form.
 """
 
 from typing import Any
@@ -21,6 +21,7 @@ from pyro_gpode.solvers.fused.simd import (
     bell,
     cos,
     load,
+    root,
     shift,
     sin,
     store,
@@ -42,12 +43,7 @@ def pack(field: DrawnField, like: Tensor, inputs: int) -> tuple[Tensor, np.ndarr
         if matrices
         else like.new_zeros(1, (states + inputs + 1) * outputs)
     )
-    pieces, layout = (
-        [
-            _aligned(affine),
-        ],
-        [states, states + inputs, outputs, 0],
-    )
+    pieces, layout = [_aligned(affine)], [states, states + inputs, outputs, 0]
     for part in field.parts:
         if isinstance(part, Fourier):
             learned = part.frequencies.requires_grad or part.phases.requires_grad
@@ -55,7 +51,9 @@ def pack(field: DrawnField, like: Tensor, inputs: int) -> tuple[Tensor, np.ndarr
             columns = [part.frequencies, part.amplitudes, part.phases[..., None]]
             pieces.append(_aligned(part.inverse_lengthscale))
         elif isinstance(part, Radial):
-            kind, shape = PLAIN if part.mixing is None else STRUCTURED, part.coefficients
+            kind, shape = STRUCTURED, part.coefficients
+            if part.mixing is None:
+                kind, shape = PLAIN, (part.smoothness, 0, 0)
             columns = [part.centres, part.weights]
             pieces.append(_aligned(part.inverse_lengthscale))
             pieces += [] if part.mixing is None else [_aligned(part.mixing)]
@@ -138,7 +136,7 @@ def evaluate(row: Pointer, layout: Pointer, x: Pointer, rate: Pointer, scratch: 
             continue
         for _ in range(count):
             if kind == PLAIN:
-                height = bell(distance(row, scaled, 0, width))
+                height = profile(distance(row, scaled, 0, width), layout[6 + 5 * part])[0]
             else:
                 height = cos(_angle(row, scaled, width, outputs))
             for o in range(outputs):
@@ -202,8 +200,8 @@ def pull_back(
         elif kind == PLAIN:
             for _ in range(count):
                 block, change = shift(row, at), shift(grad, at)
-                height = bell(distance(block, scaled, 0, width))
-                slope = height * _weights_back(block, change, pull, height, width, outputs)
+                height, fall = profile(distance(block, scaled, 0, width), layout[6 + 5 * part])
+                slope = fall * _weights_back(block, change, pull, height, width, outputs)
                 centres_back(block, change, scaled, sums, slope, 0, width)
                 at += LANES * (width + outputs)
         else:
@@ -234,6 +232,19 @@ def distance(block: Pointer, scaled: Pointer, start: int, stop: int) -> Any:
         d = scaled[i] - load(block, i)
         squares = squares + d * d
     return squares
+
+
+@inner
+def profile(squares: Any, smoothness: int) -> Any:
+    """As `drawn.profile`."""
+    if smoothness == 0:
+        height = bell(squares)
+        return height, height
+    r = root(smoothness * squares)
+    decay = bell(2 * r)
+    if smoothness == 3:
+        return (1 + r) * decay, 3 * decay
+    return (1 + r + (1 / 3) * r * r) * decay, (5 / 3) * (1 + r) * decay
 
 
 @inner

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from pyro_gpode.fields.drawn import DrawnField
-from pyro_gpode.fields.terms import SparseGP
+from pyro_gpode.fields.terms import SMOOTHNESS, SparseGP
 from pyro_gpode.solvers.fused.field import blocks, cost, pack
 from pyro_gpode.solvers.fused.gaussian import Array, cholesky, copy_into, update, update_back
 from pyro_gpode.solvers.fused.rk4 import array
@@ -34,7 +34,7 @@ _REACH = {"cubature": 1.0, "linearized": 1e-3}
 
 def fused_sweep(
     field: DrawnField,
-    rbf: list[SparseGP],
+    sparse: list[SparseGP],
     time_scale: Tensor,
     process_covariance: Tensor,
     mean: Tensor,
@@ -44,18 +44,20 @@ def fused_sweep(
     measurement: Measurement | None,
     noise: Tensor | None,
     at_mean: bool,
+    kicks: Tensor | None,
 ) -> Sweep:
-    """As `moments.sweep`, with at most one RBF term. Only the log-likelihood has a gradient."""
+    """As `moments.sweep`, with at most one radial term. Only the log-likelihood has a gradient."""
     draws, _, size = mean.shape
     rows, layout = pack(field, mean, grid.inputs.shape[-1])
-    gram, variance, count = rows.new_zeros(1, LANES * int(layout[1])), rows.new_zeros(1), 0
-    for gp in rbf:
+    gram, variance, kernel = rows.new_zeros(1, LANES * int(layout[1])), rows.new_zeros(1), (0, 0)
+    for gp in sparse:
         extra, inverse = -len(gp.points) % LANES, gp.lengthscale.reciprocal()
         solved = pad(gp.whitener.mT @ gp.whitener, (0, extra, 0, extra)).flatten(1)
         gram = torch.cat(
             [pad(inverse, (0, -inverse.shape[1] % LANES)), blocks(gp.centres), solved], 1
         )
-        variance, count = gp.variance, (len(gp.points) + extra) // LANES
+        variance = gp.variance
+        kernel = (len(gp.points) + extra) // LANES, SMOOTHNESS[type(gp.kernel)]
     # At order 2 the noise acts on the velocity alone.
     still = size - len(process_covariance)
     from_gp = pad((time_scale * variance[:, None]).expand(-1, size - still), (still, 0))
@@ -70,11 +72,13 @@ def fused_sweep(
     steps, inputs, values = (array(part.double()) for part in (grid.steps, grid.inputs, y))
     family = FAMILIES.index(measurement.family) if measurement else 0
     rows_seen = array(grid.ends), values, array(used), family
-    fixed = layout, count, (_REACH[method], at_mean), steps, inputs, *rows_seen
+    fixed = layout, kernel, (_REACH[method], at_mean), steps, inputs, *rows_seen
     learned = [part.double().expand(draws, -1) for part in (rows, gram, rates)]
     start = torch.cat([mean[:, :, None], covariance], 2).double()
     shocks = np.zeros((0, 0, 0, 0)) if noise is None else array(noise.double())
-    score, after, before, transition = _Filter.apply(*learned, table.double(), start, fixed, shocks)
+    kicks = start.new_zeros(0, 0, 0, 0) if kicks is None else kicks.double()
+    learned += [table.double(), kicks, start]
+    score, after, before, transition = _Filter.apply(*learned, fixed, shocks)
     moments = (part for both in (after, before) for part in (both[..., 0, :], both[..., 1:, :]))
     return Sweep(*(part.to(mean) for part in (score, *moments, transition)))
 
@@ -87,6 +91,7 @@ class _Filter(torch.autograd.Function):
         gram: Tensor,
         rates: Tensor,
         table: Tensor,
+        kicks: Tensor,
         start: Tensor,
         fixed: tuple[Any, ...],
         noise: Array,
@@ -101,7 +106,7 @@ class _Filter(torch.autograd.Function):
         )
         ctx.work = draws * count, 16 * size * draws * steps.size * cost(layout)
         ctx.arrays = (
-            *map(array, (rows, gram, rates, table)),
+            *map(array, (rows, gram, rates, table, kicks)),
             *fixed,
             after.numpy(),
             before.numpy(),
@@ -116,7 +121,7 @@ class _Filter(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, seed: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
         workers = threads(*ctx.work)
-        grads = [np.zeros((workers, *part.shape)) for part in ctx.arrays[:4]]
+        grads = [np.zeros((workers, *part.shape)) for part in ctx.arrays[:5]]
         by_start = np.zeros_like(ctx.arrays[-1][:, :, 0])
         share_out(_backward, workers, ctx.arrays, array(seed), tuple(grads), by_start)
         return (
@@ -134,14 +139,20 @@ def _at(table: Array, draw: int, sequence: int, time: int) -> Array:
     return table[min(draw, draws - 1), min(sequence, sequences - 1), min(time, times - 1)]
 
 
+@inner
+def _add(source: Array, target: Array) -> None:
+    for i in range(len(source)):
+        target[i] += source[i]
+
+
 @entry
 def _forward(
     shared: Any, noise: Array, score: Array, transition: Array, worker: int, workers: int
 ) -> None:
-    rows, gram, rates, table, layout, count, rule = shared[:7]
-    steps, inputs, ends, y, used, family, after, before = shared[7:]
+    rows, gram, rates, table, kicks, layout, kernel, rule = shared[:8]
+    steps, inputs, ends, y, used, family, after, before = shared[8:]
     draws, sequences, times, _, size = after.shape
-    work, notes = memory(layout, count, rule[0], rule[1]), np.zeros(table.shape[3:])
+    work, notes = memory(layout, kernel, rule[0], rule[1]), np.zeros(table.shape[3:])
     for job in range(
         draws * sequences * worker // workers, draws * sequences * (worker + 1) // workers
     ):
@@ -154,6 +165,8 @@ def _forward(
             if k:
                 copy_into(after[d, n, k - 1], predicted)
                 first, taken = ends[n, k - 1], ends[n, k] - ends[n, k - 1]
+                if taken and len(kicks):
+                    _add(kicks[d, n, first], predicted[0])
                 for j in range(taken + 1 if taken else 0):
                     h, weight = shares(j, taken, steps[n, first])
                     stage(
@@ -165,7 +178,7 @@ def _forward(
                         h,
                         weight,
                     )
-                    if j:
+                    if h != 0:
                         extend_transition(work, slope)
             copy_into(predicted, now)
             score[d, n] += update(now[0], now[1:], y[n, k], _at(table, d, n, k), family, notes)
@@ -183,11 +196,11 @@ def _forward(
 def _backward(
     shared: Any, seed: Array, grads: Any, by_start: Array, worker: int, workers: int
 ) -> None:
-    rows, gram, rates, table, layout, count, rule = shared[:7]
-    steps, inputs, ends, y, used, family, after, before = shared[7:]
+    rows, gram, rates, table, kicks, layout, kernel, rule = shared[:8]
+    steps, inputs, ends, y, used, family, after, before = shared[8:]
     draws, sequences, times, _, size = after.shape
     work, notes, by_table = (
-        memory(layout, count, rule[0], rule[1]),
+        memory(layout, kernel, rule[0], rule[1]),
         np.zeros(table.shape[3:]),
         grads[3][worker],
     )
@@ -226,6 +239,8 @@ def _backward(
                 continue
             tape = np.empty((taken + 1, size + 1, size))
             copy_into(after[d, n, k - 1], now)
+            if len(kicks):
+                _add(kicks[d, n, first], now[0])
             for j in range(taken + 1):
                 copy_into(now, tape[j])
                 h, weight = shares(j, taken, steps[n, first])
@@ -236,3 +251,5 @@ def _backward(
                     copy_into(tape[j], now)
                     stage(drawn, work, now[0], now[1:], inputs[n, first + max(j - 1, 0)], h, weight)
                 stage_back(drawn, grad, work, now[0], h, weight, by[0], by[1:])
+            if len(kicks):
+                _add(by[0], grads[4][worker, d, n, first])

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from pyro_gpode.solvers.fused.field import Pointer, aligned, centres_back, distance
+from pyro_gpode.solvers.fused.field import Pointer, aligned, centres_back, distance, profile
 from pyro_gpode.solvers.fused.runtime import inner
-from pyro_gpode.solvers.fused.simd import LANES, accumulate, bell, load, shift, store, total, zeros
+from pyro_gpode.solvers.fused.simd import LANES, accumulate, load, shift, store, total, zeros
 from pyro_gpode.solvers.fused.updates import tilt, tilt_back
 from pyro_gpode.solvers.moments import JITTER
 
@@ -133,18 +133,21 @@ def _move(mean: Array, covariance: Array, shared: Array, pull: float, shrink: fl
 
 
 @inner
-def residual(row: Pointer, blocks: int, width: int, x: Pointer, scratch: Pointer) -> Any:
-    """`1 - k^T K^-1 k`: the share of an RBF's variance that its inducing values leave at `x`.
+def residual(row: Pointer, kernel: Any, width: int, x: Pointer, scratch: Pointer) -> Any:
+    """`1 - k^T K^-1 k`: the share of a GP's variance that its inducing values leave at `x`.
 
     `row` is the inverse lengthscale, the blocks of centres, and `K^-1`. `scratch` keeps `k`,
-    `K^-1 k` and the scaled point for the reverse pass.
+    `K^-1 k` and the scaled point for the reverse pass. `kernel` is the number of blocks, and the
+    smoothness.
     """
+    blocks, smoothness = kernel
     count, centres = blocks * LANES, shift(row, aligned(width))
     inverse, scaled = shift(centres, count * width), shift(scratch, 2 * count)
     for i in range(width):
         scaled[i] = x[i] * row[i]
     for b in range(blocks):
-        store(scratch, b, bell(distance(shift(centres, b * LANES * width), scaled, 0, width)))
+        squares = distance(shift(centres, b * LANES * width), scaled, 0, width)
+        store(scratch, b, profile(squares, smoothness)[0])
     explained = zeros(row)
     for b in range(blocks):
         solved = zeros(row)
@@ -159,7 +162,7 @@ def residual(row: Pointer, blocks: int, width: int, x: Pointer, scratch: Pointer
 def residual_back(
     row: Pointer,
     grad: Pointer,
-    blocks: int,
+    kernel: Any,
     width: int,
     x: Pointer,
     seed: float,
@@ -167,6 +170,7 @@ def residual_back(
     scratch: Pointer,
 ) -> None:
     """Add to `grad` and `dx`, straight after `residual` at the same point."""
+    blocks, smoothness = kernel
     count, first = blocks * LANES, aligned(width)
     scaled = shift(scratch, 2 * count)
     sums, by_inverse = shift(scaled, first), shift(grad, first + count * width)
@@ -174,15 +178,11 @@ def residual_back(
         store(sums, i, zeros(row))
     for b in range(blocks):
         height, at = -seed * load(scratch, b), first + b * LANES * width
-        centres_back(
-            shift(row, at),
-            shift(grad, at),
-            scaled,
-            sums,
-            2 * height * load(scratch, blocks + b),
-            0,
-            width,
-        )
+        fall = load(scratch, b)
+        if smoothness:
+            fall = profile(distance(shift(row, at), scaled, 0, width), smoothness)[1]
+        slope = -2 * seed * fall * load(scratch, blocks + b)
+        centres_back(shift(row, at), shift(grad, at), scaled, sums, slope, 0, width)
         for m in range(count):
             accumulate(by_inverse, m * blocks + b, scratch[m] * height)
     for i in range(width):

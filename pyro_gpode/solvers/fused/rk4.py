@@ -13,9 +13,15 @@ from pyro_gpode.solvers.fused.runtime import entry, inner, share_out, threads
 from pyro_gpode.solvers.fused.simd import LANES, address, shift
 
 
-def integrate(field: DrawnField, state: Tensor, steps: Tensor, inputs: Tensor) -> Tensor:
-    """The state before the first step and after each: `(draw, row, step + 1, state)`."""
-    return integrator(field, state, inputs.shape[-1])(state, steps, inputs)
+def integrate(
+    field: DrawnField, state: Tensor, steps: Tensor, inputs: Tensor, kicks: Tensor | None = None
+) -> Tensor:
+    """The state before the first step and after each: `(draw, row, step + 1, state)`.
+
+    `kicks`, `(draw, row, step, state)`, are added to the state just before each step.
+    """
+    rows, layout = pack(field, state, inputs.shape[-1])
+    return _Rollout.apply(rows, state, inputs, steps, layout, kicks)
 
 
 def integrator(
@@ -23,7 +29,7 @@ def integrator(
 ) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
     """`integrate` with the field packed once, for many calls."""
     rows, layout = pack(field, like, inputs)
-    return lambda state, steps, held: _Rollout.apply(rows, state, held, steps, layout)
+    return lambda state, steps, held: _Rollout.apply(rows, state, held, steps, layout, None)
 
 
 def workspace(layout: np.ndarray, count: int, dtype: torch.dtype) -> np.ndarray:
@@ -41,8 +47,15 @@ def array(tensor: Tensor) -> np.ndarray:
 class _Rollout(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, rows: Tensor, state: Tensor, inputs: Tensor, steps: Tensor, layout: np.ndarray
+        ctx: Any,
+        rows: Tensor,
+        state: Tensor,
+        inputs: Tensor,
+        steps: Tensor,
+        layout: np.ndarray,
+        kicks: Tensor | None,
     ) -> Tensor:
+        ctx.kicked = kicks is not None
         draws, count, size = state.shape
         path = state.new_empty(draws, count, steps.shape[1] + 1, size)
         path[:, :, 0] = state
@@ -57,6 +70,7 @@ class _Rollout(torch.autograd.Function):
             layout,
             array(steps),
             array(inputs),
+            array(state.new_empty(0, 0, 0, 0) if kicks is None else kicks),
             path.numpy(),
             stages,
             scratch,
@@ -75,6 +89,7 @@ class _Rollout(torch.autograd.Function):
             rows.new_zeros(count, *inputs.shape),
         )
         by_state = seed.new_zeros(seed[:, :, 0].shape)
+        by_kicks = seed.new_zeros(seed[:, :, 1:].shape if ctx.kicked else (0, 0, 0, 0))
         share_out(
             _backward,
             count,
@@ -86,9 +101,17 @@ class _Rollout(torch.autograd.Function):
             by_rows.numpy(),
             by_state.numpy(),
             by_inputs.numpy(),
+            by_kicks.numpy(),
             workspace(ctx.layout, count, rows.dtype),
         )
-        return by_rows.sum(0), by_state, by_inputs.sum(0), None, None
+        return (
+            by_rows.sum(0),
+            by_state,
+            by_inputs.sum(0),
+            None,
+            None,
+            by_kicks if ctx.kicked else None,
+        )
 
 
 @inner
@@ -173,6 +196,7 @@ def _forward(
     layout: np.ndarray,
     steps: np.ndarray,
     inputs: np.ndarray,
+    kicks: np.ndarray,
     path: np.ndarray,
     stages: np.ndarray,
     scratch: np.ndarray,
@@ -188,14 +212,16 @@ def _forward(
     ):
         row, sequence = address(rows, job // count * rows.shape[1]), job % count
         for j in range(points - 1):
-            y, h = address(path, (job * points + j) * size), steps[sequence, j]
+            y, h = address(path, (job * points + j + 1) * size), steps[sequence, j]
+            for i in range(size):
+                y[i] = y[i - size]
+                if len(kicks):
+                    y[i] += kicks[job // count, sequence, j, i]
             if h == 0:
-                for i in range(size):
-                    y[size + i] = y[i]
                 continue
             u = address(inputs, (sequence * (points - 1) + j) * (width - size))
             keep = address(stages, (job * kept + min(j, kept - 1)) * 4 * width)
-            step(row, address(layout, 0), y, u, h, shift(y, size), keep, memory)
+            step(row, address(layout, 0), y, u, h, y, keep, memory)
 
 
 @entry
@@ -208,6 +234,7 @@ def _backward(
     by_rows: np.ndarray,
     by_state: np.ndarray,
     by_inputs: np.ndarray,
+    by_kicks: np.ndarray,
     scratch: np.ndarray,
     worker: int,
     workers: int,
@@ -231,6 +258,8 @@ def _backward(
                 kept = address(stages, (job * (points - 1) + j) * 4 * width)
                 step_back(row, grad, address(layout, 0), kept, steps[sequence, j], dy, du, memory)
             for i in range(size):
+                if len(by_kicks):
+                    by_kicks[draw, sequence, j, i] = dy[i]
                 dy[i] += seed[draw, sequence, j, i]
         for i in range(size):
             by_state[draw, sequence, i] = dy[i]

@@ -7,14 +7,17 @@ threads would be OpenMP's, which end a forked process, and clash with torch's co
 import hashlib
 import os
 import pickle
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import cache, wraps
 from pathlib import Path
 from typing import Any
 
 import numba
 import torch
+from numba.core import event
 
 # Nothing here lets the compiler assume that numbers are finite, so a blow-up stays visible.
 _OPTIONS = {"fastmath": {"contract", "reassoc", "nsz"}, "error_model": "numpy", "nogil": True}
@@ -51,6 +54,23 @@ def entry(function: Callable[..., Any]) -> Any:
     return call
 
 
+@contextmanager
+def announcing_compilation() -> Iterator[None]:
+    """In here, a loop that is not yet cached says why it takes so long."""
+    with event.install_listener("numba:compile", _Announcer()):
+        yield
+
+
+class _Announcer(event.Listener):
+    def on_start(self, started: Any) -> None:
+        name = started.data["dispatcher"].py_func.__qualname__
+        if name.endswith(_source_digest()):
+            print("Compiling a loop, which takes up to a minute and is then kept.", file=sys.stderr)
+
+    def on_end(self, ended: Any) -> None:
+        """Numba asks for this method."""
+
+
 def threads(rows: int, work: int) -> int:
     """How many threads should share so many rows. It never exceeds torch's own number."""
     return max(1, min(torch.get_num_threads(), rows, work // _WORK_PER_THREAD))
@@ -77,7 +97,8 @@ if hasattr(os, "register_at_fork"):  # a forked process has none of its parent's
 
 @cache
 def _source_digest() -> str:
-    # The torch twins in the folder above hold constants that are compiled in.
-    paths = sorted(Path(__file__).parents[1].rglob("*.py"))
+    here = Path(__file__).parent
+    paths = sorted(here.glob("*.py"))
+    paths += [here.parent / name for name in ("moments.py", "updates.py")]  # for their constants
     sources = b"".join(path.read_bytes() for path in paths)
     return hashlib.sha256(sources).hexdigest()[:8]

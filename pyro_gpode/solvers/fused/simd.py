@@ -168,12 +168,15 @@ def _polynomial(builder: Any, x: Any, function: Any, domain: list[float], bits: 
     return value
 
 
+def _call(builder: Any, function: str, x: Any, bits: int) -> Any:
+    name, kind = f"llvm.{function}.v{LANES}f{bits}", ir.FunctionType(x.type, [x.type])
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), [x])
+
+
 def _split(builder: Any, x: Any, factor: float, bits: int) -> tuple[Any, Any]:
     """`factor * x` as a whole number and a remainder in [-1/2, 1/2]."""
     scaled = builder.fmul(x, _constant(x.type, factor))
-    name = f"llvm.rint.v{LANES}f{bits}"
-    rint = cgutils.get_or_insert_function(builder.module, ir.FunctionType(x.type, [x.type]), name)
-    whole = builder.call(rint, [scaled])
+    whole = _call(builder, "rint", scaled, bits)
     return whole, builder.fsub(scaled, whole)
 
 
@@ -191,6 +194,16 @@ def bell(_: Any, vector: Any) -> Any:
         exponent = builder.add(builder.fptosi(whole, integers), _constant(integers, bias))
         power = builder.bitcast(builder.shl(exponent, _constant(integers, mantissa)), x.type)
         return builder.fmul(power, _polynomial(builder, rest, np.exp2, [-0.5, 0.5], bits))
+
+    return vector(vector), emit
+
+
+@_intrinsic
+def root(_: Any, vector: Any) -> Any:
+    """The square root."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return _call(builder, "sqrt", args[0], vector.dtype.bitwidth)
 
     return vector(vector), emit
 

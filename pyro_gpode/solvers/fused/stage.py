@@ -35,7 +35,8 @@ class Memory(NamedTuple):
     """What one thread needs besides. A stage leaves in it what its reverse pass reads."""
 
     layout: Array
-    inducing_blocks: int
+    kernel: tuple[int, int]
+    """The number of blocks of inducing points, and the smoothness."""
     reach: float
     at_mean: bool
     """Whether the GP's variance is taken at the mean, instead of being averaged over the points."""
@@ -50,13 +51,13 @@ class Memory(NamedTuple):
 
 
 @inner
-def memory(layout: Array, blocks: int, reach: float, at_mean: bool) -> Any:
+def memory(layout: Array, kernel: tuple[int, int], reach: float, at_mean: bool) -> Any:
     size, width = layout[0], layout[1]
-    scratch = np.zeros(LANES * (6 * width + 2 * blocks + 1))
+    scratch = np.zeros(LANES * (6 * width + 2 * kernel[0] + 1))
     points, kept = np.zeros((2 * size, width)), np.zeros((2 * size, 4 * width))
     return Memory(
         layout,
-        blocks,
+        kernel,
         reach,
         at_mean,
         scratch,
@@ -81,11 +82,11 @@ def stage(
     if work.at_mean:
         for i in range(width):
             work.centre[i] = mean[i] if i < size else u[i - size]
-        left = residual(gram, work.inducing_blocks, width, address(work.centre, 0), scratch)
+        left = residual(gram, work.kernel, width, address(work.centre, 0), scratch)
     else:
         for p in range(2 * size):
             x = address(work.points, p * width)
-            left += residual(gram, work.inducing_blocks, width, x, scratch) / (2 * size)
+            left += residual(gram, work.kernel, width, x, scratch) / (2 * size)
     for i in range(size):
         for j in range(size):
             covariance[i, j] += weight * drawn.rates[(1 + i) * size + j]
@@ -181,12 +182,12 @@ def _variance_back(
 ) -> None:
     """For the GP's variance at one point, add to `grad` and to `work.by_point`."""
     gram, scratch, width = address(drawn.gram, 0), address(work.scratch, 0), len(work.centre)
-    left, by_left = residual(gram, work.inducing_blocks, width, x, scratch), 0.0
+    left, by_left = residual(gram, work.kernel, width, x, scratch), 0.0
     for i in range(len(by_covariance)):
         grad.rates[i] += weight * by_covariance[i, i] * left
         by_left += weight * by_covariance[i, i] * drawn.rates[i]
     dx, by_gram = address(work.by_point, 0), address(grad.gram, 0)
-    residual_back(gram, by_gram, work.inducing_blocks, width, x, by_left, dx, scratch)
+    residual_back(gram, by_gram, work.kernel, width, x, by_left, dx, scratch)
 
 
 @inner
