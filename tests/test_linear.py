@@ -38,6 +38,15 @@ def test_the_likelihoods_gradient_is_its_slope(family):
     assert_allclose(objective(point)[1], slope, atol=1e-3)
 
 
+def test_the_penalty_on_growing_and_hasty_modes_has_its_slope():
+    data = ragged()
+    series = Series(data.y, data.t, data.u, Solver(0.5), "gaussian")
+    penalty = _Objective(series, plain_guess(series, 3))._penalty
+    drift = np.array([[0.01, 4, 0.3], [-3, 0.02, 0], [0.1, 0.2, -0.5]])
+    slope = optimize.approx_fprime(drift.ravel(), lambda x: penalty(x.reshape(3, 3))[0], 1e-9)
+    assert_allclose(penalty(drift)[1].ravel(), slope, rtol=1e-3, atol=0.05)
+
+
 def test_the_sde_starts_as_the_very_model_that_was_identified():
     data = ragged()
     options = {"start": "linear-only", "between_rows": "linear", "period": 7, "harmonics": 2}

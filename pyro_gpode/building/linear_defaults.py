@@ -88,11 +88,12 @@ class LinearDefaults(VectorDefaults):
         draft = self.draft
         if draft.settings.start == "linear-only":
             reason = "only doubt about the linear model is left to learn"
-            draft.default(reason, num_inducing=4, steps=200, forecast_share=0.0)
+            draft.default(reason, num_inducing=4, steps=140, forecast_share=0.0)
         work = draft.settings.latent_dim * max(1, self.data.spacing / draft.settings.max_step)
         batch = max(4, int(ROWS_PER_STEP * min(1, FULL_WORK / work)) // draft.settings.window)
         reason = "the linear start leaves the GP little to learn"
-        draft.default(reason, num_inducing=32, steps=600, particles=1, batch_size=batch)
+        draft.default(reason, num_inducing=32, particles=1, batch_size=batch)
+        draft.default(reason, steps=400, learning_rate=0.03)
         super().choose_effort()
 
     def _series(self, survey: Survey, scaling: Scaling, clock: Clock) -> Series:

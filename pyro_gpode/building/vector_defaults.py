@@ -18,6 +18,9 @@ MOST_DIRECT_CHANNELS = 6
 ENOUGH_VALUES, LEAST_KL_WEIGHT = 500, 0.4
 """On fewer values a Gaussian guide pays too much for a curved field, and the ODE underfits."""
 
+MANY_VALUES, LEAST_EFFORT, PASSES_PER_STEP = 2000, 1 / 3, 4
+"""On fewer values the ODE takes a share of its steps. Windows cover the data so many times."""
+
 INDUCING_PER_COORDINATE, MOST_INDUCING = 16, 64
 """Kernels that couple their outputs get half as many, since their Gram matrix is larger."""
 
@@ -82,6 +85,8 @@ class VectorDefaults(Defaults):
         draft.default(reason, num_inducing=min(INDUCING_PER_COORDINATE * coordinates, most))
         if not self._compiles():
             draft.default("this field is not compiled, so its steps are slow", steps=500)
+        elif settings.model == "ode":
+            self._shorten_for_few_values(values)
         draft.default(
             "usual for vectors",
             num_features=128,
@@ -92,6 +97,15 @@ class VectorDefaults(Defaults):
             learning_rate=0.02,
             restarts=1,
         )
+
+    def _shorten_for_few_values(self, values: int) -> None:
+        """A step that sees all the data has little noise, so it can be long, and few will do."""
+        draft, reason = self.draft, f"the data has {values} values"
+        share = float(np.clip((values / MANY_VALUES) ** 0.4, LEAST_EFFORT, 1))
+        if draft.settings.steps is None:
+            draft.default(reason, steps=round(1200 * share), learning_rate=0.02 / share)
+        passes = PASSES_PER_STEP * self.data.observed.sum() / draft.settings.window
+        draft.default(reason, batch_size=int(np.clip(round(passes), 4, 16)))
 
     def _compiles(self) -> bool:
         settings = self.draft.settings

@@ -22,9 +22,9 @@ CLEAR, SURE = 0.5, 2.0
 LEAST_GAIN = 0.02
 """Of the CRPS. A smaller one may come from the samples alone."""
 
-FROM_ODE = {"model": "sde", "start": "slopes", "steps": 600, "batch_size": 8, "particles": 1}
+FROM_ODE = {"model": "sde", "start": "slopes", "steps": 400, "batch_size": 8, "particles": 1}
 
-ROUND = 0.4
+ROUND = 0.35
 """Of a candidate's usual steps. Only the leader of the first round has a second."""
 
 HOPELESS = 1.5

@@ -6,13 +6,13 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
-import torch
 from scipy import optimize
-from torch import Tensor
 
-from pyro_gpode.linear.series import Series
+from pyro_gpode.linear.series import Series, Steps
 from pyro_gpode.linear.system import LinearSystem
 from pyro_gpode.solvers.updates import FAMILIES
+
+Array = np.ndarray
 
 LEAST_NOISE = 1e-4
 """Of observations, relative to a channel's spread."""
@@ -72,8 +72,8 @@ def refine(series: Series, guess: LinearSystem, iterations: int) -> Refined:
             options={"maxiter": iterations},
         ).x
     log_likelihood = -objective(point)[0]
-    steps, parts = series.steps, objective.parts(torch.tensor(point))
-    system = LinearSystem(*(part.numpy() for part in parts))
+    steps, parts = series.steps, objective.parts(point)
+    system = LinearSystem(*parts)
     if not math.isfinite(log_likelihood):
         return Refined(system, -math.inf, series.values, np.empty((0, 0)))
     rows = np.isfinite(steps.y).any(-1)
@@ -86,80 +86,107 @@ class _Objective:
     """Minus the penalized log-likelihood and its gradient, around a guess.
 
     Each row of the matrices moves in units of its coordinate's noise over the square root of the
-    number of rows, which is about its standard error.
+    number of rows, which is about its standard error. The derivatives are written out, since on
+    matrices this small autograd would take longer than the filter.
     """
 
     def __init__(self, series: Series, guess: LinearSystem) -> None:
         self.series, self.guess = series, guess
-        self.matrix = torch.tensor(np.hstack([guess.drift, guess.forcing]))
-        self.root, self.noise = torch.tensor(guess.root), torch.tensor(guess.noise)
+        self.matrix = np.hstack([guess.drift, guess.forcing])
         self.error = (series.values / series.channels) ** -0.5
-        self.row_units = self.root.norm(dim=1, keepdim=True).clamp(1e-3, 1) * self.error
-        self.triangle = tuple(torch.tril_indices(guess.size, guess.size))
-        self.sizes = [self.matrix.numel(), len(self.triangle[0]), series.channels]
-        self.start = np.zeros(sum(self.sizes))
+        self.row_units = (
+            np.linalg.norm(guess.root, axis=1, keepdims=True).clip(1e-3, 1) * self.error
+        )
+        self.triangle = np.tril_indices(guess.size)
+        self.noise_units = 3 * self.error * guess.noise
+        self.ends = np.cumsum([self.matrix.size, len(self.triangle[0]), series.channels])
+        self.start = np.zeros(self.ends[-1])
         self.means = np.zeros((*series.steps.y.shape[:2], guess.size))
 
-    def parts(self, point: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        matrix, root, noise = point.split(self.sizes)
-        matrix = self.matrix + self.row_units * matrix.view_as(self.matrix)
-        root = self.root + self.row_units * torch.zeros_like(self.root).index_put(
-            self.triangle, root
-        )
-        noise = (self.noise * (1 + 3 * self.error * noise)).hypot(noise.new_tensor(LEAST_NOISE))
+    def parts(self, point: Array) -> tuple[Array, Array, Array, Array]:
+        """The drift, forcing, root and noise."""
+        moved, lower, _ = np.split(point, self.ends[:2])
+        matrix = self.matrix + self.row_units * moved.reshape(self.matrix.shape)
+        root = np.zeros_like(self.guess.root)
+        root[self.triangle] = lower
+        root = self.guess.root + self.row_units * root
+        noise = np.hypot(self._free_noise(point), LEAST_NOISE)
         return matrix[:, : self.guess.size], matrix[:, self.guess.size :], root, noise
 
-    @torch.enable_grad()
-    def __call__(self, values: np.ndarray) -> tuple[float, np.ndarray]:
+    def __call__(self, point: Array) -> tuple[float, Array]:
         from pyro_gpode.solvers.fused.linear import likelihood_and_gradients
 
-        point, steps = torch.tensor(values, requires_grad=True), self.series.steps
-        drift, forcing, root, noise = self.parts(point)
-        if not drift.isfinite().all():
-            return math.inf, np.zeros_like(values)
-        model = *self._per_step(drift, forcing, root), self._table(noise)
+        steps, (drift, forcing, root, noise) = self.series.steps, self.parts(point)
+        if not np.isfinite(drift).all():
+            return math.inf, np.zeros_like(point)
+        stepped = _Stepped(steps, drift, forcing, root)
+        table = np.column_stack([np.eye(len(noise), self.guess.size + 1), noise**2])
+        model = stepped.transitions, stepped.responses, stepped.noises, table
         gradients = tuple(np.zeros(part.shape) for part in model)
         log_likelihood = likelihood_and_gradients(
-            tuple(part.detach().contiguous().numpy() for part in model),
+            model,
             gradients,
             (steps.kinds, steps.inputs, steps.counts),
             steps.y,
             FAMILIES.index(self.series.family),
             self.means,
         )
-        penalty = self._penalty(drift)
-        along = sum(
-            (part * torch.from_numpy(by)).sum() for part, by in zip(model, gradients, strict=True)
-        )
-        (gradient,) = torch.autograd.grad(penalty - along, point)
-        if not (math.isfinite(log_likelihood) and gradient.isfinite().all()):
-            return math.inf, np.zeros_like(values)
-        return penalty.item() - log_likelihood, gradient.numpy()
+        by_drift, by_forcing, by_root = stepped.pull_back(*gradients[:3])
+        penalty, penalty_by_drift = self._penalty(drift)
+        by_matrix = self.row_units * np.hstack([by_drift - penalty_by_drift, by_forcing])
+        by_noise = 2 * gradients[3][:, -1] * self._free_noise(point) * self.noise_units
+        by_lower = (self.row_units * by_root)[self.triangle]
+        gradient = -np.concatenate([by_matrix.ravel(), by_lower, by_noise])
+        if not (math.isfinite(log_likelihood) and np.isfinite(gradient).all()):
+            return math.inf, np.zeros_like(point)
+        return penalty - log_likelihood, gradient
 
-    def _per_step(self, drift: Tensor, forcing: Tensor, root: Tensor) -> tuple[Tensor, ...]:
-        """What one step of RK4 does to a linear system: the exponential's first five terms."""
-        steps, identity = self.series.steps, torch.eye(len(drift), dtype=drift.dtype)
-        lengths, early = (
-            torch.from_numpy(x)[:, None, None] for x in (steps.lengths, steps.early_shares)
-        )
-        scaled = lengths * drift
-        held = identity + scaled @ (identity / 2 + scaled @ (identity / 6 + scaled / 24))
-        transitions = identity + scaled @ held
-        carried = transitions @ root
-        noises = lengths * (early * carried @ carried.mT + (1 - early) * (root @ root.T))
-        return transitions, lengths * held @ forcing, noises
+    def _free_noise(self, point: Array) -> Array:
+        return self.guess.noise + self.noise_units * point[self.ends[1] :]
 
-    def _table(self, noise: Tensor) -> Tensor:
-        loadings = torch.eye(len(noise), self.guess.size + 1, dtype=noise.dtype)
-        return torch.cat([loadings, noise.square()[:, None]], 1)
+    def _penalty(self, drift: Array) -> tuple[float, Array | float]:
+        """On modes that grow, or are too fast for the solver; and its gradient."""
+        series, (modes, vectors) = self.series, np.linalg.eig(drift)
+        spread = (DRIVEN_GROWTH if series.u.shape[2] else FREE_GROWTH) / series.span
+        growth = modes.real.clip(0) / spread
+        haste = (abs(modes) - FASTEST_PER_STEP / series.solver.max_step).clip(0) / self.error
+        if not (growth.any() or haste.any()):
+            return 0.0, 0.0
+        by_modes = growth / spread + haste / self.error * np.exp(-1j * np.angle(modes))
+        gradient = (vectors * by_modes @ np.linalg.pinv(vectors)).real.T
+        return float(growth @ growth + haste @ haste) / 2, gradient
 
-    def _penalty(self, drift: Tensor) -> Tensor:
-        series, rates = self.series, np.linalg.eigvals(drift.detach().numpy())
-        fastest = FASTEST_PER_STEP / series.solver.max_step
-        if rates.real.max() <= 0 and abs(rates).max() <= fastest:
-            return drift.new_zeros(())
-        modes = torch.linalg.eigvals(drift)
-        spread = DRIVEN_GROWTH if series.u.shape[2] else FREE_GROWTH
-        growth = modes.real.relu() * series.span / spread
-        haste = (modes.abs() - fastest).relu() / self.error
-        return (growth.square().sum() + haste.square().sum()) / 2
+
+class _Stepped:
+    """What each kind of RK4 step does to a linear system: the exponential's first five terms."""
+
+    def __init__(self, steps: Steps, drift: Array, forcing: Array, root: Array) -> None:
+        self.forcing, self.root, identity = forcing, root, np.eye(len(drift))
+        self.lengths = steps.lengths[:, None, None]
+        self.early = self.lengths * steps.early_shares[:, None, None]
+        self.scaled = self.lengths * drift
+        self.horner = [identity / 24]
+        for coefficient in (1 / 6, 1 / 2, 1, 1):
+            self.horner.append(coefficient * identity + self.scaled @ self.horner[-1])
+        self.held, self.transitions = self.horner[-2:]
+        self.responses = self.lengths * self.held @ forcing
+        self.carried = self.transitions @ root
+        late = (self.lengths - self.early) * (root @ root.T)
+        self.noises = self.early * self.carried @ self.carried.mT + late
+
+    def pull_back(
+        self, by_transitions: Array, by_responses: Array, by_noises: Array
+    ) -> tuple[Array, Array, Array]:
+        """The gradients by the drift, the forcing and the root."""
+        by_carried = 2 * self.early * by_noises @ self.carried
+        by_root = 2 * (self.lengths - self.early) * by_noises @ self.root
+        by_root += self.transitions.mT @ by_carried
+        by_term = by_transitions + by_carried @ self.root.T
+        by_scaled = np.zeros_like(self.scaled)
+        for inner in reversed(self.horner[:-1]):
+            by_scaled += by_term @ inner.mT
+            by_term = self.scaled.mT @ by_term
+            if inner is self.held:
+                by_term += self.lengths * by_responses @ self.forcing.T
+        by_forcing = self.lengths * self.held.mT @ by_responses
+        return (self.lengths * by_scaled).sum(0), by_forcing.sum(0), by_root.sum(0)
