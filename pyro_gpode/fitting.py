@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import signal
+import sys
 import threading
 import warnings
 from collections.abc import Callable, Iterator
@@ -15,6 +16,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from pyro_gpode import tables
 from pyro_gpode.building.construction import kind_of_subclass
 from pyro_gpode.building.settling import in_numbers
 from pyro_gpode.choosing.auto import chosen
@@ -23,6 +25,7 @@ from pyro_gpode.data.holdout import Holdout, split
 from pyro_gpode.data.outliers import warn_of_wild_values
 from pyro_gpode.data.readers import read
 from pyro_gpode.data.sequences import Sequences
+from pyro_gpode.data.uneven import Cuts
 from pyro_gpode.errors import FileInUse, UsageError
 from pyro_gpode.prediction.posterior import Posterior, prepared
 from pyro_gpode.prediction.tuning import with_refit_rows
@@ -31,6 +34,7 @@ from pyro_gpode.runs.checkpoint import checkpoint, reopened
 from pyro_gpode.runs.folder import RunFolder
 from pyro_gpode.runs.record import Record, plain
 from pyro_gpode.settings import Settings, flag
+from pyro_gpode.solvers.fused.runtime import announcing_compilation
 from pyro_gpode.training.ranks import any_rank, join, ranks
 from pyro_gpode.training.trainer import Trainer
 
@@ -63,7 +67,8 @@ def fit(
     options["device"] = join(str(settings.device))
     first_rank = ranks()[0] == 0
     writes, progress = folder if first_rank else None, progress and first_rank
-    with writes.locked() if writes else nullcontext():
+    announcing = announcing_compilation() if progress else nullcontext()
+    with writes.locked() if writes else nullcontext(), announcing:
         if folder and resume and folder.holds_run:
             record, saved = folder.read()
             _check_same(record, data, holdout, options)
@@ -75,11 +80,20 @@ def fit(
         if writes:
             writes.check_free(overwrite)
         trained, held = _divided(data, holdout)
-        model, guide, choice = chosen(trained, options, progress)
-        if model.plan.likelihood == "gaussian" and not trained.is_images:
-            warn_of_wild_values(trained)
-        posterior = replace(prepared(model, guide, trained), calibration=choice.calibration)
-        return _train(Record.of(model, trained, held, choice), posterior, None, writes, progress)
+        cuts = Cuts.of(trained) if _trains_on_windows(settings) else Cuts()
+        modelled = cuts.applied(trained)
+        model, guide, choice = chosen(modelled, options, progress)
+        if model.plan.likelihood == "gaussian" and not modelled.is_images:
+            warn_of_wild_values(modelled)
+        posterior = replace(prepared(model, guide, modelled), calibration=choice.calibration)
+        return _train(
+            Record.of(model, trained, held, choice, cuts), posterior, None, writes, progress
+        )
+
+
+def _trains_on_windows(settings: Settings) -> bool:
+    """Other guides, and a user's own model, may hold something for each whole sequence."""
+    return settings.guide == "amortized" and settings.model in ("auto", *tables.MODELS)
 
 
 def _train(
@@ -90,6 +104,8 @@ def _train(
     progress: bool,
 ) -> Result:
     trainer = Trainer(posterior.fitted, posterior.inference)
+    if progress:
+        print(posterior.back_end(), file=sys.stderr)
 
     def current() -> dict[str, Any]:
         return checkpoint(posterior.fitted, trainer.history, trainer=trainer.state())

@@ -291,12 +291,12 @@ class Result:
         draws = self._draws(count, seed, moments)
         predicted = forecast(self._posterior, data, context, *draws, keep_samples=not bernoulli)
         season = max(1, round(period / self.data.spacing)) if period else None
-        return Scores(predicted, self.data, bernoulli, season)
+        return Scores(predicted, self._record.modelled, bernoulli, season)
 
     def _asked(self, data: Any, until: Any) -> Sequences:
         default = self.holdout.data if self.holdout else self.data
         asked = default if data is None else read_like(data, self.data)
-        self.model.scaling.warn_of_drops(asked, self.data)
+        self.model.scaling.warn_of_drops(asked, self._record.modelled)
         if until is None:
             return asked
         if asked.u.shape[2]:

@@ -45,6 +45,12 @@ def test_a_forked_pool_works_after_rollouts_on_several_threads(fitted):
         torch.set_num_threads(1)
 
 
+@pytest.mark.slow
+def test_a_spawned_pool_works_too():
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        assert_array_equal(pool.apply(fit_and_forecast, [0]), fit_and_forecast(0))
+
+
 def test_an_empty_cache_file_is_compiled_again(tmp_path):
     (tmp_path / "loop.py").write_text(
         "import pathlib\n"

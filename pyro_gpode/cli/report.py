@@ -9,6 +9,8 @@ import pandas as pd
 
 from pyro_gpode import plots
 from pyro_gpode.data.digits import FRAMES_PER_TURN, errors_by_turn, rotating_digits
+from pyro_gpode.data.sequences import Sequences
+from pyro_gpode.data.uneven import stretches
 from pyro_gpode.errors import DivergenceError, UsageError
 from pyro_gpode.plan import ASKED, SAVED
 from pyro_gpode.plots.style import save
@@ -17,17 +19,22 @@ from pyro_gpode.prediction.verdict import BASELINES
 from pyro_gpode.result import Result
 from pyro_gpode.runs.folder import FIGURES, METRICS, RunFolder
 
-_MOST_VALUES = 200_000
-"""Training data is scored on about this many values, or on one sequence."""
+MOST_ROWS, MOST_PIXELS = 4000, 200_000
+"""Vectors are scored on so many rows at most, and training images on so many pixels or three
+sequences."""
+
+MOST_ROWS_EACH, MOST_PAST = 2000, 500
+SAMPLED_ROWS = 200_000
+"""The default number of samples times the rows scored is no more than this."""
 
 
 def write(result: Result, folder: RunFolder, samples: int | None, started: float) -> str:
     """Returns the summary."""
     metrics: dict[str, Any] = {"scored_on": "held-out data" if result.holdout else "training data"}
-    data = None if result.holdout else result.data[: max(3, _MOST_VALUES // result.data.y[0].size)]
-    size = (data or result.holdout.data).y.size  # type: ignore[union-attr]
-    if samples is None and size > _MOST_VALUES and not result.data.is_images:
-        samples = max(20, 200 * _MOST_VALUES // size)
+    data, context = _sample(result)
+    if not data.is_images:
+        metrics["rows"] = len(data.flat.t)
+        samples = samples or min(result.model.observation.samples, SAMPLED_ROWS // metrics["rows"])
     lines = [
         "Fitted "
         + ", ".join(f"{name} {value}" for name, value in description(result).items())
@@ -50,9 +57,13 @@ def write(result: Result, folder: RunFolder, samples: int | None, started: float
         )
     save(plots.elbo(result), folder.path / FIGURES / "elbo.png")
     try:
-        scores = result._scores(data, num_samples=samples, seed=result.settings.seed)
+        scores = result._scores(data, context, num_samples=samples, seed=result.settings.seed)
         metrics |= scores.summary | _turns(result, scores) | {"mse_by_horizon": scores.by_horizon()}
         lines += _verdict(metrics, scores)
+        if "rows" in metrics and metrics["rows"] < len((result.holdout or result).data.flat.t):
+            lines.append(
+                f"These scores are of {metrics['rows']:,} of the rows; evaluate takes all."
+            )
         _draw(result, scores, metrics, folder)
     except (DivergenceError, UsageError) as error:
         warnings.warn(
@@ -68,6 +79,22 @@ def write(result: Result, folder: RunFolder, samples: int | None, started: float
             f"{folder.path / FIGURES}",
         ]
     )
+
+
+def _sample(result: Result) -> tuple[Sequences, np.ndarray | None]:
+    """A bounded part of the data to score, with its context if that is not the usual one."""
+    data = result.holdout.data if result.holdout else result._record.modelled
+    context = result.holdout.context if result.holdout else None
+    if data.is_images:
+        return (data if result.holdout else data[: max(3, MOST_PIXELS // data.y[0].size)]), context
+    flat = data.flat
+    passed = np.zeros(len(data), int) if context is None else (context - MOST_PAST).clip(0)
+    counts = np.bincount(flat.owners[flat.observed], minlength=len(data))
+    start = np.where(passed, flat.places[flat.observed][counts.cumsum() - counts + passed], 0)
+    stop = np.minimum(flat.lengths, start + MOST_ROWS_EACH)
+    some = np.flatnonzero((stop - start).cumsum() <= MOST_ROWS)
+    sample = stretches(data, some, start[some], stop[some])
+    return sample, None if context is None else (context - passed)[some]
 
 
 def description(result: Result) -> dict[str, Any]:
@@ -88,7 +115,8 @@ def trivial_rows(scores: dict[str, Any]) -> dict[str, Any]:
 
 
 def trained_span(result: Result) -> float:
-    return float(np.max(np.nanmax(result.data.t, 1) - result.data.t[:, 0]))
+    t = result._record.modelled.t
+    return float(np.max(np.nanmax(t, 1) - t[:, 0]))
 
 
 def _turns(result: Result, scores: Scores) -> dict[str, float]:
@@ -123,9 +151,11 @@ def _verdict(metrics: dict[str, Any], scores: Scores) -> list[str]:
 def _draw(result: Result, scores: Scores, metrics: dict[str, Any], folder: RunFolder) -> None:
     predicted, span, place = scores.forecast, trained_span(result), folder.path / FIGURES
     save(plots.horizon({"model": metrics}), place / "horizon.png")
-    if not result.holdout and not result.data.u.shape[2]:
+    if not result.holdout and not result.data.labels.inputs:
         # With nothing held out, the picture worth seeing is the forecast past the data's end.
         few, images = result.data[:3], result.data.is_images
+        stop = few.flat.lengths
+        few = stretches(few, np.arange(len(few)), (stop - MOST_PAST).clip(0), stop)
         until = np.nanmax(few.t) + min(span if images else span / 2, 500 * few.spacing)
         predicted = result.predict(
             few.extended(until, few.spacing),

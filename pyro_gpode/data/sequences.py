@@ -6,7 +6,7 @@ import hashlib
 import math
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -14,6 +14,37 @@ from numpy.typing import ArrayLike
 from pyro_gpode.data.arrays import as_times, unmasked
 from pyro_gpode.data.labels import Labels
 from pyro_gpode.errors import MAX_SOLVER_STEPS, UsageError, check_size
+
+
+class FlatRows(NamedTuple):
+    """The rows of all sequences, one after another, with no padding."""
+
+    y: np.ndarray
+    t: np.ndarray
+    u: np.ndarray
+    lengths: np.ndarray
+
+    @property
+    def owners(self) -> np.ndarray:
+        """Each row's sequence."""
+        return np.arange(len(self.lengths)).repeat(self.lengths)
+
+    @property
+    def places(self) -> np.ndarray:
+        """Each row's place in its sequence."""
+        return np.arange(len(self.t)) - (self.lengths.cumsum() - self.lengths).repeat(self.lengths)
+
+    @property
+    def observed(self) -> np.ndarray:
+        return ~np.isnan(self.y.reshape(len(self.t), -1)).all(-1)
+
+    def padded(self, values: np.ndarray) -> np.ndarray:
+        """`(row, ...)` as `(sequence, time, ...)`."""
+        shape = len(self.lengths), int(self.lengths.max()), *values.shape[1:]
+        check_size(math.prod(shape), "The number of values", "Use fewer or shorter sequences.")
+        block = np.full(shape, np.nan, values.dtype)
+        block[self.owners, self.places] = values
+        return block
 
 
 class Sequences:
@@ -75,6 +106,11 @@ class Sequences:
     def is_images(self) -> bool:
         return self.y.ndim > 3
 
+    @property
+    def flat(self) -> FlatRows:
+        real = np.isfinite(self.t)
+        return FlatRows(self.y[real], self.t[real], self.u[real], real.sum(1))
+
     @cached_property
     def observed(self) -> np.ndarray:
         """`(sequence, time)`: the rows that hold a value."""
@@ -89,9 +125,12 @@ class Sequences:
     @cached_property
     def fingerprint(self) -> str:
         """A digest of what was observed. Rows that only ask for a prediction do not change it."""
-        digest = hashlib.sha256(self.observed.sum(1).astype("<i8").tobytes())
-        for array in (self.y, self.t, self.u):
-            digest.update(np.nan_to_num(array[self.observed], nan=-1e30).tobytes())
+        rows = self.flat
+        observed = rows.observed
+        counts = np.bincount(rows.owners[observed], minlength=len(self))
+        digest = hashlib.sha256(counts.astype("<i8").tobytes())
+        for array in rows[:3]:
+            digest.update(np.nan_to_num(array[observed], nan=-1e30).tobytes())
         return digest.hexdigest()
 
     def context_rows(self, context: int | np.ndarray | None) -> np.ndarray:
@@ -165,19 +204,19 @@ class Sequences:
 
     def describe(self) -> str:
         """What was read, in a sentence or two."""
-        labels, real = self.labels, np.isfinite(self.t)
-        shortest, longest = real.sum(1).min(), real.sum(1).max()
+        labels, flat = self.labels, self.flat
+        shortest, longest = flat.lengths.min(), flat.lengths.max()
         rows = str(longest) if shortest == longest else f"{shortest} to {longest}"
         if self.is_images:
             what = "images of " + " x ".join(map(str, self.y.shape[2:]))
         else:
             names = ", ".join(labels.channels[:8]) + (", ..." if len(labels.channels) > 8 else "")
             what = f"{len(labels.channels)} channel(s): {names}"
-        start, end = labels.shown(np.array([np.nanmin(self.t), np.nanmax(self.t)]))
+        start, end = labels.shown(np.array([flat.t.min(), flat.t.max()]))
         span = f"{start} to {end}" if labels.dates else f"{start:.10g} to {end:.10g}"
         text = (
             f"{len(self)} sequence(s) of {rows} rows; {what}; {labels.time} from {span}; "
-            f"{np.isnan(self.y)[real].mean():.1%} missing"
+            f"{np.isnan(flat.y).mean():.1%} missing"
         )
         if labels.inputs:
             text += "; inputs: " + ", ".join(labels.inputs)

@@ -36,6 +36,10 @@ class Dynamics:
         """As `integrate`, along the field alone."""
         return self.solver.rollout(self.field, state, batch.t, batch.u, batch.start)
 
+    def obstacle(self, like: Tensor) -> str | None:
+        """What keeps it off the compiled back end, if anything does."""
+        return self.solver.obstacle(self.field, like)
+
     def plus(self, name: str, rate: Callable[[Tensor], Tensor]) -> Self:
         """With one more term in the field, in standardized units.
 

@@ -40,6 +40,10 @@ class SDE(GPDynamics, Dynamics):
         noise = torch.randn_like(sweep.mean)
         return sweep.mean + (factor(sweep.covariance) @ noise[..., None])[..., 0]
 
+    def obstacle(self, like: Tensor) -> str | None:
+        unfiltered = None if self.model.filters else "an SDE without its filter"
+        return super().obstacle(like) or self.unusual_diffusion or unfiltered
+
     def integrate_from_context(self, batch: Batch) -> Tensor:
         """Through the context the smoother's Gaussian serves. After it, paths take any shape."""
         rows = torch.arange(batch.t.shape[1]).to(batch.lengths)

@@ -69,6 +69,16 @@ class Posterior:
             solved = replay(model, self.blank, sites).dynamics if model.edits(*HOOKS) else None
             return solved or model.dynamics(sites)
 
+    @torch.no_grad()
+    def back_end(self) -> str:
+        """A sentence on how the equations are solved, and why."""
+        with seeded(0, Stream.FIRST_CALL):
+            sites = self.global_sites(self.sites(1))
+        obstacle = self.dynamics(sites, self.model).obstacle(self.model.process.like)
+        if obstacle is None:
+            return "The solver runs compiled."
+        return f"The solver runs in torch, which is several times slower, because of {obstacle}."
+
     def sites(self, count: int, prior: bool = False, first: int = 0) -> Sites:
         """Draws of the global sites, and of the training states where the guide holds them."""
         if self.chains is not None and not prior:

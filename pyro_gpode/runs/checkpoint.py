@@ -33,7 +33,7 @@ def reopened(
 ) -> Posterior:
     """The saved model and guide, with their parameters."""
     with folder.reading(SETTINGS, passing=(Exception,) if record.own else (UsageError,)):
-        posterior = prepared(*record.rebuild(device, **parts), record.data)
+        posterior = prepared(*record.rebuild(device, **parts), record.modelled)
         posterior.fitted.restore(saved["parameters"])
     chains = None
     if saved["chain"]:

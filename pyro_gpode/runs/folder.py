@@ -22,7 +22,8 @@ from pyro_gpode.data.holdout import Holdout
 from pyro_gpode.data.labels import Labels
 from pyro_gpode.data.readers import arrays
 from pyro_gpode.data.scaling import Scaling
-from pyro_gpode.data.sequences import Sequences
+from pyro_gpode.data.sequences import FlatRows, Sequences
+from pyro_gpode.data.uneven import Cuts, Uneven
 from pyro_gpode.errors import MAX_VALUES, UsageError, check_size
 from pyro_gpode.files import replacing
 from pyro_gpode.runs.choice import Choice
@@ -48,7 +49,7 @@ FIGURE_NAMES = (
     "field.png",
     "backtest.png",
 )
-_ARRAYS = ("y", "t", "u", "held_y", "held_t", "held_u", "held_context")
+_ARRAYS = (*FlatRows._fields, *(f"held_{name}" for name in FlatRows._fields), "held_context")
 
 
 class RunFolder(Directory):
@@ -99,6 +100,7 @@ class RunFolder(Directory):
             "settings": record.settings,
             "reasons": record.reasons,
             "choice": asdict(record.choice),
+            "cuts": asdict(record.cuts),
             "own": record.own,
             "features": record.features,
             "scaling": record.scaling.to_dict(),
@@ -137,18 +139,9 @@ class RunFolder(Directory):
                 )
         with self.reading(SETTINGS):
             about = migrated(about, checkpoint)
-            data, holdout = (
-                Sequences(content["y"], content["t"], content["u"], Labels(**about["labels"])),
-                None,
-            )
+            data, holdout = _sequences(content, about, ""), None
             if "held_y" in content:
-                held = Sequences(
-                    content["held_y"],
-                    content["held_t"],
-                    content["held_u"],
-                    Labels(**about["held_labels"]),
-                )
-                holdout = Holdout(held, content.get("held_context"))
+                holdout = Holdout(_sequences(content, about, "held_"), content.get("held_context"))
             record = Record(
                 about["settings"],
                 about["reasons"],
@@ -158,6 +151,7 @@ class RunFolder(Directory):
                 data,
                 holdout,
                 Choice.from_dict(about["choice"]),
+                Cuts(**about["cuts"]),
             )
             record.check()
         return record, checkpoint
@@ -239,7 +233,16 @@ def _as_json(content: dict[str, Any]) -> bytes:
     return json.dumps(content, indent=1).encode() + b"\n"
 
 
+def _sequences(content: dict[str, np.ndarray], about: dict[str, Any], prefix: str) -> Sequences:
+    labels, (y, t, u) = Labels(**about[prefix + "labels"]), (content[prefix + k] for k in "ytu")
+    if prefix + "lengths" in content:
+        return Uneven(FlatRows(y, t, u, content[prefix + "lengths"]), labels)
+    return Sequences(y, t, u, labels)
+
+
 def _arrays(data: Sequences) -> dict[str, np.ndarray]:
+    if isinstance(data, Uneven):
+        return data.flat._asdict()
     y = data.y
     if data.is_images and not np.isnan(y).any():
         small = np.round(y * 255).astype(np.uint8)

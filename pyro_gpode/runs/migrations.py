@@ -30,4 +30,5 @@ def _from_format_1(about: dict[str, Any], checkpoint: dict[str, Any]) -> dict[st
         "horizon": settings["window"],
     }
     choice: dict[str, Any] = {"scores": {}, "calibration": {}}
-    return about | {"format": 2, "settings": added | settings, "reasons": {}, "choice": choice}
+    empty: dict[str, Any] = {"reasons": {}, "cuts": {}, "choice": choice}
+    return about | empty | {"format": 2, "settings": added | settings}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, fields
+from functools import cached_property
 from typing import Any
 
 from pyro_gpode import kernels, tables
@@ -12,6 +13,7 @@ from pyro_gpode.building.construction import construct, device_of, kind_of_subcl
 from pyro_gpode.data.holdout import Holdout
 from pyro_gpode.data.scaling import Scaling
 from pyro_gpode.data.sequences import Sequences
+from pyro_gpode.data.uneven import Cuts
 from pyro_gpode.errors import UsageError
 from pyro_gpode.kernels.base import Sum
 from pyro_gpode.models import LatentModel
@@ -34,10 +36,21 @@ class Record:
     data: Sequences
     holdout: Holdout | None
     choice: Choice
+    cuts: Cuts
+
+    @cached_property
+    def modelled(self) -> Sequences:
+        """The data as the model trains on it."""
+        return self.cuts.applied(self.data)
 
     @classmethod
     def of(
-        cls, model: LatentModel, data: Sequences, holdout: Holdout | None, choice: Choice
+        cls,
+        model: LatentModel,
+        data: Sequences,
+        holdout: Holdout | None,
+        choice: Choice,
+        cuts: Cuts,
     ) -> Record:
         values = {f.name: plain(f.name, getattr(model.plan, f.name)) for f in fields(Settings)}
         own = [
@@ -63,6 +76,7 @@ class Record:
             data,
             holdout,
             choice,
+            cuts,
         )
 
     def rebuild(self, device: str, **parts: Any) -> tuple[LatentModel, Callable[..., Any]]:
@@ -99,12 +113,12 @@ class Record:
             raise UsageError(f"This run's model is an {plan.model}, but that given is an {kind}.")
         if "model" in self.own and kind is None:
             saved = SavedModel(plan, self.scaling, self.features)
-            model = rebuild_own(self.data, parts["model"], saved)
+            model = rebuild_own(self.modelled, parts["model"], saved)
         else:
             with seeded(plan.seed, Stream.MODEL):
                 model = construct(plan, self.scaling, self.features, subclass)
-            inspect_edits(model.to(device_of(device)), self.data)
-        return model, build_guide(model, self.data)
+            inspect_edits(model.to(device_of(device)), self.modelled)
+        return model, build_guide(model, self.modelled)
 
     def check(self) -> None:
         """A stranger's record may not name a file to run."""

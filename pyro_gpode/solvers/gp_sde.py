@@ -74,21 +74,14 @@ class GPDynamics:
     ) -> Sweep:
         """As `moments.sweep`. With one radial term, the conditional filter is compiled."""
         kicks = self.field.kicks(grid.doses, len(mean))
-        sparse = [gp for gp in self.gps if isinstance(gp, SparseGP)]
-        plain = len(sparse) <= 1 and all(type(gp.kernel) in SMOOTHNESS for gp in sparse)
-        conditional = all(spread is None for spread in self.spreads)
-        if (
-            (measurement or noise is not None)
-            and plain
-            and conditional
-            and self.solver.fuses(self.field, mean)
-        ):
+        wanted = measurement is not None or noise is not None
+        if wanted and not self.unusual_diffusion and self.solver.fuses(self.field, mean):
             from pyro_gpode.solvers.fused.filter import fused_sweep
 
             rates = self.time_scale, self.noise.double() @ self.noise.double().T
             return fused_sweep(
                 self.field,
-                sparse,
+                self._sparse,
                 *rates,
                 mean,
                 covariance,
@@ -120,6 +113,19 @@ class GPDynamics:
         zero = torch.zeros_like(state).diag_embed()
         path = self.sweep(state, zero, stops, method, noise=noise).mean
         return replace(stops, ends=wanted).at_times(path)
+
+    @property
+    def unusual_diffusion(self) -> str | None:
+        """What the compiled filter does not cover about `L`, if anything."""
+        if any(spread is not None for spread in self.spreads):
+            return "--diffusion marginal"
+        if len(self._sparse) > 1 or any(type(gp.kernel) not in SMOOTHNESS for gp in self._sparse):
+            return "an SDE's prior that is more than one RBF or Matern term and linear ones"
+        return None
+
+    @property
+    def _sparse(self) -> list[SparseGP]:
+        return [gp for gp in self.gps if isinstance(gp, SparseGP)]
 
     @cached_property
     def _fused_steps(self) -> Callable[[Tensor, Tensor, Tensor], Tensor] | None:

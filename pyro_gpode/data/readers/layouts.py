@@ -36,8 +36,8 @@ def warn_of_array(y: np.ndarray) -> None:
 def warn_of_codes(data: Sequences) -> None:
     """A code for a missing value lies further from all the others than they do from each other."""
     names = [*data.labels.channels, *data.labels.inputs]
-    values = data.u if data.is_images else np.concatenate([data.y, data.u], -1)
-    for name, column in zip(names, values[np.isfinite(data.t)].T, strict=True):
+    values = data.u[np.isfinite(data.t)] if data.is_images else np.hstack(data.flat[:3:2])
+    for name, column in zip(names, values.T, strict=True):
         coded = np.isin(column.astype(np.float32), np.array(MISSING_CODES, np.float32))
         others = column[~coded & np.isfinite(column)]
         for code in np.unique(column[coded]) if len(others) > 1 else ():

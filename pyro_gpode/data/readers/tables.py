@@ -13,8 +13,9 @@ import pandas as pd
 from pyro_gpode.data.labels import Labels
 from pyro_gpode.data.readers import cells, times
 from pyro_gpode.data.readers.text import Table
-from pyro_gpode.data.sequences import Sequences
-from pyro_gpode.errors import MissingColumn, UsageError, check_size
+from pyro_gpode.data.sequences import FlatRows, Sequences
+from pyro_gpode.data.uneven import of_rows
+from pyro_gpode.errors import MissingColumn, UsageError
 from pyro_gpode.settings import Reading
 
 IDENTIFIER = re.compile(
@@ -78,10 +79,6 @@ def sequences(table: Table, reading: Reading) -> Sequences:
         raise UsageError(
             f"No column is left to model. Left out: {reasons}. Name the channels with --columns."
         )
-    shape = len(labels.ids), int(place.max()) + 1
-    check_size(shape[0] * shape[1] * (1 + len(values)), "The number of values", "Check --sequence.")
-    block = np.full((*shape, 1 + len(channels) + len(inputs)), np.nan)
-    block[owner, place] = np.column_stack([t, *(values[name] for name in channels + inputs)])
     reading = replace(
         reading,
         time=_stored(reading.time),
@@ -90,9 +87,10 @@ def sequences(table: Table, reading: Reading) -> Sequences:
         dt=None if time else reading.dt or 1.0,
     )
     labels = replace(labels, channels=channels, left_out=left_out, reading=reading.chosen())
-    return Sequences(
-        block[..., 1 : 1 + len(channels)], block[..., 0], block[..., 1 + len(channels) :], labels
-    )
+    order = np.lexsort([t, owner])
+    block = np.column_stack([values[name] for name in channels + inputs])[order]
+    y, u = np.split(block, [len(channels)], 1)
+    return of_rows(FlatRows(y, np.asarray(t, float)[order], u, np.bincount(owner)), labels)
 
 
 def _resolved(frame: pd.DataFrame, reading: Reading) -> Reading:
