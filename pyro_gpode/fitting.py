@@ -16,16 +16,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from pyro_gpode import tables
 from pyro_gpode.building.construction import kind_of_subclass
 from pyro_gpode.building.settling import in_numbers
 from pyro_gpode.choosing.auto import chosen
+from pyro_gpode.choosing.view import view_of
 from pyro_gpode.data.digits import rotating_digits
 from pyro_gpode.data.holdout import Holdout, split
 from pyro_gpode.data.outliers import warn_of_wild_values
 from pyro_gpode.data.readers import read
 from pyro_gpode.data.sequences import Sequences
-from pyro_gpode.data.uneven import Cuts
 from pyro_gpode.errors import FileInUse, UsageError
 from pyro_gpode.prediction.posterior import Posterior, prepared
 from pyro_gpode.prediction.tuning import with_refit_rows
@@ -80,20 +79,22 @@ def fit(
         if writes:
             writes.check_free(overwrite)
         trained, held = _divided(data, holdout)
-        cuts = Cuts.of(trained) if _trains_on_windows(settings) else Cuts()
-        modelled = cuts.applied(trained)
+        view, why = view_of(trained, options)
+        if why and progress:
+            print(
+                f"{'Following' if view.scene else 'Not following'} what moves: {why}.",
+                file=sys.stderr,
+            )
+        modelled = view.of(trained)
         model, guide, choice = chosen(modelled, options, progress)
-        if model.plan.likelihood == "gaussian" and not modelled.is_images:
+        if why:
+            model.plan = model.plan.because(why, follow=settings.follow)
+        if model.plan.likelihood == "gaussian" and not trained.is_images:
             warn_of_wild_values(modelled)
         posterior = replace(prepared(model, guide, modelled), calibration=choice.calibration)
         return _train(
-            Record.of(model, trained, held, choice, cuts), posterior, None, writes, progress
+            Record.of(model, trained, held, choice, view), posterior, None, writes, progress
         )
-
-
-def _trains_on_windows(settings: Settings) -> bool:
-    """Other guides, and a user's own model, may hold something for each whole sequence."""
-    return settings.guide == "amortized" and settings.model in ("auto", *tables.MODELS)
 
 
 def _train(

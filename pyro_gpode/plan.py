@@ -43,6 +43,7 @@ class Plan:
     inference: str
     """It depends on the guide, and is `auto` until the model has one."""
     start: str
+    follow: str
 
     log: bool
     scale: str

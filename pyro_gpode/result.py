@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
@@ -19,6 +20,7 @@ from pyro_gpode.data.readers.new_data import read_like
 from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import UsageError
 from pyro_gpode.models import GPSDE, LatentModel
+from pyro_gpode.models.observation import Images, Vectors
 from pyro_gpode.plan import Plan
 from pyro_gpode.prediction import summaries
 from pyro_gpode.prediction.calibration import Calibration
@@ -33,6 +35,7 @@ from pyro_gpode.runs.choice import Choice
 from pyro_gpode.runs.folder import RunFolder
 from pyro_gpode.runs.record import Record
 from pyro_gpode.settings import Settings, number
+from pyro_gpode.video import tracks
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -99,7 +102,28 @@ class Result:
         """
         draws = self._draws(num_samples, seed, moments)
         self._warn_if_fitted(prior)
-        return forecast(self._posterior, self._asked(data, until), context, *draws, prior)
+        return self._forecast(self._asked(data, until), context, *draws, prior)
+
+    def track(
+        self,
+        data: Any = None,
+        *,
+        context: int | np.ndarray | None = None,
+        until: Any = None,
+        num_samples: int = 200,
+        seed: int = 0,
+    ) -> pd.DataFrame:
+        """Each object's `x` and `y` at each frame's time, in the file's pixels, with quantiles.
+
+        It goes through occlusions and on to `until`. Something that turns has an `angle` instead.
+        """
+        scene = self._record.view.scene
+        if scene is None:
+            why = self.plan.reasons["follow"] if self.data.is_images else "it is not of a film"
+            raise UsageError(f"This run follows nothing: {why}. --follow objects insists.")
+        seen = tracks.encoded(scene, self._asked(data, until).first(context))
+        moved = forecast(self._posterior, seen, None, *self._draws(num_samples, seed, None))
+        return tracks.track_table(scene, moved, seed)
 
     def evaluate(
         self,
@@ -154,7 +178,10 @@ class Result:
         """
         if not isinstance(self.model, GPSDE) or method not in (None, "linearized", "cubature"):
             raise UsageError("Moments need --model sde, and a method of linearized or cubature.")
-        return summaries.moments(self._posterior, self._asked(data, until), context, method)
+        asked, scene = self._asked(data, until), self._record.view.scene
+        if scene is not None:
+            asked, context = tracks.encoded(scene, asked.first(context)), None
+        return summaries.moments(self._posterior, asked, context, method)
 
     def field(
         self,
@@ -228,7 +255,7 @@ class Result:
             seed,
             progress,
         )
-        chains = run_nuts(self._posterior.fitted, self.data, options)
+        chains = run_nuts(self._posterior.fitted, self._record.modelled, options)
         if doubt := chains.doubt(ignored=self.model.process.noise_shapes):
             warnings.warn(doubt, stacklevel=2)
         # The correction of the spread was measured on the guide's draws.
@@ -287,11 +314,30 @@ class Result:
         seed: int,
         moments: str | None,
     ) -> Scores:
-        bernoulli, period = self.plan.likelihood == "bernoulli", self.plan.period
+        filmed, period = self._record.view.scene is not None, self.plan.period
+        bernoulli = filmed or self.plan.likelihood == "bernoulli"
         draws = self._draws(count, seed, moments)
-        predicted = forecast(self._posterior, data, context, *draws, keep_samples=not bernoulli)
+        predicted = self._forecast(data, context, *draws, keep_samples=not bernoulli)
         season = max(1, round(period / self.data.spacing)) if period else None
-        return Scores(predicted, self._record.modelled, bernoulli, season)
+        return Scores(predicted, self.data if filmed else self._record.modelled, bernoulli, season)
+
+    def _forecast(
+        self,
+        data: Sequences,
+        context: int | np.ndarray | None,
+        count: int,
+        seed: int,
+        moments: str | None,
+        prior: bool = False,
+        keep_samples: bool = True,
+    ) -> Forecast:
+        posterior, scene = self._posterior, self._record.view.scene
+        if scene is None:
+            return forecast(posterior, data, context, count, seed, moments, prior, keep_samples)
+        seen = tracks.encoded(scene, data.first(context))
+        moved = forecast(posterior, seen, None, count, seed, moments, prior)
+        given = data.context_rows(context) & (not prior)
+        return tracks.decoded(scene, moved, data, given, count if keep_samples else 0)
 
     def _asked(self, data: Any, until: Any) -> Sequences:
         default = self.holdout.data if self.holdout else self.data
@@ -323,7 +369,8 @@ class Result:
             raise UsageError(
                 "--moments is for runs of --model sde: linearized, cubature or euler-maruyama."
             )
-        count = self.model.observation.samples if count is None else count
+        if count is None:
+            count = (Images if self.data.is_images else Vectors).samples
         return (
             number("samples", count, int, 1, 10**7),
             number("seed", seed, int, 0, 2**32 - 1),

@@ -173,6 +173,12 @@ class Settings(_Options):
     horizon: Any = _option(
         "training", "how far ahead you care about: rows, or for dates a duration"
     )
+    follow: Any = _option(
+        "model",
+        "what stands for a film's frames: objects' places, an angle, or image features",
+        "auto",
+        choices=("objects", "angle", "features"),
+    )
 
 
 @dataclass(frozen=True)

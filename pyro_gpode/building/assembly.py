@@ -42,6 +42,7 @@ from pyro_gpode.settings import Settings, flag
 
 _OPEN_AFTER_BUILDING = {
     *("model", "guide", "inducing_guide", "moments", "context", "window", "segment"),
+    "follow",
     *(option.name for option in fields(Settings) if option.metadata["group"] == "training"),
 }
 """The options that may still be set for a model that the user built."""

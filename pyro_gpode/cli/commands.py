@@ -71,28 +71,39 @@ def predict(options: Options) -> None:
     if out is None and plot is None:
         raise UsageError("predict needs --out FILE, ending in .npz or .csv, or --plot FILE.")
     result, data = _opened(options["run"], options)
+    tracked = result.data.is_images and out is not None and out.suffix.lower() == ".csv"
     for path, check in ((out, export.check_format), (plot, style.check_format)):
         if path is not None:
-            check(path, result.data.is_images)
+            check(path, result.data.is_images and not tracked)
             for source in [*options["data"], *options["run"].glob("run-data.npz")]:
                 with suppress(OSError):
                     if path.samefile(source):
                         raise UsageError(
                             f"{path} is the data itself. Write the forecast to another file."
                         )
-    predicted = result.predict(
-        data,
-        until=options.get("until"),
-        prior=options.get("prior_predictive", False),
-        **_sampling(options),
-    )
-    if out:
-        predicted.save(out)
+    (_write_track if tracked else _write_forecast)(result, data, options)
+    print("Wrote " + " and ".join(str(path) for path in (out, plot) if path), file=sys.stderr)
+
+
+def _write_forecast(result: Result, data: Any, options: Options) -> None:
+    prior, plot = options.get("prior_predictive", False), options.get("plot")
+    predicted = result.predict(data, until=options.get("until"), prior=prior, **_sampling(options))
+    if "out" in options:
+        predicted.save(options["out"])
     if plot and plot.suffix.lower() == ".gif":
         plots.animate(predicted, plot)
     elif plot:
         style.save(plots.forecast(predicted, report.trained_span(result)), plot)
-    print("Wrote " + " and ".join(str(path) for path in (out, plot) if path), file=sys.stderr)
+
+
+def _write_track(result: Result, data: Any, options: Options) -> None:
+    for name in options.keys() & {"prior_predictive", "moments"}:
+        raise UsageError(f"{flag(name)} does not apply to a track. Write frames to .npz instead.")
+    asked = {name: options[name] for name in ("context", "until", "seed") if name in options}
+    track = result.track(data, num_samples=options.get("samples", 200), **asked)
+    export.save_table(track, options["out"])
+    if "plot" in options:
+        style.save(plots.track(track, result._asked(data, None)), options["plot"])
 
 
 def evaluate(options: Options) -> None:

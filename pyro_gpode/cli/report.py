@@ -42,6 +42,9 @@ def write(result: Result, folder: RunFolder, samples: int | None, started: float
     ]
     if (reason := result.plan.reasons["model"]) not in (ASKED, SAVED):
         lines.append(f"Why this model: {reason}.")
+    if result.data.is_images:
+        what = "Follows what moves" if result._record.view.scene else "Follows no object"
+        lines.append(f"{what}: {result.plan.reasons['follow']}.")
     if (calibration := result.choice.calibration).corrects:
         lines.append(
             f"Backtests scale its spread by {calibration.near:.2f} one row ahead, and by "
@@ -83,7 +86,8 @@ def write(result: Result, folder: RunFolder, samples: int | None, started: float
 
 def _sample(result: Result) -> tuple[Sequences, np.ndarray | None]:
     """A bounded part of the data to score, with its context if that is not the usual one."""
-    data = result.holdout.data if result.holdout else result._record.modelled
+    trained = result.data if result.data.is_images else result._record.modelled
+    data = result.holdout.data if result.holdout else trained
     context = result.holdout.context if result.holdout else None
     if data.is_images:
         return (data if result.holdout else data[: max(3, MOST_PIXELS // data.y[0].size)]), context
@@ -166,6 +170,10 @@ def _draw(result: Result, scores: Scores, metrics: dict[str, Any], folder: RunFo
     save(plots.latent(predicted, span), place / "latent.png")
     if result.data.is_images:
         plots.animate(predicted, place / "forecast.gif")
+        if result._record.view.scene:
+            shown = predicted.data[0]
+            track = result.track(shown, context=int(predicted.given[0].sum()))
+            save(plots.track(track, shown), place / "track.png")
     else:
         save(plots.phase(predicted), place / "phase.png")
         structured = all(term.kernel.square for term in result.model.process.terms)

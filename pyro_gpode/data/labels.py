@@ -37,6 +37,8 @@ class Labels:
     """The columns that name a sequence, with their pandas types."""
     keys: dict[str, list[str]] = field(default_factory=dict)
     """For each id, its cells in those columns."""
+    frame_size: list[int] | None = None
+    """The width and height of a film's frames in its file."""
 
     def shown(self, t: np.ndarray) -> Any:
         """A vector of times as numbers or dates."""

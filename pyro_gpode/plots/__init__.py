@@ -3,5 +3,16 @@
 from pyro_gpode.plots.dynamics import field, latent, phase
 from pyro_gpode.plots.forecasts import animate, forecast
 from pyro_gpode.plots.scores import backtest, elbo, horizon
+from pyro_gpode.plots.tracks import track
 
-__all__ = ["animate", "backtest", "elbo", "field", "forecast", "horizon", "latent", "phase"]
+__all__ = [
+    "animate",
+    "backtest",
+    "elbo",
+    "field",
+    "forecast",
+    "horizon",
+    "latent",
+    "phase",
+    "track",
+]

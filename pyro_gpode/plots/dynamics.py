@@ -97,6 +97,6 @@ def field(result: Result, parts: bool = False, found: Forecast | None = None) ->
 def _state_names(result: Result) -> list[str]:
     scaling, names = result.model.scaling, []
     if result.settings.decoder == "identity":
-        kept = np.array(result.data.labels.channels)[scaling.keep]
+        kept = np.array(result._record.modelled.labels.channels)[scaling.keep]
         names = [literal("log " * scaling.log + name) for name in kept]
     return names + [f"state {i + 1}" for i in range(len(names), 2)]

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pandas as pd
 
+from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import UsageError
 from pyro_gpode.files import replacing
 
@@ -27,37 +28,45 @@ def check_format(path: Path, images: bool) -> None:
 
 
 def to_frame(forecast: Forecast) -> pd.DataFrame:
-    labels, real = forecast.data.labels, np.isfinite(forecast.t)
     if forecast.data.is_images:
-        raise UsageError("A forecast of images has no table. Use its arrays.")
-    names = labels.key_columns(real.nonzero()[0]) if labels.sequence or len(real) > 1 else []
-    columns = [(labels.time, labels.as_given(forecast.t[real]))]
-    levels = np.percentile(forecast.samples[:, real], QUANTILES, axis=0)
-    for c, name in enumerate(labels.channels):
-        columns.append((f"{name}_mean", forecast.mean[real][:, c]))
+        raise UsageError("A forecast of images has no table. Use its arrays, or result.track.")
+    data = forecast.data
+    return summary_table(data, data.labels.channels, forecast.mean, forecast.samples)
+
+
+def summary_table(
+    data: Sequences, names: list[str], mean: np.ndarray, samples: np.ndarray
+) -> pd.DataFrame:
+    """The data's ids and times, then the mean and quantiles of each named quantity."""
+    labels, real = data.labels, np.isfinite(data.t)
+    keys = labels.key_columns(real.nonzero()[0]) if labels.sequence or len(real) > 1 else []
+    columns = [(labels.time, labels.as_given(data.t[real]))]
+    levels = np.percentile(samples[:, real], QUANTILES, axis=0)
+    for c, name in enumerate(names):
+        columns.append((f"{name}_mean", mean[real][:, c]))
         columns += [
             (f"{name}_q{q:02}", level[:, c]) for q, level in zip(QUANTILES, levels, strict=True)
         ]
-    return pd.concat([*names, *(pd.Series(values, name=name) for name, values in columns)], axis=1)
+    return pd.concat([*keys, *(pd.Series(values, name=name) for name, values in columns)], axis=1)
 
 
 def save(forecast: Forecast, path: Path) -> None:
     check_format(path, forecast.data.is_images)
+    if path.suffix.lower() == ".csv":
+        save_table(to_frame(forecast), path)
+        return
+    arrays = {name: getattr(forecast, name) for name in ("t", "mean", "samples", "latent")}
     with replacing(path) as file:
-        if path.suffix.lower() == ".npz":
-            np.savez(
-                file,
-                t=forecast.t,
-                mean=forecast.mean,
-                samples=forecast.samples,
-                latent=forecast.latent,
-            )
-            return
-        frame = to_frame(forecast).rename(columns=_as_text)
-        for place, kind in enumerate(frame.dtypes):
-            if kind.kind == "O":
-                frame.isetitem(place, frame.iloc[:, place].astype(str).map(_as_text))
-        frame.to_csv(file, index=False)
+        np.savez(file, **arrays)
+
+
+def save_table(table: pd.DataFrame, path: Path) -> None:
+    table = table.rename(columns=_as_text)
+    for place, kind in enumerate(table.dtypes):
+        if kind.kind == "O":
+            table.isetitem(place, table.iloc[:, place].astype(str).map(_as_text))
+    with replacing(path) as file:
+        table.to_csv(file, index=False)
 
 
 def _as_text(cell: str) -> str:

@@ -30,6 +30,8 @@ from pyro_gpode.runs.choice import Choice
 from pyro_gpode.runs.directory import Directory
 from pyro_gpode.runs.migrations import migrated
 from pyro_gpode.runs.record import Record
+from pyro_gpode.runs.view import View
+from pyro_gpode.video.scenes import as_arrays, from_arrays
 
 FORMAT = 2
 SETTINGS, DATA, CHECKPOINT, METRICS, FIGURES = (
@@ -48,6 +50,7 @@ FIGURE_NAMES = (
     "phase.png",
     "field.png",
     "backtest.png",
+    "track.png",
 )
 _ARRAYS = (*FlatRows._fields, *(f"held_{name}" for name in FlatRows._fields), "held_context")
 
@@ -83,6 +86,8 @@ class RunFolder(Directory):
             content |= {f"held_{k}": v for k, v in _arrays(held.data).items()}
             content |= {} if held.context is None else {"held_context": held.context}
             labels["held_labels"] = asdict(held.data.labels)
+        scene = as_arrays(record.view.scene) if record.view.scene else {}
+        content |= {f"scene_{name}": array for name, array in scene.items()}
         packed = io.BytesIO()
         np.savez_compressed(packed, allow_pickle=False, **content)
         # A checkpoint grows by Adam's moments and the fallback states, and is briefly there twice.
@@ -100,7 +105,8 @@ class RunFolder(Directory):
             "settings": record.settings,
             "reasons": record.reasons,
             "choice": asdict(record.choice),
-            "cuts": asdict(record.cuts),
+            "cuts": asdict(record.view.cuts),
+            "scene": list(scene),
             "own": record.own,
             "features": record.features,
             "scaling": record.scaling.to_dict(),
@@ -124,7 +130,9 @@ class RunFolder(Directory):
     def read(self) -> tuple[Record, dict[str, Any]]:
         about = self._read_settings()
         with self.reading(DATA):
-            content = arrays.load(self.file(DATA), _ARRAYS)
+            names = {f"scene_{name}": name for name in about.get("scene", [])}
+            content = arrays.load(self.file(DATA), (*_ARRAYS, *names))
+            scene = {name: content[stored] for stored, name in names.items()}
             digest = hashlib.sha256(self.file(DATA).read_bytes()).hexdigest()
         checkpoint = self._read_checkpoint()
         # Format 1 has neither mark.
@@ -151,7 +159,7 @@ class RunFolder(Directory):
                 data,
                 holdout,
                 Choice.from_dict(about["choice"]),
-                Cuts(**about["cuts"]),
+                View(Cuts(**about["cuts"]), from_arrays(scene) if scene else None),
             )
             record.check()
         return record, checkpoint

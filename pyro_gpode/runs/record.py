@@ -13,7 +13,6 @@ from pyro_gpode.building.construction import construct, device_of, kind_of_subcl
 from pyro_gpode.data.holdout import Holdout
 from pyro_gpode.data.scaling import Scaling
 from pyro_gpode.data.sequences import Sequences
-from pyro_gpode.data.uneven import Cuts
 from pyro_gpode.errors import UsageError
 from pyro_gpode.kernels.base import Sum
 from pyro_gpode.models import LatentModel
@@ -21,6 +20,7 @@ from pyro_gpode.models.own_sites import inspect_edits
 from pyro_gpode.plan import SAVED, Plan
 from pyro_gpode.randomness import Stream, seeded
 from pyro_gpode.runs.choice import Choice
+from pyro_gpode.runs.view import View
 from pyro_gpode.settings import PARTS, Settings
 
 
@@ -36,12 +36,12 @@ class Record:
     data: Sequences
     holdout: Holdout | None
     choice: Choice
-    cuts: Cuts
+    view: View
 
     @cached_property
     def modelled(self) -> Sequences:
         """The data as the model trains on it."""
-        return self.cuts.applied(self.data)
+        return self.view.of(self.data)
 
     @classmethod
     def of(
@@ -50,7 +50,7 @@ class Record:
         data: Sequences,
         holdout: Holdout | None,
         choice: Choice,
-        cuts: Cuts,
+        view: View,
     ) -> Record:
         values = {f.name: plain(f.name, getattr(model.plan, f.name)) for f in fields(Settings)}
         own = [
@@ -76,7 +76,7 @@ class Record:
             data,
             holdout,
             choice,
-            cuts,
+            view,
         )
 
     def rebuild(self, device: str, **parts: Any) -> tuple[LatentModel, Callable[..., Any]]:

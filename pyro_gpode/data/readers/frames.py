@@ -74,7 +74,9 @@ def sequences(path: Path, reading: Reading) -> Sequences:
     ticks = np.where(abs(ticks - ticks.round().clip(1)) <= JITTER, ticks.round().clip(1), ticks)
     t = (ticks.cumsum() - ticks) * (reading.dt or 1)
     labels = Labels(
-        time="time" if reading.dt else "frame", reading=replace(reading, size=size).chosen()
+        time="time" if reading.dt else "frame",
+        reading=replace(reading, size=size).chosen(),
+        frame_size=list(original or ()),
     )
     data = Sequences(np.stack(pixels)[None], t, labels=labels)
     if 0 < (used := np.ptp(data.y)) < 0.1:

@@ -1,0 +1,1 @@
+"""Films as a few coordinates: what moves is found without labels, and drawn again."""

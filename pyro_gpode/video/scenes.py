@@ -1,0 +1,157 @@
+"""A scene is an encoder from frames to a few coordinates, and a decoder back."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+import numpy as np
+
+from pyro_gpode.video.arms import Arm
+from pyro_gpode.video.film import Film
+from pyro_gpode.video.following import Look, distances
+from pyro_gpode.video.rails import Rail
+from pyro_gpode.video.sprites import Sprite
+
+HARMONICS = 12
+
+
+@dataclass(frozen=True)
+class Thing:
+    look: Look
+    rail: Rail
+    sprite: Sprite
+
+
+@dataclass(frozen=True)
+class Objects:
+    """A still background, and things that move before it."""
+
+    background: np.ndarray
+    things: list[Thing]
+
+    @property
+    def names(self) -> list[str]:
+        if len(self.things) == 1:
+            return self.things[0].rail.names
+        return [f"{name}{k}" for k, thing in enumerate(self.things, 1) for name in thing.rail.names]
+
+    @property
+    def followed(self) -> list[tuple[int, float]]:
+        """For each thing, its first coordinate and how far it strays from its rail."""
+        firsts = np.cumsum([0, *(len(thing.rail.names) for thing in self.things)])
+        return [(firsts[k], thing.rail.stray) for k, thing in enumerate(self.things)]
+
+    def seen(self, film: Film) -> list[np.ndarray]:
+        """Each thing's places. A later one is looked for in what the earlier ones leave."""
+        changes, found = film.frames - self.background, []
+        for thing in self.things:
+            found.append(thing.look.seen(changes, film))
+            changes = without(changes, found[-1], thing.look)
+        return found
+
+    def encode(self, film: Film) -> np.ndarray:
+        """`(frame, coordinate)`, NaN where a thing is hidden."""
+        pairs = zip(self.things, self.seen(film), strict=True)
+        return np.hstack([thing.rail.coordinates(places) for thing, places in pairs])
+
+    def places(self, coordinates: np.ndarray) -> list[np.ndarray]:
+        """Each thing's row and column, `(..., 2)`."""
+        ends = np.cumsum([len(thing.rail.names) for thing in self.things])[:-1]
+        pairs = zip(self.things, np.split(coordinates, ends, -1), strict=True)
+        return [thing.rail.places(own) for thing, own in pairs]
+
+    def decode(self, coordinates: np.ndarray) -> np.ndarray:
+        frames = self.background
+        for thing, places in zip(self.things, self.places(coordinates), strict=True):
+            frames = frames + thing.sprite.changes(places, self.background)
+        return frames
+
+
+@dataclass(frozen=True)
+class Turning:
+    """A picture that repeats as an angle advances, such as a wheel's. A turn is one repeat."""
+
+    background: np.ndarray
+    axes: np.ndarray
+    """`(2, pixel)`: they give the cosine and sine of the angle."""
+    waves: np.ndarray
+    """`(2 * HARMONICS + 1, colour, height, width)`."""
+    known: np.ndarray
+    """`(2, frame)`: times and angles of the first training sequence, to count whole turns by."""
+
+    @classmethod
+    def of(cls, film: Film, fitted: np.ndarray) -> Turning:
+        """The pictures are learned from the frames that `fitted` marks."""
+        background = film.frames.mean(0)
+        changes = (film.frames - background).reshape(len(film.t), -1)
+        some = changes[:: len(changes) // 400 + 1]
+        axes = np.linalg.eigh(some @ some.T)[1][:, -2:].T @ some
+        scene = cls(background, axes / (changes @ axes.T).std(0)[:, None].clip(1e-9), axes, axes)
+        angles, first = scene._angles(film), film.sequences[0]
+        if angles[first[-1]] < angles[0]:
+            scene, angles = replace(scene, axes=scene.axes * [[1], [-1]]), -angles
+        design = _waves(angles[fitted])
+        solver = np.linalg.solve(design.T @ design + 0.1 * np.eye(design.shape[1]), design.T)
+        waves = (solver @ changes[fitted]).reshape(-1, *background.shape).astype(np.float32)
+        return replace(scene, waves=waves, known=np.stack([film.t[first], angles[first]]))
+
+    @property
+    def names(self) -> list[str]:
+        return ["angle"]
+
+    def encode(self, film: Film) -> np.ndarray:
+        angles, (times, known) = self._angles(film), self.known
+        pace = (known[-1] - known[max(-4, -len(known))]) / (np.ptp(times[-4:]) or 1)
+        for frames in film.sequences:
+            start = film.t[frames[0]]
+            expected = np.interp(start, times, known) + pace * max(0, start - times[-1])
+            angles[frames] += 2 * np.pi * np.round((expected - angles[frames[0]]) / (2 * np.pi))
+        return angles[:, None]
+
+    def decode(self, coordinates: np.ndarray) -> np.ndarray:
+        design = _waves(coordinates[:, 0]).astype(np.float32)
+        return self.background + np.tensordot(design, self.waves, 1)
+
+    def _angles(self, film: Film) -> np.ndarray:
+        cosine, sine = self.axes @ (film.frames - self.background).reshape(len(film.t), -1).T
+        angles = np.arctan2(sine, cosine, dtype=np.float64)
+        return np.concatenate([np.unwrap(angles[frames]) for frames in film.sequences])
+
+
+Scene = Objects | Turning | Arm
+
+
+def without(changes: np.ndarray, places: np.ndarray, look: Look) -> np.ndarray:
+    """The changes, with a disc around each place blanked."""
+    covered = distances(places, changes.shape[-2:]) < look.reach
+    return np.where(covered[:, None], 0, changes)
+
+
+def as_arrays(scene: Scene) -> dict[str, np.ndarray]:
+    if not isinstance(scene, Objects):
+        return {name: np.asarray(value) for name, value in vars(scene).items()}
+    arrays = {"background": scene.background}
+    for k, thing in enumerate(scene.things):
+        for part in vars(thing).values():
+            arrays |= {f"{k}_{name}": np.asarray(value) for name, value in vars(part).items()}
+    return arrays
+
+
+def from_arrays(arrays: dict[str, np.ndarray]) -> Scene:
+    def part(kind: type, k: int) -> Any:
+        values = [arrays[f"{k}_{field.name}"] for field in fields(kind)]
+        return kind(*(value if value.ndim else value.item() for value in values))
+
+    if "waves" in arrays:
+        return Turning(**arrays)
+    if "pivot" in arrays:
+        return Arm(arrays["background"], arrays["pivot"], float(arrays["floor"]), arrays["picture"])
+    count = sum(name.endswith("_paint") for name in arrays)
+    things = [Thing(part(Look, k), part(Rail, k), part(Sprite, k)) for k in range(count)]
+    return Objects(arrays["background"], things)
+
+
+def _waves(angles: np.ndarray) -> np.ndarray:
+    multiples = angles[:, None] * np.arange(1, HARMONICS + 1)
+    return np.column_stack([np.ones(len(angles)), np.cos(multiples), np.sin(multiples)])
