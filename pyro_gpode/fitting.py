@@ -80,11 +80,8 @@ def fit(
             writes.check_free(overwrite)
         trained, held = _divided(data, holdout)
         view, why = view_of(trained, options)
-        if why and progress:
-            print(
-                f"{'Following' if view.scene else 'Not following'} what moves: {why}.",
-                file=sys.stderr,
-            )
+        if view.scene and progress:
+            print(f"Following what moves: {why}.", file=sys.stderr)
         modelled = view.of(trained)
         model, guide, choice = chosen(modelled, options, progress)
         if why:

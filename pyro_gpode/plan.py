@@ -44,6 +44,7 @@ class Plan:
     """It depends on the guide, and is `auto` until the model has one."""
     start: str
     follow: str
+    effects: int
 
     log: bool
     scale: str

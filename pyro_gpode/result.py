@@ -28,6 +28,7 @@ from pyro_gpode.prediction.forecast import Forecast, forecast
 from pyro_gpode.prediction.metrics import Scores
 from pyro_gpode.prediction.nuts import NutsOptions, run_nuts
 from pyro_gpode.prediction.origins import Origins
+from pyro_gpode.prediction.points import state_names
 from pyro_gpode.prediction.posterior import Posterior
 from pyro_gpode.prediction.tuning import with_refit_rows
 from pyro_gpode.runs.checkpoint import checkpoint, reopened
@@ -80,6 +81,11 @@ class Result:
     def data(self) -> Sequences:
         """The training data."""
         return self._record.data
+
+    @property
+    def state_names(self) -> list[str]:
+        """Of the coordinates that `field` and a forecast's `latent` use."""
+        return state_names(self.model, self._record.modelled.labels)
 
     @property
     def holdout(self) -> Holdout | None:
@@ -345,7 +351,10 @@ class Result:
         self.model.scaling.warn_of_drops(asked, self._record.modelled)
         if until is None:
             return asked
-        if asked.u.shape[2]:
+        held = asked.u[..., : len(asked.labels.held)]
+        # A subject's covariates stay as they are, and it gets no more doses than the data lists.
+        steady = self.model.population and not (np.nanmax(held, 1) > np.nanmin(held, 1)).any()
+        if asked.u.shape[2] and not steady:
             raise UsageError(
                 "--until cannot know the inputs to come. Add rows with times and inputs, and no "
                 "values, to the data."

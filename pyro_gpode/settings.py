@@ -92,7 +92,7 @@ class Settings(_Options):
         "model",
         "for initial states; or a .py file with build_guide(model, data)",
         "amortized",
-        choices=tables.STATE_GUIDES,
+        choices=tables.GUIDES,
     )
     inducing_guide: Any = _option(
         "model", "for inducing values", "mean-field", choices=tables.INDUCING_GUIDES
@@ -100,7 +100,7 @@ class Settings(_Options):
     prior: Any = _option(
         "model",
         "rbf, matern32, matern52, divergence-free, curl-free, hamiltonian, linear, rotation, "
-        "or a sum such as rbf+linear",
+        "or a sum such as rbf+linear; none leaves the physics alone",
     )
     order: Any = _option("model", "2 makes the field an acceleration", kind=int, choices=(1, 2))
     likelihood: Any = _option("model", "the observation noise", choices=tables.LIKELIHOODS)
@@ -179,6 +179,9 @@ class Settings(_Options):
         "auto",
         choices=("objects", "angle", "features"),
     )
+    effects: Any = _count(
+        "model", "learned numbers for each sequence, which the field sees", 16, default=0, least=0
+    )
 
 
 @dataclass(frozen=True)
@@ -200,6 +203,7 @@ class Reading(_Options):
     size: Any = _option("frames", "pixels along the longer side (default: at most 64)", kind=int)
     colour: Any = _option("frames", "keep colour", False, kind=bool)
     encoding: Any = _option("tables", "of a text file, such as cp1252 or utf-16 (default: utf-8)")
+    doses: Any = _option("tables", "amounts that are added at an instant, as AMT")
 
     def __post_init__(self) -> None:
         super().__post_init__()

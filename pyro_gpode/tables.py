@@ -17,7 +17,9 @@ LIKELIHOODS = {
     "gaussian": "pyro_gpode.models.likelihoods:Gaussian",
     "student-t": "pyro_gpode.models.likelihoods:StudentT",
     "poisson": "pyro_gpode.models.likelihoods:Poisson",
+    "negative-binomial": "pyro_gpode.models.likelihoods:NegativeBinomial",
 }
+COUNTS = ("poisson", "negative-binomial")
 DECODERS = {
     "identity": "pyro_gpode.models.decoders:Identity",
     "linear": "pyro_gpode.models.decoders:Linear",
@@ -34,12 +36,14 @@ STATE_GUIDES = {
     "map": "pyro_gpode.guides.states:MAP",
     "shooting": "pyro_gpode.guides.states:PerSequence",
 }
+GUIDES = (*STATE_GUIDES, "joint")
 INDUCING_GUIDES = {
     "mean-field": "pyro_gpode.guides.inducing:MeanField",
     "diagonal": "pyro_gpode.guides.inducing:Diagonal",
     "full": "pyro_gpode.guides.inducing:Full",
 }
 INFERENCE = {  # in order of preference
+    "subjects": "pyro_gpode.inference.subjects:Subjects",
     "filter": "pyro_gpode.inference.filter:Filter",
     "encoder": "pyro_gpode.inference.encoder:Encoder",
     "laplace": "pyro_gpode.inference.laplace:Laplace",

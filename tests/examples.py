@@ -7,8 +7,8 @@ import torch
 
 import pyro_gpode as pg
 from pyro_gpode.data.digits import threes, turning
-from pyro_gpode.fields.physics import StateUnits
 from pyro_gpode.fields.process import FieldProcess
+from pyro_gpode.fields.units import StateUnits
 
 ROOT = Path(__file__).parents[1]
 SMALL = {"num_inducing": 6, "num_features": 16, "width": 16}

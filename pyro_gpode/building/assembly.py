@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import runpy
 import sys
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -28,10 +29,12 @@ from pyro_gpode.building.linear_start import start_from_linear
 from pyro_gpode.building.refusals import refuse_mismatches
 from pyro_gpode.building.settling import DURATIONS, Settled, settle
 from pyro_gpode.building.start import start_from_data
+from pyro_gpode.building.subject_start import start_population
 from pyro_gpode.data.scaling import Scaling
 from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import UsageError
 from pyro_gpode.guides import Guide, StateGuide
+from pyro_gpode.guides.joint import JointGuide
 from pyro_gpode.linear.likelihood import Refined
 from pyro_gpode.models import GPODE, LatentModel
 from pyro_gpode.models.own_sites import inspect_edits
@@ -95,6 +98,14 @@ def build_model(data: Sequences, **options: Any) -> LatentModel:
             f"The site {next(iter(model.sequence_sites))!r} belongs to a whole sequence, which "
             "shooting cuts up. Use --guide per-sequence."
         )
+    if model.population is not None and model.plan.guide in tables.STATE_GUIDES:
+        for name in ("guide", "inducing_guide", "encoder"):
+            if model.plan.was_asked(name):
+                warnings.warn(
+                    f"{flag(name)} is passed over: a population's sites get one joint guide.",
+                    stacklevel=1,
+                )
+        model.plan = model.plan.because("a population's sites trade off", guide="joint")
     if model.sequence_sites and model.plan.guide == "amortized":
         reason = "an encoder cannot see the sites that each sequence has of its own"
         model.plan = model.plan.because(reason, guide="per-sequence")
@@ -107,7 +118,7 @@ def build_candidate(
     """A built-in model that shares the groundwork with others, and its linear start if any."""
     with seeded(draft.settings.seed, Stream.MODEL):
         settled = settle(data, draft, groundwork)
-        model = construct(settled.plan, settled.scaling, settled.survey.features.count)
+        model = construct(settled.plan, settled.scaling, settled.features)
         _start(model, data, settled)
     return model.to(device_of(model.plan.device)), settled.linear
 
@@ -117,7 +128,9 @@ def build_guide(model: LatentModel, data: Sequences) -> Callable[..., Any]:
     choice: Any = model.plan.guide
     guide: Any
     with seeded(model.plan.seed, Stream.GUIDE):
-        if isinstance(choice, str) and choice in tables.STATE_GUIDES:
+        if choice == "joint":
+            guide = JointGuide(model, data)
+        elif isinstance(choice, str) and choice in tables.STATE_GUIDES:
             guide = Guide(model, data)
         elif isinstance(choice, str):
             guide = _exported(choice, "build_guide")(model, data)
@@ -173,7 +186,7 @@ def _from_data(
             SAVED, **{k: v for k, v in vars(saved.plan.settings).items() if k not in later}
         )
     settled = settle(data, draft)
-    features = settled.survey.features.count
+    features = settled.features
     if saved:
         model = construct(settled.plan, saved.scaling, saved.features, subclass)
     else:
@@ -187,10 +200,15 @@ def _from_data(
         _start(model, data, settled)
     for parameter, value in frozen:  # what a subclass has fixed stays as it set it
         parameter.copy_(value)
+    if model.population is not None and not saved:
+        inspect_edits(model, data)
+        start_population(model, data)
     return model
 
 
 def _start(model: LatentModel, data: Sequences, settled: Settled) -> None:
+    if settled.survey is None:
+        return
     if settled.linear is None:
         start_from_data(model, data, settled.survey, settled.hidden_slopes)
     else:

@@ -12,14 +12,16 @@ from pyro_gpode import kernels, tables
 from pyro_gpode.building.settling import clock_of, defaults_for
 from pyro_gpode.data.scaling import Scaling
 from pyro_gpode.errors import UsageError, check_size
-from pyro_gpode.fields.physics import StateUnits
 from pyro_gpode.fields.process import FieldProcess
+from pyro_gpode.fields.units import StateUnits
 from pyro_gpode.kernels.base import Sum
 from pyro_gpode.linear.likelihood import LEAST_NOISE
 from pyro_gpode.models import LatentModel
 from pyro_gpode.models.likelihoods import Gaussian
 from pyro_gpode.plan import Plan
 from pyro_gpode.solvers.ode import Solver
+from pyro_gpode.subjects.learned import Learned
+from pyro_gpode.subjects.mechanism import Mechanism
 
 MOST_INDUCING_VALUES = 16_384
 
@@ -41,7 +43,7 @@ def construct(
     process = FieldProcess(
         _with_hyperparameters(plan, scaling),
         state_units(plan, scaling),
-        len(scaling.input_scale) + clock_of(plan, scaling).size,
+        plan.effects + len(scaling.input_scale[scaling.held]) + clock_of(plan, scaling).size,
         plan.num_inducing,
         plan.num_features if family.draws_functions else 0,
         plan.physics,
@@ -63,7 +65,12 @@ def construct(
         # A prior that is centred on the estimate would shrink to nothing if it were learned.
         for term in process.terms:
             term.logs.requires_grad_(False)
-    return family(plan, scaling, process, solver_of(plan, scaling), decoder, likelihood, features)
+    model = family(plan, scaling, process, solver_of(plan, scaling), decoder, likelihood, features)
+    if plan.physics and plan.physics.states:
+        model.population = Mechanism(process, scaling)
+    elif scaling.doses or plan.effects or not process.terms:
+        model.population = Learned(process, scaling)
+    return model
 
 
 def kind_of_subclass(model: object) -> str | None:
@@ -82,21 +89,27 @@ def kind_of_subclass(model: object) -> str | None:
 
 def solver_of(plan: Plan, scaling: Scaling) -> Solver:
     clock, ramps = clock_of(plan, scaling), plan.between_rows == "linear"
-    return Solver(plan.max_step / scaling.unit, plan.solver, plan.backend, clock, ramps=ramps)
+    step, doses = plan.max_step / scaling.unit, len(scaling.doses)
+    return Solver(step, plan.solver, plan.backend, clock, ramps=ramps, doses=doses)
 
 
 def state_units(plan: Plan, scaling: Scaling) -> StateUnits:
     """Coordinates that are channels have their units. Hidden ones have none."""
     offset = torch.zeros(plan.latent_dim).double()
     scale = torch.ones(plan.latent_dim).double()
-    if plan.decoder == "identity":
+    if scaling.state_scale:
+        scale = torch.tensor(scaling.state_scale, dtype=torch.float64)
+    elif plan.decoder == "identity":
         offset[: len(scaling.offset)] = torch.tensor(scaling.offset)
         scale[: len(scaling.scale)] = torch.tensor(scaling.scale)
     if plan.order == 2:
         scale[len(scale) // 2 :] = scale[: len(scale) // 2] / scaling.unit
-    inputs = torch.tensor(scaling.input_offset), torch.tensor(scaling.input_scale)
+    inputs = (
+        torch.tensor(scaling.input_offset[scaling.held]),
+        torch.tensor(scaling.input_scale[scaling.held]),
+    )
     curve = scaling.curve if plan.decoder == "identity" else None
-    return StateUnits(offset, scale, *inputs, scaling.unit, plan.order, curve)
+    return StateUnits(offset, scale, *inputs, scaling.unit, plan.order, curve, plan.effects)
 
 
 def device_of(name: object) -> torch.device:

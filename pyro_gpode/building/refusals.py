@@ -4,9 +4,11 @@ from pyro_gpode import kernels
 from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import UsageError
 from pyro_gpode.settings import Settings
+from pyro_gpode.tables import COUNTS
 
 _NOT_FOR_IMAGES = {
     ("likelihood", "poisson"): "--likelihood poisson is for counts, not images. Use bernoulli.",
+    ("likelihood", "negative-binomial"): "This --likelihood is for counts. Use bernoulli.",
     ("log", True): "--log is for positive quantities, not images. Leave it out.",
     ("decoder", "identity"): "--decoder identity is for vectors. Use mlp or conv.",
 }
@@ -23,10 +25,12 @@ def refuse_mismatches(data: Sequences, settings: Settings) -> None:
     for (name, value), message in (_NOT_FOR_IMAGES if data.is_images else _NOT_FOR_VECTORS).items():
         if getattr(settings, name) == value:
             raise UsageError(message)
+    if cause := population_cause(data, settings):
+        _refuse_for_population(data, settings, cause)
     if settings.delay and not data.u.shape[2]:
         raise UsageError("--delay needs inputs. Name them with --inputs.")
     if settings.scale not in (None, "plain") and (
-        data.is_images or settings.log or settings.physics or settings.likelihood == "poisson"
+        data.is_images or settings.log or settings.physics or settings.likelihood in COUNTS
     ):
         raise UsageError("--scale does not go with images, --log, counts or physics. Leave it out.")
     if settings.between_rows == "linear" and (settings.stride or 1) > 1:
@@ -63,6 +67,8 @@ def linear_obstacle(data: Sequences, settings: Settings) -> str | None:
         "the ODE": settings.model == "ode",
         "this --prior": not plain or not any(type(term) is kernels.Linear for term in terms),
         "--order 2": settings.order == 2,
+        "doses": bool(data.labels.doses),
+        "--effects": bool(settings.effects),
         "physics": settings.physics is not None,
         "a state prior": settings.state_prior is not None,
         "this --decoder": settings.decoder not in (None, "identity", "linear"),
@@ -71,3 +77,46 @@ def linear_obstacle(data: Sequences, settings: Settings) -> str | None:
         "--diffusion marginal": settings.diffusion == "marginal",
     }
     return next((name for name, stands in obstacles.items() if stands), None)
+
+
+def population_cause(data: Sequences, settings: Settings) -> str | None:
+    """What makes the sequences subjects of a population, if anything does."""
+    causes = {
+        "named states": settings.physics is not None and settings.physics.states,
+        "doses": data.labels.doses,
+        "--effects": settings.effects,
+        "--prior none": settings.prior == "none",
+    }
+    return next((name for name, holds in causes.items() if holds), None)
+
+
+def _refuse_for_population(data: Sequences, settings: Settings, cause: str) -> None:
+    physics = settings.physics
+    if not kernels.parse(settings.prior or "rbf").terms and not (physics and physics.parameters):
+        raise UsageError(
+            "--prior none needs physics with a parameter, or nothing is left to learn."
+        )
+    named = bool(physics and physics.states)
+    if named and settings.latent_dim not in (None, len(physics.states)):
+        raise UsageError("The physics names its states. Leave --latent-dim out.")
+    natural = named or bool(data.labels.doses)
+    if settings.model == "sde" and (settings.effects or (physics and physics.varying)):
+        raise UsageError("Subjects can differ in their equations under --model ode only.")
+    if settings.effects and physics and (physics.positive or settings.prior == "none"):
+        raise UsageError("--effects does not go with positive states or --prior none. Use varying.")
+    obstacles = {
+        "images": data.is_images,
+        "--guide shooting": settings.guide == "shooting",
+        "a state prior": settings.state_prior is not None,
+        "--kl-weight": settings.kl_weight not in (None, 1),
+        "--stride": (settings.stride or 1) > 1,
+        "--restarts": (settings.restarts or 1) > 1,
+        "--diffusion marginal": settings.diffusion == "marginal",
+        "--order 2": settings.order == 2 and (natural or bool(settings.effects)),
+        "--decoder": natural and settings.decoder not in (None, "identity"),
+        "--scale": natural and settings.scale not in (None, "plain"),
+        "--delay": natural and bool(settings.delay),
+    }
+    for name, stands in obstacles.items():
+        if stands:
+            raise UsageError(f"A model with {cause} does not take {name}.")

@@ -3,26 +3,30 @@
 from __future__ import annotations
 
 import math
+import warnings
 from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 
+from pyro_gpode.building import subject_defaults
 from pyro_gpode.building.defaults import Defaults
 from pyro_gpode.building.delay import estimate_delays
 from pyro_gpode.building.image_defaults import ImageDefaults
 from pyro_gpode.building.linear_defaults import Groundwork, LinearDefaults
-from pyro_gpode.building.refusals import refuse_mismatches
+from pyro_gpode.building.refusals import population_cause, refuse_mismatches
 from pyro_gpode.building.survey import Survey
 from pyro_gpode.building.vector_defaults import VectorDefaults
 from pyro_gpode.data.outliers import without_wild_values
 from pyro_gpode.data.scaling import Scaling
 from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import MAX_SOLVER_STEPS, UsageError, check_size
+from pyro_gpode.fields.physics import Physics
 from pyro_gpode.linear.likelihood import Refined
 from pyro_gpode.plan import USUAL, Draft, Plan
 from pyro_gpode.settings import Settings, flag, number
 from pyro_gpode.solvers.grid import STEPS_REMEDY, Clock
+from pyro_gpode.tables import COUNTS
 
 DURATIONS = ("period", "delay", "max_step")
 """The options that are lengths of time."""
@@ -34,16 +38,25 @@ LEAST_HORIZON = 16
 class Settled:
     plan: Plan
     scaling: Scaling
-    survey: Survey
+    survey: Survey | None
+    """None for a state in natural units, which does not start from smoothed channels."""
     hidden_slopes: np.ndarray
     """`(feature, hidden)`: the combinations of slopes that are coordinates of the state."""
     linear: Refined | None = None
+
+    @property
+    def features(self) -> int:
+        return self.survey.features.count if self.survey else self.scaling.modelled[0]
 
 
 def settle(data: Sequences, draft: Draft, groundwork: Groundwork | None = None) -> Settled:
     """Fill every open option, and refuse what cannot work."""
     data.require_values()
-    if data.observed.sum(1).max() < 2 or math.isnan(data.packed(data.observed).spacing):
+    physics = draft.settings.physics
+    if physics is not None and not isinstance(physics, Physics):
+        raise UsageError(f"physics is a {type(physics).__name__}; expected a pg.Physics.")
+    natural = bool(data.labels.doses or (physics and physics.states))
+    if math.isnan((data if natural else data.packed(data.observed)).spacing):
         raise UsageError(
             "No sequence has values at two different times, so there is no motion to learn."
         )
@@ -56,11 +69,23 @@ def settle(data: Sequences, draft: Draft, groundwork: Groundwork | None = None) 
         draft.default("inputs run straight from each row to the next", stride=1)
     if asked.likelihood == "student-t" and not data.is_images:
         data = without_wild_values(data)  # they would set the scales, and spoil every first guess
+    counts = asked.likelihood in COUNTS
+    scaling = Scaling.of(data, asked.log, counts, asked.same_units, asked.scale)
+    if population_cause(data, asked):
+        subject_defaults.choose_effort(data, draft)
+    if natural:
+        scaling = subject_defaults.in_natural_units(data, draft, scaling)
+        _check_steps(data, draft.settings.max_step)
+        return Settled(draft.plan(), scaling, None, np.zeros((0, 0)))
+    if physics and scaling.log:
+        warnings.warn(
+            "Under --log or counts, this physics receives the logarithms of the channels, and "
+            "must return their rates. With named `states` it works in natural units.",
+            stacklevel=1,
+        )
     defaults = defaults_for(data.is_images)(data, draft)
     if asked.start != "slopes":
         defaults = LinearDefaults(data, draft, groundwork or Groundwork())
-    counts = asked.likelihood == "poisson"
-    scaling = Scaling.of(data, asked.log, counts, asked.same_units, asked.scale)
     defaults.choose_decoder(scaling.modelled)
 
     survey = _survey(data, defaults, scaling)

@@ -46,7 +46,8 @@ def start_from_data(
     batch, index = model.batch(data), (survey.sequences, survey.rows)
     assert model.solver.clock is not None
     inputs = model.solver.clock.extend(batch.u[index], batch.t[index])
-    x = torch.cat([_tensor(states), inputs], 1)
+    effects = torch.randn(len(data), model.plan.effects)[survey.sequences]
+    x = torch.cat([_tensor(states), effects, inputs], 1)
     place_inducing_points(model, x)
     inducing = _regression(model, x, _tensor(rates[:, -model.process.outputs :]))
     start_emission(model, survey)
@@ -93,7 +94,9 @@ def place_inducing_points(model: LatentModel, x: Tensor) -> None:
             cloud = x.repeat(-(-2 * count // len(x)), 1)
             cloud = cloud + torch.randn_like(cloud) * (0.02 if len(x) >= 2 * count else 0.2)
             with warnings.catch_warnings(action="ignore"):  # an empty cluster just stays put
-                centres = kmeans2(cloud.double().numpy(), count, minit="++", rng=model.plan.seed)[0]
+                centres = kmeans2(
+                    cloud.double().cpu().numpy(), count, minit="++", rng=model.plan.seed
+                )[0]
             term.points.copy_(_tensor(centres))
 
 
@@ -104,7 +107,7 @@ def _regression(model: LatentModel, x: Tensor, rates: Tensor) -> dict[str, Tenso
     if process.physics:
         rates = rates - process.physics.part(sites, process.units)(x[None])[0].nan_to_num(0, 0, 0)
     sizes = [term.shape[0] * term.shape[1] for term in process.terms]
-    if sum(sizes) > MOST_REGRESSED_WEIGHTS or not rates.any():
+    if not 0 < sum(sizes) <= MOST_REGRESSED_WEIGHTS or not rates.any():
         return {term.site: torch.zeros(term.shape) for term in process.terms}
     chosen = torch.randperm(len(x))[: max(50, MOST_DESIGN_VALUES // (sum(sizes) * process.outputs))]
     design = torch.cat(

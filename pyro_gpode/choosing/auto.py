@@ -90,6 +90,7 @@ def _by_evidence(
     # This also refuses bad data and options, before any candidate is built.
     usual = {"model": "sde", "start": "slopes"}
     settled = settle(data, Draft(Settings().given(**asked | usual), asked))
+    assert settled.survey is not None
     plan, half_cycle = settled.plan, math.pi * settled.survey.rows_per_radian
     # Wild values would decide the scores, and they are no candidate's fault.
     scored = without_wild_values(data) if plan.likelihood == "student-t" else data

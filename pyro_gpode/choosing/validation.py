@@ -16,6 +16,7 @@ from pyro_gpode.prediction.forecast import forecast
 from pyro_gpode.prediction.metrics import crps, gaussian_crps
 from pyro_gpode.prediction.origins import Origins
 from pyro_gpode.prediction.posterior import Posterior
+from pyro_gpode.tables import COUNTS
 
 KEPT_BACK, MOST_KEPT_BACK = 0.25, 2000
 """The share of each sequence's rows, or of the sequences if there are many; and a limit in rows."""
@@ -98,7 +99,7 @@ class Validation:
         except NumericalError:
             return None
         by_origin = self._by_origin(crps(samples, windows.y))
-        if posterior.model.plan.likelihood == "poisson":
+        if posterior.model.plan.likelihood in COUNTS:
             return Score(by_origin, Calibration())  # stretched counts would skip whole numbers
         with np.errstate(all="ignore"):  # padding
             drawn = scaling.standardize(scaling.select(samples))

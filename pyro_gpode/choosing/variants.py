@@ -6,6 +6,7 @@ import numpy as np
 
 from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.plan import Plan
+from pyro_gpode.tables import COUNTS
 
 LIKELIER = 6
 """A difference of AIC or BIC that is strong evidence (Kass and Raftery, 1995)."""
@@ -17,7 +18,7 @@ def variants(data: Sequences, asked: dict[str, Any], plan: Plan) -> list[dict[st
     """Changes to try in turn, of the options that the user left open."""
     changes: list[dict[str, Any]] = []
     direct = plan.decoder == "identity" and not (plan.log or plan.same_units)
-    if "scale" not in asked and direct and plan.likelihood != "poisson" and np.nanmin(data.y) >= 0:
+    if "scale" not in asked and direct and plan.likelihood not in COUNTS and np.nanmin(data.y) >= 0:
         changes += [{"scale": "sqrt"}, {"scale": "log"}]
     if may_ramp(data, asked, plan):
         changes.append({"between_rows": "linear"})

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from pyro_gpode import tables
+from pyro_gpode.building.refusals import population_cause
 from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.data.uneven import Cuts
 from pyro_gpode.errors import UsageError
@@ -14,7 +15,7 @@ from pyro_gpode.video.finding import find_scene
 
 FEATURE_OPTIONS = (
     *("encoder", "decoder", "likelihood", "width", "latent_dim", "order", "prior"),
-    *("diffusion", "state_prior", "physics", "log", "scale"),
+    *("diffusion", "state_prior", "physics", "log", "scale", "effects"),
 )
 """For images, each of these describes the model of image features, and so asks for it."""
 
@@ -28,6 +29,7 @@ def view_of(data: Sequences, options: dict[str, Any]) -> tuple[View, str | None]
             raise UsageError("--follow is for films and images. Leave it out.")
         # Other guides, and a user's own model, may hold something for each whole sequence.
         on_windows = built_in and settings.guide == "amortized"
+        on_windows &= not population_cause(data, settings)
         return View(Cuts.of(data) if on_windows else Cuts()), None
     if settings.follow == "features":
         return View(), "--follow features is given"

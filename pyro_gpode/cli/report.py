@@ -94,6 +94,8 @@ def _sample(result: Result) -> tuple[Sequences, np.ndarray | None]:
     flat = data.flat
     passed = np.zeros(len(data), int) if context is None else (context - MOST_PAST).clip(0)
     counts = np.bincount(flat.owners[flat.observed], minlength=len(data))
+    if result.model.population:
+        passed[:] = 0  # a subject starts at its first row
     start = np.where(passed, flat.places[flat.observed][counts.cumsum() - counts + passed], 0)
     stop = np.minimum(flat.lengths, start + MOST_ROWS_EACH)
     some = np.flatnonzero((stop - start).cumsum() <= MOST_ROWS)
@@ -104,7 +106,7 @@ def _sample(result: Result) -> tuple[Sequences, np.ndarray | None]:
 def description(result: Result) -> dict[str, Any]:
     settings = result.plan
     guide = settings.guide if isinstance(settings.guide, str) else "own"
-    prior = "+".join(term.kernel.name for term in result.model.process.terms)
+    prior = "+".join(term.kernel.name for term in result.model.process.terms) or "none"
     return {
         "model": settings.model,
         "guide": guide,
@@ -159,7 +161,8 @@ def _draw(result: Result, scores: Scores, metrics: dict[str, Any], folder: RunFo
         # With nothing held out, the picture worth seeing is the forecast past the data's end.
         few, images = result.data[:3], result.data.is_images
         stop = few.flat.lengths
-        few = stretches(few, np.arange(len(few)), (stop - MOST_PAST).clip(0), stop)
+        if result.model.population is None:
+            few = stretches(few, np.arange(len(few)), (stop - MOST_PAST).clip(0), stop)
         until = np.nanmax(few.t) + min(span if images else span / 2, 500 * few.spacing)
         predicted = result.predict(
             few.extended(until, few.spacing),

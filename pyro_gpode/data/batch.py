@@ -5,13 +5,16 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pyro
 import torch
 from torch import Tensor
 
 from pyro_gpode.errors import UsageError
+
+if TYPE_CHECKING:
+    from pyro_gpode.subjects.population import Subject
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,8 @@ class Batch:
     """False if the guide can only take all of the sequences at once."""
     stride: int = 1
     """How many rows of the data set lie between two rows here."""
+    subject: Subject | None = None
+    """In a model with a population, what was drawn for each sequence."""
 
     def __len__(self) -> int:
         return len(self.t)
@@ -58,6 +63,8 @@ class Batch:
     @property
     def start(self) -> Tensor:
         """`(sequence,)`: the first context row, where the initial state is anchored."""
+        if self.subject is not None:
+            return torch.zeros_like(self.lengths)  # doses may come before any measurement
         return self.context.byte().argmax(1)
 
     @contextmanager

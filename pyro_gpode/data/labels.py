@@ -39,6 +39,13 @@ class Labels:
     """For each id, its cells in those columns."""
     frame_size: list[int] | None = None
     """The width and height of a film's frames in its file."""
+    doses: list[str] = field(default_factory=list)
+    """The last of the `inputs`, if they are amounts that are added just after their row."""
+
+    @property
+    def held(self) -> list[str]:
+        """The inputs that are not doses."""
+        return self.inputs[: len(self.inputs) - len(self.doses)]
 
     def shown(self, t: np.ndarray) -> Any:
         """A vector of times as numbers or dates."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 import numpy as np
@@ -44,6 +44,10 @@ class Scaling:
     unit: float
     power: float = 1.0
     """If it is not 1, `g` is a `Curve` of this power, with `shift` as its knee."""
+    channels: list[str] = field(default_factory=list)
+    doses: list[str] = field(default_factory=list)
+    state_scale: list[float] = field(default_factory=list)
+    """If the state is in natural units, its usual size; with the names that the model matches."""
 
     @classmethod
     def of(
@@ -101,6 +105,11 @@ class Scaling:
         return len(self.event) > 1
 
     @property
+    def held(self) -> slice:
+        """The inputs that are not doses."""
+        return slice(len(self.input_scale) - len(self.doses))
+
+    @property
     def curve(self) -> Curve | None:
         return None if self.power == 1 else Curve(self.power, self.shift)
 
@@ -115,6 +124,11 @@ class Scaling:
             raise UsageError(
                 f"One observation has shape {data.y.shape[2:]}, but the model was built for "
                 f"{tuple(self.event)}. Give data with the same channels or image size."
+            )
+        if len(data.labels.doses) != len(self.doses):
+            raise UsageError(
+                f"The data has {len(data.labels.doses)} dose column(s), but the model was built "
+                f"with {len(self.doses)}. Read it with the same --doses as in training."
             )
         if data.u.shape[2] != len(self.input_scale):
             raise UsageError(
@@ -238,5 +252,5 @@ def _check_logarithm(data: Sequences, keep: np.ndarray, shift: np.ndarray) -> No
         name = data.labels.channels[np.flatnonzero(keep)[channel]]
         raise UsageError(
             f"Channel {name} holds {y[row, time, channel]:g}, which has no logarithm. "
-            "--log and --likelihood poisson are for quantities that cannot be negative."
+            "--log and counts are for quantities that cannot be negative."
         )

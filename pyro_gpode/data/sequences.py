@@ -82,6 +82,8 @@ class Sequences:
             order = np.arange(shape[0])[:, None], np.argsort(self.t, kind="stable")
             self.y, self.t, self.u = self.y[order], self.t[order], self.u[order]
         self.y[np.isnan(self.t)] = np.nan
+        if labels.doses:
+            np.nan_to_num(self.u[..., -len(labels.doses) :], copy=False)
         channels = [] if self.is_images else [f"y{i}" for i in range(self.y.shape[2])]
         self.labels = replace(
             labels,
@@ -138,7 +140,7 @@ class Sequences:
         if context is None:
             return self.observed
         counts = np.asarray(context)
-        if counts.dtype.kind not in "iu" or counts.size not in (1, len(self)) or counts.min() < 1:
+        if counts.dtype.kind not in "iu" or counts.size not in (1, len(self)) or counts.min() < 0:
             raise UsageError(f"--context is {context}; expected a whole number from 1 up.")
         return self.observed & (self.observed.cumsum(1) <= counts.reshape(-1, 1))
 
@@ -214,12 +216,16 @@ class Sequences:
             what = f"{len(labels.channels)} channel(s): {names}"
         start, end = labels.shown(np.array([flat.t.min(), flat.t.max()]))
         span = f"{start} to {end}" if labels.dates else f"{start:.10g} to {end:.10g}"
+        measured = flat.observed | ~flat.u[:, len(labels.held) :].any(1)
         text = (
             f"{len(self)} sequence(s) of {rows} rows; {what}; {labels.time} from {span}; "
-            f"{np.isnan(flat.y).mean():.1%} missing"
+            f"{np.isnan(flat.y[measured]).mean():.1%} missing"
         )
-        if labels.inputs:
-            text += "; inputs: " + ", ".join(labels.inputs)
+        if labels.held:
+            text += "; inputs: " + ", ".join(labels.held)
+        if labels.doses:
+            given = np.count_nonzero(flat.u[:, len(labels.held) :])
+            text += f"; {given} doses: " + ", ".join(labels.doses)
         if labels.left_out:
             text += "; left out: " + ", ".join(f"{k} ({v})" for k, v in labels.left_out.items())
         return text

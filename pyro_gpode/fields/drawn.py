@@ -7,7 +7,7 @@ Every part maps `x`, the state followed by the inputs, from `(draw, row, input)`
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
@@ -137,21 +137,19 @@ class Function:
 Part = Affine | Fourier | Radial | Function
 
 
-@dataclass(frozen=True)
-class Dosing:
-    """What doses do to the state."""
+LEAST_STATE = 1e-30
+"""Where a positive state is stopped. It is too small to start an epidemic or a population."""
 
-    gains: Tensor
-    """`(draw, row, dose, state)`: how far a unit of each moves it. The first two axes may be 1."""
-    add: Callable[[Tensor, Tensor], Tensor] | None = None
-    """From the state and that move to the new state, where this is not their sum."""
 
-    def kicks(self, doses: Tensor, draws: int) -> Tensor:
-        """`(draw, row, step, state)`, from `(row, step, dose)`."""
-        return (doses @ self.gains).expand(draws, -1, -1, -1)
-
-    def after(self, state: Tensor, kick: Tensor) -> Tensor:
-        return state + kick if self.add is None else self.add(state, kick)
+def spread_over(part: Part, matrix: Tensor) -> Part:
+    """The part's outputs times `matrix`. One that is compiled stays so."""
+    if isinstance(part, Affine):
+        return Affine(part.matrix @ matrix)
+    if isinstance(part, Fourier):
+        return replace(part, amplitudes=part.amplitudes @ matrix)
+    if isinstance(part, Radial) and part.mixing is None:
+        return replace(part, weights=part.weights @ matrix)
+    return Function(lambda x: part(x) @ matrix)
 
 
 @dataclass(frozen=True)
@@ -164,7 +162,12 @@ class DrawnField:
     terms: dict[str, tuple[Part, ...]]
     draws: int
     order: int = 1
-    dosing: Dosing | None = None
+    gains: Tensor | None = None
+    """`(draw or 1, row or 1, dose, state)`: how far a unit of each dose moves the state."""
+    effects: Tensor | None = None
+    """`(draw or 1, row or 1, effect)`: each row's own numbers, seen between state and inputs."""
+    positive: bool = False
+    """Whether the solver keeps the state above 0."""
 
     @cached_property
     def parts(self) -> tuple[Part, ...]:
@@ -172,15 +175,25 @@ class DrawnField:
 
     def only(self, name: str) -> DrawnField:
         """The field of one term."""
-        return DrawnField({name: self.terms[name]}, self.draws, self.order)
+        return replace(self, terms={name: self.terms[name]})
+
+    def carrying(self, state: Tensor) -> tuple[DrawnField, Tensor]:
+        """The field and the state, with the effects as further coordinates that never move."""
+        longer = self._with_effects(state)
+        matrix = torch.eye(state.shape[-1], longer.shape[-1]).to(state)
+        terms = {k: tuple(spread_over(p, matrix) for p in parts) for k, parts in self.terms.items()}
+        gains = None if self.gains is None else self.gains @ matrix
+        return replace(self, terms=terms, gains=gains, effects=None), longer
 
     def kicks(self, doses: Tensor | None, draws: int) -> Tensor | None:
-        """As `Dosing.kicks`, if there are doses."""
-        return None if doses is None or self.dosing is None else self.dosing.kicks(doses, draws)
+        """`(draw, row, step, state)`, from `(row, step, dose)`, if there are doses."""
+        if doses is None or self.gains is None:
+            return None
+        return (doses @ self.gains).expand(draws, -1, -1, -1)
 
     def __call__(self, state: Tensor, inputs: Tensor | None = None) -> Tensor:
         """`d state / dt` at `state`, `(draw, row, state)`, and `inputs`, `(row, input)`."""
-        x = with_inputs(state, inputs)
+        x = with_inputs(self._with_effects(state), inputs)
         rate = self.parts[0](x)
         for part in self.parts[1:]:
             rate = rate + part(x)
@@ -188,12 +201,15 @@ class DrawnField:
 
     def jacobian(self, state: Tensor, inputs: Tensor | None = None) -> Tensor:
         """The derivative of the rate by the state: `(draw, row, state, state)`."""
-        x, size = with_inputs(state, inputs), state.shape[-1]
+        x, size = with_inputs(self._with_effects(state), inputs), state.shape[-1]
         jacobian = torch.stack([part.jacobian(x) for part in self.parts]).sum(0)[..., :size]
         if self.order == 1:
             return jacobian
         velocity = torch.eye(size, dtype=x.dtype, device=x.device)[size // 2 :]
         return torch.cat([velocity.expand_as(jacobian), jacobian], -2)
+
+    def _with_effects(self, state: Tensor) -> Tensor:
+        return with_inputs(state, self.effects)
 
 
 def profile(squares: Tensor, smoothness: int) -> tuple[Tensor, Tensor]:

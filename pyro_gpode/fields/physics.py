@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import inspect
+import math
+import numbers
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 
-import numpy as np
-import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
-from pyro_gpode.data.curves import Curve
 from pyro_gpode.errors import UsageError
-from pyro_gpode.fields.drawn import Function
+from pyro_gpode.fields.drawn import LEAST_STATE, Function
+from pyro_gpode.fields.units import StateUnits
 
 
 @dataclass(frozen=True)
@@ -22,65 +23,120 @@ class Physics:
     `function(state, inputs, **parameters)` maps `(..., state)` and `(..., input)` to the rate of
     change of the state or, at order 2, to the acceleration. `parameters` maps the name of each
     unknown scalar to its prior; it arrives in a shape that broadcasts with `state[..., 0]`.
+
+    Without `states`, the state is the channels, or under `log` and counts their logarithms, and
+    then hidden coordinates. The other arguments need `states`.
     """
 
     function: Callable[..., Tensor]
     parameters: dict[str, Distribution] = field(default_factory=dict)
+    states: dict[str, float | Distribution] = field(default_factory=dict)
+    """Each state's name, in order, with its value at a sequence's first row, or a prior on it."""
+    positive: bool = False
+    observe: Callable[..., Tensor] | None = None
+    """Called like `function`, it gives the channels. Otherwise each is the state of its name."""
+    varying: Collection[str] = ()
+    """Parameters with a value for each sequence. A dict also gives the prior of each spread."""
+    learn: Collection[str] | None = None
+    """The states whose rates get a GP. By default, all."""
+    doses: dict[str, str] = field(default_factory=dict)
+    """The state that each dose column adds to."""
+
+    def __post_init__(self) -> None:
+        for name in ("states", "doses"):
+            if getattr(self, name) is None:
+                object.__setattr__(self, name, {})
+            if not isinstance(getattr(self, name), Mapping):
+                raise UsageError(f"Physics takes {name} as a dict, with names as its keys.")
+        for name in ("varying", "learn"):
+            if isinstance(getattr(self, name), str):
+                object.__setattr__(self, name, [getattr(self, name)])
+        object.__setattr__(self, "varying", self.varying or ())
+        for name in ("positive", "observe", "varying", "learn", "doses"):
+            if getattr(self, name) and not self.states:
+                raise UsageError(f"Physics needs named states for {name}. Give states={{...}}.")
+        _require_among("varying", self.varying, "parameters", self.parameters)
+        _require_among("learn", self.learn or (), "states", self.states)
+        _require_among("doses", self.doses.values(), "states", self.states)
+        for name, start in self.states.items():
+            self._check_start(name, start)
+        if self.states:
+            used = {*_taken(self.function, self.parameters), *_taken(self.observe, self.parameters)}
+            for name in sorted(self.parameters.keys() - used):
+                raise UsageError(f"No function of the physics takes the parameter {name!r}.")
 
     def part(self, sites: dict[str, Tensor], units: StateUnits) -> Function:
-        """The known field at the drawn parameters, in the model's units."""
-        values = {name: sites[name][:, None] for name in self.parameters}
+        """The known field, in the model's units, at `(draw,)` or `(draw, row)` parameters."""
+        values = {
+            name: sites[name].reshape(len(sites[name]), -1)
+            for name in _taken(self.function, self.parameters)
+        }
         states = len(units.scale)
+        outputs = states // units.order
+        to_model = units.time / units.scale[-outputs:]
 
         def rate(x: Tensor) -> Tensor:
             state = units.to_user(x[..., :states])
-            inputs = x[..., states : states + len(units.input_scale)]
-            inputs = inputs * units.input_scale.to(x) + units.input_offset.to(x)
+            if self.positive:  # a stage of the solver may overshoot
+                state = state.clamp(min=LEAST_STATE)
+            inputs = units.inputs_to_user(x[..., states + units.effects :])
             known = self.function(state, inputs, **values)
-            expected = (*x.shape[:-1], states // units.order)
-            if known.shape != expected:
+            expected = (*x.shape[:-1], outputs)
+            if getattr(known, "shape", None) != expected:
                 raise UsageError(
-                    f"The physics returned shape {tuple(known.shape)}; expected {expected}. "
+                    f"The physics returned {_described(known)}; expected {expected}. "
                     "Stack one rate for each state, or each position at order 2, on the last axis."
                 )
-            return (known * (units.time / units.scale[-expected[-1] :]).to(x)).to(x)
+            return (known * to_model.to(x)).to(x)
 
         return Function(rate)
 
+    def observed(
+        self, state: Tensor, inputs: Tensor, parameters: dict[str, Tensor], channels: int
+    ) -> Tensor:
+        """What `observe` makes of `(..., state)`: `(..., channel)`."""
+        assert self.observe is not None
+        values = {name: parameters[name] for name in _taken(self.observe, self.parameters)}
+        seen, expected = self.observe(state, inputs, **values), (*state.shape[:-1], channels)
+        if channels == 1 and getattr(seen, "shape", None) == expected[:-1]:
+            seen = seen[..., None]
+        if getattr(seen, "shape", None) != expected:
+            raise UsageError(
+                f"observe returned {_described(seen)}; expected {expected}. Stack one value for "
+                "each channel on the last axis."
+            )
+        return seen.to(state)
 
-@dataclass(frozen=True)
-class StateUnits:
-    """`state in the user's units = scale * state + offset`, and likewise for inputs and time."""
+    def _check_start(self, name: str, start: object) -> None:
+        if isinstance(start, Distribution) and not start.batch_shape + start.event_shape:
+            least = float(getattr(start.support, "lower_bound", -math.inf))
+        elif isinstance(start, numbers.Real) and math.isfinite(start):
+            least = float(start)
+        else:
+            raise UsageError(f"The state {name!r} needs a number or a scalar prior to start from.")
+        if self.positive and least < 0:
+            raise UsageError(
+                f"The state {name!r} is to stay positive, but may start below 0. Give a number "
+                "from 0 up, or a prior such as a LogNormal."
+            )
 
-    offset: Tensor
-    scale: Tensor
-    input_offset: Tensor
-    input_scale: Tensor
-    time: float
-    order: int
-    curve: Curve | None = None
-    """If the first coordinates are channels on a curved scale, which is then undone too."""
 
-    def to_user(self, state: Tensor) -> Tensor:
-        state = torch.addcmul(self.offset.to(state), state, self.scale.to(state))
-        return state if self.curve is None else self._on_channels(self.curve.straighten, state)
+def _require_among(what: str, names: Collection[str], kind: str, known: Collection[str]) -> None:
+    for name in names:
+        if name not in known:
+            raise UsageError(f"{what} names {name!r}, but the {kind} are: {', '.join(known)}.")
 
-    def to_model(self, state: Tensor) -> Tensor:
-        if self.curve is not None:
-            state = self._on_channels(self.curve.bend, state)
-        return (state - self.offset.to(state)) / self.scale.to(state)
 
-    def slope(self, state: Tensor) -> Tensor:
-        """The derivative of `to_user`, at a state in the model's units."""
-        slope = self.scale.to(state).expand_as(state).clone()
-        if self.curve is not None:
-            count = len(self.curve.knee)
-            bent = (state * slope + self.offset.to(state))[..., :count].cpu().numpy()
-            slope[..., :count] *= torch.from_numpy(np.exp(-self.curve.log_slope(bent))).to(state)
-        return slope
+def _taken(function: Callable[..., Tensor] | None, names: Collection[str]) -> list[str]:
+    """The parameters that a function asks for."""
+    if function is None:
+        return []
+    arguments = inspect.signature(function).parameters
+    takes_all = any(argument.kind is argument.VAR_KEYWORD for argument in arguments.values())
+    return [name for name in names if takes_all or name in arguments]
 
-    def _on_channels(self, function: Callable[[np.ndarray], np.ndarray], state: Tensor) -> Tensor:
-        assert self.curve is not None
-        count = len(self.curve.knee)
-        channels = torch.from_numpy(function(state[..., :count].cpu().numpy())).to(state)
-        return torch.cat([channels, state[..., count:]], -1)
+
+def _described(value: object) -> str:
+    return (
+        f"shape {tuple(value.shape)}" if isinstance(value, Tensor) else f"a {type(value).__name__}"
+    )

@@ -10,11 +10,12 @@ from torch import Tensor, nn
 from torch.distributions import Distribution
 
 from pyro_gpode.errors import UsageError
-from pyro_gpode.fields.drawn import Affine, DrawnField
-from pyro_gpode.fields.physics import Physics, StateUnits
+from pyro_gpode.fields.drawn import Affine, DrawnField, spread_over
+from pyro_gpode.fields.physics import Physics
 from pyro_gpode.fields.priors import on_device
 from pyro_gpode.fields.standard import standard_normal
 from pyro_gpode.fields.terms import SparseGP, Term, WeightGP
+from pyro_gpode.fields.units import StateUnits
 from pyro_gpode.kernels import Kernel
 
 Sites = dict[str, Tensor]
@@ -49,13 +50,19 @@ class FieldProcess(nn.Module):
         self.linear_mean: Tensor | None
         shape = states + inputs + 1, self.outputs
         self.register_buffer("linear_mean", torch.zeros(shape) if centred else None)
+        self.learned: Tensor | None
+        """`(GP output, state)`, if only some of the rates have a GP."""
+        self.register_buffer("learned", _learned(physics), persistent=False)
+        outputs = self.outputs if self.learned is None else len(self.learned)
         seen: Counter[str] = Counter()
         self.terms: list[Term] = []
         for part in kernel.terms:
             part.check(states, units.order)
+            if part.square and outputs < self.outputs:
+                raise UsageError(f"The {part.name} prior needs every rate. Leave learn out.")
             seen[part.name] += 1
             name = part.name.replace("-", "_") + (f"_{n}" if (n := seen[part.name]) > 1 else "")
-            term = Term(name, part, states + inputs, self.outputs, num_inducing, num_features)
+            term = Term(name, part, states + inputs, outputs, num_inducing, num_features)
             self.terms.append(term)
             self.add_module(f"term_{name}", term)
         self.hyperpriors: dict[str, Distribution] = {
@@ -122,8 +129,21 @@ class FieldProcess(nn.Module):
             term.name: gp.parts(sites[term.site], sites.get(term.noise_site))
             for term, gp in zip(self.terms, gps or self.at(sites), strict=True)
         }
+        if self.learned is not None:
+            terms = {
+                name: tuple(spread_over(part, self.learned) for part in parts)
+                for name, parts in terms.items()
+            }
         if self.linear_mean is not None:
             terms["linear"] = (*terms.get("linear", ()), Affine(self.linear_mean[None]))
         if self.physics:
             terms["physics"] = (self.physics.part(sites, self.units),)
-        return DrawnField(terms, count_draws(sites), self.units.order)
+        typical = self.like.new_zeros(1, 1, self.units.effects) if self.units.effects else None
+        positive = bool(self.physics and self.physics.positive)
+        return DrawnField(terms, count_draws(sites), self.units.order, None, typical, positive)
+
+
+def _learned(physics: Physics | None) -> Tensor | None:
+    if physics is None or physics.learn is None:
+        return None
+    return torch.eye(len(physics.states))[[name in physics.learn for name in physics.states]]

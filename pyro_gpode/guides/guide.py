@@ -119,9 +119,13 @@ class Guide(nn.Module):
             if self.states is not None:
                 register(self.states)
                 self.states.sample(batch)
-            if self.own_per_sequence is not None:
-                register(self.own_per_sequence)
-                self.own_per_sequence(batch.indices)
+            self.sample_own(batch)
+
+    def sample_own(self, batch: Batch) -> None:
+        """The user's own sites in the plate."""
+        if self.own_per_sequence is not None:
+            register(self.own_per_sequence)
+            self.own_per_sequence(batch.indices)
 
     def cover(self, sites: dict[str, OwnSite], sequences: int) -> None:
         """Take on these sites of the user's own."""
@@ -130,15 +134,16 @@ class Guide(nn.Module):
         if separate := {name: site for name, site in sites.items() if site.per_sequence}:
             self.own_per_sequence = OwnGuide(separate, sequences)
 
-    def sample_field(self, batch: Batch) -> None:
-        """The global sites alone."""
+    def sample_field(self, batch: Batch) -> Any:
+        """The global sites alone. It returns what the field's guide does."""
         if isinstance(self.field, FieldGuide):
             register(self.field)
-        self.field(batch)
+        drawn = self.field(batch)
         self.sample_noise()
         if self.own_global is not None:
             register(self.own_global)
             self.own_global()
+        return drawn
 
 
 def autoguide(

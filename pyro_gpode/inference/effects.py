@@ -16,7 +16,9 @@ from pyro_gpode.models import LatentModel
 from pyro_gpode.models.dynamics import Dynamics
 from pyro_gpode.models.replay import replaying
 
-ITERATIONS = 12
+ITERATIONS, SETTLED = 25, 1e-3
+"""The second is the fall of the cost that a further step must promise."""
+
 DIFFERENCE = 3e-3
 LEAST_CURVATURE = 0.1
 """Free values have a prior spread of about 1, so a true curvature is seldom below this."""
@@ -42,6 +44,8 @@ def draw_effects(model: LatentModel, sites: Sites, batch: Batch, state: Tensor |
     for _ in range(ITERATIONS):
         root = joint.covariance_root(free, gradient)
         step = (root @ root.mT @ gradient[..., None])[..., 0]
+        if ((step * gradient).sum(-1) * length < SETTLED).all():
+            break
         trial = free - step * (length / step.norm(dim=-1).clamp(min=1))[..., None]
         new_cost, new_gradient = joint.cost_and_gradient(trial)
         better = new_cost < cost
@@ -82,7 +86,18 @@ class _Joint:
 
     def covariance_root(self, free: Tensor, gradient: Tensor) -> Tensor:
         nudges = DIFFERENCE * torch.eye(free.shape[-1]).to(free)
-        rows = [self.cost_and_gradient(free + nudge)[1] - gradient for nudge in nudges]
-        hessian = torch.stack(rows, -1).double() / DIFFERENCE
+        if self.model.takes_draws_together:  # each nudge is then just more draws
+            copies = {
+                name: value.repeat(len(nudges), *[1] * (value.dim() - 1))
+                if len(value) == len(free)
+                else value
+                for name, value in self.sites.items()
+            }
+            nudged = (free + nudges[:, None, None]).flatten(0, 1)
+            slopes = replace(self, sites=copies).cost_and_gradient(nudged)[1]
+            slopes = slopes.unflatten(0, (len(nudges), -1))
+        else:
+            slopes = torch.stack([self.cost_and_gradient(free + nudge)[1] for nudge in nudges])
+        hessian = (slopes - gradient).movedim(0, -1).double() / DIFFERENCE
         curvatures, axes = torch.linalg.eigh((hessian + hessian.mT) / 2)
         return (axes * curvatures.abs().clamp(min=LEAST_CURVATURE).rsqrt()[..., None, :]).to(free)

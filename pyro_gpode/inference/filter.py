@@ -22,7 +22,7 @@ class Filter(Inference):
 
     @classmethod
     def suits(cls, model: LatentModel, guide: Callable[..., Any]) -> bool:
-        return not model.state_sites
+        return not model.state_sites and model.population is None
 
     @cached_property
     def rows(self) -> Rows:

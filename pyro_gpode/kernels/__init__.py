@@ -31,6 +31,8 @@ def parse(prior: str | Kernel) -> Kernel:
     """The kernel that a name such as `rbf+linear` stands for."""
     if isinstance(prior, Kernel):
         return prior
+    if prior == "none":
+        return Sum(parts=())
     names = [name.strip() for name in str(prior).split("+")]
     for name in names:
         if name not in KERNELS:

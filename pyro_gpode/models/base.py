@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import pyro
@@ -20,6 +20,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from pyro_gpode.data.batch import Batch
 from pyro_gpode.data.scaling import Scaling
 from pyro_gpode.data.sequences import Sequences
+from pyro_gpode.errors import UsageError
 from pyro_gpode.fields.drawn import DrawnField
 from pyro_gpode.fields.priors import on_device
 from pyro_gpode.fields.process import FieldProcess, Sites, count_draws
@@ -32,6 +33,10 @@ from pyro_gpode.models.own_sites import OwnSite
 from pyro_gpode.plan import ASKED, Plan
 from pyro_gpode.settings import Settings
 from pyro_gpode.solvers.ode import Solver
+
+if TYPE_CHECKING:
+    from pyro_gpode.subjects.mode import Mode
+    from pyro_gpode.subjects.population import Population
 
 Gaussians = dict[str, tuple[Tensor, Tensor]]
 """For each inducing site, a mean and a factor of the flattened values' covariance."""
@@ -93,6 +98,10 @@ class LatentModel(nn.Module):
         """If the user built it, the options that come with it when it is given again."""
         self.own_sites: dict[str, OwnSite] = {}
         """The latent sites that a subclass adds."""
+        self.population: Population | None = None
+        """With named states, doses or effects: how each sequence begins, and how it differs."""
+        self.mode: Mode | None = None
+        """For a population, where its guide begins. It is absent wherever `start` would be."""
         self.takes_draws_together = True
         """Whether `forward` broadcasts over a leading axis of draws."""
 
@@ -100,8 +109,13 @@ class LatentModel(nn.Module):
         sites = self.sample_field()  # the GP's inducing values, and all else that has a prior
         dynamics = self.dynamics(sites)
         with batch.plate():
-            state = self.sample_state()
-            path = dynamics.solve(state, batch)
+            if self.population is None:
+                state = self.sample_state()
+                path = dynamics.solve(state, batch)
+            else:
+                subject = self.population.sample(sites, batch)  # its state and its own parameters
+                batch = replace(batch, subject=subject)
+                path = subject.solve(dynamics, batch)
             return self.emit(path, batch)
 
     def sample_field(self, batch: Batch | None = None) -> Sites:
@@ -111,6 +125,11 @@ class LatentModel(nn.Module):
 
     def sample_state(self) -> Tensor:
         """The initial state, `(..., sequence, state)`. Call it inside the plate."""
+        if self.population is not None:
+            raise UsageError(
+                "With named states, doses or effects, the state comes from `population.sample`. "
+                "Follow the second branch of `LatentModel.forward`."
+            )
         zero = self.process.like.new_zeros(self.process.outputs)
         priors = [standard_normal(zero.shape, zero)] * self.plan.order
         if (own := self.plan.state_prior) is not None:
@@ -140,7 +159,7 @@ class LatentModel(nn.Module):
         """Record the path, `(..., sequence, time, state)`, and score or sample `obs`."""
         pyro.deterministic("path", path, event_dim=2)
         path, y, mask, weight = batch.at_frames(path)
-        emission = Decoded(self.likelihood, self.decode(path))
+        emission = Decoded(self.likelihood, self._located(path, batch))
         values: Any = emission.distribution
         if batch.scored:
             values = values.mask(mask)
@@ -151,6 +170,11 @@ class LatentModel(nn.Module):
                 obs=y if batch.scored else None,
                 infer={"emission": emission},
             )
+
+    def _located(self, path: Tensor, batch: Batch) -> Tensor:
+        if batch.subject is None or not self.scaling.state_scale:
+            return self.decode(path)
+        return self.likelihood.location_of(batch.subject.channels(path, batch))
 
     @property
     def settings(self) -> Settings:
@@ -166,7 +190,7 @@ class LatentModel(nn.Module):
     @property
     def state_sites(self) -> tuple[str, ...]:
         """The sites of the initial state, which split it equally."""
-        return STATE_SITES[: self.plan.order]
+        return () if self.population else STATE_SITES[: self.plan.order]
 
     @property
     def sequence_sites(self) -> dict[str, OwnSite]:
@@ -178,7 +202,10 @@ class LatentModel(nn.Module):
     ) -> Batch:
         """Scaled tensors of all sequences, or of a minibatch. The guide may read `context` rows."""
         self.scaling.check(data)
-        data.require_values()
+        if self.population is None:  # otherwise a sequence may start at the population's values
+            data.require_values()
+            if context is not None and np.any(np.equal(context, 0)):
+                raise UsageError(f"--context is {context}; expected a whole number from 1 up.")
         like = self.process.like
         y = self.likelihood.targets(data)
         mask = self.observation.mask(~np.isnan(y))

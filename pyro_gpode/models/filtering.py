@@ -44,7 +44,7 @@ def run_filtered(model: GPSDE, program: Callable[[Batch], Tensor], batch: Batch)
         return returned  # a program that runs the filter itself
     if batch.scored:
         return batch.y
-    path = probe.dynamics.integrate_from_context(batch)
+    path = probe.dynamics.integrate_from_context(probe.batch)
     with _Again(probe.dynamics, probe.values, path.reshape(*probe.leading, *path.shape[1:])):
         return program(batch)
 
@@ -108,13 +108,15 @@ class _Probe(_Pass):
         self.probing = False
 
     def _pyro_solve(self, message: dict[str, Any]) -> None:
-        self.dynamics, state, _ = message["args"]
-        if not (state == _MARKED_STATE).all():
+        self.dynamics, state, solved = message["args"]
+        self.batch = replace(self.batch, subject=solved.subject)
+        if solved.subject is None and not (state == _MARKED_STATE).all():
             self._refuse_start()
         draws, size = self.dynamics.draws, state.shape[-1]
         self.leading = (draws,) if draws > 1 else ()
         # The built-in program treats all rows alike, so one row of probes serves them all.
-        shape = (draws, *self.batch.t.shape) if self.model.edits("forward", "emit") else (1, 1, 1)
+        alike = solved.subject is None and not self.model.edits("forward", "emit")
+        shape = (1, 1, 1) if alike else (draws, *self.batch.t.shape)
         self.probes = probe_states(state, size, shape)
         self.probing = True
         message.update(value=self.probes, done=True)

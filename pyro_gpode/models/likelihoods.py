@@ -11,6 +11,7 @@ from torch.distributions import Distribution
 from pyro_gpode.data.scaling import COUNT_SHIFT, Scaling
 from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import UsageError
+from pyro_gpode.fields.drawn import LEAST_STATE
 from pyro_gpode.solvers.updates import FREEDOM
 
 NOISE_FLOOR = 1e-3
@@ -44,6 +45,17 @@ class Likelihood(nn.Module):
     def standardized(self, y: Tensor) -> Tensor:
         """Scored values as an encoder should see them."""
         return y
+
+    def location_of(self, values: Tensor) -> Tensor:
+        """The input that centres it on these values of all channels, in the user's units."""
+        scaling = self.scaling
+        values = values[..., torch.tensor(scaling.keep)]
+        if scaling.log:
+            values = (values + self._shift(values)).clamp(min=LEAST_STATE).log()
+        return (values - values.new_tensor(scaling.offset)) / values.new_tensor(scaling.scale)
+
+    def _shift(self, like: Tensor) -> Tensor:
+        return like.new_tensor(self.scaling.shift)
 
     @property
     def is_curved(self) -> bool:
@@ -137,9 +149,13 @@ class Poisson(Likelihood):
         self.scale = nn.Buffer(torch.tensor(scaling.scale.tolist()))
 
     def forward(self, decoded: Tensor) -> Distribution:
-        return dist.Poisson(
-            (decoded * self.scale + self.offset).clamp(-30, 30).exp(), validate_args=False
-        )
+        return dist.Poisson(self.log_rate(decoded).exp(), validate_args=False)
+
+    def _shift(self, like: Tensor) -> Tensor:
+        return like.new_zeros(())  # a rate, unlike a count, needs none
+
+    def log_rate(self, decoded: Tensor) -> Tensor:
+        return (decoded * self.scale + self.offset).clamp(-30, 30)
 
     def information(self, decoded: Tensor, y: Tensor) -> Tensor:
         return self(decoded).mean * self.scale**2
@@ -149,7 +165,7 @@ class Poisson(Likelihood):
         if bad.any():
             name = data.labels.channels[np.argwhere(bad)[0, 2]]
             raise UsageError(
-                f"--likelihood poisson needs counts, but channel {name} holds {data.y[bad][0]:g}. "
+                f"This --likelihood needs counts, but channel {name} holds {data.y[bad][0]:g}. "
                 "For other positive quantities use --log with a Gaussian likelihood."
             )
         return self.scaling.select(data.y)
@@ -166,3 +182,26 @@ class Poisson(Likelihood):
 
     def log_jacobian(self, y: np.ndarray) -> float:
         return 0.0
+
+
+class NegativeBinomial(Poisson):
+    """Counts with the variance `rate + (noise * rate)^2`, where the noise is learned."""
+
+    floor = 0.01
+    """Below this it is a Poisson, and its density loses its digits."""
+
+    def __init__(self, scaling: Scaling, shared: bool = False) -> None:
+        super().__init__(scaling)
+        self.log_noise = nn.Parameter(torch.full(() if shared else scaling.modelled, math.log(0.3)))
+
+    @property
+    def noise(self) -> Tensor:
+        return self.log_noise.exp() + self.floor
+
+    def forward(self, decoded: Tensor) -> Distribution:
+        logits = self.log_rate(decoded) + 2 * self.noise.log()
+        return dist.NegativeBinomial(self.noise**-2, logits=logits, validate_args=False)
+
+    def information(self, decoded: Tensor, y: Tensor) -> Tensor:
+        rate = self.log_rate(decoded).exp()
+        return rate / (1 + self.noise**2 * rate) * self.scale**2

@@ -11,7 +11,7 @@ import torch
 from pyro.poutine.messenger import Messenger
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor
-from torch.distributions import Transform, biject_to
+from torch.distributions import Distribution, Transform, biject_to
 
 from pyro_gpode.data.batch import Batch
 from pyro_gpode.data.sequences import Sequences
@@ -44,6 +44,18 @@ class OwnSite:
     plate: tuple[str, int] | None
     """The name and size of a plate of the user's own that it lies in."""
 
+    @classmethod
+    def of(
+        cls, prior: Distribution, per_sequence: bool, plate: tuple[str, int] | None = None
+    ) -> OwnSite:
+        """From draws of the prior, whose batch axis, if it is per sequence, is passed over."""
+        transform = biject_to(prior.support)
+        draws = transform.inv(prior.sample((PRIOR_DRAWS,)))
+        draws = draws[:, 0] if per_sequence and prior.batch_shape else draws
+        low, centre, high = draws.quantile(draws.new_tensor([0.25, 0.5, 0.75]), 0)
+        spread = (high - low) / QUARTILE_RANGE
+        return cls(per_sequence, transform, centre, spread, len(prior.event_shape), plate)
+
     @property
     def size(self) -> int:
         return self.centre.numel()
@@ -65,7 +77,7 @@ def inspect_edits(model: LatentModel, data: Sequences) -> None:
     built_in = (
         type(part).__module__.startswith(("pyro_gpode.", "torch.")) for part in model.modules()
     )
-    if all(built_in) and not model.edits(*HOOKS):
+    if all(built_in) and not model.edits(*HOOKS) and model.population is None:
         return
     try:
         _inspect(model, model.batch(data))
@@ -92,8 +104,9 @@ def _inspect(model: LatentModel, everything: Batch) -> None:
                     f"The site {name!r} changes with the rows or sequences of the batch. A site "
                     "may be global, or lie in `batch.plate()` with one value for each sequence."
                 )
-        model.own_sites = sites
-        model.takes_draws_together = _takes_draws_together(trial, larger)
+        model.own_sites = sites | (model.population.separate if model.population else {})
+        if model.population is None or model.edits(*HOOKS):
+            model.takes_draws_together = _takes_draws_together(trial, larger)
     if not model.takes_draws_together:
         warnings.warn(
             f"{type(model).__name__} does not broadcast over several draws, so it runs them one "
@@ -126,6 +139,7 @@ class _Finding(Messenger):
             batch,
             {*model.process.event_shapes, *model.state_sites, "segments"},
         )
+        self.known |= set(model.population.separate if model.population else ())
         self.sites: dict[str, OwnSite] = {}
         self.seen: set[str] = set()
 
@@ -159,13 +173,8 @@ def _described(name: str, message: dict[str, Any]) -> OwnSite:
             "`.to_event()`."
         )
     per_sequence = any(frame.name == "sequences" for frame in frames)
-    transform = biject_to(prior.support)
-    draws = transform.inv(prior.sample((PRIOR_DRAWS,)))
-    draws = draws[:, 0] if per_sequence else draws
-    low, centre, high = draws.quantile(draws.new_tensor([0.25, 0.5, 0.75]), 0)
     plate = (frames[0].name, frames[0].size) if frames and not per_sequence else None
-    spread = (high - low) / QUARTILE_RANGE
-    return OwnSite(per_sequence, transform, centre, spread, len(prior.event_shape), plate)
+    return OwnSite.of(prior, per_sequence, plate)
 
 
 def _takes_draws_together(model: LatentModel, batch: Batch) -> bool:

@@ -55,7 +55,7 @@ class GPSDE(LatentModel):
 
     def __init__(self, *parts: Any) -> None:
         super().__init__(*parts)
-        self.filters = self.plan.inference in ("auto", "filter") and self._can_filter()
+        self.filters = self.plan.inference in ("auto", "filter", "subjects") and self._can_filter()
         if self.filters and self.plan.state_prior is not None:
             raise UsageError(
                 "The SDE's filter starts from a standard normal state. Leave state_prior out, or "
@@ -63,7 +63,7 @@ class GPSDE(LatentModel):
             )
         if self.plan.inference == "auto" and not self.filters and not self.scaling.is_images:
             warnings.warn(
-                "The SDE's filter does not cover this decoder, likelihood or state prior, so "
+                "The SDE's filter does not cover this decoder, likelihood or kind of state, so "
                 "process noise is not learned, and the model is nearly an ODE.",
                 stacklevel=1,
             )
@@ -127,9 +127,8 @@ class GPSDE(LatentModel):
             noise = torch.cat([noise, self.shocks()], 1)
         rates = self.log_time_scale.exp(), noise
         method = self.path_method or self.plan.moments
-        return SDE(
-            field, gps, spreads, *rates, self.solver, self.plan.starts_linear, self, draws, method
-        )
+        parts = self.solver, self.plan.starts_linear, self, draws, method
+        return SDE(field, gps, spreads, *rates, *parts, learned=self.process.learned)
 
     def field(self, sites: Sites) -> DrawnField:
         gaussians = self._posterior() if self.plan.diffusion == "marginal" else None
@@ -184,6 +183,10 @@ class GPSDE(LatentModel):
         linear = isinstance(self.decoder, Decoder) and self.decoder.affine() is not None
         if not linear or self.scaling.is_images:
             return False
+        if self.scaling.state_scale and (
+            self.scaling.log or getattr(self.plan.physics, "positive", False)
+        ):
+            return False  # neither a logarithm nor a bound is linear in the state
         if type(self.likelihood) in (StudentT, Poisson):
             return self.plan.state_prior is None  # the filter would have to ignore it
         return type(self.likelihood) is Gaussian

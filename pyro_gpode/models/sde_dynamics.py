@@ -59,10 +59,12 @@ class SDE(GPDynamics, Dynamics):
         return checked(path)
 
     def filtered(self, batch: Batch, measurement: Measurement, method: str) -> Sweep:
-        """The filter over the batch, from a standard normal state."""
+        """The filter over the batch, from a standard normal state or a subject's own."""
         draws = max(self.field.draws, measurement.draws)
         mean = batch.y.new_zeros(draws, len(batch), len(self.noise) * self.field.order)
         covariance = torch.ones_like(mean).diag_embed()
+        if batch.subject is not None:
+            mean, covariance = mean + batch.subject.state, 0 * covariance
         grid = self.grid(batch.t, batch.u)
         return self.sweep(mean, covariance, grid, method, measurement.of(batch))
 

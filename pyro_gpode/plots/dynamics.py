@@ -9,7 +9,9 @@ from pyro_gpode.result import Result
 
 
 def latent(found: Forecast, trained_span: float = np.inf) -> Figure:
-    """Mean paths in their principal components, over twice `trained_span`."""
+    """Mean paths in their principal components, over twice `trained_span`; or named states."""
+    if found.state_names:
+        return _named_states(found)
     since = found.t[:12] - found.t[:12, :1]
     paths = np.where(
         (since <= 2 * trained_span + found.data.spacing)[..., None],
@@ -35,6 +37,19 @@ def latent(found: Forecast, trained_span: float = np.inf) -> Figure:
             axis.plot(*path[0], "o", color=GIVEN, markersize=4, label="start")
         axis.set(xlabel=names[2 * k], ylabel=names[2 * k + 1])
     figure.legend(handles=grid[0, 0].lines[:3], loc="outside upper center", ncols=3, frameon=False)
+    return figure
+
+
+def _named_states(found: Forecast) -> Figure:
+    data, names = found.data, found.state_names[:6]
+    figure, axes = panels(len(names), min(len(data), 3), 4.5, 1.8, sharex="col", sharey="row")
+    for (state, sequence), axis in np.ndenumerate(axes):
+        real = np.isfinite(data.t[sequence])
+        t, draws = data.labels.shown(data.t[sequence, real]), found.latent[:, sequence, real, state]
+        axis.fill_between(t, *np.percentile(draws, [5, 95], 0), color=MODEL, alpha=0.2, linewidth=0)
+        axis.plot(t, draws.mean(0), color=MODEL)
+        axes[state, 0].set_ylabel(literal(names[state]))
+        axes[-1, sequence].set_xlabel(literal(data.labels.time))
     return figure
 
 
@@ -73,7 +88,7 @@ def field(result: Result, parts: bool = False, found: Forecast | None = None) ->
     )
     shown = [None, *terms] if parts and len(terms) > 1 else [None]
     figure, axes = panels(1, len(shown), 5, 4)
-    names = _state_names(result)
+    names = [literal(name) for name in result.state_names]
     for axis, term in zip(axes[0], shown, strict=True):
         rates = result.field(states, term=term, num_samples=48)[..., :size]
         axis.set(title=(term or "learned field").replace("_", "-"), xlabel=names[0])
@@ -92,11 +107,3 @@ def field(result: Result, parts: bool = False, found: Forecast | None = None) ->
         axis.plot(paths[:12, :, 0].T, paths[:12, :, 1].T, color=MODEL, linewidth=1.2)
         axis.set(ylabel=names[1], xlim=lines[0, [0, -1]], ylim=lines[1, [0, -1]])
     return figure
-
-
-def _state_names(result: Result) -> list[str]:
-    scaling, names = result.model.scaling, []
-    if result.settings.decoder == "identity":
-        kept = np.array(result._record.modelled.labels.channels)[scaling.keep]
-        names = [literal("log " * scaling.log + name) for name in kept]
-    return names + [f"state {i + 1}" for i in range(len(names), 2)]

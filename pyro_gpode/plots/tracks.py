@@ -32,7 +32,9 @@ def track(table: pd.DataFrame, film: Sequences) -> Figure:
         if "object" in table:
             seen, unseen = rows[rows.seen], rows[~rows.seen]
             bars = [abs(unseen[[f"{k}_q05", f"{k}_q95"]].T - unseen[f"{k}_mean"]) for k in "yx"]
-            axes["frame"].errorbar(unseen.x_mean, unseen.y_mean, *bars, "none", colour, alpha=0.3)
+            axes["frame"].errorbar(
+                unseen.x_mean, unseen.y_mean, bars[0], bars[1], fmt="none", ecolor=colour, alpha=0.3
+            )
             axes["frame"].plot(seen.x_mean, seen.y_mean, ".", color=colour, markersize=2)
             for name in names:
                 axes[name].plot(seen[labels.time], seen[f"{name}_mean"], "k.", markersize=2)

@@ -31,7 +31,11 @@ def to_frame(forecast: Forecast) -> pd.DataFrame:
     if forecast.data.is_images:
         raise UsageError("A forecast of images has no table. Use its arrays, or result.track.")
     data = forecast.data
-    return summary_table(data, data.labels.channels, forecast.mean, forecast.samples)
+    hidden = [k for k, name in enumerate(forecast.state_names) if name not in data.labels.channels]
+    names = data.labels.channels + [forecast.state_names[k] for k in hidden]
+    states = forecast.latent[..., hidden]
+    mean = np.concatenate([forecast.mean, states.mean(0)], -1)
+    return summary_table(data, names, mean, np.concatenate([forecast.samples, states], -1))
 
 
 def summary_table(
@@ -56,6 +60,8 @@ def save(forecast: Forecast, path: Path) -> None:
         save_table(to_frame(forecast), path)
         return
     arrays = {name: getattr(forecast, name) for name in ("t", "mean", "samples", "latent")}
+    if forecast.state_names:
+        arrays["state_names"] = np.array(forecast.state_names)
     with replacing(path) as file:
         np.savez(file, **arrays)
 

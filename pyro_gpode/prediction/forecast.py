@@ -50,6 +50,8 @@ class Forecast:
     log_density: np.ndarray
     """Of each value in `data`, under the mixture over samples, which is smoothed where the noise
     is too narrow to fill it; NaN where there is no value."""
+    state_names: tuple[str, ...] = ()
+    """Of `latent`'s coordinates, if the physics names them."""
 
     @property
     def t(self) -> np.ndarray:
@@ -60,7 +62,7 @@ class Forecast:
         return np.quantile(self.samples, levels, axis=0)
 
     def to_frame(self) -> pd.DataFrame:
-        """A row for each time, with each channel's mean and quantiles under the user's names."""
+        """A row for each time, with the mean and quantiles of each channel and named state."""
         return export.to_frame(self)
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -128,7 +130,8 @@ def forecast(
     padding = np.isnan(data.t)
     for array in (mean[None], spread[None], samples, latent):
         array[:, padding] = np.nan
-    return Forecast(data, given, mean, spread, samples, latent, density)
+    names = tuple(model.plan.physics.states) if model.plan.physics else ()
+    return Forecast(data, given, mean, spread, samples, latent, density, names)
 
 
 def site_chunks(

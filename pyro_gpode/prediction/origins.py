@@ -26,10 +26,13 @@ class Origins:
     """How many different values are forecast. Windows may overlap."""
 
     @classmethod
-    def of(cls, data: Sequences, first: np.ndarray, horizon: int, count: int, past: int) -> Origins:
+    def of(
+        cls, data: Sequences, first: np.ndarray, horizon: int, count: int, past: int | None
+    ) -> Origins:
         """Up to `count` origins, evenly spread over all that have `first` or more rows behind them.
 
-        All count rows that hold a value. A window keeps at most `past` of them before its origin.
+        All count rows that hold a value. A window keeps at most `past` of them before its origin;
+        without that limit, it begins at its sequence's very first row.
         """
         rows, first = data.observed.sum(1), np.maximum(first, 1)
         # A sequence with less than a whole horizon left still gives its earliest origin.
@@ -39,10 +42,14 @@ class Origins:
         picks = np.unique(np.linspace(0, choices.sum() - 1, min(count, choices.sum())).round())
         owner = np.searchsorted(choices.cumsum(), picks, side="right")
         origin = (first[owner] + picks - (choices.cumsum() - choices)[owner]).astype(int)
-        begin, end = np.maximum(origin - past, 0), np.minimum(origin + horizon, rows[owner])
+        begin, end = (
+            np.maximum(origin - (past or origin), 0),
+            np.minimum(origin + horizon, rows[owner]),
+        )
 
         places = np.argsort(~data.observed, kind="stable")
         top, bottom = places[owner, begin], places[owner, end - 1]
+        top = top if past else np.zeros_like(top)
         steps = np.arange((bottom - top).max() + 1)
         size = len(owner) * len(steps) * data.y[0, 0].size
         check_size(size, "The number of values in the windows", "Ask for fewer --origins.")
@@ -80,6 +87,8 @@ class Origins:
             horizon = max(1, min(plan.horizon, int((rows - first).max()) // 2))
         ahead = number("horizon", trained.in_rows(horizon, "--horizon"), int, 1, 10**7)
         count = number("origins", USUAL_COUNT if count is None else count, int, 1, 10**6)
+        if plan.inference == "subjects":
+            return cls.of(data, first, ahead, count, past=None)
         return cls.of(data, first, ahead, count, past=max(plan.window, plan.context))
 
     def by_rows_ahead(self, values: np.ndarray) -> np.ndarray:

@@ -10,7 +10,9 @@ from numpy.typing import ArrayLike
 from scipy.spatial import KDTree
 from torch import Tensor
 
+from pyro_gpode.data.labels import Labels
 from pyro_gpode.errors import UsageError
+from pyro_gpode.models import LatentModel
 from pyro_gpode.prediction.forecast import forecast
 from pyro_gpode.prediction.posterior import Posterior
 
@@ -50,6 +52,27 @@ class Points:
             u.reshape(len(z), given.shape[-1]), z.new_full((len(z),), when)
         )
         return cls(z.to(like), u.to(like), tuple(points.shape))
+
+
+def meaningful_names(model: LatentModel, labels: Labels) -> list[str]:
+    """Of the leading coordinates that have a meaning of their own."""
+    plan, scaling = model.plan, model.scaling
+    if plan.physics and plan.physics.states:
+        return list(plan.physics.states)
+    if plan.decoder != "identity":
+        return []
+    prefix = "log " if scaling.log and not scaling.state_scale else ""
+    names = [
+        prefix + name for name, kept in zip(labels.channels, scaling.keep, strict=True) if kept
+    ]
+    if plan.order == 2 and 2 * len(names) == plan.latent_dim:
+        names += [f"{name}'" for name in names]
+    return names
+
+
+def state_names(model: LatentModel, labels: Labels) -> list[str]:
+    names = meaningful_names(model, labels)
+    return names + [f"state {k + 1}" for k in range(len(names), model.plan.latent_dim)]
 
 
 def _expected(posterior: Posterior, leading: np.ndarray) -> np.ndarray:

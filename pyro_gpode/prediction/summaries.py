@@ -37,6 +37,8 @@ def moments(
         "Ask for fewer times.",
     )
     batch = model.batch(data, context=context).unobserved()
+    if model.population is not None:
+        raise UsageError("With named states or doses, take the moments of a forecast's `latent`.")
     size = model.plan.latent_dim
     both = torch.zeros(*data.t.shape, 1 + size, size, dtype=torch.float64)
     sites, groups = posterior.condition(_central_sites(posterior), batch, (0, Stream.FORECAST))
@@ -112,7 +114,11 @@ def parameters(posterior: Posterior, count: int, seed: int) -> dict[str, np.ndar
         {site: values for site, values in sites.items() if site not in hidden}
         for _, sites in site_chunks(posterior, count, seed, False)
     ]
-    return {site: torch.cat([chunk[site] for chunk in chunks]).cpu().numpy() for site in chunks[0]}
+    draws = {site: torch.cat([chunk[site] for chunk in chunks]) for site in chunks[0]}
+    if (population := posterior.model.population) is not None:
+        own = population.values(draws, {name: draws[name] for name in population.varies})
+        draws |= {f"{name}_by_sequence": values for name, values in own.items()}
+    return {site: values.cpu().numpy() for site, values in draws.items()}
 
 
 def to_arviz(forecast: Forecast, draws: dict[str, np.ndarray], chains: Chains | None) -> Any:
@@ -138,7 +144,7 @@ def to_arviz(forecast: Forecast, draws: dict[str, np.ndarray], chains: Chains | 
     }
     if divergent is not None:
         groups["sample_stats"] = {"diverging": divergent.numpy()}
-    axes = {
+    axes: dict[str, dict[str, Any]] = {
         "coords": {"sequence": labels.ids} | dict.fromkeys(event, labels.channels),
         "dims": {
             "obs": ["sequence", "row", *event],
@@ -146,6 +152,8 @@ def to_arviz(forecast: Forecast, draws: dict[str, np.ndarray], chains: Chains | 
             "t": ["sequence", "row"],
         },
     }
+    if forecast.state_names:
+        axes["coords"]["state"] = list(forecast.state_names)
     if arviz.__version__.startswith("0."):
         return arviz.from_dict(**groups, **axes)
     return arviz.from_dict(groups, **axes)

@@ -25,6 +25,7 @@ def _from_format_1(about: dict[str, Any], checkpoint: dict[str, Any]) -> dict[st
         "forecast_share": 0.0 if settings["decoder"] == "identity" else 1.0,
         "start": "slopes",
         "follow": "auto",
+        "effects": 0,
         "scale": "plain",
         "between_rows": "hold",
         "harmonics": 1,

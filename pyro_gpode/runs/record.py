@@ -124,7 +124,7 @@ class Record:
         """A stranger's record may not name a file to run."""
         if (
             self.settings["model"] not in tables.MODELS
-            or self.settings["guide"] not in (*tables.STATE_GUIDES, None)
+            or self.settings["guide"] not in (*tables.GUIDES, None)
             or set(self.own) - set(PARTS)
         ):
             raise ValueError("it names a model or a guide that is not built in")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -38,6 +39,9 @@ class GPDynamics:
     The first is three times as fast. The second keeps a field that was fitted at those steps exact.
     """
 
+    learned: Tensor | None = dataclasses.field(default=None, kw_only=True)
+    """`(GP output, state)`, if only some of the rates have a GP."""
+
     def drift(self, z: Tensor, u: Tensor) -> Tensor:
         return self.field(z, u)
 
@@ -45,9 +49,12 @@ class GPDynamics:
         return self.field.jacobian(z, u)
 
     def covariance(self, z: Tensor, u: Tensor) -> Tensor:
-        x, total = with_inputs(z, u), self.noise @ self.noise.T
+        x, total = with_inputs(z, u), (self.noise @ self.noise.T)[None, None]
         for gp, spread in zip(self.gps, self.spreads, strict=True):
-            total = total + self.time_scale * gp.covariance(x, spread)
+            doubt = gp.covariance(x, spread)
+            if self.learned is not None:
+                doubt = self.learned.T @ doubt @ self.learned
+            total = total + self.time_scale * doubt
         lead = z.shape[-1] - len(self.noise)
         return pad(total, (lead, 0, lead, 0))
 

@@ -89,6 +89,8 @@ class Solver:
     def _through(self, field: DrawnField, state: Tensor, t: Tensor, u: Tensor) -> Tensor:
         # An adaptive solver needs no step limit, unless its inputs change along the way.
         adaptive = self.method != "rk4" and not (self.ramps or (self.clock and self.clock.size))
+        if field.effects is not None:
+            return self._through(*field.carrying(state), t, u)[..., : state.shape[-1]]
         grid = (self.unlimited() if adaptive else self).grid(t, u)
         if not grid.steps.shape[1]:
             return grid.at_times(state[:, :, None])
@@ -97,9 +99,9 @@ class Solver:
             from pyro_gpode.solvers.fused.rk4 import integrate
 
             return grid.at_times(integrate(*along, kicks))
-        if kicks is None:
+        if kicks is None and not field.positive:
             return grid.at_times(reference.integrate(*along, self.method))
-        return grid.at_times(reference.integrate_with_kicks(*along, kicks, self.method))
+        return grid.at_times(reference.integrate_by_step(*along, kicks, self.method))
 
 
 def checked(path: Tensor) -> Tensor:

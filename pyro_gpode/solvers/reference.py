@@ -8,7 +8,7 @@ from torch import Tensor
 from torchdiffeq import odeint
 
 from pyro_gpode.errors import DivergenceError
-from pyro_gpode.fields.drawn import DrawnField
+from pyro_gpode.fields.drawn import LEAST_STATE, DrawnField
 
 # The norm makes the worst row set the step size, so that no row hides in an average.
 _ADAPTIVE = {"max_num_steps": 2000, "norm": lambda error: error.abs().max()}
@@ -53,20 +53,25 @@ def integrate(
     return torch.stack(states, 2)
 
 
-def integrate_with_kicks(
-    field: DrawnField, state: Tensor, steps: Tensor, inputs: Tensor, kicks: Tensor, method: str
+def integrate_by_step(
+    field: DrawnField,
+    state: Tensor,
+    steps: Tensor,
+    inputs: Tensor,
+    kicks: Tensor | None,
+    method: str,
 ) -> Tensor:
-    """As `integrate`, with `kicks`, `(draw, row, step, state)`, given just before each step."""
-    assert field.dosing is not None
-    states = [state]
-    for j, kick in enumerate(kicks.unbind(2)):
-        kicked, held = field.dosing.after(states[-1], kick), inputs[:, j]
+    """As `integrate`, with `kicks`, `(draw, row, step, state)`, given just before each step, and
+    a positive state stopped at 0 after it."""
+    states, moves = [state], [] if kicks is None else kicks.unbind(2)
+    for j, (length, held) in enumerate(zip(steps.T[..., None], inputs.unbind(1), strict=True)):
+        state = state + moves[j] if moves else state
         if method == "rk4":
-            states.append(rk4_step(partial(field, inputs=held), kicked, steps[:, j, None]))
+            state = rk4_step(partial(field, inputs=held), state, length)
         else:
-            states.append(
-                integrate(field, kicked, steps[:, j, None], held[:, None], method)[:, :, 1]
-            )
+            state = integrate(field, state, length, held[:, None], method)[:, :, 1]
+        state = state.clamp(min=LEAST_STATE) if field.positive else state
+        states.append(state)
     return torch.stack(states, 2)
 
 

@@ -116,6 +116,7 @@ def _with_another(
         places, areas = look.places(changes, film)
         look = replace(look, area=float(np.quantile(areas, 0.6)))
         background = _background(film, [*earlier, (look, places)])
+    assert look is not None
     return _drawn(background, [*(thing.look for thing in things), look], film, fitted)
 
 
@@ -145,7 +146,8 @@ def _drawn(
         rail.places(_bridged(rail.coordinates(places), film))[fitted]
         for rail, places in zip(rails, found, strict=True)
     ]
-    unexplained, sprites = unexplained[fitted], {}
+    unexplained = unexplained[fitted]
+    sprites: dict[int, Sprite] = {}
     # Each picture is fitted to what the others leave, and at first to all that is far from them.
     for k in [*range(len(looks))] * min(2, len(looks)):
         target = unexplained

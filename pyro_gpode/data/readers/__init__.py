@@ -20,7 +20,7 @@ from pyro_gpode.settings import Reading, flag
 def read(source: Any, **options: Any) -> Sequences:
     """Read a file, a folder of frames, a table or an array, or a list of them.
 
-    Tables take `time`, `sequence`, `columns`, `inputs` and `dt`, and where a file is ambiguous
+    Tables take `time`, `sequence`, `columns`, `inputs`, `doses` and `dt`; if a file is ambiguous,
     `separator`, `decimal`, `date_format`, `skip_rows`, `sheet` and `encoding`. Frames take `size`,
     `colour` and `dt`. An array is laid out as for `Sequences`, or is one sequence.
     """

@@ -39,7 +39,10 @@ def read_like(source: Any, trained: Sequences, **options: Any) -> Sequences:
         return data
     channels, inputs = _order(own.channels, known.channels), _order(own.inputs, known.inputs)
     labels = replace(
-        own, channels=[own.channels[i] for i in channels], inputs=[own.inputs[i] for i in inputs]
+        own,
+        channels=[own.channels[i] for i in channels],
+        inputs=[own.inputs[i] for i in inputs],
+        doses=[own.inputs[i] for i in inputs[len(own.held) :]],
     )
     y = data.y if data.is_images else data.y[..., channels]
     return Sequences(y, data.t, data.u[..., inputs], labels)
@@ -73,7 +76,7 @@ def _check_times(data: Sequences, trained: Sequences) -> None:
 def _check_inputs(data: Sequences) -> None:
     for u, t, observed in zip(data.u, data.t, data.observed, strict=True):
         ahead = np.isfinite(t) & (observed.cumsum() == observed.sum()) & ~observed
-        for name, values in zip(data.labels.inputs, u.T, strict=True):
+        for name, values in zip(data.labels.held, u.T, strict=False):
             varies = len(np.unique(values[np.isfinite(values)])) > 1
             run_out = ahead & (np.isfinite(values)[::-1].cumsum()[::-1] == 0)
             if varies and run_out.sum() > 1:  # the last row's input acts on nothing

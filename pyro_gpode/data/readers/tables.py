@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from pyro_gpode.data.labels import Labels
-from pyro_gpode.data.readers import cells, times
+from pyro_gpode.data.readers import cells, dosing, times
 from pyro_gpode.data.readers.text import Table
 from pyro_gpode.data.sequences import FlatRows, Sequences
 from pyro_gpode.data.uneven import of_rows
@@ -29,8 +29,9 @@ def sequences(table: Table, reading: Reading) -> Sequences:
     frame = table.frame
     if frame.empty:
         raise UsageError("The table has no rows.")
+    frame, reading = dosing.interpreted(frame, reading)
     reading = _resolved(frame, reading)
-    frame, time, reading = _with_time(table, reading)
+    frame, time, reading = _with_time(replace(table, frame=frame), reading)
     keys = reading.sequence or []
     if time:  # a row of dashes or NaNs, without even a time, is an empty row
         kept = frame.index[:0]
@@ -38,7 +39,8 @@ def sequences(table: Table, reading: Reading) -> Sequences:
             if len(kept) < len(frame):
                 kept = kept.union(cells.present(frame[name]).index)
         frame = frame.loc[kept] if len(kept) else frame
-    inputs = [name for name in reading.inputs or [] if name != time]
+    doses = reading.doses or []
+    inputs = [name for name in reading.inputs or [] if name != time] + doses
     others = [name for name in frame if name not in (time, *keys, *inputs)]
     numeric = reading.columns or [name for name in others if cells.is_numeric(frame[name])]
     timed = [time] if time and not cells.is_dates(frame[time]) else []
@@ -47,13 +49,14 @@ def sequences(table: Table, reading: Reading) -> Sequences:
     )
     owner, naming = _owners(frame, keys, from_text=bool(table.separator))
     place = pd.Series(owner).groupby(owner).cumcount().to_numpy()
-    labels = Labels(inputs=inputs, time=time or "t", **naming)
+    labels = Labels(inputs=inputs, doses=doses, time=time or "t", **naming)
     if time:
         t, labels, reading = times.read_times(frame[time], mark, labels, reading)
         labels = replace(labels, time_type=table.time_types.get(time, labels.time_type))
         _refuse_restarts(frame[others], owner, t, reading)
         t = times.past_midnight(frame[time], t, owner, reading.date_format)
-        _warn_of_repeats(frame.index, owner, t)
+        if not doses:  # a dose often shares its time with a sample
+            _warn_of_repeats(frame.index, owner, t)
     elif table.holes:
         raise UsageError(
             f"Line {table.holes[0]} is empty, and with no time column it may be a missing row. "
@@ -62,6 +65,7 @@ def sequences(table: Table, reading: Reading) -> Sequences:
     else:
         t = place * (reading.dt or 1.0)
     values = {name: cells.numbers(frame[name], mark) for name in numeric + inputs}
+    values |= {name: np.nan_to_num(values[name]) for name in doses}
     left_out = {
         name: "not in --columns" if reading.columns else "not numbers"
         for name in others
@@ -110,7 +114,7 @@ def _resolved(frame: pd.DataFrame, reading: Reading) -> Reading:
         return matches[0]
 
     resolved: dict[str, object] = {}
-    for option in ("time", "sequence", "columns", "inputs"):
+    for option in ("time", "sequence", "columns", "inputs", "doses"):
         names = getattr(reading, option)
         if isinstance(names, str) and names not in frame:
             names = re.split(r",(?![^(\[]*[)\]])", names) if names else None
@@ -124,12 +128,13 @@ def _resolved(frame: pd.DataFrame, reading: Reading) -> Reading:
         *timed,
         *(reading.sequence or []),
         *(reading.columns or []),
+        *(reading.doses or []),
         *(name for name in reading.inputs or [] if name not in timed),
     ]
     for name in filter(None, roles):
         if roles.count(name) > 1:
             raise UsageError(
-                f"Column {name} is named twice among --time, --sequence, --columns and --inputs."
+                f"Column {name} is named twice among --time, --sequence, --columns, --inputs and --doses."
             )
     if reading.time and reading.dt:
         raise UsageError("--dt is for tables with no time column. Give either --time or --dt.")
@@ -143,7 +148,12 @@ def _stored(names: list[str] | None) -> str | list[str] | None:
 def _with_time(table: Table, reading: Reading) -> tuple[pd.DataFrame, str | None, Reading]:
     """The frame with its time in one column, that column, and the options that name its parts."""
     frame, names = table.frame, reading.time
-    taken = [table.index, *(reading.sequence or []), *(reading.columns or [])]
+    taken = [
+        table.index,
+        *(reading.sequence or []),
+        *(reading.columns or []),
+        *(reading.doses or []),
+    ]
     free = [name for name in frame if name not in taken]
     parts = times.time_parts(frame, [name for name in free if name not in (reading.inputs or [])])
     if parts and names == parts[:1] and frame.duplicated([*names, *(reading.sequence or [])]).any():

@@ -1,0 +1,220 @@
+"""Start a population at its posterior's mode: first the mechanism, and then what it leaves."""
+
+from __future__ import annotations
+
+import copy
+import math
+import warnings
+from contextlib import suppress
+from dataclasses import replace
+
+import numpy as np
+import pyro
+import torch
+from torch import Tensor
+
+from pyro_gpode.building.construction import solver_of, state_units
+from pyro_gpode.building.start import place_inducing_points
+from pyro_gpode.data.sequences import Sequences
+from pyro_gpode.errors import NumericalError
+from pyro_gpode.models import GPSDE, LatentModel
+from pyro_gpode.subjects.mechanism import Mechanism
+from pyro_gpode.subjects.mode import Mode, Point, Search
+from pyro_gpode.subjects.population import at, places_of, size_of
+
+SCREENED, TRIED = 256, 3
+"""So many draws of the prior are scored, and the best of them are searched from."""
+
+SHORT_SEARCH, LONG_SEARCH = 8, 40
+FIRST_ROWS = 10
+"""A search sees so many values of each sequence, then twice as many, and so on. On all of a long
+oscillation at once it would slip by whole cycles."""
+
+SMALL_VARIANCE = 1e-3
+"""Where a GP starts beside a mechanism. It grows only as far as the evidence asks."""
+
+STEP_ERROR, NEGLIGIBLE_ERROR, MOST_STEPS = 0.03, 1e-3, 1000
+"""The solver may be off by this share of the noise, or this share of the data's spread."""
+
+PROCESS_NOISE = 0.03
+
+
+@torch.no_grad()
+def start_population(model: LatentModel, data: Sequences) -> None:
+    """Set the model's parameters, its units and its step, and leave a `Mode` on it."""
+    with pyro.poutine.block(), pyro.get_param_store().scope(), pyro.validation_enabled(False):
+        start = _Start(model, data)
+        mode = start.from_slopes() if model.start else start.from_mechanism()
+    trial = start.trial
+    model.load_state_dict(trial.state_dict())
+    model.plan, model.scaling, model.process.units = trial.plan, trial.scaling, trial.process.units
+    model.solver, model.mode = solver_of(model.plan, model.scaling), mode
+    if isinstance(model, GPSDE) and model.filters:
+        model.process_log_noise.fill_(math.log(PROCESS_NOISE))
+
+
+class _Start:
+    def __init__(self, model: LatentModel, data: Sequences) -> None:
+        self.trial = copy.deepcopy(model).double().requires_grad_(False)
+        self.trial.process.num_features = 0  # each field is its mean given the inducing values
+        assert self.trial.population is not None
+        self.population, self.data = self.trial.population, data
+        self.batch, self.widest_step = self.trial.batch(data), model.plan.max_step
+        self.places = places_of(self.population.shared)
+        self.iterations = min(LONG_SEARCH, model.plan.steps)
+        self._use_step(self.widest_step)
+
+    def from_slopes(self) -> Mode:
+        """From the field and the states that smoothing gave."""
+        first, point = self.trial.start, self._typical()
+        assert first is not None
+        for site, values in first.inducing.items():
+            point.shared[self.places[site]] = values.flatten().to(point.shared)
+        states = first.states[torch.arange(len(self.data)), self.batch.start.cpu()].to(point.shared)
+        place = places_of(self.population.separate)["initial_deviation"]
+        point.separate[:, place] = states
+        point.shared[self.places["initial_centre"]] = states.mean(0) / 2
+        mode = self._growing(point, set())
+        return self._search(set()).run(mode.point, self.iterations)
+
+    def from_mechanism(self) -> Mode:
+        """From the best of several searches without the GP, or for doses with its linear part."""
+        process, named = self.trial.process, isinstance(self.population, Mechanism)
+        held = {term.site for term in process.terms if named or term.noise_shape}
+        self._choose_step(self._typical(), MOST_STEPS // 8)
+        before = copy.deepcopy(self.trial.state_dict())
+        found = []
+        for point in self._guesses(held):
+            self.trial.load_state_dict(before)
+            with suppress(NumericalError, torch.linalg.LinAlgError):
+                mode = self._growing(point, held)
+                if math.isfinite(mode.evidence):
+                    found.append((mode, copy.deepcopy(self.trial.state_dict())))
+        if not found:
+            raise NumericalError(
+                "The equations blow up at every parameter value that was tried. Check their signs "
+                "and units, narrow the priors, or lower --max-step."
+            )
+        mode, state = max(found, key=lambda pair: pair[0].evidence)
+        self.trial.load_state_dict(state)
+        self._choose_step(mode.point, MOST_STEPS)
+        mode = self._search(held).run(mode.point, self.iterations)
+        if not self._choose_step(mode.point, MOST_STEPS):
+            warnings.warn(
+                "The solver's steps are too long for these equations, so the fit is not exact. "
+                "Lower --max-step, or try --solver dopri5.",
+                stacklevel=1,
+            )
+        if named:
+            self._rescale(mode.point)
+        self._place(mode.point, held)
+        return self._search(set()).run(mode.point, self.iterations)
+
+    def _typical(self) -> Point:
+        like = self.batch.y
+        return self._around(like.new_zeros(1, size_of(self.population.shared)))[0]
+
+    def _around(self, shared: Tensor, scatter: float = 0) -> list[Point]:
+        """Points whose subjects are all near their centre."""
+        centre, _ = self.population.hierarchy(at(self.population.shared, shared))
+        separate = centre.repeat(1, len(self.data), 1)
+        for name, place in places_of(self.population.separate).items():
+            if name == "effects_deviation":  # at 0 nothing would tell them what to stand for
+                separate[..., place] += 0.3 * torch.randn_like(separate[..., place])
+            elif name not in self.population.varies:
+                separate[..., place] += scatter * torch.randn_like(centre[..., place])
+        return list(map(Point, shared, separate))
+
+    def _guesses(self, held: set[str]) -> list[Point]:
+        search, typical = self._search(held, FIRST_ROWS), self._typical()
+        if not isinstance(self.population, Mechanism) and not self.trial.plan.physics:
+            return [self._decaying(rate) for rate in (0.3, 2.0)]
+        draws = torch.randn(SCREENED, len(typical.shared)).to(typical.shared) * search.moving
+        points = self._around(draws, 1.0)
+        costs = search.costs(Point(draws, torch.stack([point.separate for point in points])))
+        return [typical, *(points[k] for k in costs.argsort()[:TRIED])]
+
+    def _decaying(self, rate: float) -> Point:
+        """Each dose raises every state. Hidden ones drain into the channels, which decay."""
+        point, channels = self._typical(), self.trial.scaling.modelled[0]
+        point.shared[self.places["dose_gain"]] = 0.3
+        if "inducing_linear" in self.places:
+            term = next(term for term in self.trial.process.terms if term.name == "linear")
+            weights, size = point.shared.new_zeros(term.shape), term.shape[1]
+            weights[:size] = -rate * torch.eye(size)
+            weights[channels:size, :channels] = 3 * rate
+            weights[channels:size, channels:] *= 3
+            if "variance" in term.logs:
+                term.logs["variance"].fill_(math.log(10))
+            point.shared[self.places[term.site]] = weights.flatten() / math.sqrt(10)
+        return point
+
+    def _growing(self, point: Point, held: set[str]) -> Mode:
+        rows, longest = FIRST_ROWS, int(self.data.observed.sum(1).max())
+        while 1.5 * rows < longest:
+            point = (
+                self._search(held, rows).run(point, min(SHORT_SEARCH // 2, self.iterations)).point
+            )
+            rows *= 2
+        return self._search(held).run(point, min(SHORT_SEARCH, self.iterations))
+
+    def _search(self, held: set[str], rows: int | None = None) -> Search:
+        batch = self.batch
+        wanted = batch.context & (batch.context.cumsum(1) <= (rows or batch.t.shape[1]))
+        stop = (wanted * torch.arange(batch.t.shape[1]).to(batch.lengths)).amax(1) + 1
+        return Search(self.trial, batch.cut(batch.indices, 0 * stop, stop), held)
+
+    def _paths(self, point: Point) -> Tensor:
+        """`(row, state)` at the real rows."""
+        run, _ = Search(self.trial, self.batch, set()).replayed(_one(point))
+        return run.path[0][torch.tensor(np.isfinite(self.data.t))]
+
+    def _rescale(self, point: Point) -> None:
+        """Named states were solved in their own units until now. The GP needs them near 1."""
+        sizes = self._paths(point).square().mean(0).sqrt()
+        sizes = torch.where(sizes > 1e-20, sizes, 1).tolist()
+        self.trial.scaling = replace(self.trial.scaling, state_scale=sizes)
+        self.trial.process.units = state_units(self.trial.plan, self.trial.scaling)
+
+    def _place(self, point: Point, held: set[str]) -> None:
+        trial, batch, real = self.trial, self.batch, torch.tensor(np.isfinite(self.data.t))
+        assert trial.solver.clock is not None
+        inputs = trial.solver.clock.extend(trial.solver.split(batch.u)[0], batch.t)[real]
+        place = places_of(self.population.separate).get("effects_deviation", slice(0))
+        effects = point.separate[real.nonzero()[:, 0], place]
+        x = torch.cat([self._paths(point), effects, inputs], 1)
+        place_inducing_points(trial, x)
+        for term in trial.process.terms:
+            if term.site in held and "variance" in term.logs:
+                term.logs["variance"].fill_(math.log(trial.plan.variance or SMALL_VARIANCE))
+            if "lengthscale" in term.logs and trial.plan.lengthscale is None:
+                term.logs["lengthscale"].copy_((2 * x.std(0).clamp(min=0.1)).log())
+
+    def _choose_step(self, point: Point, most: int) -> bool:
+        """Halve the step until a finer one changes little. False if that is not reached."""
+        plan, search = self.trial.plan, self._search(set())
+        if plan.solver != "rk4":
+            return True
+        span = float(np.nanmax(np.nanmax(self.data.t, 1) - self.data.t[:, 0]))
+        step = self.widest_step
+        while True:
+            self._use_step(min(step, self.data.spacing) / 2)
+            finer = search.replayed(_one(point))[0].emission
+            self._use_step(step)
+            error = (search.replayed(_one(point))[0].emission.location - finer.location).square()
+            information = finer.slope_and_information(search.batch.y)[1]
+            allowed = (STEP_ERROR**2 / information).clamp(min=NEGLIGIBLE_ERROR**2)
+            if (error / allowed)[0][search.mask].mean() < 1:
+                return True
+            if plan.was_asked("max_step") or 2 * span / step > most:
+                return False
+            step /= 2
+
+    def _use_step(self, step: float) -> None:
+        trial = self.trial
+        trial.plan = replace(trial.plan, max_step=step)
+        trial.solver = solver_of(trial.plan, trial.scaling).unchecked()
+
+
+def _one(point: Point) -> Point:
+    return Point(point.shared[None], point.separate[None])

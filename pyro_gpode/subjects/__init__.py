@@ -1,0 +1,1 @@
+"""Sequences that start from their first row and differ around a population."""

@@ -1,0 +1,168 @@
+"""The sites that each subject has in the plate, and the global sites that they vary around."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import pyro
+import pyro.distributions as dist
+import torch
+from torch import Tensor
+from torch.distributions import Distribution
+
+from pyro_gpode.data.batch import Batch
+from pyro_gpode.data.scaling import Scaling
+from pyro_gpode.errors import UsageError
+from pyro_gpode.fields.drawn import LEAST_STATE
+from pyro_gpode.fields.priors import on_device
+from pyro_gpode.fields.process import FieldProcess, Sites, count_draws
+from pyro_gpode.fields.standard import standard_normal
+from pyro_gpode.models.dynamics import Dynamics
+from pyro_gpode.models.own_sites import OwnSite
+from pyro_gpode.randomness import Stream, seeded
+
+USUAL_SPREAD = 0.3
+"""The prior median of a spread between subjects. For a positive parameter it is about 30%."""
+
+
+@dataclass(frozen=True)
+class Subject:
+    """What was drawn for a batch's sequences. The first two axes are `(draw, sequence)`."""
+
+    population: Population
+    state: Tensor
+    gains: Tensor | None
+    effects: Tensor | None
+    parameters: Sites = field(default_factory=dict)
+    """Those of the physics. One that does not vary has a second axis of 1."""
+
+    def solve(self, dynamics: Dynamics, batch: Batch) -> Tensor:
+        """The path from the first row, under each sequence's own equations and doses."""
+        process, terms = self.population.process, dict(dynamics.field.terms)
+        if process.physics and process.physics.varying:
+            terms["physics"] = (process.physics.part(self.parameters, process.units),)
+        own: Any = dynamics
+        drawn = replace(dynamics.field, terms=terms, gains=self.gains, effects=self.effects)
+        state = self.state if len(self.state) > 1 else self.state[0]
+        path = replace(own, field=drawn).solve(state, batch)
+        return path.clamp(min=LEAST_STATE) if drawn.positive else path
+
+    def channels(self, path: Tensor, batch: Batch) -> Tensor:
+        """In the user's units, from a path of states that have natural units."""
+        return self.population.channels(self.population.process.units.to_user(path), self, batch)
+
+
+class Population:
+    """A subclass declares its sites and gives `subject` and `channels`.
+
+    A number that varies is `centre + spread * deviation`. The deviation is a standard normal site
+    in the plate, the spread is a global site, and the centre is another or 0.
+    """
+
+    def __init__(self, process: FieldProcess, scaling: Scaling) -> None:
+        self.process, self.scaling = process, scaling
+        self.priors: dict[str, Distribution] = {}
+        """Of the sites in the plate."""
+        self.varies: dict[str, tuple[str | None, str]] = {}
+        """For each deviation, the sites of its centre and its spread."""
+        if count := process.units.effects:
+            self.vary("effects", None, dist.LogNormal(torch.zeros(count), 0.5).to_event(1))
+        self.declare()
+        priors = process.hyperpriors | {
+            term.site: standard_normal(term.shape, process.like) for term in process.terms
+        }
+        self.shared = {name: described(prior, False) for name, prior in priors.items()}
+        self.separate = {name: described(prior, True) for name, prior in self.priors.items()}
+
+    def declare(self) -> None:
+        raise NotImplementedError
+
+    def subject(self, sites: Sites, own: Sites, batch: Batch) -> Subject:
+        """From the global sites, and the values of those in the plate."""
+        raise NotImplementedError
+
+    def channels(self, states: Tensor, subject: Subject, batch: Batch) -> Tensor:
+        raise NotImplementedError
+
+    def sample(self, sites: Sites, batch: Batch) -> Subject:
+        """Call it inside the plate."""
+        own, like = {}, self.process.like
+        for name, prior in self.priors.items():
+            value = pyro.sample(name, on_device(prior, like.device)).to(like)
+            own[name] = value.reshape(-1, len(batch), *prior.event_shape)
+        subject = self.subject(sites, self.values(sites, own), batch)
+        draws = max(count_draws(sites), len(subject.state))
+        return replace(subject, state=subject.state.expand(draws, len(batch), -1))
+
+    def values(self, sites: Sites, own: Sites) -> Sites:
+        """The sites in the plate, with what each deviation stands for in its place."""
+        values = dict(own)
+        for name, (centre, _) in self.varies.items():
+            middle, spread = self.around(sites, name)
+            value = middle[:, None] + spread[:, None] * values.pop(name)
+            value = self.shared[centre].transform(value) if centre else value
+            values[name.removesuffix("_deviation")] = value
+        return values
+
+    def around(self, sites: Sites, name: str) -> tuple[Tensor, Tensor]:
+        """A deviation's centre and spread, on its unconstrained scale."""
+        centre, spread = self.varies[name]
+        if centre is None:
+            return torch.zeros_like(sites[spread]), sites[spread]
+        return self.shared[centre].transform.inv(sites[centre]), sites[spread]
+
+    def hierarchy(self, sites: Sites) -> tuple[Tensor, Tensor]:
+        """`(draw, 1, size)`: the centre and spread of all of a subject's free values."""
+        like = next(iter(sites.values()))
+        zeros = like.new_zeros(count_draws(sites), 1, size_of(self.separate))
+        centres, spreads = zeros.clone(), zeros + 1
+        for name, place in places_of(self.separate).items():
+            if name in self.varies:
+                centre, spread = self.around(sites, name)
+                centres[:, 0, place] = centre.reshape(len(zeros), -1)
+                spreads[:, 0, place] = spread.reshape(len(zeros), -1)
+        return centres, spreads
+
+    def add_shared(self, name: str, prior: Distribution) -> None:
+        if name in self.process.hyperpriors:
+            raise UsageError(f"The model has a site {name!r} of its own. Rename that parameter.")
+        self.process.hyperpriors[name] = prior
+
+    def vary(self, name: str, centre: str | None, spread: Distribution) -> None:
+        self.add_shared(f"{name}_spread", spread)
+        shape = spread.event_shape
+        self.priors[f"{name}_deviation"] = dist.Normal(torch.zeros(shape), 1).to_event(len(shape))
+        self.varies[f"{name}_deviation"] = centre, f"{name}_spread"
+
+
+def spread_prior(scale: Tensor) -> Distribution:
+    return dist.LogNormal(scale.log() + math.log(USUAL_SPREAD), 1.0).to_event(scale.dim())
+
+
+def size_of(sites: dict[str, OwnSite]) -> int:
+    return sum(site.size for site in sites.values())
+
+
+def places_of(sites: dict[str, OwnSite]) -> dict[str, slice]:
+    """Where each site lies in the vector of their free values."""
+    places, start = {}, 0
+    for name, site in sites.items():
+        places[name], start = slice(start, start + site.size), start + site.size
+    return places
+
+
+def at(sites: dict[str, OwnSite], free: Tensor) -> Sites:
+    return {name: sites[name].at(free[..., place])[0] for name, place in places_of(sites).items()}
+
+
+def described(prior: Distribution, per_sequence: bool) -> OwnSite:
+    """Exactly, for the priors that are normal on their unconstrained scale."""
+    with seeded(0, Stream.FIRST_CALL):
+        site = OwnSite.of(prior, per_sequence)
+    while isinstance(prior, torch.distributions.Independent):
+        prior = prior.base_dist
+    if isinstance(prior, torch.distributions.Normal | torch.distributions.LogNormal):
+        return replace(site, centre=prior.loc.clone(), spread=prior.scale.clone())
+    return site
