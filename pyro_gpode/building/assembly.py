@@ -194,7 +194,8 @@ def _from_data(
     frozen = [
         (value, value.clone())
         for value in model.parameters()
-        if subclass and not value.requires_grad and settled.plan.start != "linear-only"
+        if subclass and not value.requires_grad
+        if settled.plan.start != "linear-only" and model.population is None
     ]
     if model.features == features:
         _start(model, data, settled)

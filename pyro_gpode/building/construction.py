@@ -70,6 +70,9 @@ def construct(
         model.population = Mechanism(process, scaling)
     elif scaling.doses or plan.effects or not process.terms:
         model.population = Learned(process, scaling)
+    if model.population is not None:
+        # The start finds the kernels. A change would move the field away from its guide's ridges.
+        process.requires_grad_(False)
     return model
 
 

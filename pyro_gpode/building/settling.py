@@ -77,6 +77,7 @@ def settle(data: Sequences, draft: Draft, groundwork: Groundwork | None = None) 
         scaling = subject_defaults.in_natural_units(data, draft, scaling)
         _check_steps(data, draft.settings.max_step)
         return Settled(draft.plan(), scaling, None, np.zeros((0, 0)))
+    draft.default(USUAL, effects=0)
     if physics and scaling.log:
         warnings.warn(
             "Under --log or counts, this physics receives the logarithms of the channels, and "

@@ -14,7 +14,7 @@ from pyro_gpode.plan import USUAL, Draft
 UNITS_IN_A_SEQUENCE, LEAST_STEPS = 4, 8
 """A typical sequence lasts so many of the model's units of time, and solver steps at least."""
 
-MOST_SUBJECTS_AT_ONCE = 128
+ENOUGH_SUBJECTS, MOST_SUBJECTS_AT_ONCE = 8, 128
 
 
 def choose_effort(data: Sequences, draft: Draft) -> None:
@@ -28,9 +28,9 @@ def choose_effort(data: Sequences, draft: Draft) -> None:
         forecast_share=0.0,
     )
     reason = "training only corrects Laplace's approximation"
-    draft.default(reason, steps=300, particles=8, learning_rate=0.03, restarts=1)
+    draft.default(reason, steps=200, particles=8, learning_rate=0.03, restarts=1)
     draft.default(
-        "each inducing value costs a rollout at the start", num_inducing=16, num_features=32
+        "each inducing value costs a rollout at the start", num_inducing=24, num_features=32
     )
 
 
@@ -51,6 +51,8 @@ def in_natural_units(data: Sequences, draft: Draft, scaling: Scaling) -> Scaling
     else:
         if physics:
             draft.default("the physics acts on the channels", latent_dim=len(sizes))
+        elif len(data) >= ENOUGH_SUBJECTS and draft.settings.model == "ode":
+            draft.default("subjects differ in what a dose does, and for how long", effects=2)
         draft.default("a dose may pass through a hidden state", latent_dim=len(sizes) + 1)
         draft.default("its linear part goes on beyond the data", prior="rbf+linear")
         if draft.settings.latent_dim < len(sizes):
@@ -60,7 +62,7 @@ def in_natural_units(data: Sequences, draft: Draft, scaling: Scaling) -> Scaling
         "half of a sequence's samples", context=max(1, rows // 2), horizon=max(1, rows // 2)
     )
     draft.default("halving it changes the paths little", max_step=span / LEAST_STEPS)
-    draft.default(USUAL, order=1, decoder="identity", encoder="projection", width=64)
+    draft.default(USUAL, effects=0, order=1, decoder="identity", encoder="projection", width=64)
     if draft.settings.model == "sde":
         draft.default(USUAL, diffusion="conditional")
 

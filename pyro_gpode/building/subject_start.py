@@ -7,6 +7,7 @@ import math
 import warnings
 from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import pyro
@@ -25,7 +26,7 @@ from pyro_gpode.subjects.population import at, places_of, size_of
 SCREENED, TRIED = 256, 3
 """So many draws of the prior are scored, and the best of them are searched from."""
 
-SHORT_SEARCH, LONG_SEARCH = 8, 40
+SHORT_SEARCH, LONG_SEARCH = 8, 30
 FIRST_ROWS = 10
 """A search sees so many values of each sequence, then twice as many, and so on. On all of a long
 oscillation at once it would slip by whole cycles."""
@@ -36,7 +37,13 @@ SMALL_VARIANCE = 1e-3
 STEP_ERROR, NEGLIGIBLE_ERROR, MOST_STEPS = 0.03, 1e-3, 1000
 """The solver may be off by this share of the noise, or this share of the data's spread."""
 
-PROCESS_NOISE = 0.03
+LENGTHSCALES = 1.5, 3.0, 6.0
+"""Those that are tried, in standard deviations of each argument."""
+
+IRRELEVANT, MOST_DROPPED = 20, 6
+"""With up to so many arguments, each is also tried with a lengthscale so many times as long."""
+
+MOST_POINTS, MATCHING_RIDGE, PROCESS_NOISE = 1000, 1e-2, 0.03
 
 
 @torch.no_grad()
@@ -45,6 +52,7 @@ def start_population(model: LatentModel, data: Sequences) -> None:
     with pyro.poutine.block(), pyro.get_param_store().scope(), pyro.validation_enabled(False):
         start = _Start(model, data)
         mode = start.from_slopes() if model.start else start.from_mechanism()
+        mode = start.search(set()).narrowed(mode)
     trial = start.trial
     model.load_state_dict(trial.state_dict())
     model.plan, model.scaling, model.process.units = trial.plan, trial.scaling, trial.process.units
@@ -56,7 +64,6 @@ def start_population(model: LatentModel, data: Sequences) -> None:
 class _Start:
     def __init__(self, model: LatentModel, data: Sequences) -> None:
         self.trial = copy.deepcopy(model).double().requires_grad_(False)
-        self.trial.process.num_features = 0  # each field is its mean given the inducing values
         assert self.trial.population is not None
         self.population, self.data = self.trial.population, data
         self.batch, self.widest_step = self.trial.batch(data), model.plan.max_step
@@ -74,8 +81,7 @@ class _Start:
         place = places_of(self.population.separate)["initial_deviation"]
         point.separate[:, place] = states
         point.shared[self.places["initial_centre"]] = states.mean(0) / 2
-        mode = self._growing(point, set())
-        return self._search(set()).run(mode.point, self.iterations)
+        return self._best_lengthscale(self._growing(point, set()).point, set())
 
     def from_mechanism(self) -> Mode:
         """From the best of several searches without the GP, or for doses with its linear part."""
@@ -88,17 +94,10 @@ class _Start:
             self.trial.load_state_dict(before)
             with suppress(NumericalError, torch.linalg.LinAlgError):
                 mode = self._growing(point, held)
-                if math.isfinite(mode.evidence):
-                    found.append((mode, copy.deepcopy(self.trial.state_dict())))
-        if not found:
-            raise NumericalError(
-                "The equations blow up at every parameter value that was tried. Check their signs "
-                "and units, narrow the priors, or lower --max-step."
-            )
-        mode, state = max(found, key=lambda pair: pair[0].evidence)
-        self.trial.load_state_dict(state)
+                found.append((mode, copy.deepcopy(self.trial.state_dict())))
+        mode = self._best(found)
         self._choose_step(mode.point, MOST_STEPS)
-        mode = self._search(held).run(mode.point, self.iterations)
+        mode = self.search(held).run(mode.point, self.iterations)
         if not self._choose_step(mode.point, MOST_STEPS):
             warnings.warn(
                 "The solver's steps are too long for these equations, so the fit is not exact. "
@@ -107,8 +106,85 @@ class _Start:
             )
         if named:
             self._rescale(mode.point)
-        self._place(mode.point, held)
-        return self._search(set()).run(mode.point, self.iterations)
+        return self._best_lengthscale(mode.point, held)
+
+    def _best_lengthscale(self, point: Point, held: set[str]) -> Mode:
+        """With inducing points along the paths of this point."""
+        if not self.trial.process.terms:
+            return self.search(set()).run(point, self.iterations)
+        trial, x = self.trial, self._arguments(point)
+        before, sizes = copy.deepcopy(trial.state_dict()), x.std(0).clamp(min=0.1)
+        field = None if held else self._field(point, x)
+        has_lengthscale = any("lengthscale" in term.logs for term in trial.process.terms)
+        free = has_lengthscale and trial.plan.lengthscale is None
+        found: list[tuple[Mode, dict[str, Tensor]]] = []
+        for factor in LENGTHSCALES if free else [None]:
+            trial.load_state_dict(before)
+            for term in trial.process.terms:
+                if term.site in held and "variance" in term.logs:
+                    term.logs["variance"].fill_(math.log(trial.plan.variance or SMALL_VARIANCE))
+            found += self._with_lengthscale(factor and factor * sizes, point, x, field)
+        mode = self._best(found)
+        if not (free and isinstance(self.population, Mechanism) and 1 < len(sizes) <= MOST_DROPPED):
+            return mode
+        # A term that is left out seldom depends on every state. A GP that thinks so would trade
+        # with the parameters.
+        for argument in range(len(sizes)):
+            term = next(term for term in trial.process.terms if "lengthscale" in term.logs)
+            longer = term.logs["lengthscale"].exp()
+            longer[argument] *= IRRELEVANT
+            found = [(mode, copy.deepcopy(trial.state_dict()))]
+            found += self._with_lengthscale(longer, mode.point, x, self._field(mode.point, x))
+            mode = self._best(found)
+        return mode
+
+    def _with_lengthscale(
+        self, lengthscale: Any, point: Point, x: Tensor, field: Tensor | None
+    ) -> list[tuple[Mode, dict[str, Tensor]]]:
+        """A search that starts from the same `field` at `x`, if any. It is empty if it fails."""
+        trial, scale = self.trial, 1 if lengthscale is None else lengthscale
+        place_inducing_points(trial, x / scale)
+        for term in trial.process.terms:
+            if term.noise_shape:
+                term.points.mul_(scale)
+            if lengthscale is not None and "lengthscale" in term.logs:
+                term.logs["lengthscale"].copy_(lengthscale.log())
+        try:
+            start = point if field is None else self._matching(point, x, field)
+            mode = self.search(set()).run(start, self.iterations)
+        except (NumericalError, torch.linalg.LinAlgError):
+            return []
+        return [(mode, copy.deepcopy(trial.state_dict()))]
+
+    def _best(self, found: list[tuple[Mode, dict[str, Tensor]]]) -> Mode:
+        found = [pair for pair in found if math.isfinite(pair[0].evidence)]
+        if not found:
+            raise NumericalError(
+                "The equations blow up at every parameter value that was tried. Check their signs "
+                "and units, narrow the priors, or lower --max-step."
+            )
+        mode, state = max(found, key=lambda pair: pair[0].evidence)
+        self.trial.load_state_dict(state)
+        return mode
+
+    def _field(self, point: Point, x: Tensor) -> Tensor:
+        """The GP's rates at `x`, flattened."""
+        return self._design(point, x) @ point.shared[self._inducing]
+
+    def _matching(self, point: Point, x: Tensor, field: Tensor) -> Point:
+        """The point with inducing values that give these rates under the present kernels."""
+        design, shared = self._design(point, x), point.shared.clone()
+        gram = design.T @ design + MATCHING_RIDGE * torch.eye(design.shape[1]).to(x)
+        shared[self._inducing] = torch.linalg.solve(gram, design.T @ field)
+        return Point(shared, point.separate)
+
+    def _design(self, point: Point, x: Tensor) -> Tensor:
+        gps = self.trial.process.at(at(self.population.shared, point.shared[None]))
+        return torch.cat([gp.basis(x[None])[0].flatten(0, 1) for gp in gps], 1)
+
+    @property
+    def _inducing(self) -> slice:
+        return slice(self.places[self.trial.process.terms[0].site].start, None)
 
     def _typical(self) -> Point:
         like = self.batch.y
@@ -126,7 +202,7 @@ class _Start:
         return list(map(Point, shared, separate))
 
     def _guesses(self, held: set[str]) -> list[Point]:
-        search, typical = self._search(held, FIRST_ROWS), self._typical()
+        search, typical = self.search(held, FIRST_ROWS), self._typical()
         if not isinstance(self.population, Mechanism) and not self.trial.plan.physics:
             return [self._decaying(rate) for rate in (0.3, 2.0)]
         draws = torch.randn(SCREENED, len(typical.shared)).to(typical.shared) * search.moving
@@ -153,12 +229,12 @@ class _Start:
         rows, longest = FIRST_ROWS, int(self.data.observed.sum(1).max())
         while 1.5 * rows < longest:
             point = (
-                self._search(held, rows).run(point, min(SHORT_SEARCH // 2, self.iterations)).point
+                self.search(held, rows).run(point, min(SHORT_SEARCH // 2, self.iterations)).point
             )
             rows *= 2
-        return self._search(held).run(point, min(SHORT_SEARCH, self.iterations))
+        return self.search(held).run(point, min(SHORT_SEARCH, self.iterations))
 
-    def _search(self, held: set[str], rows: int | None = None) -> Search:
+    def search(self, held: set[str], rows: int | None = None) -> Search:
         batch = self.batch
         wanted = batch.context & (batch.context.cumsum(1) <= (rows or batch.t.shape[1]))
         stop = (wanted * torch.arange(batch.t.shape[1]).to(batch.lengths)).amax(1) + 1
@@ -166,7 +242,7 @@ class _Start:
 
     def _paths(self, point: Point) -> Tensor:
         """`(row, state)` at the real rows."""
-        run, _ = Search(self.trial, self.batch, set()).replayed(_one(point))
+        run, _ = Search(self.trial, self.batch, set()).replayed(point.alone())
         return run.path[0][torch.tensor(np.isfinite(self.data.t))]
 
     def _rescale(self, point: Point) -> None:
@@ -176,32 +252,28 @@ class _Start:
         self.trial.scaling = replace(self.trial.scaling, state_scale=sizes)
         self.trial.process.units = state_units(self.trial.plan, self.trial.scaling)
 
-    def _place(self, point: Point, held: set[str]) -> None:
+    def _arguments(self, point: Point) -> Tensor:
+        """What the field sees along the paths."""
         trial, batch, real = self.trial, self.batch, torch.tensor(np.isfinite(self.data.t))
         assert trial.solver.clock is not None
         inputs = trial.solver.clock.extend(trial.solver.split(batch.u)[0], batch.t)[real]
         place = places_of(self.population.separate).get("effects_deviation", slice(0))
         effects = point.separate[real.nonzero()[:, 0], place]
         x = torch.cat([self._paths(point), effects, inputs], 1)
-        place_inducing_points(trial, x)
-        for term in trial.process.terms:
-            if term.site in held and "variance" in term.logs:
-                term.logs["variance"].fill_(math.log(trial.plan.variance or SMALL_VARIANCE))
-            if "lengthscale" in term.logs and trial.plan.lengthscale is None:
-                term.logs["lengthscale"].copy_((2 * x.std(0).clamp(min=0.1)).log())
+        return x[:: len(x) // MOST_POINTS + 1]
 
     def _choose_step(self, point: Point, most: int) -> bool:
         """Halve the step until a finer one changes little. False if that is not reached."""
-        plan, search = self.trial.plan, self._search(set())
+        plan, search = self.trial.plan, self.search(set())
         if plan.solver != "rk4":
             return True
         span = float(np.nanmax(np.nanmax(self.data.t, 1) - self.data.t[:, 0]))
         step = self.widest_step
         while True:
             self._use_step(min(step, self.data.spacing) / 2)
-            finer = search.replayed(_one(point))[0].emission
+            finer = search.replayed(point.alone())[0].emission
             self._use_step(step)
-            error = (search.replayed(_one(point))[0].emission.location - finer.location).square()
+            error = (search.replayed(point.alone())[0].emission.location - finer.location).square()
             information = finer.slope_and_information(search.batch.y)[1]
             allowed = (STEP_ERROR**2 / information).clamp(min=NEGLIGIBLE_ERROR**2)
             if (error / allowed)[0][search.mask].mean() < 1:
@@ -214,7 +286,3 @@ class _Start:
         trial = self.trial
         trial.plan = replace(trial.plan, max_step=step)
         trial.solver = solver_of(trial.plan, trial.scaling).unchecked()
-
-
-def _one(point: Point) -> Point:
-    return Point(point.shared[None], point.separate[None])

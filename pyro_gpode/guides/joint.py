@@ -18,16 +18,16 @@ from pyro_gpode.models.own_sites import OwnSite
 from pyro_gpode.subjects.mode import Mode
 from pyro_gpode.subjects.population import Population, at, places_of, size_of
 
-START_SHARE = 0.7
+START_SHARE = 0.9
 """Of Laplace's spread, which is too wide where the posterior bends."""
 
 
 class SharedGuide(nn.Module):
     """A Gaussian with a full covariance over the free values of all global sites."""
 
-    def __init__(self, sites: dict[str, OwnSite], mode: Mode | None) -> None:
+    def __init__(self, population: Population, mode: Mode | None) -> None:
         super().__init__()
-        self.sites, size = sites, size_of(sites)
+        self.sites, size = population.shared, size_of(population.shared)
         self.centre = nn.Buffer(mode.point.shared.clone() if mode else torch.zeros(size).double())
         self.root = nn.Buffer(mode.shared_root.clone() if mode else torch.eye(size).double())
         self.loc = nn.Parameter(torch.zeros(size))
@@ -100,7 +100,7 @@ class JointGuide(Guide):
         population = model.population
         if population is None:
             raise UsageError("--guide joint is for named states, doses or effects.")
-        super().__init__(model, data, field=SharedGuide(population.shared, model.mode))
+        super().__init__(model, data, field=SharedGuide(population, model.mode))
         self.source, self.subjects = data.fingerprint, None
         if population.separate:
             self.subjects = SubjectsGuide(population, len(data), model.mode)

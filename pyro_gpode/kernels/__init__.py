@@ -2,7 +2,7 @@
 
 from pyro_gpode.errors import UsageError
 from pyro_gpode.kernels.base import Kernel, ScalarKernel, StationaryKernel, Sum, WeightKernel
-from pyro_gpode.kernels.linear import Linear, Rotation
+from pyro_gpode.kernels.linear import Linear, Rotation, Springs
 from pyro_gpode.kernels.scalar import RBF, Matern32, Matern52
 from pyro_gpode.kernels.structured import CurlFree, DivergenceFree, Hamiltonian
 
@@ -17,13 +17,24 @@ __all__ = [
     "Matern52",
     "Rotation",
     "ScalarKernel",
+    "Springs",
     "StationaryKernel",
     "WeightKernel",
 ]
 
 KERNELS: dict[str, type[Kernel]] = {
     kernel.name: kernel
-    for kernel in (RBF, Matern32, Matern52, DivergenceFree, CurlFree, Hamiltonian, Linear, Rotation)
+    for kernel in (
+        RBF,
+        Matern32,
+        Matern52,
+        DivergenceFree,
+        CurlFree,
+        Hamiltonian,
+        Linear,
+        Rotation,
+        Springs,
+    )
 }
 
 

@@ -4,6 +4,7 @@ import numpy as np
 from torch import Tensor
 from torch.nn.functional import pad
 
+from pyro_gpode.errors import UsageError
 from pyro_gpode.kernels.base import WeightKernel, equal_scales
 
 
@@ -32,6 +33,26 @@ class Rotation(WeightKernel):
 
     def affine(self, weights: Tensor, inputs: int) -> Tensor:
         return pad(weights - weights.mT, (0, 0, 0, inputs + 1 - weights.shape[-1]))
+
+    def channel_scales(self, scales: np.ndarray, states: int) -> np.ndarray:
+        return equal_scales(scales)
+
+
+class Springs(WeightKernel):
+    """At order 2, an acceleration of `(A + A^T) position`: oscillations that never fade."""
+
+    name = "springs"
+    shift_invariant = False
+
+    def check(self, states: int, order: int) -> None:
+        if order != 2:
+            raise UsageError("The springs prior gives an acceleration. Use --order 2, or rotation.")
+
+    def weight_shape(self, inputs: int, outputs: int) -> tuple[int, int]:
+        return outputs, outputs
+
+    def affine(self, weights: Tensor, inputs: int) -> Tensor:
+        return pad(weights + weights.mT, (0, 0, 0, inputs + 1 - weights.shape[-1]))
 
     def channel_scales(self, scales: np.ndarray, states: int) -> np.ndarray:
         return equal_scales(scales)

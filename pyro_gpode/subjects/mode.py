@@ -14,19 +14,25 @@ from torch import Tensor
 
 from pyro_gpode.data.batch import Batch
 from pyro_gpode.errors import NumericalError, check_size
+from pyro_gpode.fields.process import Sites
 from pyro_gpode.inference.effects import typical_effects
 from pyro_gpode.models import LatentModel
 from pyro_gpode.models.dynamics import Dynamics
 from pyro_gpode.models.emission import Decoded
 from pyro_gpode.models.replay import Replay, replay
+from pyro_gpode.randomness import Stream, seeded
 from pyro_gpode.subjects.population import at, places_of
 
 DIFFERENCE = 1e-6
 DAMPINGS = (0.0, 1e-4, 1e-3, 1e-2, 0.1, 1.0, 10.0, 1e3)
 """Levenberg's factors, which are all tried at once."""
 
-SETTLED = 0.02
+SETTLED = 0.05
 """A change of the log evidence that ends the search."""
+
+RESIDUAL_DRAWS, NARROWING_DRAWS = 7, 64
+NARROWINGS = (0, 3, 10, 30, 100, 300, 1e3, 3e3, 1e4, 1e5)
+"""Precisions that may be added to the prior's 1."""
 
 VARIANCE_RANGE, FASTEST_CHANGE = (1e-6, 100.0), 3.0
 """A GP term's variance stays within the first, and changes by at most the second in a step."""
@@ -38,6 +44,10 @@ class Point:
     """`(..., shared)`: the free values of the global sites."""
     separate: Tensor
     """`(..., sequence, own)`: each subject's values themselves, and not their deviations."""
+
+    def alone(self, copies: int = 1) -> Point:
+        """With a leading axis."""
+        return Point(self.shared.expand(copies, -1), self.separate.expand(copies, -1, -1))
 
 
 @dataclass(frozen=True)
@@ -88,8 +98,32 @@ class Search:
             point = self._with_scales(Point(trials.shared[best], trials.separate[best]), system)
         return _System(self, point).mode
 
-    def replayed(self, points: Point) -> tuple[Replay, Tensor]:
-        """The model's run at several points, and the subjects' deviations."""
+    def narrowed(self, mode: Mode) -> Mode:
+        """With the loosest directions pulled in, as far as that raises the ELBO.
+
+        Where parameters multiply each other, a ridge bends, and wide draws would leave it.
+        """
+        precision, point = torch.cholesky_inverse(mode.shared_root), mode.point
+        noise = torch.randn(NARROWING_DRAWS, len(precision)).to(precision) * self.moving
+        own_noise = torch.randn(NARROWING_DRAWS, *point.separate.shape, 1).to(precision)
+        # Each subject is drawn given the global values, by the Gaussian of the normal equations.
+        coupling, best = _System(self, point).coupling, (-math.inf, mode)
+        for extra in NARROWINGS:
+            root = _root_of_inverse(precision + extra * self.moving.diag())
+            moves = noise @ root.T
+            own_moves = mode.own_root @ own_noise - coupling @ moves[:, None, :, None]
+            costs = self.costs(Point(point.shared + moves, point.separate + own_moves[..., 0]))
+            bound = float(root.diagonal().log().sum() - costs.mean())
+            if bound > best[0]:
+                best = bound, replace(mode, shared_root=root)
+        return best[1]
+
+    def replayed(self, points: Point, noise: Sites | None = None) -> tuple[Replay, Tensor]:
+        """The model's run at several points, and the subjects' deviations.
+
+        Without `noise` for the prior's draws, each field is its mean given the inducing values.
+        """
+        self.model.process.num_features = self.model.plan.num_features if noise else 0
         population, model = self.population, self.model
         sites = at(population.shared, points.shared)
         centre, spread = population.hierarchy(sites)
@@ -100,8 +134,27 @@ class Search:
             if not site.per_sequence
         }
         blind = replace(self.batch, context=torch.zeros_like(self.batch.context), scored=False)
-        values = others | sites | at(population.separate, deviations)
+        values = others | sites | (noise or {}) | at(population.separate, deviations)
         return replay(model, blind, values, Dynamics.drift_paths), deviations
+
+    def residual_misfit(self, point: Point) -> float:
+        """What the GP's doubt between its inducing points adds to the squared errors. The ELBO
+        pays half of it, and it grows in proportion to the variance."""
+        terms = [t for t in self.model.process.terms if t.noise_shape and t.site not in self.held]
+        if not terms or not self.model.draws_functions:
+            return 0.0
+        with seeded(0, Stream.MODEL):
+            noise = {
+                term.noise_site: torch.randn(RESIDUAL_DRAWS, *term.noise_shape).to(point.shared)
+                for term in terms
+                if term.noise_shape
+            }
+        mean = self.replayed(point.alone())[0].emission
+        drawn = self.replayed(point.alone(RESIDUAL_DRAWS), noise)[0].emission
+        squares = (
+            mean.slope_and_information(self.batch.y)[1] * (drawn.location - mean.location) ** 2
+        )
+        return float(squares[:, self.mask].sum(1).nan_to_num(1e12, 1e12).median())
 
     def costs(self, points: Point) -> Tensor:
         """Minus the log posterior, with each prior taken as normal in its free values."""
@@ -112,7 +165,7 @@ class Search:
 
     def _with_scales(self, point: Point, system: _System) -> Point:
         """A step of expectation-maximization for the noise, the spreads and the GP's variances."""
-        run, deviations = self.replayed(Point(point.shared[None], point.separate[None]))
+        run, deviations = self.replayed(point.alone())
         shared, population = point.shared.clone(), self.population
         if isinstance(run.emission, Decoded) and hasattr(self.model.likelihood, "log_noise"):
             self._fit_noise(run.emission.location[0], system.location_spread())
@@ -132,7 +185,9 @@ class Search:
             if term.site not in self.held and "variance" in term.logs:
                 place, log = self.places[term.site], term.logs["variance"]
                 # MacKay's rule: the squared size of the values, over how many the data determine.
-                ratio = shared[place].square().sum() / (1 - variances[place]).sum().clamp(min=1e-9)
+                determined = (1 - variances[place]).sum().clamp(min=1e-9)
+                paid = system.residual_misfit if term.noise_shape else 0
+                ratio = shared[place].square().sum() / (determined + paid)
                 change = ratio.clamp(1 / FASTEST_CHANGE, FASTEST_CHANGE).log()
                 new = (log + change).clamp(*map(math.log, VARIANCE_RANGE))
                 shared[place] *= ((log - new) / 2).exp()
@@ -210,6 +265,8 @@ class _System:
         volume = shared_root.diagonal().log().sum() + (prior_by_own @ own_root).slogdet()[1].sum()
         scores = run.emission.distribution.log_prob(search.batch.y)[0][search.mask].sum()
         squares = deviation.square().sum() + point.shared.square().sum()
+        self.residual_misfit = search.residual_misfit(point)
+        squares = squares + self.residual_misfit
         parts = own_information, cross_information, own_slope[..., 0]
         self.mode = Mode(point, shared_root, own_root, *parts, float(volume + scores - squares / 2))
 

@@ -134,7 +134,8 @@ def _resolved(frame: pd.DataFrame, reading: Reading) -> Reading:
     for name in filter(None, roles):
         if roles.count(name) > 1:
             raise UsageError(
-                f"Column {name} is named twice among --time, --sequence, --columns, --inputs and --doses."
+                f"Column {name} is named twice among --time, --sequence, --columns, --inputs "
+                "and --doses."
             )
     if reading.time and reading.dt:
         raise UsageError("--dt is for tables with no time column. Give either --time or --dt.")
