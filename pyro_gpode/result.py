@@ -4,171 +4,30 @@ from __future__ import annotations
 
 import os
 import warnings
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pandas as pd
 import torch
 from numpy.typing import ArrayLike
-from torch import Tensor
 
-from pyro_gpode.data.holdout import Holdout
-from pyro_gpode.data.readers.new_data import read_like
-from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import UsageError
-from pyro_gpode.models import GPSDE, LatentModel
-from pyro_gpode.models.observation import Images, Vectors
-from pyro_gpode.plan import Plan
+from pyro_gpode.forecaster import Forecaster
+from pyro_gpode.models import GPSDE
 from pyro_gpode.prediction import summaries
 from pyro_gpode.prediction.calibration import Calibration
-from pyro_gpode.prediction.forecast import Forecast, forecast
-from pyro_gpode.prediction.metrics import Scores
 from pyro_gpode.prediction.nuts import NutsOptions, run_nuts
-from pyro_gpode.prediction.origins import Origins
-from pyro_gpode.prediction.points import state_names
-from pyro_gpode.prediction.posterior import Posterior
 from pyro_gpode.prediction.tuning import with_refit_rows
 from pyro_gpode.runs.checkpoint import checkpoint, reopened
-from pyro_gpode.runs.choice import Choice
 from pyro_gpode.runs.folder import RunFolder
-from pyro_gpode.runs.record import Record
-from pyro_gpode.settings import Settings, number
+from pyro_gpode.settings import number
 from pyro_gpode.video import tracks
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class Result:
-    """What `fit` and `load` return.
-
-    Methods take `Sequences`, or anything that `read` takes, which is then read as the training
-    data was. With no data they use the held-out sequences, or else the training sequences.
-    """
-
-    _record: Record
-    _posterior: Posterior
-    history: Tensor
-    """`(step, 3)`: the expected log-likelihood, and the KL of the states and of the field."""
-
-    def __post_init__(self) -> None:
-        self._posterior.fitted.seal()
-
-    @property
-    def model(self) -> LatentModel:
-        return self._posterior.fitted.model
-
-    @property
-    def guide(self) -> Callable[..., Any]:
-        return self._posterior.fitted.guide
-
-    @property
-    def settings(self) -> Settings:
-        return self.model.settings
-
-    @property
-    def plan(self) -> Plan:
-        """The settings, with the reason for each in `plan.reasons`."""
-        return self.model.plan
-
-    @property
-    def choice(self) -> Choice:
-        """The candidates' `scores` on the rows kept back, and the `calibration` of the spread."""
-        return self._record.choice
-
-    @property
-    def data(self) -> Sequences:
-        """The training data."""
-        return self._record.data
-
-    @property
-    def state_names(self) -> list[str]:
-        """Of the coordinates that `field` and a forecast's `latent` use."""
-        return state_names(self.model, self._record.modelled.labels)
-
-    @property
-    def holdout(self) -> Holdout | None:
-        return self._record.holdout
-
-    def predict(
-        self,
-        data: Any = None,
-        *,
-        context: int | np.ndarray | None = None,
-        until: Any = None,
-        num_samples: int | None = None,
-        seed: int = 0,
-        moments: str | None = None,
-        prior: bool = False,
-    ) -> Forecast:
-        """Posterior predictive samples at the data's times and on to `until`, or the prior's.
-
-        They are given the first `context` rows that hold a value; by default, all of them.
-        """
-        draws = self._draws(num_samples, seed, moments)
-        self._warn_if_fitted(prior)
-        return self._forecast(self._asked(data, until), context, *draws, prior)
-
-    def track(
-        self,
-        data: Any = None,
-        *,
-        context: int | np.ndarray | None = None,
-        until: Any = None,
-        num_samples: int = 200,
-        seed: int = 0,
-    ) -> pd.DataFrame:
-        """Each object's `x` and `y` at each frame's time, in the file's pixels, with quantiles.
-
-        It goes through occlusions and on to `until`. Something that turns has an `angle` instead.
-        """
-        scene = self._record.view.scene
-        if scene is None:
-            why = self.plan.reasons["follow"] if self.data.is_images else "it is not of a film"
-            raise UsageError(f"This run follows nothing: {why}. --follow objects insists.")
-        seen = tracks.encoded(scene, self._asked(data, until).first(context))
-        moved = forecast(self._posterior, seen, None, *self._draws(num_samples, seed, None))
-        return tracks.track_table(scene, moved, seed)
-
-    def evaluate(
-        self,
-        data: Any = None,
-        *,
-        context: int | np.ndarray | None = None,
-        num_samples: int | None = None,
-        seed: int = 0,
-        moments: str | None = None,
-        by_horizon: bool = False,
-    ) -> dict[str, Any]:
-        """Scores of the rows after the context, with those of the baselines.
-
-        It warns when a baseline wins, or when the intervals do not hold.
-        """
-        scores = self._scores(data, context, num_samples, seed, moments)
-        for sentence in scores.shortcomings():
-            warnings.warn(sentence, stacklevel=2)
-        return scores.summary | ({"mse_by_horizon": scores.by_horizon()} if by_horizon else {})
-
-    def backtest(
-        self,
-        data: Any = None,
-        horizon: int | str | None = None,
-        origins: int | None = None,
-        *,
-        num_samples: int | None = None,
-        seed: int = 0,
-    ) -> dict[str, Any]:
-        """As `evaluate`, over forecasts of `horizon` rows from several origins, and by horizon.
-
-        The origins lie after the rows that training saw. If there are none, it warns.
-        """
-        windows = Origins.unseen(self._asked(data, None), self.data, self.plan, horizon, origins)
-        scores = self._scored(windows.windows, windows.context, num_samples, seed, None)
-        for sentence in scores.shortcomings():
-            warnings.warn(sentence, stacklevel=2)
-        curves = {"mse_by_horizon": scores.by_horizon()} | scores.intervals_by_horizon()
-        return scores.summary | curves
+class Result(Forecaster):
+    """What `fit` and `load` return: forecasts, the field and the parameters behind them."""
 
     def moments(
         self,
@@ -275,116 +134,12 @@ class Result:
             folder.check_free(overwrite)
             folder.create(self._record, self._checkpoint())
 
-    def _warn_if_fitted(self, prior: bool) -> None:
-        if prior and self.plan.starts_linear:
-            warnings.warn(
-                "This prior is centred on a linear model of the data, so its draws resemble the "
-                "data by construction. For a prior check, fit with --start slopes or --model ode.",
-                stacklevel=3,
-            )
-
     def _checkpoint(self) -> dict[str, Any]:
         posterior = self._posterior
         saved = checkpoint(posterior.fitted, self.history, memory=posterior.refit_rows)
         if posterior.chains:
             saved |= {"chain": posterior.chains.draws, "divergent": posterior.chains.divergent}
         return saved
-
-    def _scores(
-        self,
-        data: Any = None,
-        context: int | np.ndarray | None = None,
-        num_samples: int | None = None,
-        seed: int = 0,
-        moments: str | None = None,
-    ) -> Scores:
-        trained = self.holdout.context if data is None and self.holdout else None
-        if context is None:
-            context = trained
-        elif trained is not None and np.any(context < trained):
-            warnings.warn(
-                "--context is shorter than the training part, so rows that training saw are "
-                "scored too. Leave it out to score the held-out tail alone.",
-                stacklevel=3,
-            )
-        asked = self._asked(data, None)
-        if context is None:
-            context = np.minimum(self.plan.context, (asked.observed.sum(1) - 1).clip(1))
-        return self._scored(asked, context, num_samples, seed, moments)
-
-    def _scored(
-        self,
-        data: Sequences,
-        context: int | np.ndarray,
-        count: int | None,
-        seed: int,
-        moments: str | None,
-    ) -> Scores:
-        filmed, period = self._record.view.scene is not None, self.plan.period
-        bernoulli = filmed or self.plan.likelihood == "bernoulli"
-        draws = self._draws(count, seed, moments)
-        predicted = self._forecast(data, context, *draws, keep_samples=not bernoulli)
-        season = max(1, round(period / self.data.spacing)) if period else None
-        return Scores(predicted, self.data if filmed else self._record.modelled, bernoulli, season)
-
-    def _forecast(
-        self,
-        data: Sequences,
-        context: int | np.ndarray | None,
-        count: int,
-        seed: int,
-        moments: str | None,
-        prior: bool = False,
-        keep_samples: bool = True,
-    ) -> Forecast:
-        posterior, scene = self._posterior, self._record.view.scene
-        if scene is None:
-            return forecast(posterior, data, context, count, seed, moments, prior, keep_samples)
-        seen = tracks.encoded(scene, data.first(context))
-        moved = forecast(posterior, seen, None, count, seed, moments, prior)
-        given = data.context_rows(context) & (not prior)
-        return tracks.decoded(scene, moved, data, given, count if keep_samples else 0)
-
-    def _asked(self, data: Any, until: Any) -> Sequences:
-        default = self.holdout.data if self.holdout else self.data
-        asked = default if data is None else read_like(data, self.data)
-        self.model.scaling.warn_of_drops(asked, self._record.modelled)
-        if until is None:
-            return asked
-        held = asked.u[..., : len(asked.labels.held)]
-        # A subject's covariates stay as they are, and it gets no more doses than the data lists.
-        steady = self.model.population and not (np.nanmax(held, 1) > np.nanmin(held, 1)).any()
-        if asked.u.shape[2] and not steady:
-            raise UsageError(
-                "--until cannot know the inputs to come. Add rows with times and inputs, and no "
-                "values, to the data."
-            )
-        spacing = self.data.spacing if np.isnan(asked.spacing) else asked.spacing
-        end = asked.labels.instant(until, "--until")
-        if not end >= np.nanmax(asked.t, 1).min():
-            last = asked.labels.shown(np.nanmax(asked.t, 1))[0]
-            raise UsageError(
-                f"--until is {until}, but the data already goes on to {last}. Give a later time."
-            )
-        return asked.extended(end, spacing)
-
-    def _draws(
-        self, count: int | None, seed: int, moments: str | None
-    ) -> tuple[int, int, str | None]:
-        if moments is not None and (
-            not isinstance(self.model, GPSDE)
-            or moments not in ("linearized", "cubature", "euler-maruyama")
-        ):
-            raise UsageError(
-                "--moments is for runs of --model sde: linearized, cubature or euler-maruyama."
-            )
-        if count is None:
-            count = (Images if self.data.is_images else Vectors).samples
-        return (
-            number("samples", count, int, 1, 10**7),
-            number("seed", seed, int, 0, 2**32 - 1),
-            moments,
-        )
 
 
 @torch.inference_mode(False)
