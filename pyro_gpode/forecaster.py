@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -23,6 +23,7 @@ from pyro_gpode.prediction.metrics import Scores
 from pyro_gpode.prediction.origins import Origins
 from pyro_gpode.prediction.points import state_names
 from pyro_gpode.prediction.posterior import Posterior
+from pyro_gpode.prediction.region import departures
 from pyro_gpode.runs.choice import Choice
 from pyro_gpode.runs.record import Record
 from pyro_gpode.settings import Settings, number
@@ -98,7 +99,8 @@ class Forecaster:
         """
         draws = self._draws(num_samples, seed, moments)
         self._warn_if_fitted(prior)
-        return self._forecast(self._asked(data, until), context, *draws, prior)
+        predicted = self._forecast(self._asked(data, until), context, *draws, prior)
+        return predicted if prior else self._checked_for_region(predicted, ~predicted.given)
 
     def track(
         self,
@@ -159,6 +161,20 @@ class Forecaster:
             warnings.warn(sentence, stacklevel=2)
         curves = {"mse_by_horizon": scores.by_horizon()} | scores.intervals_by_horizon()
         return scores.summary | curves
+
+    def _checked_for_region(self, predicted: Forecast, rows: np.ndarray) -> Forecast:
+        if predicted.data.is_images:
+            return predicted
+        trained, labels = self._record.modelled, predicted.data.labels
+        times = departures(predicted.samples, rows, predicted.t, trained, self.model.scaling)
+        for first in np.flatnonzero(np.isfinite(times))[:1]:
+            which = f" of sequence {labels.ids[first]}" if len(times) > 1 else ""
+            warnings.warn(
+                f"From {labels.time} {labels.shown(times[[first]])[0]}, the forecast{which} leaves "
+                "the region of the training data, so nothing has checked it there.",
+                stacklevel=3,
+            )
+        return replace(predicted, leaves_data=times)
 
     def _warn_if_fitted(self, prior: bool) -> None:
         if prior and self.plan.starts_linear:

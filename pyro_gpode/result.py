@@ -5,29 +5,105 @@ from __future__ import annotations
 import os
 import warnings
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
 from numpy.typing import ArrayLike
 
+from pyro_gpode.data.merging import merged
+from pyro_gpode.data.readers.new_data import read_like
 from pyro_gpode.errors import UsageError
 from pyro_gpode.forecaster import Forecaster
 from pyro_gpode.models import GPSDE
 from pyro_gpode.prediction import summaries
 from pyro_gpode.prediction.calibration import Calibration
+from pyro_gpode.prediction.forecast import Forecast
+from pyro_gpode.prediction.metrics import Scores
 from pyro_gpode.prediction.nuts import NutsOptions, run_nuts
 from pyro_gpode.prediction.tuning import with_refit_rows
 from pyro_gpode.runs.checkpoint import checkpoint, reopened
 from pyro_gpode.runs.folder import RunFolder
 from pyro_gpode.settings import number
+from pyro_gpode.training.updating import updated
+from pyro_gpode.understanding.cycles import cycles
+from pyro_gpode.understanding.equations import equations, residual_shares
+from pyro_gpode.understanding.equilibria import equilibria, steady_inputs
+from pyro_gpode.understanding.simulation import simulate
+from pyro_gpode.understanding.space import Space
+from pyro_gpode.understanding.summary import small_backtest, summary
 from pyro_gpode.video import tracks
 
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Result(Forecaster):
     """What `fit` and `load` return: forecasts, the field and the parameters behind them."""
+
+    def __str__(self) -> str:
+        return self.summary()
+
+    def summary(self) -> str:
+        """One screen: the data, the model and why, noise, parameters, a backtest and warnings."""
+        return summary(self)
+
+    def simulate(
+        self, start: Any, times: Any, inputs: Any = None, num_samples: int = 200, seed: int = 0
+    ) -> Forecast:
+        """Paths from `start`, a dict of states by name, which holds at the first of the `times`.
+
+        States that are left out are drawn given the others. `inputs` gives each input or dose by
+        name, as one number or one for each time. Scenarios with one seed share their draws.
+        """
+        count, seed, _ = self._draws(num_samples, seed, None)
+        drawn = simulate(self._space, start, times, inputs, count, seed)
+        return self._checked_for_region(drawn, np.isfinite(drawn.t))
+
+    def equilibria(self, inputs: Any = None, num_samples: int = 96, seed: int = 0) -> pd.DataFrame:
+        """Where the system rests under steady `inputs`, with the `period` of small swings there.
+
+        `found` is the share of drawn fields that have it, and `stable` the share of those in which
+        it attracts. `supported` says whether data lies near it. The one nearest to the data's
+        centre also has the columns of `cycles`, as `cycle_found`, `cycle_period` and so on.
+        """
+        space = self._space
+        arguments = space, steady_inputs(space, inputs), *self._draws(num_samples, seed, None)[:2]
+        table, cycle = equilibria(*arguments), cycles(*arguments).drop(columns="supported")
+        places = space.modelled(table[[f"{name}_mean" for name in space.names]].to_numpy())
+        distances = np.linalg.norm((places - space.states.mean(0)) / space.spread, axis=1)
+        cycle = cycle[: len(table)].set_axis(np.argsort(distances)[: len(cycle)])
+        return table.join(cycle.astype(float).add_prefix("cycle_"))
+
+    def cycles(self, inputs: Any = None, num_samples: int = 96, seed: int = 0) -> pd.DataFrame:
+        """The limit cycle that the data leads to, if any: its period, and each half range."""
+        steady = steady_inputs(self._space, inputs)
+        return cycles(self._space, steady, *self._draws(num_samples, seed, None)[:2])
+
+    def equations(self, degree: int = 3, num_samples: int = 200, seed: int = 0) -> pd.DataFrame:
+        """A few polynomial terms for each rate, with the share of it that they have `explained`.
+
+        A rate that no short equation fits has no rows, and a warning says so.
+        """
+        count, seed, _ = self._draws(num_samples, seed, None)
+        return equations(self._space, number("degree", degree, int, 1, 9), count, seed)
+
+    def residual_shares(self, num_samples: int = 32, seed: int = 0) -> dict[str, float]:
+        """For each state, the share of its rate that the GP gives and the physics does not."""
+        if not self.plan.physics:
+            raise UsageError("This run has no physics, so its GP is all of each rate.")
+        return residual_shares(self._space, *self._draws(num_samples, seed, None)[:2])
+
+    def update(self, data: Any, progress: bool = False) -> Result:
+        """A new result that has gone on to train on these rows too. They may include the old ones.
+
+        The model is not chosen again, and nothing is held out.
+        """
+        record = replace(
+            self._record, data=merged(self.data, read_like(data, self.data)), holdout=None
+        )
+        return Result(record, *updated(self._posterior, record.modelled, progress))
 
     def moments(
         self,
@@ -133,6 +209,14 @@ class Result(Forecaster):
         with folder.locked():
             folder.check_free(overwrite)
             folder.create(self._record, self._checkpoint())
+
+    @cached_property
+    def _space(self) -> Space:
+        return Space(self._posterior)
+
+    @cached_property
+    def _backtest(self) -> tuple[Scores, bool]:
+        return small_backtest(self)
 
     def _checkpoint(self) -> dict[str, Any]:
         posterior = self._posterior

@@ -100,7 +100,7 @@ class Settings(_Options):
     prior: Any = _option(
         "model",
         "rbf, matern32, matern52, divergence-free, curl-free, hamiltonian, linear, rotation, "
-        "springs, or a sum such as rbf+linear; none leaves the physics alone",
+        "gyroscopic, or a sum such as rbf+linear; none leaves the physics alone",
     )
     order: Any = _option("model", "2 makes the field an acceleration", kind=int, choices=(1, 2))
     likelihood: Any = _option("model", "the observation noise", choices=tables.LIKELIHOODS)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import math
 import warnings
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -46,19 +47,27 @@ IRRELEVANT, MOST_DROPPED = 20, 6
 MOST_POINTS, MATCHING_RIDGE, PROCESS_NOISE = 1000, 1e-2, 0.03
 
 
-@torch.no_grad()
 def start_population(model: LatentModel, data: Sequences) -> None:
     """Set the model's parameters, its units and its step, and leave a `Mode` on it."""
+    _settle(model, data, _Start.from_slopes if model.start else _Start.from_mechanism)
+    if isinstance(model, GPSDE) and model.filters:
+        model.process_log_noise.data.fill_(math.log(PROCESS_NOISE))
+
+
+def restart_population(model: LatentModel, data: Sequences, shared: Tensor) -> None:
+    """For more data, from the free values of an earlier fit's global sites."""
+    _settle(model, data, lambda start: start.from_earlier(shared))
+
+
+@torch.no_grad()
+def _settle(model: LatentModel, data: Sequences, find: Callable[[_Start], Mode]) -> None:
     with pyro.poutine.block(), pyro.get_param_store().scope(), pyro.validation_enabled(False):
         start = _Start(model, data)
-        mode = start.from_slopes() if model.start else start.from_mechanism()
-        mode = start.search(set()).narrowed(mode)
+        mode = start.search(set()).narrowed(find(start))
     trial = start.trial
     model.load_state_dict(trial.state_dict())
     model.plan, model.scaling, model.process.units = trial.plan, trial.scaling, trial.process.units
     model.solver, model.mode = solver_of(model.plan, model.scaling), mode
-    if isinstance(model, GPSDE) and model.filters:
-        model.process_log_noise.fill_(math.log(PROCESS_NOISE))
 
 
 class _Start:
@@ -82,6 +91,11 @@ class _Start:
         point.separate[:, place] = states
         point.shared[self.places["initial_centre"]] = states.mean(0) / 2
         return self._best_lengthscale(self._growing(point, set()).point, set())
+
+    def from_earlier(self, shared: Tensor) -> Mode:
+        """The subjects are found first, so that new ones cannot drag the population astray."""
+        point = self._growing(self._around(shared[None])[0], set(self.places), False).point
+        return self.search(set()).run(point, self.iterations)
 
     def from_mechanism(self) -> Mode:
         """From the best of several searches without the GP, or for doses with its linear part."""
@@ -225,14 +239,16 @@ class _Start:
             point.shared[self.places[term.site]] = weights.flatten() / math.sqrt(10)
         return point
 
-    def _growing(self, point: Point, held: set[str]) -> Mode:
+    def _growing(self, point: Point, held: set[str], scales: bool = True) -> Mode:
         rows, longest = FIRST_ROWS, int(self.data.observed.sum(1).max())
         while 1.5 * rows < longest:
             point = (
-                self.search(held, rows).run(point, min(SHORT_SEARCH // 2, self.iterations)).point
+                self.search(held, rows)
+                .run(point, min(SHORT_SEARCH // 2, self.iterations), scales)
+                .point
             )
             rows *= 2
-        return self.search(held).run(point, min(SHORT_SEARCH, self.iterations))
+        return self.search(held).run(point, min(SHORT_SEARCH, self.iterations), scales)
 
     def search(self, held: set[str], rows: int | None = None) -> Search:
         batch = self.batch
@@ -248,8 +264,8 @@ class _Start:
     def _rescale(self, point: Point) -> None:
         """Named states were solved in their own units until now. The GP needs them near 1."""
         sizes = self._paths(point).square().mean(0).sqrt()
-        sizes = torch.where(sizes > 1e-20, sizes, 1).tolist()
-        self.trial.scaling = replace(self.trial.scaling, state_scale=sizes)
+        sizes = torch.where(sizes > 1e-20, sizes, 1)
+        self.trial.scaling = replace(self.trial.scaling, state_scale=sizes.tolist())
         self.trial.process.units = state_units(self.trial.plan, self.trial.scaling)
 
     def _arguments(self, point: Point) -> Tensor:

@@ -13,16 +13,18 @@ from typing import Any
 import pandas as pd
 
 from pyro_gpode import fitting, plots
-from pyro_gpode.cli import report
+from pyro_gpode.cli import explanation, report, scenario
 from pyro_gpode.data.readers import read
 from pyro_gpode.data.readers.new_data import read_like
 from pyro_gpode.errors import UsageError
+from pyro_gpode.files import replacing
 from pyro_gpode.plots import style
 from pyro_gpode.prediction import export
 from pyro_gpode.result import Result, load
 from pyro_gpode.runs.folder import FIGURES, RunFolder
 from pyro_gpode.settings import Reading, flag, number
 from pyro_gpode.training.ranks import leave, ranks
+from pyro_gpode.understanding.summary import description
 
 Options = dict[str, Any]
 
@@ -123,6 +125,43 @@ def backtest(options: Options) -> None:
     print(f"Wrote {figure}", file=sys.stderr)
 
 
+def explain(options: Options) -> None:
+    figures = options["run"] / FIGURES
+    page = options.get("out", figures / "explain.html")
+    if page.suffix.lower() not in (".html", ".htm"):
+        raise UsageError(f"{page} must end in .html.")
+    sections = explanation.sections(_opened(options["run"], options | {"data": []})[0])
+    print(explanation.as_text(sections))
+    with replacing(page) as file:
+        file.write(explanation.as_page(options["run"].resolve().name, sections))
+    for section in sections:
+        if section.title == "Equilibria" and section.figure and "out" not in options:
+            style.save(section.figure, figures / "portrait.png")
+    print(f"Wrote {page}", file=sys.stderr)
+
+
+def simulate(options: Options) -> None:
+    stated = {name: options.pop(name, None) for name in ("inputs", "doses")}
+    result = _opened(options["run"], options | {"data": []})[0]
+    trained = result._record.modelled
+    for name, check in (("out", export.check_format), ("plot", style.check_format)):
+        if name in options:
+            check(options[name], trained.is_images)
+    times, inputs = scenario.schedule(trained, options | stated)
+    start = scenario.numbers_by_name(options.get("start", ""), "--start")
+    simulated = result.simulate(
+        start, times, inputs, options.get("samples", 200), options.get("seed", 0)
+    )
+    if "out" in options:
+        simulated.save(options["out"])
+    if "plot" in options:
+        style.save(plots.forecast(simulated), options["plot"])
+    if not options.keys() & {"out", "plot"}:
+        table = simulated.to_frame()
+        shown = table[[name for name in table if not name.endswith(("_q25", "_q50", "_q75"))]]
+        print(shown.to_string(index=False, float_format="{:.5g}".format))
+
+
 def compare(options: Options) -> None:
     figure = options.get("out", Path("compare.png"))
     style.check_format(figure)
@@ -135,7 +174,7 @@ def compare(options: Options) -> None:
         except UsageError as error:
             raise UsageError(f"{path}: {error}") from None
         predicted = scores[str(path)] = result.evaluate(data, by_horizon=True, **_sampling(options))
-        rows[str(path)] = report.description(result) | predicted
+        rows[str(path)] = description(result) | predicted
         tests.add(json.dumps(predicted["mse_by_horizon"]["last"]))
     if len(tests) > 1:
         print(

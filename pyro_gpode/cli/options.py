@@ -13,6 +13,8 @@ _COMMANDS = {
     "predict": "write posterior predictive samples to .npz, or means and quantiles to .csv",
     "evaluate": "print the forecast's scores and the baselines' as JSON",
     "backtest": "score forecasts from rolling origins, by horizon, as JSON and a figure",
+    "explain": "print the summary, equilibria and equations, and write them as one HTML page",
+    "simulate": "run the system from a stated state, under stated inputs or doses",
     "compare": "set several runs side by side, in a table and a figure",
 }
 _DATA = "tables, .npz files, videos or folders of frames"
@@ -30,9 +32,10 @@ def parse(argv: list[str]) -> dict[str, Any]:
         f"  {k:9} {v}" for k, v in _COMMANDS.items()
     )
     operands = {"fit": "[DATA ...]", "compare": "RUN ..."}.get(command, "RUN [DATA ...]")
+    takes_data = command not in ("explain", "simulate")
     parser = _Parser(
         prog=f"pyro-gpode {command}",
-        usage=f"%(prog)s {operands} [options]",
+        usage=f"%(prog)s {operands if takes_data else 'RUN'} [options]",
         description=_COMMANDS[command]
         if rest is not argv
         else overview + "\n\nWith no command, fit runs. Its options follow.",
@@ -43,9 +46,12 @@ def parse(argv: list[str]) -> dict[str, Any]:
     parser.add_argument("--version", action="version", version=__version__)
     if command == "fit":
         _add_fit(parser)
-    else:
+    elif takes_data:
         _add_use(parser, command)
-    _add_table(parser, Reading)
+    else:
+        _add_question(parser, command)
+    if takes_data:
+        _add_table(parser, Reading)
     return vars(parser.parse_intermixed_args(rest)) | {"command": command}
 
 
@@ -96,6 +102,30 @@ def _add_use(parser: argparse.ArgumentParser, command: str) -> None:
         add("--prior-predictive", action="store_true", help="draw from the prior instead")
     add("--samples", type=int, help="default: 200, or 16 for images")
     add("--seed", type=int, help="default: 0")
+    _add_loading(parser, command)
+
+
+def _add_question(parser: argparse.ArgumentParser, command: str) -> None:
+    add = parser.add_argument
+    add("run", type=Path, metavar="RUN")
+    if command == "explain":
+        add("--out", type=Path, metavar="FILE", help="default: RUN/figures/explain.html")
+    else:
+        add("--start", metavar="A=X,B=Y", help="states; the others are drawn given these")
+        add("--from", metavar="T", help="the time of the start (default: the data's first)")
+        add("--until", metavar="T", required=True, help="the last time or date")
+        add("--every", metavar="DT", help="the time between rows (default: the data's)")
+        add("--inputs", metavar="U=X", help="steady inputs (default: their training means)")
+        add("--doses", metavar="AMT=X@T,...", help="each amount, with its time")
+        add("--out", type=Path, metavar="FILE", help=".npz or .csv (default: print the table)")
+        add("--plot", type=Path, metavar="FILE", help=".png, .pdf or .svg")
+        add("--samples", type=int, help="default: 200")
+        add("--seed", type=int, help="default: 0")
+    _add_loading(parser, command)
+
+
+def _add_loading(parser: argparse.ArgumentParser, command: str) -> None:
+    add = parser.add_argument
     add("--backend", choices=("auto", "torch", "fused"), help="default: as in training")
     add("--solver", choices=("rk4", "dopri5"), help="default: as in training")
     add("--device", help="cpu (default) or cuda")

@@ -14,10 +14,12 @@ from pyro_gpode.data.uneven import stretches
 from pyro_gpode.errors import DivergenceError, UsageError
 from pyro_gpode.plan import ASKED, SAVED
 from pyro_gpode.plots.style import save
+from pyro_gpode.prediction.forecast import Forecast
 from pyro_gpode.prediction.metrics import Scores
 from pyro_gpode.prediction.verdict import BASELINES
 from pyro_gpode.result import Result
 from pyro_gpode.runs.folder import FIGURES, METRICS, RunFolder
+from pyro_gpode.understanding.summary import description
 
 MOST_ROWS, MOST_PIXELS = 4000, 200_000
 """Vectors are scored on so many rows at most, and training images on so many pixels or three
@@ -103,19 +105,6 @@ def _sample(result: Result) -> tuple[Sequences, np.ndarray | None]:
     return sample, None if context is None else (context - passed)[some]
 
 
-def description(result: Result) -> dict[str, Any]:
-    settings = result.plan
-    guide = settings.guide if isinstance(settings.guide, str) else "own"
-    prior = "+".join(term.kernel.name for term in result.model.process.terms) or "none"
-    return {
-        "model": settings.model,
-        "guide": guide,
-        "prior": prior,
-        "order": settings.order,
-        "states": settings.latent_dim,
-    }
-
-
 def trivial_rows(scores: dict[str, Any]) -> dict[str, Any]:
     return {BASELINES[name]: other for name, other in scores["trivial"].items()}
 
@@ -154,21 +143,30 @@ def _verdict(metrics: dict[str, Any], scores: Scores) -> list[str]:
     return lines
 
 
-def _draw(result: Result, scores: Scores, metrics: dict[str, Any], folder: RunFolder) -> None:
-    predicted, span, place = scores.forecast, trained_span(result), folder.path / FIGURES
-    save(plots.horizon({"model": metrics}), place / "horizon.png")
-    if not result.holdout and not result.data.labels.inputs:
-        # With nothing held out, the picture worth seeing is the forecast past the data's end.
-        few, images = result.data[:3], result.data.is_images
+def shown_forecast(result: Result, scored: Forecast | None = None) -> Forecast:
+    """That of the held-out rows or, if there are none, the forecast past the data's end."""
+    if result.holdout or result.data.labels.inputs:
+        if scored is not None:
+            return scored
+        data, context = _sample(result)
+        context = None if context is None else context[:3]
+        return result._scores(data[:3], context, 16 if data.is_images else 100).forecast
+    few, images, span = result.data[:3], result.data.is_images, trained_span(result)
+    if result.model.population is None:
         stop = few.flat.lengths
-        if result.model.population is None:
-            few = stretches(few, np.arange(len(few)), (stop - MOST_PAST).clip(0), stop)
-        until = np.nanmax(few.t) + min(span if images else span / 2, 500 * few.spacing)
-        predicted = result.predict(
-            few.extended(until, few.spacing),
-            context=result.settings.context if images and len(few) > 1 else None,
-            num_samples=16 if images else 100,
-        )
+        few = stretches(few, np.arange(len(few)), (stop - MOST_PAST).clip(0), stop)
+    until = np.nanmax(few.t) + min(span if images else span / 2, 500 * few.spacing)
+    return result.predict(
+        few.extended(until, few.spacing),
+        context=result.settings.context if images and len(few) > 1 else None,
+        num_samples=16 if images else 100,
+    )
+
+
+def _draw(result: Result, scores: Scores, metrics: dict[str, Any], folder: RunFolder) -> None:
+    span, place = trained_span(result), folder.path / FIGURES
+    save(plots.horizon({"model": metrics}), place / "horizon.png")
+    predicted = shown_forecast(result, scores.forecast)
     save(plots.forecast(predicted, span), place / "forecast.png")
     save(plots.latent(predicted, span), place / "latent.png")
     if result.data.is_images:

@@ -2,7 +2,7 @@
 
 from pyro_gpode.errors import UsageError
 from pyro_gpode.kernels.base import Kernel, ScalarKernel, StationaryKernel, Sum, WeightKernel
-from pyro_gpode.kernels.linear import Linear, Rotation, Springs
+from pyro_gpode.kernels.linear import Gyroscopic, Linear, Rotation
 from pyro_gpode.kernels.scalar import RBF, Matern32, Matern52
 from pyro_gpode.kernels.structured import CurlFree, DivergenceFree, Hamiltonian
 
@@ -10,6 +10,7 @@ __all__ = [
     "RBF",
     "CurlFree",
     "DivergenceFree",
+    "Gyroscopic",
     "Hamiltonian",
     "Kernel",
     "Linear",
@@ -17,7 +18,6 @@ __all__ = [
     "Matern52",
     "Rotation",
     "ScalarKernel",
-    "Springs",
     "StationaryKernel",
     "WeightKernel",
 ]
@@ -33,7 +33,7 @@ KERNELS: dict[str, type[Kernel]] = {
         Hamiltonian,
         Linear,
         Rotation,
-        Springs,
+        Gyroscopic,
     )
 }
 

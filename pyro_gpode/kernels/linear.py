@@ -38,21 +38,21 @@ class Rotation(WeightKernel):
         return equal_scales(scales)
 
 
-class Springs(WeightKernel):
-    """At order 2, an acceleration of `(A + A^T) position`: oscillations that never fade."""
+class Gyroscopic(WeightKernel):
+    """At order 2, an acceleration of `(A - A^T) velocity`: steady circling about any centre."""
 
-    name = "springs"
-    shift_invariant = False
+    name = "gyroscopic"
 
     def check(self, states: int, order: int) -> None:
-        if order != 2:
-            raise UsageError("The springs prior gives an acceleration. Use --order 2, or rotation.")
+        if order != 2 or states < 4:
+            raise UsageError("The gyroscopic prior needs --order 2, with two positions or more.")
 
     def weight_shape(self, inputs: int, outputs: int) -> tuple[int, int]:
         return outputs, outputs
 
     def affine(self, weights: Tensor, inputs: int) -> Tensor:
-        return pad(weights + weights.mT, (0, 0, 0, inputs + 1 - weights.shape[-1]))
+        size = weights.shape[-1]
+        return pad(weights - weights.mT, (0, 0, size, inputs + 1 - 2 * size))
 
     def channel_scales(self, scales: np.ndarray, states: int) -> np.ndarray:
         return equal_scales(scales)

@@ -127,8 +127,10 @@ class GPSDE(LatentModel):
             noise = torch.cat([noise, self.shocks()], 1)
         rates = self.log_time_scale.exp(), noise
         method = self.path_method or self.plan.moments
-        parts = self.solver, self.plan.starts_linear, self, draws, method
-        return SDE(field, gps, spreads, *rates, *parts, learned=self.process.learned)
+        lean, learned = self.plan.starts_linear, self.process.learned
+        return SDE(
+            field, gps, spreads, *rates, self.solver, lean, self, draws, method, learned=learned
+        )
 
     def field(self, sites: Sites) -> DrawnField:
         gaussians = self._posterior() if self.plan.diffusion == "marginal" else None

@@ -2,6 +2,7 @@
 
 from pyro_gpode.plots.dynamics import field, latent, phase
 from pyro_gpode.plots.forecasts import animate, forecast
+from pyro_gpode.plots.portrait import portrait
 from pyro_gpode.plots.scores import backtest, elbo, horizon
 from pyro_gpode.plots.tracks import track
 
@@ -14,5 +15,6 @@ __all__ = [
     "horizon",
     "latent",
     "phase",
+    "portrait",
     "track",
 ]

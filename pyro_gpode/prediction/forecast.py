@@ -52,6 +52,8 @@ class Forecast:
     is too narrow to fill it; NaN where there is no value."""
     state_names: tuple[str, ...] = ()
     """Of `latent`'s coordinates, if the physics names them."""
+    leaves_data: np.ndarray | None = None
+    """`(sequence,)`: when the median first leaves the region of the training data, or NaN."""
 
     @property
     def t(self) -> np.ndarray:

@@ -72,15 +72,17 @@ class Origins:
         plan: Plan,
         horizon: int | str | None,
         count: int | None,
+        quiet: bool = False,
     ) -> Origins:
         """After the rows that training saw or, with a warning, in the later half if it saw all."""
         rows, first = data.observed.sum(1), rows_seen(data, trained)
         if (first == rows).all():
-            warnings.warn(
-                "Training saw all these rows, so the scores flatter the model. Give new data, or "
-                "fit with --holdout.",
-                stacklevel=3,
-            )
+            if not quiet:
+                warnings.warn(
+                    "Training saw all these rows, so the scores flatter the model. Give new data, "
+                    "or fit with --holdout.",
+                    stacklevel=3,
+                )
             first = rows // 2
         first = np.maximum(first, np.minimum(plan.context, rows - 1))
         if horizon is None:

@@ -51,6 +51,8 @@ FIGURE_NAMES = (
     "field.png",
     "backtest.png",
     "track.png",
+    "portrait.png",
+    "explain.html",
 )
 _ARRAYS = (*FlatRows._fields, *(f"held_{name}" for name in FlatRows._fields), "held_context")
 

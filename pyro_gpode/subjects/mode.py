@@ -86,7 +86,8 @@ class Search:
         remedy = "Use fewer sequences or rows, or lower --num-inducing."
         check_size(len(self.moving) * batch.y.numel(), "The size of the first fit", remedy)
 
-    def run(self, point: Point, iterations: int) -> Mode:
+    def run(self, point: Point, iterations: int, scales: bool = True) -> Mode:
+        """With `scales`, the noise, the spreads and the GP's variances move too."""
         before = -math.inf
         for _ in range(iterations):
             system = _System(self, point)
@@ -95,7 +96,8 @@ class Search:
             before, trials = system.mode.evidence, system.trials()
             costs = self.costs(trials)
             best = int(costs.argmin())
-            point = self._with_scales(Point(trials.shared[best], trials.separate[best]), system)
+            point = Point(trials.shared[best], trials.separate[best])
+            point = self._with_scales(point, system) if scales else point
         return _System(self, point).mode
 
     def narrowed(self, mode: Mode) -> Mode:

@@ -33,7 +33,9 @@ MOST_RETREATS = 4
 class Trainer:
     """`done` counts steps over all restarts; `state` is all that a later run needs to go on."""
 
-    def __init__(self, fitted: ModelAndGuide, inference: Inference) -> None:
+    def __init__(self, fitted: ModelAndGuide, inference: Inference, grown: bool = False) -> None:
+        """If `grown`, the model is fitted already and needs no short windows to begin with."""
+        self.grown = grown
         self.fitted, self.inference, self.plan = fitted, inference, fitted.model.plan
         trained = {k: v for k, v in fitted.parameters.items() if v.requires_grad}
         self.objective = Objective(
@@ -133,7 +135,8 @@ class Trainer:
         return process.event_shapes.keys() - process.hyperpriors.keys()
 
     def _batch(self, progress: float) -> Batch:
-        return self.fitted.model.observation.for_training(self.inference.training_batch(progress))
+        batch = self.inference.training_batch(1.0 if self.grown else progress)
+        return self.fitted.model.observation.for_training(batch)
 
     def _end_trial(self, trial: int) -> None:
         """All trials see the same windows and draws, so their last losses can be compared."""

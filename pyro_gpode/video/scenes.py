@@ -15,6 +15,8 @@ from pyro_gpode.video.sprites import Sprite
 
 HARMONICS = 12
 
+LEAST_TURNS, TURNS_PER_DEGREE, BEND_HARMONICS = 3, 2, 5
+
 
 @dataclass(frozen=True)
 class Thing:
@@ -79,6 +81,8 @@ class Turning:
     """`(2 * HARMONICS + 1, colour, height, width)`."""
     known: np.ndarray
     """`(2, frame)`: times and angles of the first training sequence, to count whole turns by."""
+    bends: np.ndarray
+    """Weights of the waves by which the angle that `axes` give runs ahead of a steady one."""
 
     @classmethod
     def of(cls, film: Film, fitted: np.ndarray) -> Turning:
@@ -87,10 +91,18 @@ class Turning:
         changes = (film.frames - background).reshape(len(film.t), -1)
         some = changes[:: len(changes) // 400 + 1]
         axes = np.linalg.eigh(some @ some.T)[1][:, -2:].T @ some
-        scene = cls(background, axes / (changes @ axes.T).std(0)[:, None].clip(1e-9), axes, axes)
+        scene = cls(
+            background,
+            axes / (changes @ axes.T).std(0)[:, None].clip(1e-9),
+            axes,
+            axes,
+            np.zeros(2 * HARMONICS + 1),
+        )
         angles, first = scene._angles(film), film.sequences[0]
         if angles[first[-1]] < angles[0]:
             scene, angles = replace(scene, axes=scene.axes * [[1], [-1]]), -angles
+        scene = replace(scene, bends=_bends(angles[first], film.t[first]))
+        angles = scene._angles(film)
         design = _waves(angles[fitted])
         solver = np.linalg.solve(design.T @ design + 0.1 * np.eye(design.shape[1]), design.T)
         waves = (solver @ changes[fitted]).reshape(-1, *background.shape).astype(np.float32)
@@ -116,6 +128,7 @@ class Turning:
     def _angles(self, film: Film) -> np.ndarray:
         cosine, sine = self.axes @ (film.frames - self.background).reshape(len(film.t), -1).T
         angles = np.arctan2(sine, cosine, dtype=np.float64)
+        angles -= _waves(angles) @ self.bends
         return np.concatenate([np.unwrap(angles[frames]) for frames in film.sequences])
 
 
@@ -155,3 +168,17 @@ def from_arrays(arrays: dict[str, np.ndarray]) -> Scene:
 def _waves(angles: np.ndarray) -> np.ndarray:
     multiples = angles[:, None] * np.arange(1, HARMONICS + 1)
     return np.column_stack([np.ones(len(angles)), np.cos(multiples), np.sin(multiples)])
+
+
+def _bends(angles: np.ndarray, t: np.ndarray) -> np.ndarray:
+    """What repeats in each turn of a steady advance is the measurement's fault, not the motion."""
+    weights, turns = np.zeros(2 * HARMONICS + 1), np.ptp(angles) / (2 * np.pi)
+    if turns < LEAST_TURNS or (np.diff(angles) <= 0).mean() > 0.05:
+        return weights
+    used = np.r_[1 : 1 + BEND_HARMONICS, 1 + HARMONICS : 1 + HARMONICS + BEND_HARMONICS]
+    degree = min(2 + int(turns / TURNS_PER_DEGREE), len(t) // 10)
+    trend = np.polynomial.legendre.legvander(2 * (t - t[0]) / np.ptp(t) - 1, degree)
+    weights[used] = np.linalg.lstsq(np.hstack([_waves(angles)[:, used], trend]), angles)[0][
+        : len(used)
+    ]
+    return weights

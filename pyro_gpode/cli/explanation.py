@@ -1,0 +1,136 @@
+"""What `explain` says, as text and as one page that holds its own pictures."""
+
+from __future__ import annotations
+
+import base64
+import html
+import io
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import numpy as np
+import pandas as pd
+from matplotlib.figure import Figure
+
+from pyro_gpode import plots
+from pyro_gpode.cli import report
+from pyro_gpode.data.labels import Labels
+from pyro_gpode.errors import NumericalError, UsageError
+from pyro_gpode.result import Result
+from pyro_gpode.understanding.equations import written
+
+DRAWS, MOST_NAMES = 64, 4
+STYLE = """body { font: 16px/1.5 system-ui, sans-serif; max-width: 58rem; margin: 2rem auto;
+padding: 0 1rem; color: #222; background: white } img { max-width: 100% }
+pre { white-space: pre-wrap; background: #f4f4f4; padding: 1rem; font-size: 14px }"""
+
+
+@dataclass
+class Section:
+    title: str
+    lines: list[str] = field(default_factory=list)
+    figure: Figure | None = None
+
+
+def sections(result: Result) -> list[Section]:
+    writers: dict[str, Callable[[Result, Section], None]] = {
+        "Summary": _summary,
+        "Forecast": _forecast,
+        "Backtest": _backtest,
+        "Equilibria": _equilibria,
+        "Equations": _equations,
+    }
+    parts = [Section(title) for title in writers]
+    for section in parts:
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", UserWarning)
+            try:
+                writers[section.title](result, section)
+            except (NumericalError, UsageError) as error:
+                section.lines.append(str(error))
+        section.lines += dict.fromkeys(str(w.message) for w in caught if w.category is UserWarning)
+    return parts
+
+
+def as_text(parts: list[Section]) -> str:
+    return "\n\n".join("\n".join([f"== {part.title}", *part.lines]) for part in parts if part.lines)
+
+
+def as_page(title: str, parts: list[Section]) -> bytes:
+    body = [f"<h1>{html.escape(title)}</h1>"]
+    for part in parts:
+        body.append(f"<h2>{part.title}</h2>")
+        if part.lines:
+            body.append("<pre>" + html.escape("\n".join(part.lines)) + "</pre>")
+        if part.figure is not None:
+            picture = io.BytesIO()
+            with warnings.catch_warnings(action="ignore"):  # a font may lack a glyph of a name
+                part.figure.savefig(picture, format="png", dpi=110)
+            source = "data:image/png;base64," + base64.b64encode(picture.getvalue()).decode()
+            body.append(f'<img alt="{part.title}" src="{source}">')
+    head = (
+        '<!doctype html><html lang="en"><head><meta charset="utf-8">'
+        '<meta name="viewport" content="width=device-width, initial-scale=1">'
+        f"<title>{html.escape(title)}</title><style>{STYLE}</style></head><body>"
+    )
+    return "\n".join([head, *body, "</body></html>"]).encode()
+
+
+def _summary(result: Result, section: Section) -> None:
+    section.lines.append(result.summary())
+
+
+def _forecast(result: Result, section: Section) -> None:
+    section.figure = plots.forecast(report.shown_forecast(result), report.trained_span(result))
+
+
+def _backtest(result: Result, section: Section) -> None:
+    scores = result._backtest[0]
+    curves = {"mse_by_horizon": scores.by_horizon()} | scores.intervals_by_horizon()
+    section.figure = plots.backtest(scores.summary | curves)
+
+
+def _equilibria(result: Result, section: Section) -> None:
+    table, space = result.equilibria(num_samples=DRAWS), result._space
+    names, labels = space.names[: min(space.meaningful or 2, MOST_NAMES)], result.data.labels
+    for _, row in table.iterrows():
+        place = ", ".join(
+            f"{k} {row[f'{k}_mean']:.4g} [{row[f'{k}_q05']:.3g}, {row[f'{k}_q95']:.3g}]"
+            for k in names
+        )
+        section.lines.append(
+            f"At {place}: in {row.found:.0%} of draws, and stable in {row.stable:.0%} of those."
+        )
+        if np.isfinite(row.period):
+            section.lines.append(
+                f"  Near it the system cycles with a period of {_lasting(row.period, labels)}."
+            )
+        if not row.supported:
+            section.lines.append("  No data lies near it, so this is an extrapolation.")
+        if np.isfinite(row.cycle_period):
+            period, low, high = (
+                _lasting(row[f"cycle_period{k}"], labels) for k in ("", "_q05", "_q95")
+            )
+            sizes = ", ".join(f"{k} {row[f'cycle_{k}_amplitude']:.3g}" for k in names)
+            section.lines.append(
+                f"  A limit cycle, in {row.cycle_found:.0%} of draws: period {period} "
+                f"[{low}, {high}]; amplitude {sizes}."
+            )
+    if space.shows_dynamics:
+        section.lines += [] if len(table) else ["None was found in or near the data."]
+        section.figure = plots.portrait(result, table)
+
+
+def _equations(result: Result, section: Section) -> None:
+    section.lines += written(result.equations())
+
+
+def _lasting(length: float, labels: Labels) -> str:
+    if not labels.dates:
+        return f"{length:.3g}"
+    units = {"years": "365.25D", "days": "1D", "hours": "1h", "minutes": "1min"}
+    for name, unit in units.items():
+        if (count := length / pd.Timedelta(unit).total_seconds()) >= 2:
+            return f"{count:.3g} {name}"
+    return f"{length:.3g} seconds"

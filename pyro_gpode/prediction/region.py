@@ -1,0 +1,58 @@
+"""The region that the data covers. Outside it, what the model says comes from its prior."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.spatial import KDTree
+
+from pyro_gpode.data.scaling import Scaling
+from pyro_gpode.data.sequences import Sequences
+
+NEAR = 0.6
+"""In standard deviations of the data. Sparse data reaches further: twice its usual gap."""
+
+MOST_POINTS, MOST_COORDINATES = 4000, 3
+"""In more coordinates every point is far from all others, so only each one's range counts."""
+
+
+@dataclass(frozen=True)
+class Region:
+    low: np.ndarray
+    high: np.ndarray
+    spread: np.ndarray
+    tree: KDTree | None
+    reach: float
+
+    @classmethod
+    def of(cls, points: np.ndarray) -> Region:
+        """From `(point, coordinate)`, in which values may be missing."""
+        spread = np.nanstd(points, 0).clip(1e-9)
+        whole = points[np.isfinite(points).all(1)] / spread
+        tree, reach = None, NEAR
+        if points.shape[1] <= MOST_COORDINATES and len(whole) > max(2, len(points) / 2):
+            tree = KDTree(whole[:: len(whole) // MOST_POINTS + 1])
+            reach = max(NEAR, 2 * float(np.quantile(tree.query(tree.data, 2)[0][:, 1], 0.9)))
+        return cls(np.nanmin(points, 0), np.nanmax(points, 0), spread, tree, reach)
+
+    def holds(self, points: np.ndarray) -> np.ndarray:
+        """For each of `(..., coordinate)`."""
+        beyond = np.maximum(self.low - points, points - self.high) / self.spread
+        inside = (beyond <= NEAR).all(-1)
+        if self.tree is not None and inside.any():
+            inside[inside] = self.tree.query(points[inside] / self.spread)[0] <= self.reach
+        return inside
+
+
+def departures(
+    samples: np.ndarray, rows: np.ndarray, t: np.ndarray, trained: Sequences, scaling: Scaling
+) -> np.ndarray:
+    """For each sequence, the first time among `rows` at which the median lies outside; or NaN."""
+    values = scaling.values(trained)[trained.observed]
+    with np.errstate(all="ignore"):
+        median = scaling.standardize(scaling.select(np.median(samples, 0)))
+        if scaling.doses:  # a subject has none of a drug before its first dose
+            median[(np.median(samples, 0) < np.nanmin(trained.y, (0, 1))).all(-1)] = values[0]
+    outside = rows & np.isfinite(t) & np.isfinite(median).all(-1) & ~Region.of(values).holds(median)
+    return np.where(outside.any(1), t[np.arange(len(t)), outside.argmax(1)], np.nan)

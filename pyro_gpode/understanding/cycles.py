@@ -1,0 +1,68 @@
+"""Limit cycles: oscillations that a drawn field settles into from different starts."""
+
+from __future__ import annotations
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from pyro_gpode.solvers.ode import Solver
+from pyro_gpode.understanding.equilibria import LEAST_SHARE
+from pyro_gpode.understanding.space import Space
+
+RADIANS, TIMES, MOST_STEPS = 150, 1200, 4000
+"""How long each field runs, in the times that the data takes to move by its own spread."""
+
+STEADY, LEAST_AMPLITUDE, INNER_START = 0.03, 0.1, 0.7
+"""Amplitudes agree within the first, and exceed the second in standard deviations of the data."""
+
+
+@torch.inference_mode(False)
+@torch.no_grad()
+def cycles(space: Space, inputs: Tensor, count: int, seed: int) -> pd.DataFrame:
+    """A row for the limit cycle that the data's states lead to, if there is one."""
+    model, states = space.posterior.model, space.states
+    amplitudes = [f"{name}_amplitude" for name in space.names]
+    columns = ["found", "period", "period_q05", "period_q95", *amplitudes, "supported"]
+    if not space.shows_dynamics or len(space.names) < 2:
+        return pd.DataFrame(columns=columns)
+    rates = space.rates(states, space.inputs, 4, seed) / space.slope(states) / space.spread
+    radian = 1 / max(float(np.sqrt(np.square(rates).mean())), 1e-300) / model.process.units.time
+    t = torch.linspace(0, RADIANS * radian, TIMES, dtype=torch.float64).to(inputs.device)
+    step = max(model.solver.max_step, RADIANS * radian / MOST_STEPS)
+    distances = np.linalg.norm((states - states.mean(0)) / space.spread, axis=1)
+    usual = states[np.argsort(distances)[len(states) * 3 // 4]]
+    starts = torch.tensor(
+        np.stack([usual, states.mean(0) + INNER_START * (usual - states.mean(0))])
+    )
+    solver, held = Solver(step, checks=False), inputs.expand(2, TIMES, -1)
+    paths = [
+        solver.rollout(field, starts.to(inputs).expand(field.draws, -1, -1), t.expand(2, -1), held)
+        for field in space.fields(count, seed)
+    ]
+    late = torch.cat(paths)[:, :, TIMES // 2 :].double().cpu().numpy()
+    periods = np.array([_period(*(pair / space.spread)) for pair in late])
+    steady = np.isfinite(periods)
+    if steady.mean() < LEAST_SHARE:
+        return pd.DataFrame(columns=columns)
+    periods, orbits = periods[steady] * float(t[1]) * model.process.units.time, late[steady, 0]
+    sizes = np.median(np.ptp(space.natural(orbits), axis=1), 0) / 2
+    supported = space.is_near(orbits[:, ::10]).mean() > 0.5
+    row = [steady.mean(), *np.percentile(periods, [50, 5, 95]), *sizes, supported]
+    return pd.DataFrame([row], columns=columns)
+
+
+def _period(path: np.ndarray, other: np.ndarray) -> float:
+    """In rows, if both paths, `(time, state)`, keep to one oscillation. Otherwise NaN."""
+    if not np.isfinite([path, other]).all():
+        return np.nan
+    widest = path.std(0).argmax()
+    halves = [*np.array_split(path[:, widest], 2), *np.array_split(other[:, widest], 2)]
+    sizes = np.array([np.ptp(half) / 2 for half in halves])
+    if sizes.min() < LEAST_AMPLITUDE or np.ptp(sizes) > STEADY * sizes.mean():
+        return np.nan
+    wave = path[:, widest] - (path[:, widest].max() + path[:, widest].min()) / 2
+    before = np.flatnonzero((wave[:-1] < 0) & (wave[1:] >= 0))
+    gaps = np.diff(before + wave[before] / (wave[before] - wave[before + 1]))
+    return gaps.mean() if len(gaps) > 1 and np.ptp(gaps) < STEADY * gaps.mean() else np.nan

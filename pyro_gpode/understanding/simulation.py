@@ -1,0 +1,165 @@
+"""What the system would do from a stated state, under stated inputs and doses."""
+
+from __future__ import annotations
+
+import math
+import numbers
+import warnings
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from pyro_gpode.data.batch import Batch
+from pyro_gpode.data.labels import Labels
+from pyro_gpode.data.sequences import Sequences
+from pyro_gpode.errors import UsageError
+from pyro_gpode.fields.process import Sites, count_draws
+from pyro_gpode.inference.base import Key, Pieces
+from pyro_gpode.models.decoders import Decoder
+from pyro_gpode.models.dynamics import Dynamics
+from pyro_gpode.models.replay import Replay, replay
+from pyro_gpode.prediction.forecast import Forecast, forecast
+from pyro_gpode.prediction.posterior import Posterior
+from pyro_gpode.randomness import seeded
+from pyro_gpode.understanding.space import Space
+
+
+@dataclass(frozen=True)
+class _Started(Posterior):
+    """It runs the model's own `forward`, with stated states handed to its solver."""
+
+    starts: Tensor | None = field(default=None, kw_only=True)
+    """`(sample, 1, state)`. Without them, the model's own initial states stand."""
+
+    def replays(
+        self, sites: Sites, batch: Batch, key: Key, moments: str | None = None, prior: bool = False
+    ) -> Iterator[tuple[slice, Pieces, Replay]]:
+        shared, (_, _, first_draw, _) = self.global_sites(sites), key
+        count = count_draws(shared)
+
+        def integrate(dynamics: Dynamics, state: Tensor, batch: Batch) -> Tensor:
+            if self.starts is not None:
+                state = self.starts[first_draw : first_draw + count]
+            return dynamics.integrate(state, batch)
+
+        blind = replace(batch, context=torch.zeros_like(batch.context))
+        with seeded(*key), self.fitted.scope():
+            run = replay(self.model, blind, shared, integrate)
+        yield slice(0, count), Pieces.whole(blind, None, key), run
+
+
+@torch.inference_mode(False)
+@torch.no_grad()
+def simulate(space: Space, start: Any, times: Any, inputs: Any, count: int, seed: int) -> Forecast:
+    posterior, trained = space.posterior, space.data
+    labels = replace(trained.labels, ids=["0"], sequence=None, keys={}, key_types={})
+    if np.ndim(times) != 1 or not len(times):
+        raise UsageError("times must be a list of times, beginning with that of the start.")
+    t = np.array([labels.instant(time, "times") for time in times])
+    if not np.isfinite(t).all() or (np.diff(t) < 0).any():
+        raise UsageError("times must be finite and rise.")
+    u = input_table(inputs, labels, posterior.model.scaling.input_offset, len(t))
+    starts = _starts(space, _stated(space, start), count, seed)
+    y = np.full((1, len(t), *trained.y.shape[2:]), np.nan)
+    # Nothing reads this row. It marks the start, from which the spread's correction counts.
+    y[0, 0] = trained.y[trained.observed][0]
+    like = posterior.model.process.like
+    started = _Started(
+        posterior.fitted,
+        posterior.inference,
+        chains=posterior.chains,
+        calibration=posterior.calibration,
+        starts=None if starts is None else torch.tensor(starts[:, None]).to(like),
+    )
+    drawn = forecast(started, Sequences(y, t, u[None], labels), None, count, seed)
+    empty = Sequences(np.full_like(y, np.nan), t, u[None], labels)
+    return replace(drawn, data=empty, given=empty.observed, log_density=empty.y)
+
+
+def input_table(inputs: Any, labels: Labels, means: np.ndarray, rows: int) -> np.ndarray:
+    """`(row, input)` from an array, or from a number or a column for each name."""
+    names = labels.inputs
+    if inputs is not None and not names:
+        raise UsageError("This run has no inputs or doses. Leave them out.")
+    try:
+        if inputs is not None and not isinstance(inputs, Mapping | pd.DataFrame):
+            array = np.array(inputs, float)
+            array = array[:, None] if array.ndim == 1 and len(names) == 1 else array
+            inputs = dict(zip(names, np.broadcast_to(array, (rows, len(names))).T, strict=True))
+        inputs = {} if inputs is None else dict(inputs.items())
+        inputs = {name: value for name, value in inputs.items() if name != labels.time}
+        columns = {name: np.broadcast_to(np.array(v, float), rows) for name, v in inputs.items()}
+    except (ValueError, TypeError):
+        raise UsageError(
+            f"Give each of the inputs ({', '.join(names)}) one number, or one for each time."
+        ) from None
+    for name in columns.keys() - set(names):
+        raise UsageError(f"The run has no input {name!r}, only: {', '.join(names)}.")
+    for name in labels.doses:
+        if rows > 1 and np.ndim(inputs.get(name, 0)) == 0 and inputs.get(name, 0):
+            raise UsageError(f"{name} is a dose. Give an amount for each time, and 0 for none.")
+    if left_out := [name for name in labels.held if name not in columns]:
+        warnings.warn(f"{', '.join(left_out)}: held at the training mean.", stacklevel=1)
+    table = np.tile(means, (rows, 1))
+    for name, column in columns.items():
+        table[:, names.index(name)] = column
+    return table
+
+
+def _stated(space: Space, start: Any) -> dict[str, float]:
+    if start is None:
+        return {}
+    if not isinstance(start, Mapping | pd.Series):
+        values = np.ravel(start)
+        if len(values) > len(space.names):
+            raise UsageError(f"The state has only these coordinates: {', '.join(space.names)}.")
+        start = dict(zip(space.names, values, strict=False))
+    for name, value in start.items():
+        if not isinstance(value, numbers.Real) or not math.isfinite(value):
+            raise UsageError(f"The start of {name} is {value!r}; expected a number.")
+    return {str(name): float(value) for name, value in start.items()}
+
+
+def _starts(space: Space, stated: dict[str, float], count: int, seed: int) -> np.ndarray | None:
+    """`(sample, state)` in the model's units, with what is left out drawn given the rest."""
+    model = space.posterior.model
+    if not stated and model.population is not None:
+        return None
+    if not stated:
+        raise UsageError(f"Give a start for some of: {', '.join(space.names)}.")
+    conditions = [_condition(space, name, value) for name, value in stated.items()]
+    matrix, wanted = (np.array(part) for part in zip(*conditions, strict=True))
+    near = space.given(space.paths @ matrix.T, wanted[None])[0]
+    starts = near[(np.random.default_rng(seed).random(count) * len(near)).astype(int)]
+    starts += (wanted - starts @ matrix.T) @ np.linalg.pinv(matrix).T
+    if not np.allclose(starts @ matrix.T, wanted, atol=0.05):
+        warnings.warn(
+            "No state gives all these channels, so it starts at the nearest.", stacklevel=1
+        )
+    return starts.clip(0) if model.plan.physics and model.plan.physics.positive else starts
+
+
+def _condition(space: Space, name: str, value: float) -> tuple[np.ndarray, float]:
+    """Weights on the state, and what their sum must be."""
+    model, size = space.posterior.model, len(space.names)
+    scaling = model.scaling
+    channels = list(np.array(space.data.labels.channels)[scaling.keep])
+    affine = model.decoder.affine() if isinstance(model.decoder, Decoder) else None
+    if name in space.names:
+        place = space.names.index(name)
+        weights, wanted = np.eye(size)[place], space.modelled(np.full(size, value))[place]
+    elif name in channels and affine is not None and not scaling.state_scale:
+        place, (matrix, bias) = channels.index(name), (part.cpu().numpy() for part in affine)
+        weights = np.pad(matrix[place], (0, size - matrix.shape[1]))
+        with np.errstate(all="ignore"):
+            wanted = scaling.standardize(np.full(len(channels), value))[place] - bias[place]
+    else:
+        raise UsageError(f"There is no state {name!r} to start, only: {', '.join(space.names)}.")
+    if not np.isfinite(wanted) or (value < 0 and getattr(model.plan.physics, "positive", False)):
+        raise UsageError(f"{name} cannot start at {value:g}, since the model keeps it above 0.")
+    return weights, wanted

@@ -1,0 +1,165 @@
+"""The state space as a scientist meets it: names, natural units, and where the data lies."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+from scipy import stats
+from scipy.spatial import KDTree
+from torch import Tensor
+
+from pyro_gpode.data.sequences import Sequences
+from pyro_gpode.data.uneven import stretches
+from pyro_gpode.fields.drawn import DrawnField
+from pyro_gpode.models.likelihoods import Poisson
+from pyro_gpode.prediction.forecast import forecast, site_chunks
+from pyro_gpode.prediction.points import meaningful_names, state_names
+from pyro_gpode.prediction.posterior import Posterior
+from pyro_gpode.prediction.region import Region
+
+MOST_ROWS, MOST_IMAGE_ROWS, PATH_DRAWS = 2000, 200, 8
+
+CHANCE = 0.002
+"""Data whose correlations from row to row are likelier than this under white noise shows none."""
+
+NO_DYNAMICS = "The data cannot be told from white noise, so it shows no dynamics to describe."
+
+
+@dataclass(frozen=True)
+class Space:
+    posterior: Posterior
+
+    @cached_property
+    def names(self) -> list[str]:
+        names = state_names(self.posterior.model, self.data.labels)
+        return [
+            name.removeprefix("log ") if k < self._logged else name for k, name in enumerate(names)
+        ]
+
+    @cached_property
+    def meaningful(self) -> int:
+        """How many of the leading coordinates have a meaning of their own."""
+        return len(meaningful_names(self.posterior.model, self.data.labels))
+
+    @cached_property
+    def data(self) -> Sequences:
+        """A bounded part of the training data."""
+        data = self.posterior.inference.data
+        most = MOST_IMAGE_ROWS if data.is_images else MOST_ROWS
+        lengths = np.isfinite(data.t).sum(1)
+        if lengths.sum() <= most:
+            return data
+        rows = data.observed.cumsum(1)
+        stop = np.minimum(lengths, (rows < most).sum(1) + 1)
+        some = np.arange(len(data))[:: int(stop.sum() // (most + 1)) + 1]
+        return stretches(data, some, 0 * some, stop[some])
+
+    @cached_property
+    def paths(self) -> np.ndarray:
+        """`(draw, row, state)`: the states at its rows, in the model's units."""
+        latent = forecast(self.posterior, self.data, None, PATH_DRAWS, 0).latent[:, self._rows]
+        return (
+            self.posterior.model.process.units.to_model(torch.from_numpy(latent)).double().numpy()
+        )
+
+    @cached_property
+    def states(self) -> np.ndarray:
+        return self.paths.mean(0)
+
+    @cached_property
+    def inputs(self) -> Tensor:
+        """`(row, input)`: what the field sees at those rows besides the state."""
+        model = self.posterior.model
+        batch = model.batch(self.data)
+        assert model.solver.clock is not None
+        return model.solver.clock.extend(model.solver.split(batch.u)[0], batch.t)[self._rows]
+
+    @cached_property
+    def spread(self) -> np.ndarray:
+        return self.states.std(0).clip(1e-6)
+
+    def is_near(self, states: np.ndarray) -> np.ndarray:
+        """Whether data lies near each of `(..., state)`, or of their leading coordinates."""
+        count = min(states.shape[-1], self.meaningful if self.meaningful > 1 else states.shape[-1])
+        return Region.of(self.states[:, :count]).holds(states[..., :count])
+
+    @cached_property
+    def shows_dynamics(self) -> bool:
+        """By the test of Box and Pierce. Inputs and known physics need no such evidence."""
+        model, data = self.posterior.model, self.data.packed(self.data.observed)
+        if data.is_images or data.u.shape[2] or model.plan.physics:
+            return True
+        values, squares = model.scaling.values(data), []
+        values = (values - np.nanmean(values, (0, 1))) / np.nanstd(values, (0, 1)).clip(1e-12)
+        for lag in (1, 2):
+            products = values[:, lag:] * values[:, :-lag]
+            squares.append(
+                np.nansum(products, (0, 1)) ** 2 / np.isfinite(products).sum((0, 1)).clip(1)
+            )
+        return bool(stats.chi2.sf(np.sum(squares), np.size(squares)) < CHANCE)
+
+    def fields(self, count: int, seed: int) -> Iterator[DrawnField]:
+        """The draws, a few at a time. For a population they are those of its typical subject."""
+        posterior = self.posterior
+        for _, sites in site_chunks(posterior, count, seed, False):
+            yield posterior.dynamics(
+                posterior.global_sites(sites), posterior.model.under_prior()
+            ).field
+
+    def rates(self, states: np.ndarray, inputs: Tensor, count: int, seed: int) -> np.ndarray:
+        """`(draw, row, state)` in natural units, at states in the model's."""
+        z, units = torch.tensor(states).to(inputs), self.posterior.model.process.units
+        rates = torch.cat(
+            [field(z.expand(field.draws, -1, -1), inputs) for field in self.fields(count, seed)]
+        )
+        return rates.cpu().numpy() * self.slope(states) / units.time
+
+    def natural(self, states: np.ndarray) -> np.ndarray:
+        """From the model's units, with any logarithm undone."""
+        values = self.posterior.model.process.units.to_user(torch.tensor(states).double()).numpy()
+        values[..., : self._logged] = np.exp(values[..., : self._logged]) - self._shift
+        return values
+
+    def modelled(self, values: np.ndarray) -> np.ndarray:
+        """The inverse of `natural`. It is not finite where a logarithm does not exist."""
+        values = np.array(values, float)
+        with np.errstate(all="ignore"):
+            values[..., : self._logged] = np.log(values[..., : self._logged] + self._shift)
+        return self.posterior.model.process.units.to_model(torch.from_numpy(values)).numpy()
+
+    def slope(self, states: np.ndarray) -> np.ndarray:
+        """The derivative of `natural`."""
+        slope = self.posterior.model.process.units.slope(torch.tensor(states).double()).numpy()
+        slope[..., : self._logged] *= self.natural(states)[..., : self._logged] + self._shift
+        return slope
+
+    def given(self, known: np.ndarray, wanted: np.ndarray) -> np.ndarray:
+        """`(point, neighbour, state)`: the training states nearest to each of `wanted` in the
+        features `known`, `(draw, row, feature)`, moved to it along a linear regression."""
+        states, known = (part.reshape(-1, part.shape[-1]) for part in (self.paths, known))
+        scale = known.std(0).clip(1e-9)
+        slopes = np.linalg.lstsq(known - known.mean(0), states - states.mean(0), rcond=1e-4)[0]
+        count = max(2, round(len(known) ** (2 / 3) / 2))
+        near = KDTree(known / scale).query(wanted / scale, count)[1]
+        return states[near] + (wanted[:, None] - known[near]) @ slopes
+
+    @property
+    def _rows(self) -> np.ndarray:
+        return np.isfinite(self.data.t) if self.posterior.model.population else self.data.observed
+
+    @property
+    def _logged(self) -> int:
+        """How many of the leading coordinates are logarithms of channels."""
+        model = self.posterior.model
+        logged = model.scaling.log and model.plan.decoder == "identity"
+        return model.scaling.modelled[0] if logged and not model.scaling.state_scale else 0
+
+    @property
+    def _shift(self) -> np.ndarray:
+        model = self.posterior.model
+        shift = model.scaling.shift[: self._logged]
+        return 0 * shift if isinstance(model.likelihood, Poisson) else shift

@@ -1,0 +1,146 @@
+"""One screen on a result: its data, its model, what was estimated, and how far to trust it."""
+
+from __future__ import annotations
+
+import textwrap
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+
+from pyro_gpode.choosing.contest import BASELINE_WINS
+from pyro_gpode.errors import NumericalError, UsageError
+from pyro_gpode.models import GPSDE
+from pyro_gpode.models.likelihoods import Gaussian, NegativeBinomial
+from pyro_gpode.plan import ASKED, SAVED
+from pyro_gpode.prediction.metrics import Scores
+from pyro_gpode.prediction.origins import Origins, rows_seen
+from pyro_gpode.prediction.verdict import BASELINES
+
+if TYPE_CHECKING:
+    from pyro_gpode.result import Result
+
+WIDTH, MOST_LISTED, ORIGINS, SAMPLES = 100, 6, 10, 64
+MOST_PARAMETERS, MOST_IMAGE_ORIGINS = 10, 4
+MUCH_RESIDUAL = 0.3
+"""A GP with this share of a rate is no longer a correction to the physics."""
+
+
+def description(result: Result) -> dict[str, Any]:
+    plan = result.plan
+    return {
+        "model": plan.model,
+        "guide": plan.guide if isinstance(plan.guide, str) else "own",
+        "prior": "+".join(term.kernel.name for term in result.model.process.terms) or "none",
+        "order": plan.order,
+        "states": plan.latent_dim,
+    }
+
+
+def small_backtest(result: Result) -> tuple[Scores, bool]:
+    """The scores from a few origins, and whether training saw those rows."""
+    data = result._asked(None, None)
+    seen = bool((rows_seen(data, result.data) == data.observed.sum(1)).all())
+    count, samples = (MOST_IMAGE_ORIGINS, 8) if data.is_images else (ORIGINS, SAMPLES)
+    origins = Origins.unseen(data, result.data, result.plan, None, count, quiet=True)
+    return result._scored(origins.windows, origins.context, samples, 0, None), seen
+
+
+def summary(result: Result) -> str:
+    plan, cautions = result.plan, _cautions(result)
+    parts = {"Data": result.data.describe()}
+    parts["Model"] = ", ".join(f"{name} {value}" for name, value in description(result).items())
+    if plan.reasons["model"] not in (ASKED, SAVED):
+        parts["Why"] = plan.reasons["model"]
+    if result.data.is_images:
+        parts["Film"] = plan.reasons["follow"]
+    parts["Noise"] = _noise(result)
+    try:
+        if plan.physics and result.model.process.terms:
+            shares = result.residual_shares()
+            parts["GP's share"] = _listed([f"{name} {share:.0%}" for name, share in shares.items()])
+            if large := [name for name, share in shares.items() if share > MUCH_RESIDUAL]:
+                cautions.append(f"The GP carries much of the rate of {', '.join(large)}.")
+        scores, seen = result._backtest
+        backtest = _backtest_lines(scores, seen)
+        cautions += scores.shortcomings()
+    except (NumericalError, UsageError) as error:
+        backtest = []
+        cautions.append(f"There is no backtest. {error}")
+    lines = [_wrapped(f"{title}: {text}") for title, text in parts.items()]
+    lines += _parameter_lines(result) + backtest
+    return "\n".join(lines + [_wrapped(f"Warning: {text}") for text in cautions])
+
+
+def _noise(result: Result) -> str:
+    model, likelihood = result.model, result.model.likelihood
+    scaling = model.scaling
+    if scaling.is_images or not isinstance(likelihood, Gaussian | NegativeBinomial):
+        return type(likelihood).__name__
+    noise = np.broadcast_to(likelihood.noise.detach().cpu().numpy(), scaling.modelled)
+    names = np.array(result._record.modelled.labels.channels)[scaling.keep]
+    if isinstance(likelihood, NegativeBinomial):
+        title, levels = "beyond Poisson's", [f"{level:.0%}" for level in noise]
+    elif scaling.log:
+        title, levels = "of a measurement", [f"{level:.1%}" for level in noise * scaling.scale]
+    else:
+        title = "of a measurement"
+        levels = [f"{level:.3g}" for level in noise * np.exp(-scaling.log_slope(0 * noise))]
+    text = f"{title}, " + _listed([f"{k} {level}" for k, level in zip(names, levels, strict=True)])
+    if isinstance(model, GPSDE) and model.filters:
+        space = result._space
+        centre = model.process.units.to_user(model.process.like.new_tensor(space.states.mean(0)))
+        rows = np.sqrt(np.diag(result.diffusion(centre.cpu().numpy())) * scaling.spacing)
+        shocks = [
+            f"{k} {v:.3g}"
+            for k, v in zip(result.state_names[: space.meaningful], rows, strict=False)
+        ]
+        text += f"; of the system in one row, {_listed(shocks)}" if shocks else ""
+    return text
+
+
+def _parameter_lines(result: Result) -> list[str]:
+    rows = {}
+    for name, draws in result.parameters(400).items():
+        internal = name.startswith("inducing_") or name.endswith(("_deviation", "_by_sequence"))
+        if not internal and draws[0].size == 1:
+            rows[name] = np.percentile(draws, [50, 5, 95])
+    if not rows:
+        return []
+    table = pd.DataFrame.from_dict(rows, "index", columns=["median", "5%", "95%"])
+    return ["Parameters:", _indented(table, MOST_PARAMETERS)]
+
+
+def _backtest_lines(scores: Scores, seen: bool) -> list[str]:
+    rows = {"model": scores.summary} | {
+        BASELINES[k]: v for k, v in scores.summary["trivial"].items()
+    }
+    table = pd.DataFrame.from_dict(rows, "index").filter(["mse", "crps", "coverage90"])
+    where = "rows that training saw, which flatters the model" if seen else "held-out rows"
+    return [f"Backtest up to {scores.ahead.max()} row(s) ahead, on {where}:", _indented(table)]
+
+
+def _cautions(result: Result) -> list[str]:
+    cautions, model, scores = [], result.model, dict(result.choice.scores)
+    baseline = scores.pop("autoregression", np.inf)
+    if scores and min(scores.values()) > BASELINE_WINS * baseline:
+        cautions.append("An autoregression beat every candidate on the rows kept back.")
+    if len(result.history) and result.history[-10:].isnan().all():
+        cautions.append("Training has not finished. fit --resume finishes it.")
+    if (chains := result._posterior.chains) and (doubt := chains.doubt(model.process.noise_shapes)):
+        cautions.append(doubt)
+    if model.plan.physics and model.scaling.log and not model.scaling.state_scale:
+        cautions.append("The physics receives logarithms, since its states have no names.")
+    return cautions
+
+
+def _listed(items: list[str]) -> str:
+    return ", ".join(items[:MOST_LISTED]) + (", ..." if len(items) > MOST_LISTED else "")
+
+
+def _wrapped(text: str) -> str:
+    return textwrap.fill(text, WIDTH, subsequent_indent="  ", break_on_hyphens=False)
+
+
+def _indented(table: pd.DataFrame, most: int | None = None) -> str:
+    return textwrap.indent(table.to_string(float_format="{:.4g}".format, max_rows=most), "  ")
