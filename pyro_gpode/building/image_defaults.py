@@ -44,6 +44,12 @@ class ImageDefaults(Defaults):
             draft.default("as in the paper", latent_dim=PAPER_POSITIONS * order, context=frames)
         if draft.settings.order == 1 and draft.settings.latent_dim > 1:
             draft.default("its motion repeats without fading", prior="divergence-free+rotation")
+        if (
+            draft.settings.encoder == "conv"
+            and draft.settings.order == 2
+            and draft.settings.latent_dim > 2
+        ):
+            draft.default("its motion repeats without fading", prior="rbf+gyroscopic")
         draft.default("the state cannot rotate at this order and size", prior="rbf+linear")
         if draft.settings.model == "sde":
             draft.default("as in the paper", diffusion="marginal")
@@ -52,6 +58,9 @@ class ImageDefaults(Defaults):
         if self.draft.settings.model == "sde":
             reason = "each cubature point needs the GP's whole covariance"
             self.draft.default(reason, num_inducing=8, batch_size=16, steps=1400)
+        if self.draft.settings.steps is None and self.draft.settings.encoder == "conv":
+            reason = "many sequences steady the gradient"
+            self.draft.default(reason, steps=1300, learning_rate=0.018)
         self.draft.default(
             "usual for images",
             num_inducing=16,

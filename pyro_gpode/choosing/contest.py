@@ -24,6 +24,18 @@ LEAST_GAIN = 0.02
 
 FROM_ODE = {"model": "sde", "start": "slopes", "steps": 400, "batch_size": 8, "particles": 1}
 
+MANY_CHANNELS = {
+    "model": "sde",
+    "start": "slopes",
+    "prior": "rbf",  # among so many states, some draws of a linear term would run away
+    "forecast_share": 1.0,
+    "num_inducing": 32,
+    "steps": 500,
+    "batch_size": 5,
+    "particles": 1,
+    "learning_rate": 0.04,
+}
+
 ROUND = 0.35
 """Of a candidate's usual steps. Only the leader of the first round has a second."""
 
@@ -93,6 +105,9 @@ class Contest:
         return best
 
     def _best_curved(self, linear: Candidate) -> Candidate | None:
+        model = linear.posterior.model
+        if model.features < model.scaling.modelled[0] and not self.asked.get("start"):
+            return self._for_many_channels(model.features)
         # A linear model may take a curved scale in place of the curve that a GP learns.
         shared = linear.options | {"start": "linear", "scale": "plain"}
         entries = [shared | {"latent_dim": size} for size in self._sizes(linear)]
@@ -115,6 +130,13 @@ class Contest:
             leader = self._better(leader, {"between_rows": other})
         leader.slow_down()
         return leader if self._advance(leader) else None
+
+    def _for_many_channels(self, components: int) -> Candidate | None:
+        """One candidate only, since each is slow."""
+        candidate = self._trained(MANY_CHANNELS | {"latent_dim": components + 2})
+        if candidate:
+            candidate.slow_down()
+        return candidate
 
     def _better(self, leader: Candidate, change: dict[str, Any]) -> Candidate:
         rival = self._trained(leader.options | change)

@@ -71,7 +71,7 @@ class SDE(GPDynamics, Dynamics):
     def propagated(self, batch: Batch, loc: Tensor, scale: Tensor, method: str) -> Sweep:
         """The moments that follow from a Gaussian state at `batch.start`."""
         loc, scale = (by_draw(part, self.field.draws)[0] for part in (loc, scale))
-        grid = self.grid(_from(batch, batch.start), batch.u)
+        grid = self.grid(*self._from(batch, batch.start))
         sweep = self.sweep(loc, scale.square().diag_embed(), grid, method)
         return sweep._replace(mean=self.with_past(sweep.mean, batch))
 
@@ -86,9 +86,16 @@ class SDE(GPDynamics, Dynamics):
         return torch.where((batch.t < start)[..., None], past, path)
 
     def _onward(self, state: Tensor, batch: Batch, row: Tensor) -> Tensor:
-        return self.paths(state, _from(batch, row), batch.u, self.method)
+        return self.paths(state, *self._from(batch, row), self.method)
 
-
-def _from(batch: Batch, row: Tensor) -> Tensor:
-    """The times, with those before each sequence's `row` moved up to it."""
-    return torch.maximum(batch.t, batch.t.gather(1, row[:, None]))
+    def _from(self, batch: Batch, row: Tensor) -> tuple[Tensor, Tensor]:
+        """The times, with those before each sequence's `row` moved up to it; and the inputs,
+        without the doses that the state at that row has had already."""
+        t, (held, doses) = (
+            torch.maximum(batch.t, batch.t.gather(1, row[:, None])),
+            self.solver.split(batch.u),
+        )
+        if doses is None:
+            return t, held
+        to_come = torch.arange(t.shape[1]).to(row) >= row[:, None]
+        return t, torch.cat([held, doses * to_come[..., None]], -1)

@@ -10,7 +10,7 @@ from scipy.spatial import KDTree
 from pyro_gpode.data.scaling import Scaling
 from pyro_gpode.data.sequences import Sequences
 
-NEAR = 0.6
+NEAR, FURTHEST = 0.6, 1.0
 """In standard deviations of the data. Sparse data reaches further: twice its usual gap."""
 
 MOST_POINTS, MOST_COORDINATES = 4000, 3
@@ -33,7 +33,8 @@ class Region:
         tree, reach = None, NEAR
         if points.shape[1] <= MOST_COORDINATES and len(whole) > max(2, len(points) / 2):
             tree = KDTree(whole[:: len(whole) // MOST_POINTS + 1])
-            reach = max(NEAR, 2 * float(np.quantile(tree.query(tree.data, 2)[0][:, 1], 0.9)))
+            gap = np.quantile(tree.query(tree.data, 2)[0][:, 1], 0.9)
+            reach = float(np.clip(2 * gap, NEAR, FURTHEST))
         return cls(np.nanmin(points, 0), np.nanmax(points, 0), spread, tree, reach)
 
     def holds(self, points: np.ndarray) -> np.ndarray:

@@ -17,7 +17,7 @@ from pyro_gpode.video.scenes import Scene, Turning
 FRAMES_AT_ONCE = 512
 LEAST_PROBABILITY = 1e-4
 
-PLACE_NOISE = 0.1
+PLACE_NOISE = 0.03
 """In pixels of the scaled frame. The centre of a blob is not defined more finely."""
 
 
