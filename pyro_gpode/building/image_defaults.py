@@ -79,7 +79,10 @@ class ImageDefaults(Defaults):
         cls, term: kernels.Kernel, terms: tuple[kernels.Kernel, ...], plan: Plan
     ) -> dict[str, float]:
         if plan.encoder != "projection":
-            return {"variance": 0.1, "lengthscale": 2.0}
+            # Beside steady circling, any other acceleration adds up to a drift within a few turns.
+            circles = any(isinstance(other, kernels.Gyroscopic) for other in terms)
+            minor = circles and not isinstance(term, kernels.Gyroscopic)
+            return {"variance": 1e-6 if minor else 0.1, "lengthscale": 2.0}
         if is_mixed(terms):
             # The decoder can bend the coordinates until the motion is linear, which extrapolates.
             linear = isinstance(term, kernels.WeightKernel)
