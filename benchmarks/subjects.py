@@ -155,7 +155,6 @@ CASES: dict[str, Case] = {
     "influenza-nuts": partial(influenza, nuts=True),
     "phenobarbital": partial(phenobarbital, physics=ONE_COMPARTMENT, prior="none"),
     "phenobarbital-no-equations": phenobarbital,
-    "phenobarbital-effects": partial(phenobarbital, effects=2),
     "chicks": chicks,
     "chicks-effects": partial(chicks, effects=2),
     "double-dose": partial(double_dose, oral=False),

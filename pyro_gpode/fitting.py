@@ -134,7 +134,18 @@ def _save(folder: RunFolder, checkpoint: dict[str, Any]) -> None:
 def _divided(data: Any, holdout: float | str | None) -> tuple[Sequences, Holdout | None]:
     if data is None and holdout is None:
         return rotating_digits(), Holdout(rotating_digits("test", turns=10))
-    return split(rotating_digits() if data is None else read(data), holdout)
+    return split(rotating_digits() if data is None else _with_samples(read(data)), holdout)
+
+
+def _with_samples(data: Sequences) -> Sequences:
+    """A subject who was dosed and never measured says nothing about the model."""
+    if not data.labels.doses or (measured := data.observed.any(1)).all() or not measured.any():
+        return data
+    names = ", ".join(np.array(data.labels.ids)[~measured][:5])
+    warnings.warn(
+        f"{(~measured).sum()} subject(s) have no sample and are left out: {names}.", stacklevel=1
+    )
+    return data[measured]
 
 
 def _check_same(

@@ -203,7 +203,8 @@ class Forecaster:
             )
         asked = self._asked(data, None)
         if context is None:
-            context = np.minimum(self.plan.context, (asked.observed.sum(1) - 1).clip(1))
+            least = 0 if self.model.population else 1
+            context = np.minimum(self.plan.context, (asked.observed.sum(1) - 1).clip(least))
         return self._scored(asked, context, num_samples, seed, moments)
 
     def _scored(
@@ -243,6 +244,8 @@ class Forecaster:
         default = self.holdout.data if self.holdout else self.data
         asked = default if data is None else read_like(data, self.data)
         self.model.scaling.warn_of_drops(asked, self._record.modelled)
+        if data is not None and self.model.scaling.state_scale:
+            _warn_of_late_starts(asked, self.data)
         if until is None:
             return asked
         held = asked.u[..., : len(asked.labels.held)]
@@ -279,3 +282,15 @@ class Forecaster:
             number("seed", seed, int, 0, 2**32 - 1),
             moments,
         )
+
+
+def _warn_of_late_starts(data: Sequences, trained: Sequences) -> None:
+    began = dict(zip(trained.labels.ids, trained.t[:, 0], strict=True))
+    for name, time in zip(data.labels.ids, data.t[:, 0], strict=True):
+        if time > began.get(name, np.inf):
+            warnings.warn(
+                f"Sequence {name} begins later than in training, and its initial state is put at "
+                "that later row. To go on from the earlier rows, give them too.",
+                stacklevel=1,
+            )
+            return

@@ -29,7 +29,7 @@ from pyro_gpode.runs.checkpoint import checkpoint, reopened
 from pyro_gpode.runs.folder import RunFolder
 from pyro_gpode.settings import number
 from pyro_gpode.training.updating import updated
-from pyro_gpode.understanding.cycles import cycles
+from pyro_gpode.understanding.cycles import cycles, with_cycle
 from pyro_gpode.understanding.equations import equations, residual_shares
 from pyro_gpode.understanding.equilibria import equilibria, steady_inputs
 from pyro_gpode.understanding.simulation import simulate
@@ -68,13 +68,10 @@ class Result(Forecaster):
         it attracts. `supported` says whether data lies near it. The one nearest to the data's
         centre also has the columns of `cycles`, as `cycle_found`, `cycle_period` and so on.
         """
-        space = self._space
-        arguments = space, steady_inputs(space, inputs), *self._draws(num_samples, seed, None)[:2]
-        table, cycle = equilibria(*arguments), cycles(*arguments).drop(columns="supported")
-        places = space.modelled(table[[f"{name}_mean" for name in space.names]].to_numpy())
-        distances = np.linalg.norm((places - space.states.mean(0)) / space.spread, axis=1)
-        cycle = cycle[: len(table)].set_axis(np.argsort(distances)[: len(cycle)])
-        return table.join(cycle.astype(float).add_prefix("cycle_"))
+        count, seed, _ = self._draws(num_samples, seed, None)
+        space, steady = self._space, steady_inputs(self._space, inputs)
+        table = equilibria(space, steady, count, seed)
+        return with_cycle(space, table, cycles(space, steady, count, seed))
 
     def cycles(self, inputs: Any = None, num_samples: int = 96, seed: int = 0) -> pd.DataFrame:
         """The limit cycle that the data leads to, if any: its period, and each half range."""
@@ -98,11 +95,10 @@ class Result(Forecaster):
     def update(self, data: Any, progress: bool = False) -> Result:
         """A new result that has gone on to train on these rows too. They may include the old ones.
 
-        The model is not chosen again, and nothing is held out.
+        The model is not chosen again, and rows that were held out are now trained on too.
         """
-        record = replace(
-            self._record, data=merged(self.data, read_like(data, self.data)), holdout=None
-        )
+        known = merged(self.data, self.holdout.data) if self.holdout else self.data
+        record = replace(self._record, data=merged(known, read_like(data, self.data)), holdout=None)
         return Result(record, *updated(self._posterior, record.modelled, progress))
 
     def moments(

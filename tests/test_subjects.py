@@ -1,5 +1,7 @@
 """Named states, doses and populations, against closed forms."""
 
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 import pyro
@@ -250,3 +252,45 @@ def test_a_column_that_cannot_be_honoured_is_refused_by_name(column):
 def test_a_mechanism_that_cannot_work_is_refused(changes, options, said):
     with pytest.raises(pg.UsageError, match=said):
         pg.fit(table([0.2]), physics=drug(**changes), **options)
+
+
+def test_loading_follows_the_names_and_the_saved_priors(population, tmp_path):
+    population.save(tmp_path / "run")
+    physics = population.plan.physics
+    others = {"volume": dist.LogNormal(0.0, 3.0), "rate": physics.parameters["rate"]}
+    loaded = pg.load(tmp_path / "run", physics=replace(physics, parameters=others))
+    for name in others:
+        np.testing.assert_allclose(loaded.parameters()[name], population.parameters()[name])
+    with pytest.raises(pg.UsageError, match="do not fit"):
+        pg.load(
+            tmp_path / "run", physics=replace(physics, states={"gut": 0.0}, doses={"AMT": "gut"})
+        )
+
+
+def test_flags_are_matched_by_their_whole_names_and_for_any_dose_column():
+    frame = table([0.2]).rename(columns={"AMT": "DOSE"}).fillna(0).assign(MASS=70)
+    assert pg.read(frame, doses="DOSE").observed.sum() == len(TIMES)
+    with pytest.raises(pg.UsageError, match="Column SS"):
+        pg.read(frame.assign(SS=1), doses="DOSE", inputs="MASS")
+    with pytest.raises(pg.UsageError, match="Column CMT"):
+        pg.read(frame.assign(CMT=frame.index), doses="DOSE")
+    outputs = pg.read(frame.assign(DVID=2 - frame.index // 4), doses="DOSE")
+    assert outputs.labels.channels == ["DV1", "DV2"]
+
+
+def test_an_update_keeps_held_out_rows_with_their_doses():
+    frame = table([0.2, 0.2])
+    old = pg.fit(frame[frame.TIME < 12], holdout="tail:3", physics=drug(), prior="none", **BRIEF)
+    assert old.update(frame[frame.TIME == 12]).data.fingerprint == pg.read(frame).fingerprint
+    assert pg.read(frame.assign(AMT=2 * frame.AMT)).fingerprint != pg.read(frame).fingerprint
+    with pytest.raises(pg.UsageError, match="no steady input"):
+        old.equilibria({"AMT": 100})
+
+
+@pytest.mark.filterwarnings("ignore:The .* (forecast|intervals|model)")
+def test_subjects_with_one_sample_or_none_are_fitted_and_scored():
+    frame = table([0.2] * 4)
+    frame = frame[(frame.AMT > 0) | (frame.TIME == 2**frame.ID)]
+    with pytest.warns(UserWarning, match="have no sample"):
+        result = pg.fit(frame, physics=drug(), prior="none", **BRIEF)
+    assert result.evaluate(num_samples=32)["scaled_mse"] < 0.2

@@ -109,6 +109,13 @@ def test_an_update_takes_new_rows_or_all_and_leaves_the_old_result_alone(options
 def test_new_rows_never_overwrite_other_values_unasked():
     with pytest.raises(pg.UsageError, match="other values at times that training saw"):
         merged(spirals(seed=0), spirals(seed=1))
+    with pytest.raises(pg.UsageError, match="a new sequence its own name"):
+        merged(spirals(), pg.Sequences(spirals().y, spirals().t + 0.1))
+
+
+def test_a_short_clean_decay_is_not_white_noise():
+    result = pg.fit(10 * np.exp(-np.arange(12) / 4)[:, None], latent_dim=1, **QUICK)
+    assert result._space.shows_dynamics
 
 
 def test_explain_writes_one_page_in_which_names_stay_text(tmp_path, capsys):

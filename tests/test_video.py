@@ -41,7 +41,7 @@ def test_a_wheel_becomes_an_angle_that_advances_smoothly(tmp_path):
 def test_a_track_is_in_the_files_pixels_and_goes_through_an_occlusion(tmp_path):
     clip, data = read(clips.hidden, tmp_path / "clip.mp4", 70)
     pg.fit(data, out=tmp_path / "run", start="linear-only", steps=20, progress=False)
-    arguments = ["--until", "2.8", "--out", tmp_path / "t.csv", "--plot", tmp_path / "t.png"]
+    arguments = ["--until", "84", "--out", tmp_path / "t.csv", "--plot", tmp_path / "t.png"]
     assert main(["predict", *map(str, [tmp_path / "run", *arguments])]) == 0
     track = pd.read_csv(tmp_path / "t.csv")
     truth = clips.ZOOM * clip.places[0][: len(track)] - 0.5

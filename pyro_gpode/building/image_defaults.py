@@ -49,7 +49,8 @@ class ImageDefaults(Defaults):
             and draft.settings.order == 2
             and draft.settings.latent_dim > 2
         ):
-            draft.default("its motion repeats without fading", prior="rbf+gyroscopic")
+            # Beside steady circling, any other acceleration adds up to a drift within a few turns.
+            draft.default("its motion repeats without fading", prior="gyroscopic")
         draft.default("the state cannot rotate at this order and size", prior="rbf+linear")
         if draft.settings.model == "sde":
             draft.default("as in the paper", diffusion="marginal")
@@ -79,10 +80,7 @@ class ImageDefaults(Defaults):
         cls, term: kernels.Kernel, terms: tuple[kernels.Kernel, ...], plan: Plan
     ) -> dict[str, float]:
         if plan.encoder != "projection":
-            # Beside steady circling, any other acceleration adds up to a drift within a few turns.
-            circles = any(isinstance(other, kernels.Gyroscopic) for other in terms)
-            minor = circles and not isinstance(term, kernels.Gyroscopic)
-            return {"variance": 1e-6 if minor else 0.1, "lengthscale": 2.0}
+            return {"variance": 0.1, "lengthscale": 2.0}
         if is_mixed(terms):
             # The decoder can bend the coordinates until the motion is linear, which extrapolates.
             linear = isinstance(term, kernels.WeightKernel)

@@ -8,7 +8,6 @@ import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import pyro
@@ -137,7 +136,8 @@ class _Start:
             for term in trial.process.terms:
                 if term.site in held and "variance" in term.logs:
                     term.logs["variance"].fill_(math.log(trial.plan.variance or SMALL_VARIANCE))
-            found += self._with_lengthscale(factor and factor * sizes, point, x, field)
+            lengthscale = None if factor is None else factor * sizes
+            found += self._with_lengthscale(lengthscale, point, x, field)
         mode = self._best(found)
         if not (free and isinstance(self.population, Mechanism) and 1 < len(sizes) <= MOST_DROPPED):
             return mode
@@ -153,7 +153,7 @@ class _Start:
         return mode
 
     def _with_lengthscale(
-        self, lengthscale: Any, point: Point, x: Tensor, field: Tensor | None
+        self, lengthscale: Tensor | None, point: Point, x: Tensor, field: Tensor | None
     ) -> list[tuple[Mode, dict[str, Tensor]]]:
         """A search that starts from the same `field` at `x`, if any. It is empty if it fails."""
         trial, scale = self.trial, 1 if lengthscale is None else lengthscale

@@ -104,7 +104,7 @@ def _equilibria(result: Result, section: Section) -> None:
         )
         if np.isfinite(row.period):
             section.lines.append(
-                f"  Near it the system cycles with a period of {_lasting(row.period, labels)}."
+                f"  Near it swings form a cycle with a period of {_lasting(row.period, labels)}."
             )
         if not row.supported:
             section.lines.append("  No data lies near it, so this is an extrapolation.")
@@ -124,6 +124,8 @@ def _equilibria(result: Result, section: Section) -> None:
 
 def _equations(result: Result, section: Section) -> None:
     section.lines += written(result.equations())
+    if section.lines and result.data.labels.dates:
+        section.lines.append("Rates are per second, since the times are dates.")
 
 
 def _lasting(length: float, labels: Labels) -> str:

@@ -23,7 +23,9 @@ def merged(old: Sequences, new: Sequences) -> Sequences:
         added = dict(zip(sequences, added.values(), strict=True))  # a lone sequence needs no name
     for name, rows in added.items():
         if name in sequences:
-            rows = _joined(sequences[name], rows, name, len(old.labels.doses))
+            rows = _joined(
+                sequences[name], rows, name, len(old.labels.doses), bool(new.labels.sequence)
+            )
         sequences[name] = rows
     y, t, u = (np.concatenate(parts) for parts in zip(*sequences.values(), strict=True))
     lengths = np.array([len(rows[1]) for rows in sequences.values()])
@@ -39,20 +41,22 @@ def _by_name(data: Sequences) -> dict[str, Rows]:
     return dict(zip(data.labels.ids, zip(*parts, strict=True), strict=True))
 
 
-def _joined(old: Rows, new: Rows, name: str, doses: int) -> Rows:
+def _joined(old: Rows, new: Rows, name: str, doses: int, named: bool) -> Rows:
     def contents(rows: Rows) -> list[tuple[float, bytes]]:
         return [(t, np.nan_to_num(y).tobytes()) for y, t, _ in zip(*rows, strict=True)]
 
-    def is_dose(rows: Rows) -> np.ndarray:
-        return np.count_nonzero(rows[2][:, rows[2].shape[1] - doses :], axis=1) > 0
+    def kinds(rows: Rows) -> list[tuple[float, bytes]]:
+        """A sample, and a dose of each kind, are different rows even at one time."""
+        dosed = rows[2][:, rows[2].shape[1] - doses :] != 0
+        return [(t, marks.tobytes()) for t, marks in zip(rows[1], dosed, strict=True)]
 
-    # A dose and a sample at one time are different rows.
-    replaced = np.where(
-        is_dose(old), np.isin(old[1], new[1][is_dose(new)]), np.isin(old[1], new[1][~is_dose(new)])
-    )
+    renewed = set(kinds(new))
+    replaced = np.array([row in renewed for row in kinds(old)])
     known, measured = set(contents(new)), np.isfinite(old[0].reshape(len(old[0]), -1)).any(1)
     agrees = np.array([row in known for row in contents(old)])[replaced & measured]
-    if len(agrees) and agrees.mean() < 0.5:
+    # Without names, rows that fall among the old ones more likely belong to another sequence.
+    interleaved = not named and not len(agrees) and new[1][0] < old[1][measured][-1]
+    if interleaved or (len(agrees) and agrees.mean() < 0.5):
         raise UsageError(
             f"Sequence {name} has other values at times that training saw. Give new rows their "
             "own times, and a new sequence its own name; or give all the data at once."

@@ -133,6 +133,10 @@ class Sequences:
         digest = hashlib.sha256(counts.astype("<i8").tobytes())
         for array in rows[:3]:
             digest.update(np.nan_to_num(array[observed], nan=-1e30).tobytes())
+        if self.labels.doses:  # those that the values follow from
+            before = (self.observed[:, ::-1].cumsum(1)[:, ::-1] > 0)[..., None]
+            doses = self.u[..., len(self.labels.held) :] * before
+            digest.update(np.column_stack([self.t[doses.any(-1)], doses[doses.any(-1)]]).tobytes())
         return digest.hexdigest()
 
     def context_rows(self, context: int | np.ndarray | None) -> np.ndarray:

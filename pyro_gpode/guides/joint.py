@@ -101,6 +101,12 @@ class JointGuide(Guide):
         if population is None:
             raise UsageError("--guide joint is for named states, doses or effects.")
         super().__init__(model, data, field=SharedGuide(population, model.mode))
+        # A saved run's free values keep their meaning, and it refuses other names or states.
+        for name, site in (population.shared | population.separate).items():
+            self.register_buffer(f"centre of {name}".replace(".", " "), site.centre)
+            self.register_buffer(f"spread of {name}".replace(".", " "), site.spread)
+        states = ", ".join(model.plan.physics.states) if model.plan.physics else ""
+        self.register_buffer(f"states {states}".replace(".", " "), torch.zeros(0))
         self.source, self.subjects = data.fingerprint, None
         if population.separate:
             self.subjects = SubjectsGuide(population, len(data), model.mode)

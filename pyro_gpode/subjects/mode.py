@@ -213,7 +213,11 @@ class Search:
 
 class _System:
     """The normal equations at a point. Subjects are independent given the global values, so one
-    difference serves the same value of all of them, and each is eliminated on its own."""
+    difference serves the same value of all of them, and each is eliminated on its own.
+
+    The curvature is `[[shared, cross^T], [cross, own]]`, where `own` has a block for each subject.
+    The global values' marginal precision is then `shared - sum of cross^T own^-1 cross`.
+    """
 
     def __init__(self, search: Search, point: Point) -> None:
         self.point, moving = point, search.moving
@@ -251,6 +255,16 @@ class _System:
         pull = (by_shared.mT @ slope + prior_by_shared.mT @ deviation).sum(0)[:, 0]
         self.shared_slope = pull + point.shared * moving
 
+        scores = run.emission.distribution.log_prob(search.batch.y)[0][search.mask].sum()
+        self.residual_misfit = search.residual_misfit(point)
+        squares = deviation.square().sum() + point.shared.square().sum() + self.residual_misfit
+        own_root, shared_root, log_volume = self._eliminate(search, prior_by_own)
+        parts = own_information, cross_information, own_slope[..., 0]
+        evidence = float(scores - squares / 2 + log_volume)
+        self.mode = Mode(point, shared_root, own_root, *parts, evidence)
+
+    def _eliminate(self, search: Search, prior_by_own: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The roots of a `Mode`, and the log of the posterior's volume over the prior's."""
         own_root = _root_of_inverse(self.own)
         self.known = 1 - (prior_by_own @ own_root).square().sum(-1)
         """`(sequence, own)`: the share of each value's prior variance that the data takes away."""
@@ -260,17 +274,13 @@ class _System:
         for name, place in places_of(population.separate).items():
             if name in population.varies:
                 site = population.varies[name][1]
-                scale = population.shared[site].spread.flatten().to(rows)
+                scale = population.shared[site].spread.flatten().to(marginal)
+                # Each subject that the data pins down tells as much about a spread as one draw.
                 counted = self.known[:, place].square().sum(0)
                 marginal.diagonal()[search.places[site]] += 2 * counted * scale**2
         shared_root = _root_of_inverse(marginal)
         volume = shared_root.diagonal().log().sum() + (prior_by_own @ own_root).slogdet()[1].sum()
-        scores = run.emission.distribution.log_prob(search.batch.y)[0][search.mask].sum()
-        squares = deviation.square().sum() + point.shared.square().sum()
-        self.residual_misfit = search.residual_misfit(point)
-        squares = squares + self.residual_misfit
-        parts = own_information, cross_information, own_slope[..., 0]
-        self.mode = Mode(point, shared_root, own_root, *parts, float(volume + scores - squares / 2))
+        return own_root, shared_root, volume
 
     def trials(self) -> Point:
         """The point itself, and where each damped step leads."""

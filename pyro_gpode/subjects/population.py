@@ -70,11 +70,14 @@ class Population:
         if count := process.units.effects:
             self.vary("effects", None, dist.LogNormal(torch.zeros(count), 0.5).to_event(1))
         self.declare()
-        priors = process.hyperpriors | {
+        # Guides hold these as one vector, whose order must not follow that of the user's dicts.
+        priors = dict(sorted(process.hyperpriors.items())) | {
             term.site: standard_normal(term.shape, process.like) for term in process.terms
         }
         self.shared = {name: described(prior, False) for name, prior in priors.items()}
-        self.separate = {name: described(prior, True) for name, prior in self.priors.items()}
+        self.separate = {
+            name: described(prior, True) for name, prior in sorted(self.priors.items())
+        }
 
     def declare(self) -> None:
         raise NotImplementedError

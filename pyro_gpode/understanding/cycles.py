@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import warnings
+
 import numpy as np
 import pandas as pd
 import torch
@@ -51,6 +53,22 @@ def cycles(space: Space, inputs: Tensor, count: int, seed: int) -> pd.DataFrame:
     supported = space.is_near(orbits[:, ::10]).mean() > 0.5
     row = [steady.mean(), *np.percentile(periods, [50, 5, 95]), *sizes, supported]
     return pd.DataFrame([row], columns=columns)
+
+
+def with_cycle(space: Space, equilibria: pd.DataFrame, cycle: pd.DataFrame) -> pd.DataFrame:
+    """The table of equilibria, with the cycle's columns filled for the most central one."""
+    table, columns = equilibria.copy(), cycle.columns.drop("supported")
+    table[[f"cycle_{name}" for name in columns]] = np.nan
+    if len(cycle) and len(table):
+        places = space.modelled(table[[f"{name}_mean" for name in space.names]].to_numpy())
+        central = np.linalg.norm((places - space.states.mean(0)) / space.spread, axis=1).argmin()
+        table.iloc[central, -len(columns) :] = cycle[columns].to_numpy(float)[0]
+    elif len(cycle):
+        period = cycle.period[0]
+        warnings.warn(
+            f"There is a limit cycle with a period of {period:.3g}; see cycles().", stacklevel=1
+        )
+    return table
 
 
 def _period(path: np.ndarray, other: np.ndarray) -> float:

@@ -10,14 +10,16 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from pyro_gpode.errors import UsageError
 from pyro_gpode.fields.drawn import DrawnField
 from pyro_gpode.understanding.simulation import input_table
 from pyro_gpode.understanding.space import NO_DYNAMICS, Space
 
 GUESSES, ITERATIONS, LONGEST_STEP = 48, 30, 0.5
-MARGIN, SAME = 1.5, 0.6
-"""How far past the data's range they are sought, and how far one may move from draw to draw. These
-and the step are in standard deviations of the data."""
+MARGIN, SAME, REPEATED = 1.5, 1.2, 0.06
+"""How far past the data's range they are sought, how far one may move from draw to draw, and how
+near two roots of one draw are the same. These and the step are in the data's standard deviations.
+"""
 
 LEAST_SHARE = 0.2
 """Of the draws. An equilibrium that fewer have is not listed."""
@@ -33,6 +35,8 @@ def steady_inputs(space: Space, inputs: Any) -> Tensor:
     if model.plan.period or model.plan.time_input:
         warnings.warn("The field changes with time, and is taken at its mean clock.", stacklevel=1)
     table = input_table(inputs, space.data.labels, scaling.input_offset, 1)
+    if table[:, len(space.data.labels.held) :].any():
+        raise UsageError("A dose is no steady input. Use simulate for the level under a regimen.")
     held = ((table - scaling.input_offset) / scaling.input_scale)[:, scaling.held]
     steady[:, scaling.held] = torch.tensor(held).to(steady)
     return steady
@@ -101,17 +105,16 @@ def _matched(
     """An index of the roots of each equilibrium, with at most one from each draw."""
     draws, groups = np.arange(len(places)), []
     apart = np.linalg.norm(places[:, :, None] - places[:, None], axis=-1)
-    repeated = np.tril((apart < SAME / 10) & valid[:, None], -1).any(-1)
+    repeated = np.tril((apart < REPEATED) & valid[:, None], -1).any(-1)
     free, is_saddle = valid & ~repeated, modes.prod(-1).real < 0
     while free.any():
         # A saddle and the node beside it may lie close, but never turn into each other.
+        # From each free root to all roots: (root, draw, guess).
         distances = np.linalg.norm(places - places[free][:, None, None], axis=-1)
         distances[~free | (is_saddle != is_saddle[free][:, None, None])] = np.inf
         nearest = distances.min(-1)
-        best = (1 - nearest / (2 * SAME)).clip(0).sum(1).argmax()
-        members = tuple(
-            part[nearest[best] < 2 * SAME] for part in (draws, distances[best].argmin(-1))
-        )
+        best = (1 - nearest / SAME).clip(0).sum(1).argmax()
+        members = tuple(part[nearest[best] < SAME] for part in (draws, distances[best].argmin(-1)))
         if len(members[0]) < LEAST_SHARE * len(draws):
             break
         groups.append((members[0], members[1]))
@@ -122,8 +125,8 @@ def _matched(
 def _row(space: Space, places: np.ndarray, modes: np.ndarray, count: int) -> list[Any]:
     values = space.natural(places)
     summaries = np.column_stack([values.mean(0), *np.percentile(values, [5, 95], axis=0)])
-    # Of the modes that turn further than they fade, the one that lasts longest.
-    turns = abs(modes.imag) > abs(modes.real) / (2 * np.pi)
+    # Of the modes that overshoot visibly, the one that lasts longest.
+    turns = abs(modes.imag) > abs(modes.real) / 2
     lasting = np.where(turns, modes.real, -np.inf).argmax(1)
     rates = abs(modes.imag)[np.arange(len(modes)), lasting][turns.any(1)]
     unit = space.posterior.model.process.units.time

@@ -26,7 +26,7 @@ MOST_ROWS, MOST_IMAGE_ROWS, PATH_DRAWS = 2000, 200, 8
 CHANCE = 0.002
 """Data whose correlations from row to row are likelier than this under white noise shows none."""
 
-NO_DYNAMICS = "The data cannot be told from white noise, so it shows no dynamics to describe."
+NO_DYNAMICS = "These rows cannot be told from white noise, so they show no dynamics to describe."
 
 
 @dataclass(frozen=True)
@@ -89,18 +89,18 @@ class Space:
 
     @cached_property
     def shows_dynamics(self) -> bool:
-        """By the test of Box and Pierce. Inputs and known physics need no such evidence."""
+        """Whether a channel follows from its last rows. Inputs and physics need no evidence."""
         model, data = self.posterior.model, self.data.packed(self.data.observed)
         if data.is_images or data.u.shape[2] or model.plan.physics:
             return True
-        values, squares = model.scaling.values(data), []
-        values = (values - np.nanmean(values, (0, 1))) / np.nanstd(values, (0, 1)).clip(1e-12)
-        for lag in (1, 2):
-            products = values[:, lag:] * values[:, :-lag]
-            squares.append(
-                np.nansum(products, (0, 1)) ** 2 / np.isfinite(products).sum((0, 1)).clip(1)
-            )
-        return bool(stats.chi2.sf(np.sum(squares), np.size(squares)) < CHANCE)
+        chances = []
+        for channel in np.moveaxis(model.scaling.values(data), -1, 0):
+            for lag in (1, 2):
+                pairs = np.stack([channel[:, lag:].ravel(), channel[:, :-lag].ravel()])
+                pairs = pairs[:, np.isfinite(pairs).all(0)]
+                if pairs.shape[1] > 2 and np.ptp(pairs, axis=1).all():
+                    chances.append(stats.pearsonr(*pairs).pvalue)
+        return bool(chances and min(chances) * len(chances) < CHANCE)
 
     def fields(self, count: int, seed: int) -> Iterator[DrawnField]:
         """The draws, a few at a time. For a population they are those of its typical subject."""

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import warnings
+from typing import Any
 
 import pandas as pd
+from natsort import natsorted
 
 from pyro_gpode.data.readers import cells
 from pyro_gpode.errors import UsageError
@@ -20,55 +22,68 @@ UNHONOURED = {
     "CENS": "a censored value. Remove those rows",
     "BLQ": "a censored value. Remove those rows",
 }
-OBSERVATION, DOSE, OTHER_EVENT = 0, 1, 2
+FLAGS = ("MDV", "EVID", "CMT", "DVID", *UNHONOURED)
+EVENTS, DOSE = (0, 1, 2), 1
 
 
 def interpreted(frame: pd.DataFrame, reading: Reading) -> tuple[pd.DataFrame, Reading]:
     """If the table has doses: with its flags applied and taken out, and its roles named."""
     known = {name.upper(): name for name in frame}
+    declared = {*_names(reading.columns), *_names(reading.inputs), *_names(reading.doses)}
     if reading.doses is None:
-        named = f"{reading.columns} {reading.inputs}".upper()
-        if not known.keys() >= {"ID", "TIME", "AMT", "DV"} or "AMT" in named:
+        if not known.keys() >= {"ID", "TIME", "AMT", "DV"} or "AMT" in declared:
             return frame, reading
         if reading.columns is not None:
             warnings.warn(f"{known['AMT']} is left out. --doses makes it doses.", stacklevel=1)
             return frame, reading
         reading = reading.given(doses=known["AMT"])
-    if "DV" in known:
-        reading = reading.otherwise(sequence=known.get("ID"))
-
-    def is_set(name: str, usual: tuple[int, ...] = (0,)) -> pd.Series:
-        if name not in known:
-            return pd.Series(False, frame.index)
-        text = cells.present(frame[known[name]]).replace(",", ".", regex=True)
-        unusual = ~pd.to_numeric(text, errors="coerce").isin(usual)
-        return unusual.reindex(frame.index, fill_value=False)
-
-    declared = f"{reading.columns} {reading.inputs} {reading.doses}"
-    for name, meaning in UNHONOURED.items():
-        if is_set(name).any() and known[name] not in declared:
-            line = is_set(name).idxmax()
-            raise UsageError(f"Column {known[name]} cannot be honoured: line {line} has {meaning}.")
-    if (odd := is_set("EVID", (OBSERVATION, DOSE, OTHER_EVENT))).any():
-        raise UsageError(
-            f"Column {known['EVID']} cannot be honoured in line {odd.idxmax()}: only 0, 1 and 2 "
-            "are. After a reset, give the subject a new ID."
-        )
-    dosed = is_set("AMT")
-    if "EVID" in known and (odd := dosed & is_set("EVID", (DOSE,))).any():
-        raise UsageError(f"Line {odd.idxmax()} has an amount, but its {known['EVID']} is not 1.")
-    if "CMT" in known and frame[known["CMT"]][dosed].nunique() > 1:
-        raise UsageError(
-            f"Column {known['CMT']} cannot be honoured: it sends doses to several compartments. "
-            "Give each its own column, and name them all in --doses."
-        )
+    flags = {name: frame[known[name]] for name in FLAGS if name in known.keys() - declared}
+    doses = [_is_set(frame[known[name]]) for name in _names(reading.doses) if name in known]
+    _refuse_unhonoured(flags, doses)
     if "DV" in known:
         # By custom a dose's row has a 0 where it has no measurement.
-        unmeasured = is_set("MDV") | is_set("EVID") | (dosed & ~is_set("DV"))
-        frame = frame.assign(**{known["DV"]: _blanked(frame[known["DV"]], unmeasured)})
-        frame, reading = _by_output(frame, reading, known)
-    flags = [known[name] for name in ("MDV", "EVID", "CMT", "DVID", *UNHONOURED) if name in known]
-    return frame.drop(columns=[name for name in flags if name not in declared]), reading
+        value = frame[known["DV"]]
+        unmeasured = [dosed & ~_is_set(value) for dosed in doses]
+        unmeasured += [_is_set(flags[name]) for name in ("MDV", "EVID") if name in flags]
+        for rows in unmeasured:
+            value = _blanked(value, rows)
+        reading = reading.otherwise(sequence=known.get("ID"))
+        frame, reading = _by_output(frame.assign(**{known["DV"]: value}), reading, known)
+    return frame.drop(columns=[known[name] for name in flags]), reading
+
+
+def _refuse_unhonoured(flags: dict[str, pd.Series], doses: list[pd.Series]) -> None:
+    """`doses` marks the rows in which each dose column has an amount."""
+    for name, column in flags.items():
+        if name in UNHONOURED and (rows := _is_set(column)).any():
+            why = f"line {rows.idxmax()} has {UNHONOURED[name]}"
+        elif name == "EVID" and (rows := ~_numbers(column).isin(EVENTS)).any():
+            why = f"line {rows.idxmax()} is not 0, 1 or 2. After a reset, give the subject a new ID"
+        elif name == "EVID" and any((_numbers(column)[rows] != DOSE).any() for rows in doses):
+            why = "it is not 1 in every row with an amount"
+        elif name == "CMT" and any(column[rows].nunique() > 1 for rows in doses):
+            why = "it sends doses to several compartments. Give each its own column in --doses"
+        else:
+            continue
+        raise UsageError(f"Column {column.name} cannot be honoured: {why}.")
+
+
+def _names(option: Any) -> list[str]:
+    """The columns that an option names, in capitals."""
+    if option is None:
+        return []
+    names = option if pd.api.types.is_list_like(option) else str(option).split(",")
+    return [str(name).strip().upper() for name in names]
+
+
+def _numbers(column: pd.Series) -> pd.Series:
+    """0 where a cell is empty, and NaN where it is no number."""
+    filled = cells.present(column).replace(",", ".", regex=True)
+    return pd.to_numeric(filled, errors="coerce").astype(float).reindex(column.index, fill_value=0)
+
+
+def _is_set(column: pd.Series) -> pd.Series:
+    return _numbers(column) != 0
 
 
 def _by_output(
@@ -77,12 +92,12 @@ def _by_output(
     """`DVID` or `CMT` may name several outputs, each of which becomes a channel."""
     value, kind = known["DV"], known.get("DVID", known.get("CMT"))
     asked = reading.columns.split(",") if isinstance(reading.columns, str) else reading.columns
-    if asked is not None and [str(name).upper() for name in asked] == ["DV"]:
+    if _names(asked) == ["DV"]:
         asked = None
     if kind is None:
         return frame, reading.otherwise(columns=[value])
     names = frame[kind].astype(str).str.replace(r"^(\d+)(\.0)?$", rf"{value}\1", regex=True)
-    outputs = list(names[cells.present(frame[value]).index].unique())
+    outputs = natsorted(names[cells.present(frame[value]).index].unique())
     if asked is None and len(outputs) < 2:
         return frame, reading.given(columns=[value])
     channels = {
