@@ -53,7 +53,7 @@ class Forecast:
     state_names: tuple[str, ...] = ()
     """Of `latent`'s coordinates, if the physics names them."""
     leaves_data: np.ndarray | None = None
-    """`(sequence,)`: when the median first leaves the region of the training data, or NaN."""
+    """`(sequence,)`: when most samples first leave the region of the training data, or NaN."""
 
     @property
     def t(self) -> np.ndarray:

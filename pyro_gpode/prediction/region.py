@@ -13,6 +13,8 @@ from pyro_gpode.data.sequences import Sequences
 NEAR, FURTHEST = 0.6, 1.0
 """In standard deviations of the data. Sparse data reaches further: twice its usual gap."""
 
+SAMPLES, LEAST_INSIDE = 25, 1 / 3
+
 MOST_POINTS, MOST_COORDINATES = 4000, 3
 """In more coordinates every point is far from all others, so only each one's range counts."""
 
@@ -49,11 +51,18 @@ class Region:
 def departures(
     samples: np.ndarray, rows: np.ndarray, t: np.ndarray, trained: Sequences, scaling: Scaling
 ) -> np.ndarray:
-    """For each sequence, the first time among `rows` at which the median lies outside; or NaN."""
-    values = scaling.values(trained)[trained.observed]
+    """For each sequence, the first time among `rows` at which most samples lie outside; or NaN.
+
+    Their median would not do: once a cycle's phase is lost, it falls into the empty middle.
+    """
+    values, some = (
+        scaling.values(trained)[trained.observed],
+        samples[:SAMPLES, rows & np.isfinite(t)],
+    )
     with np.errstate(all="ignore"):
-        median = scaling.standardize(scaling.select(np.median(samples, 0)))
-        if scaling.doses:  # a subject has none of a drug before its first dose
-            median[(np.median(samples, 0) < np.nanmin(trained.y, (0, 1))).all(-1)] = values[0]
-    outside = rows & np.isfinite(t) & np.isfinite(median).all(-1) & ~Region.of(values).holds(median)
+        inside = Region.of(values).holds(scaling.standardize(scaling.select(some)))
+    if scaling.doses:  # a subject has none of a drug before its first dose
+        inside |= (some < np.nanmin(trained.y, (0, 1))).all(-1)
+    outside = np.zeros(t.shape, bool)
+    outside[rows & np.isfinite(t)] = inside.mean(0) < LEAST_INSIDE
     return np.where(outside.any(1), t[np.arange(len(t)), outside.argmax(1)], np.nan)

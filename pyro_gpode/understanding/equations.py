@@ -41,6 +41,13 @@ def equations(space: Space, degree: int, count: int, seed: int) -> pd.DataFrame:
             stacklevel=1,
         )
     if space.shows_dynamics and names:
+        plan = space.posterior.model.plan
+        if plan.start == "linear-only" and (plan.scale != "plain" or plan.log):
+            warnings.warn(
+                "The model is linear on a curved scale, so the equations' curved terms come from "
+                "that scale. The data was not enough to show a curve of its own.",
+                stacklevel=1,
+            )
         some = slice(None, None, len(space.states) // MOST_POINTS + 1)
         states, inputs = space.states[some], space.inputs[some]
         held = space.posterior.model.process.units.inputs_to_user(inputs).double().cpu().numpy()
