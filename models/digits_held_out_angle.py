@@ -28,6 +28,8 @@ class QuarterTurns(Conv):
         return torch.stack([self.turned(position, k) for k in range(4)]).mean(0)
 
     def turned(self, position: Tensor, quarters: int) -> Tensor:
+        if self.event[-2] != self.event[-1]:
+            quarters *= 2  # only half turns keep the shape of an oblong picture
         state = position @ QUARTER.to(position).matrix_power(quarters)
         return super().forward(state).rot90(-quarters, (-2, -1))
 

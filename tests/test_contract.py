@@ -142,7 +142,7 @@ def test_a_guide_and_nuts_recover_an_exact_posterior():
         ({"model": "sde", "guide": "shooting"}, "another --guide"),
         ({"likelihood": "poisson"}, "poisson"),
         ({"log": True}, "--log"),
-        ({"prior": "matern32", "backend": "fused"}, "--backend auto"),
+        ({"solver": "dopri5", "backend": "fused"}, "--backend auto"),
         ({"time": "t"}, "pg.read"),
         ({"physics": pg.Physics(print), "latent_dim": 1}, "physics acts on them"),
         ({"stepz": 3}, "Did you mean 'steps'"),

@@ -252,5 +252,6 @@ def _check_logarithm(data: Sequences, keep: np.ndarray, shift: np.ndarray) -> No
         name = data.labels.channels[np.flatnonzero(keep)[channel]]
         raise UsageError(
             f"Channel {name} holds {y[row, time, channel]:g}, which has no logarithm. "
-            "--log and counts are for quantities that cannot be negative."
+            "--log, and --likelihood poisson and negative-binomial, are for quantities that "
+            "cannot be negative."
         )
