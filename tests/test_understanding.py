@@ -12,6 +12,7 @@ from scipy.integrate import solve_ivp
 import pyro_gpode as pg
 from pyro_gpode.cli import main
 from pyro_gpode.data.merging import merged
+from pyro_gpode.understanding.closure import Closure
 from tests.examples import QUICK, spirals
 
 
@@ -140,3 +141,11 @@ def test_explain_writes_one_page_in_which_names_stay_text(tmp_path, capsys):
     ]
     assert main(["simulate", str(tmp_path / "run"), *options]) == 0
     assert pd.read_csv(tmp_path / "s.csv")["$y_mean"][0] == pytest.approx(1, abs=1e-4)
+
+
+def test_hidden_coordinates_are_closed_off_only_where_the_channels_suffice():
+    data, options = spirals(4, noise=0.02), QUICK | {"prior": "linear"}
+    spare = pg.fit(data, latent_dim=3, **options)
+    needed = pg.fit(pg.Sequences(data.y[..., :1], data.t), latent_dim=2, **options)
+    assert Closure.of(spare._space) is not None and Closure.of(needed._space) is None
+    assert spare.equilibria(num_samples=4).period[0] == pytest.approx(2 * np.pi, rel=0.1)

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from pyro_gpode.errors import UsageError
 from pyro_gpode.fields.drawn import DrawnField
+from pyro_gpode.understanding.closure import Closure
 from pyro_gpode.understanding.simulation import input_table
 from pyro_gpode.understanding.space import NO_DYNAMICS, Space
 
@@ -49,8 +50,10 @@ def equilibria(space: Space, inputs: Tensor, count: int, seed: int) -> pd.DataFr
     columns = dict.fromkeys([*summaries, "found", "stable", "period"], float) | {"supported": bool}
     rows = []
     if space.shows_dynamics:
-        guesses = _guesses(space)
-        found = [_roots(space, field, guesses, inputs) for field in space.fields(count, seed)]
+        guesses, closure = _guesses(space), Closure.of(space)
+        found = [
+            _roots(space, closure, drawn, guesses, inputs) for drawn in space.fields(count, seed)
+        ]
         places, modes, valid = (np.concatenate(part) for part in zip(*found, strict=True))
         isolated = abs(modes).min(-1) > SINGULAR * abs(modes).max(-1)
         if (valid & ~isolated).any(1).mean() > 0.5:
@@ -78,11 +81,13 @@ def _guesses(space: Space) -> np.ndarray:
 
 
 def _roots(
-    space: Space, field: DrawnField, guesses: np.ndarray, inputs: Tensor
+    space: Space, closure: Closure | None, field: DrawnField, guesses: np.ndarray, inputs: Tensor
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """By Newton's method: places, eigenvalues, and which are roots; all `(draw, guess, ...)`."""
-    z = torch.tensor(guesses).to(inputs).expand(field.draws, -1, -1)
-    spread = torch.tensor(space.spread).to(z)
+    size = space.meaningful if closure else len(space.names)
+    field = closure.reduced(field) if closure else field
+    z = torch.tensor(guesses[:, :size]).to(inputs).expand(field.draws, -1, -1)
+    spread = torch.tensor(space.spread[:size]).to(z)
     speed = (field(z, inputs) / spread).norm(dim=-1).nanmedian(1, keepdim=True).values
     for _ in range(ITERATIONS):
         jacobian = field.jacobian(z, inputs).nan_to_num(0, 0, 0)
@@ -94,7 +99,7 @@ def _roots(
             z = torch.maximum(z, 1e-6 * spread)
     rests = ((field(z, inputs) / spread).norm(dim=-1) < AT_REST * speed).cpu().numpy()
     modes = np.linalg.eigvals(field.jacobian(z, inputs).nan_to_num(0, 0, 0).double().cpu().numpy())
-    places = z.double().cpu().numpy()
+    places = (closure.completed(z) if closure else z).double().cpu().numpy()
     beyond = np.maximum(space.states.min(0) - places, places - space.states.max(0)) / space.spread
     return places, modes + 0j, rests & (beyond < MARGIN).all(-1)
 

@@ -110,6 +110,7 @@ class Space:
                 posterior.global_sites(sites), posterior.model.under_prior()
             ).field
 
+    @torch.no_grad()
     def rates(self, states: np.ndarray, inputs: Tensor, count: int, seed: int) -> np.ndarray:
         """`(draw, row, state)` in natural units, at states in the model's."""
         z, units = torch.tensor(states).to(inputs), self.posterior.model.process.units
