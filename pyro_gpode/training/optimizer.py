@@ -11,6 +11,13 @@ from pyro.optim import PyroOptim
 from torch import Tensor
 from torch.optim.adam import adam
 
+from pyro_gpode.training import rotated
+
+ROTATED_RATE = 3.0
+"""Steps along the gradients' own axes do not add up in the stiffest one, so they can be longer."""
+
+WARM_UP = 0.05
+
 _ADAM: dict[str, Any] = {
     "beta1": 0.9,
     "beta2": 0.99,
@@ -35,8 +42,9 @@ class GuardedAdam(PyroOptim):
         self.groups: dict[float, list[Tensor]] = {}
         for name, parameter in parameters.items():
             self.groups.setdefault(_relative_rate(name), []).append(parameter)
+        self.matrices = {value for name, value in parameters.items() if _is_rotated(name, value)}
         self.moments = {
-            parameter: _no_moments(parameter)
+            parameter: self._no_moments(parameter)
             for members in self.groups.values()
             for parameter in members
         }
@@ -46,7 +54,7 @@ class GuardedAdam(PyroOptim):
 
     def schedule(self, progress: float, damping: float) -> None:
         """A short warm-up, then a cosine decay to nearly nothing."""
-        factor = min(1, 0.1 + progress / 0.02) * (
+        factor = min(1, 0.1 + progress / WARM_UP) * (
             0.002 + 0.499 * (1 + math.cos(math.pi * progress))
         )
         self.factor = factor * damping
@@ -73,32 +81,55 @@ class GuardedAdam(PyroOptim):
 
     def set_state(self, state: dict[str, Any]) -> None:
         for index, (parameter, moments) in enumerate(self.moments.items()):
-            saved = state["adam"]["state"].get(index) or _no_moments(parameter)
+            saved = state["adam"]["state"].get(index, {})
+            if saved.keys() != moments.keys():  # it had no gradient yet, or release 1 wrote it
+                saved = self._no_moments(parameter)
             for name, value in moments.items():
                 value.copy_(saved[name])
         self.usual_norm = state["usual_norm"]
 
     @torch.no_grad()
     def _step(self, members: list[Any], relative: float) -> None:
-        """By the function, since the class `Adam` imports torch's compiler, which takes seconds."""
+        rate, plain = self.rate * relative * self.factor, []
+        for parameter in members:
+            if parameter in self.matrices:
+                direction = rotated.direction(parameter.grad, self.moments[parameter])
+                parameter.sub_(direction, alpha=ROTATED_RATE * rate)
+            else:
+                plain.append(parameter)
         steps, means, squares = (
-            [self.moments[parameter][name] for parameter in members]
+            [self.moments[parameter][name] for parameter in plain]
             for name in ("step", "exp_avg", "exp_avg_sq")
         )
-        gradients, rate = [p.grad for p in members], self.rate * relative * self.factor
-        adam(members, gradients, means, squares, [], steps, lr=rate, fused=True, **_ADAM)
+        # The class `Adam` would import torch's compiler, which takes seconds.
+        gradients = [parameter.grad for parameter in plain]
+        adam(plain, gradients, means, squares, [], steps, lr=rate, fused=True, **_ADAM)
+
+    def _no_moments(self, parameter: Tensor) -> dict[str, Tensor]:
+        if parameter in self.matrices:
+            return rotated.no_moments(parameter)
+        return {
+            "step": parameter.new_zeros((), dtype=torch.float32),
+            "exp_avg": torch.zeros_like(parameter),
+            "exp_avg_sq": torch.zeros_like(parameter),
+        }
 
 
-def _no_moments(parameter: Tensor) -> dict[str, Tensor]:
-    return {
-        "step": parameter.new_zeros((), dtype=torch.float32),
-        "exp_avg": torch.zeros_like(parameter),
-        "exp_avg_sq": torch.zeros_like(parameter),
-    }
+def _is_rotated(name: str, parameter: Tensor) -> bool:
+    """The means of inducing values, and the weights of networks with a side short enough."""
+    if parameter.dim() < 2 or not parameter.numel():
+        return False
+    is_mean = ".inducing." in name and name.endswith(".loc")
+    is_weight = _is_in_network(name) and name.endswith(".weight")
+    return (is_mean or is_weight) and min(parameter.flatten(1).shape) <= rotated.LONGEST_SIDE
+
+
+def _is_in_network(name: str) -> bool:
+    return ".decoder." in name or ".encoder." in name
 
 
 def _relative_rate(name: str) -> float:
-    if ".decoder." in name or ".encoder." in name:
+    if _is_in_network(name):
         return 0.2
     if ".logs." in name or name.endswith(("log_scale", "log_noise", "log_time_scale")):
         return 2.0  # logarithms have far to go
