@@ -59,6 +59,9 @@ class ImageDefaults(Defaults):
         if self.draft.settings.model == "sde":
             reason = "each cubature point needs the GP's whole covariance"
             self.draft.default(reason, num_inducing=8, batch_size=16, steps=1400)
+        if self.draft.settings.steps is None and self.draft.settings.encoder == "conv":
+            reason = "many sequences steady the gradient"
+            self.draft.default(reason, steps=1200, learning_rate=0.016)
         self.draft.default(
             "usual for images",
             num_inducing=16,
