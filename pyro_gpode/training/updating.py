@@ -24,6 +24,9 @@ from pyro_gpode.training.trainer import Trainer
 STEP_SHARE, RATE_SHARE = 0.15, 0.25
 """Of the first fit's. At its peak rate, a few steps would undo more than they learn."""
 
+LINEAR_STEP_SHARE = 0.6
+"""A linear model's fit has few steps to begin with. With fewer still, it would not settle."""
+
 POPULATION_STEP_SHARE = 0.3
 """A joint guide starts anew, at the new mode, and keeps its rate."""
 
@@ -33,7 +36,8 @@ def updated(before: Posterior, data: Sequences, progress: bool) -> tuple[Posteri
     """The new posterior, and the history of its training."""
     (model,), old_guide = unsealed(before.model), before.fitted.guide
     plan, kept = model.plan, before.fitted.state()
-    steps, rate = STEP_SHARE * plan.steps, RATE_SHARE * plan.learning_rate
+    share = LINEAR_STEP_SHARE if plan.start == "linear-only" else STEP_SHARE
+    steps, rate = share * plan.steps, RATE_SHARE * plan.learning_rate
     if isinstance(old_guide, JointGuide) and isinstance(old_guide.field, SharedGuide):
         with seeded(plan.seed, Stream.MODEL):
             restart_population(model, data, old_guide.field.free(old_guide.field.loc).detach())
