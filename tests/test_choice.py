@@ -8,6 +8,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import signal
 
 import pyro_gpode as pg
+from pyro_gpode.building.linear_defaults import Groundwork
+from pyro_gpode.choosing.candidate import Candidate
 from pyro_gpode.choosing.contest import Contest
 from pyro_gpode.cli import main
 from pyro_gpode.prediction.baselines import Autoregression, seasonal_naive, strongest_season
@@ -169,3 +171,15 @@ def test_the_choice_takes_many_channels_and_inputs_that_are_seldom_written():
     assert pg.fit(wide, steps=2, progress=False).choice.scores
     windows = Origins.of(wide, np.array([78]), horizon=12, count=1, past=4).windows
     assert_array_equal(windows.u[0, :, 0], windows.t[0] >= 80)
+
+
+@pytest.mark.parametrize(
+    ("asked", "rows", "steps"),
+    [({}, 1000, 400), ({}, 50_000, 1000), ({}, 10**6, 2400), ({"steps": 9}, 10**6, 9)],
+)
+def test_the_winner_trains_longer_on_a_long_record_unless_steps_are_given(asked, rows, steps):
+    data = spirals(4)
+    options = {"model": "sde", "start": "linear", "latent_dim": 2, "batch_size": 10, "window": 50}
+    winner = Candidate.of(data, asked, options, Groundwork(), data)
+    winner.lengthen(rows)
+    assert winner.plan.steps == steps

@@ -23,6 +23,9 @@ from pyro_gpode.training.trainer import Trainer
 
 CHOSEN = "part of the choice of model"
 
+PASSES, MOST_STEPS = 10, 2400
+"""The winner's last training sees each row about so many times, in at most so many steps."""
+
 GP_OPTIONS = ("lengthscale", "variance", "num_inducing")
 
 
@@ -124,6 +127,13 @@ class Candidate:
             self.posterior.model.plan = self.plan.because(
                 reason, learning_rate=self.plan.learning_rate / 2
             )
+
+    def lengthen(self, rows: int) -> None:
+        """On a long record, the usual steps would hardly meet its rare large swings."""
+        plan = self.plan
+        steps = min(MOST_STEPS, PASSES * rows // (plan.batch_size * plan.window))
+        if steps > plan.steps and not plan.was_asked("steps"):
+            self.posterior.model.plan = plan.because(f"the data has {rows} rows", steps=steps)
 
     def validate(self, validation: Validation) -> None:
         self.score = validation.score(with_refit_rows(self.posterior))

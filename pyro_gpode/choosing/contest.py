@@ -88,6 +88,8 @@ class Contest:
             # Its estimates are not left to training, so they are made again from all the rows.
             everything = Groundwork(systems=self.groundwork.systems)
             winner = Candidate.of(self.data, self.asked, linear.options, everything, self.data)
+        else:
+            winner.lengthen(int(self.data.observed.sum()))
         winner.explained(reason, self.validation.horizon)
         return winner, choice
 
@@ -158,7 +160,8 @@ class Contest:
         if "latent_dim" in self.asked:
             return [linear.plan.latent_dim]
         visible, size = linear.posterior.model.features, linear.plan.latent_dim
-        third = visible + 2 if size > visible + 1 else visible
+        # Several channels may well be the whole state, but one channel alone cannot swing.
+        third = visible + 2 if visible == 1 and size > 2 else visible
         sizes = {visible + 1, third, min(size, visible + MOST_HIDDEN_WITH_GP)}
         return sorted({max(count, self._least_size(linear) or 0) for count in sizes})
 
