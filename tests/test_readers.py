@@ -194,3 +194,10 @@ def test_single_frames_gaps_and_mixed_folders(tmp_path):
         (tmp_path / f"{name}.csv").write_text(CLEAN)
     with pytest.raises(pg.UsageError, match="holds both"):
         pg.read(tmp_path)
+
+
+def test_a_row_of_totals_is_named_instead_of_passing_for_a_subject(tmp_path):
+    path = tmp_path / "levels.csv"
+    path.write_text("id,t,y\n1,0,4\n1,1,3\n2,0,5\n2,1,2\nTotal,2,14\n")
+    with pytest.warns(UserWarning, match="Line 6 has the id 'Total'"):
+        pg.read(path, sequence="id")

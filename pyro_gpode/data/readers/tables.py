@@ -23,6 +23,7 @@ IDENTIFIER = re.compile(
     r"(subject|patient|trial|run|sequence|seq|series|replicate|experiment|sample|frame|step|"
     r"group|batch|trajectory|episode)([ _.]?(no|number|nr))?)|.*[a-z]I[dD]"
 )
+SUMMARY = re.compile(r"(?i)((grand |sub)?totals?|sum|average|mean|median):?")
 
 
 def sequences(table: Table, reading: Reading) -> Sequences:
@@ -184,6 +185,7 @@ def _owners(
         if blank.any():
             raise UsageError(f"Line {blank.idxmax()} has no {name}. Every row needs its sequence.")
         _warn_of_spellings(column)
+        _warn_of_summaries(column)
         types[name] = "str" if column.dtype == object else str(column.dtype)
         if (
             from_text
@@ -209,6 +211,16 @@ def _warn_of_spellings(column: pd.Series) -> None:
             "If they are one, spell them alike.",
             stacklevel=1,
         )
+
+
+def _warn_of_summaries(column: pd.Series) -> None:
+    for line, label in column.drop_duplicates(keep=False).items():
+        if SUMMARY.fullmatch(str(label)):
+            warnings.warn(
+                f"Line {line} has the {column.name} {label!r}, and is read as a sequence of its "
+                "own. If it sums up the others, delete it.",
+                stacklevel=1,
+            )
 
 
 def _refuse_restarts(
