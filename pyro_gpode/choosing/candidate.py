@@ -23,6 +23,8 @@ from pyro_gpode.training.trainer import Trainer
 
 CHOSEN = "part of the choice of model"
 
+SLOWER = 2
+
 PASSES, MOST_STEPS = 10, 2400
 """The winner's last training sees each row about so many times, in at most so many steps."""
 
@@ -125,7 +127,7 @@ class Candidate:
         if not self.plan.was_asked("learning_rate"):
             reason = "it goes on from a trained candidate"
             self.posterior.model.plan = self.plan.because(
-                reason, learning_rate=self.plan.learning_rate / 2
+                reason, learning_rate=self.plan.learning_rate / SLOWER
             )
 
     def lengthen(self, rows: int) -> None:
@@ -133,7 +135,10 @@ class Candidate:
         plan = self.plan
         steps = min(MOST_STEPS, PASSES * rows // (plan.batch_size * plan.window))
         if steps > plan.steps and not plan.was_asked("steps"):
-            self.posterior.model.plan = plan.because(f"the data has {rows} rows", steps=steps)
+            # So long a training has time to settle again, and needs the whole rate to get far.
+            rate = plan.learning_rate * (1 if plan.was_asked("learning_rate") else SLOWER)
+            reason = f"the data has {rows} rows"
+            self.posterior.model.plan = plan.because(reason, steps=steps, learning_rate=rate)
 
     def validate(self, validation: Validation) -> None:
         self.score = validation.score(with_refit_rows(self.posterior))
