@@ -1,4 +1,4 @@
-"""Adam with a schedule, which no bad gradient gets past."""
+"""Adam with a schedule, which no bad gradient gets past. Some matrices take rotated steps."""
 
 from __future__ import annotations
 
@@ -116,20 +116,16 @@ class GuardedAdam(PyroOptim):
 
 
 def _is_rotated(name: str, parameter: Tensor) -> bool:
-    """The means of inducing values, and the weights of networks with a side short enough."""
+    """The means of inducing values, and an encoder's weights. A decoder would overfit by it."""
     if parameter.dim() < 2 or not parameter.numel():
         return False
     is_mean = ".inducing." in name and name.endswith(".loc")
-    is_weight = _is_in_network(name) and name.endswith(".weight")
+    is_weight = ".encoder." in name and name.endswith(".weight")
     return (is_mean or is_weight) and min(parameter.flatten(1).shape) <= rotated.LONGEST_SIDE
 
 
-def _is_in_network(name: str) -> bool:
-    return ".decoder." in name or ".encoder." in name
-
-
 def _relative_rate(name: str) -> float:
-    if _is_in_network(name):
+    if ".decoder." in name or ".encoder." in name:
         return 0.2
     if ".logs." in name or name.endswith(("log_scale", "log_noise", "log_time_scale")):
         return 2.0  # logarithms have far to go
