@@ -46,6 +46,11 @@ def test_a_growing_cycle_is_followed_on_a_scale_that_the_user_never_sees(grown):
         result.field(state, num_samples=2, prior=True)
 
 
+def test_a_trend_is_not_left_to_an_ode(grown):
+    tried = " ".join(grown[0].choice.scores)
+    assert "with a GP" in tried and "GP-ODE" not in tried
+
+
 def test_leading_coordinates_get_the_others_expectation():
     result = pg.fit(spirals(4), model="ode", prior="linear", steps=60, progress=False)
     paths = result.predict(num_samples=8).latent.reshape(-1, 2)

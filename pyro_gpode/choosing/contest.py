@@ -113,7 +113,8 @@ class Contest:
         # A linear model may take a curved scale in place of the curve that a GP learns.
         shared = linear.options | {"start": "linear", "scale": "plain"}
         entries = [shared | {"latent_dim": size} for size in self._sizes(linear)]
-        if self.with_ode:
+        # A trend leads out of the data, where an ODE has no process noise to carry its misfit.
+        if self.with_ode and not self.validation.trends:
             entries.append({"model": "ode", "latent_dim": self._least_size(linear)})
         candidates = [candidate for options in entries if (candidate := self._trained(options))]
         if not candidates:
