@@ -24,6 +24,7 @@ from pyro_gpode.training.trainer import Trainer
 CHOSEN = "part of the choice of model"
 
 SLOWER = 2
+"""A candidate that goes on from a trained one divides its rate by this."""
 
 PASSES, MOST_STEPS = 10, 2400
 """The winner's last training sees each row about so many times, in at most so many steps."""

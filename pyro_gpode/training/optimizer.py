@@ -17,10 +17,11 @@ ROTATED_RATE = 3.0
 """Steps along the gradients' own axes do not add up in the stiffest one, so they can be longer."""
 
 WARM_UP = 0.05
+"""The share of the steps over which the rate rises."""
 
 _ADAM: dict[str, Any] = {
-    "beta1": 0.9,
-    "beta2": 0.99,
+    "beta1": rotated.MOMENTUM,
+    "beta2": rotated.SQUARES_DECAY,
     "eps": 1e-8,
     "weight_decay": 0.0,
     "amsgrad": False,
@@ -75,7 +76,7 @@ class GuardedAdam(PyroOptim):
             parameter.grad = None
 
     def get_state(self) -> dict[str, Any]:
-        """Laid out as `torch.optim.Adam`'s."""
+        """Laid out as `torch.optim.Adam`'s, but a rotated matrix has moments of its own kind."""
         state = dict(enumerate(self.moments.values()))
         return {"adam": {"state": state}, "usual_norm": self.usual_norm}
 
