@@ -3,6 +3,9 @@
 MAX_VALUES = 1_000_000_000
 """Most numbers in one data set, or in the samples of one forecast."""
 
+MAX_FRAMES, MAX_FRAME_PIXELS, MAX_FILM_PIXELS = 200_000, 40_000_000, 20_000_000_000
+"""What one film may declare: frames, pixels in a frame, and pixels in all of them."""
+
 MAX_SOLVER_STEPS = 2_000_000
 """Most solver steps along one sequence."""
 

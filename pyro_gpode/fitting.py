@@ -61,37 +61,52 @@ def fit(
         raise UsageError(
             "--resume needs the run's folder as --out, and does not go with --overwrite."
         )
-    if folder and resume and data is None and not folder.path.exists():
-        raise UsageError(f"There is no run to resume in {folder.path}.")
+    if folder:
+        folder.check_apart_from(data)
     options["device"] = join(str(settings.device))
     first_rank = ranks()[0] == 0
     writes, progress = folder if first_rank else None, progress and first_rank
     announcing = announcing_compilation() if progress else nullcontext()
     with writes.locked() if writes else nullcontext(), announcing:
+        if folder and resume and data is None:
+            folder.check_resumable()
         if folder and resume and folder.holds_run:
             record, saved = folder.read()
             _check_same(record, data, holdout, options)
             own = {name: options.get(name) for name in record.own}
             posterior = reopened(folder, record, saved, options["device"], **own)
             if saved["trainer"] is None:
+                if progress:
+                    print(f"There is nothing to resume: {out} has finished.", file=sys.stderr)
                 return Result(record, posterior, saved["history"])
             return _train(record, posterior, saved, writes, progress)
         if writes:
             writes.check_free(overwrite)
-        trained, held = _divided(data, holdout)
-        view, why = view_of(trained, options)
-        if view.scene and progress:
-            print(f"Following what moves: {why}.", file=sys.stderr)
-        modelled = view.of(trained)
-        model, guide, choice = chosen(modelled, options, progress)
-        if why:
-            model.plan = model.plan.because(why, follow=settings.follow)
-        if model.plan.likelihood == "gaussian" and not trained.is_images:
-            warn_of_wild_values(modelled)
-        posterior = replace(prepared(model, guide, modelled), calibration=choice.calibration)
-        return _train(
-            Record.of(model, trained, held, choice, view), posterior, None, writes, progress
-        )
+        with writes.being_replaced() if writes else nullcontext():
+            record, posterior = _begun(data, holdout, options, progress)
+            return _train(record, posterior, None, writes, progress)
+
+
+def _begun(
+    data: Any, holdout: float | str | None, options: dict[str, Any], progress: bool
+) -> tuple[Record, Posterior]:
+    """Read the data and choose the model."""
+    if data is not None and not isinstance(data, Sequences):
+        data = read(data)
+        if progress:
+            print(f"Read {data.describe()}.", file=sys.stderr)
+    trained, held = _divided(data, holdout)
+    view, why = view_of(trained, options)
+    if view.scene and progress:
+        print(f"Following what moves: {why}.", file=sys.stderr)
+    modelled = view.of(trained)
+    model, guide, choice = chosen(modelled, options, progress)
+    if why:
+        model.plan = model.plan.because(why, follow=options.get("follow", "auto"))
+    if model.plan.likelihood == "gaussian" and not trained.is_images:
+        warn_of_wild_values(modelled)
+    posterior = replace(prepared(model, guide, modelled), calibration=choice.calibration)
+    return Record.of(model, trained, held, choice, view), posterior
 
 
 def _train(

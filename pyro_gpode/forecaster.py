@@ -12,6 +12,7 @@ import pandas as pd
 from torch import Tensor
 
 from pyro_gpode.data.holdout import Holdout
+from pyro_gpode.data.identity import rows_seen
 from pyro_gpode.data.readers.new_data import read_like
 from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import UsageError
@@ -20,7 +21,7 @@ from pyro_gpode.models.observation import Images, Vectors
 from pyro_gpode.plan import Plan
 from pyro_gpode.prediction.forecast import Forecast, forecast
 from pyro_gpode.prediction.metrics import Scores
-from pyro_gpode.prediction.origins import Origins
+from pyro_gpode.prediction.origins import ALL_SEEN, Origins
 from pyro_gpode.prediction.points import state_names
 from pyro_gpode.prediction.posterior import Posterior
 from pyro_gpode.prediction.region import departures
@@ -42,6 +43,8 @@ class Forecaster:
     _posterior: Posterior
     history: Tensor
     """`(step, 3)`: the expected log-likelihood, and the KL of the states and of the field."""
+    _unfinished: bool = False
+    """True if training was stopped early, and the user has not asked to use the run as it is."""
 
     def __post_init__(self) -> None:
         self._posterior.fitted.seal()
@@ -135,9 +138,25 @@ class Forecaster:
     ) -> dict[str, Any]:
         """Scores of the rows after the context, with those of the baselines.
 
-        It warns when a baseline wins, or when the intervals do not hold.
+        Rows that training saw are part of the context, unless it saw them all. It warns then,
+        when a baseline wins, or when the intervals do not hold.
         """
-        scores = self._scores(data, context, num_samples, seed, moments)
+        asked = self._asked(data, None)
+        seen, rows = rows_seen(asked, self.data), asked.observed.sum(1)
+        if (seen == rows).all():
+            warnings.warn(ALL_SEEN, stacklevel=2)
+        elif context is None:
+            context = np.maximum(self._usual_context(asked), seen)[seen < rows]
+            if self.holdout and data is None and self.holdout.context is not None:
+                context = self.holdout.context[seen < rows]
+            asked = asked[seen < rows]
+        elif np.any(np.less(context, seen)):
+            warnings.warn(
+                "--context is shorter than the training part, so rows that training saw are "
+                "scored too. Leave it out to score the other rows alone.",
+                stacklevel=2,
+            )
+        scores = self._scores(asked, context, num_samples, seed, moments)
         for sentence in scores.shortcomings():
             warnings.warn(sentence, stacklevel=2)
         return scores.summary | ({"mse_by_horizon": scores.by_horizon()} if by_horizon else {})
@@ -186,26 +205,18 @@ class Forecaster:
 
     def _scores(
         self,
-        data: Any = None,
+        data: Sequences,
         context: int | np.ndarray | None = None,
         num_samples: int | None = None,
         seed: int = 0,
         moments: str | None = None,
     ) -> Scores:
-        trained = self.holdout.context if data is None and self.holdout else None
-        if context is None:
-            context = trained
-        elif trained is not None and np.any(context < trained):
-            warnings.warn(
-                "--context is shorter than the training part, so rows that training saw are "
-                "scored too. Leave it out to score the held-out tail alone.",
-                stacklevel=3,
-            )
-        asked = self._asked(data, None)
-        if context is None:
-            least = 0 if self.model.population else 1
-            context = np.minimum(self.plan.context, (asked.observed.sum(1) - 1).clip(least))
-        return self._scored(asked, context, num_samples, seed, moments)
+        context = self._usual_context(data) if context is None else context
+        return self._scored(data, context, num_samples, seed, moments)
+
+    def _usual_context(self, data: Sequences) -> np.ndarray:
+        least = 0 if self.model.population else 1
+        return np.minimum(self.plan.context, (data.observed.sum(1) - 1).clip(least))
 
     def _scored(
         self,
@@ -265,9 +276,17 @@ class Forecaster:
             )
         return asked.extended(end, spacing)
 
+    def _require_finished(self) -> None:
+        if self._unfinished:
+            raise UsageError(
+                "This run has not finished training. fit --resume finishes it. To use it as it "
+                "is, give --unfinished, or pg.load(path, unfinished=True)."
+            )
+
     def _draws(
         self, count: int | None, seed: int, moments: str | None
     ) -> tuple[int, int, str | None]:
+        self._require_finished()
         if moments is not None and (
             not isinstance(self.model, GPSDE)
             or moments not in ("linearized", "cubature", "euler-maruyama")

@@ -92,14 +92,20 @@ class Result(Forecaster):
             raise UsageError("This run has no physics, so its GP is all of each rate.")
         return residual_shares(self._space, *self._draws(num_samples, seed, None)[:2])
 
-    def update(self, data: Any, progress: bool = False) -> Result:
+    def update(self, data: Any, progress: bool = False, revised: bool = False) -> Result:
         """A new result that has gone on to train on these rows too. They may include the old ones.
 
-        The model is not chosen again, and rows that were held out are now trained on too.
+        The model is not chosen again, and rows that were held out are now trained on too. A row
+        at a known time replaces the old one. If most of a sequence changes by much, it could also
+        be another sequence, and is taken as a correction only with `revised=True`.
         """
+        self._require_finished()
         known = merged(self.data, self.holdout.data) if self.holdout else self.data
-        record = replace(self._record, data=merged(known, read_like(data, self.data)), holdout=None)
-        return Result(record, *updated(self._posterior, record.modelled, progress))
+        rows = merged(known, read_like(data, self.data), revised)
+        record = replace(self._record, data=rows, holdout=None)
+        posterior, history = updated(self._posterior, record.modelled, progress)
+        # New draws come from the guide again, and its spread needs its correction.
+        return Result(record, replace(posterior, calibration=record.choice.calibration), history)
 
     def moments(
         self,
@@ -113,6 +119,7 @@ class Result(Forecaster):
 
         The mean is `(sequence, time, state)` and the covariance `(sequence, time, state, state)`.
         """
+        self._require_finished()
         if not isinstance(self.model, GPSDE) or method not in (None, "linearized", "cubature"):
             raise UsageError("Moments need --model sde, and a method of linearized or cubature.")
         asked, scene = self._asked(data, until), self._record.view.scene
@@ -145,6 +152,7 @@ class Result(Forecaster):
         self, states: ArrayLike, inputs: ArrayLike | None = None, *, time: Any = None
     ) -> np.ndarray:
         """The SDE's `L L^T`, `(..., state, state)`, at `(..., state)`, in the user's units."""
+        self._require_finished()
         if not isinstance(self.model, GPSDE):
             raise UsageError("Only runs of --model sde have a diffusion.")
         when = None if time is None else self.data.labels.instant(time, "time")
@@ -184,6 +192,7 @@ class Result(Forecaster):
 
         Each chain has `num_samples` draws. It warns if the chains have not mixed.
         """
+        self._require_finished()
         options = NutsOptions(
             number("num_chains", num_chains, int, 1, 1000),
             number("samples", num_samples, int, 1, 10**6),
@@ -201,6 +210,7 @@ class Result(Forecaster):
 
     def save(self, path: str | os.PathLike[str], overwrite: bool = False) -> None:
         """Write a run folder that `load` and the command line open."""
+        self._require_finished()
         folder = RunFolder(Path(path))
         with folder.locked():
             folder.check_free(overwrite)
@@ -223,15 +233,18 @@ class Result(Forecaster):
 
 
 @torch.inference_mode(False)
-def load(path: str | os.PathLike[str], device: str = "cpu", **parts: Any) -> Result:
+def load(
+    path: str | os.PathLike[str], device: str = "cpu", unfinished: bool = False, **parts: Any
+) -> Result:
     """Open a run folder. Parts of your own, such as `model=` or `guide=`, are given again.
 
-    `backend` and `solver` may differ from those of training.
+    `backend` and `solver` may differ from those of training. A run whose training was stopped
+    early opens, but gives answers only with `unfinished=True`.
     """
     folder = RunFolder(Path(path))
     record, saved = folder.read()
     posterior = reopened(folder, record, saved, device, **parts)
-    if saved["trainer"] is not None:
-        warnings.warn(f"{path} has not finished training. fit --resume finishes it.", stacklevel=2)
+    stopped_early = saved["trainer"] is not None
+    if stopped_early and unfinished:
         posterior = with_refit_rows(posterior)
-    return Result(record, posterior, saved["history"])
+    return Result(record, posterior, saved["history"], stopped_early and not unfinished)

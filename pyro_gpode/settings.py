@@ -6,12 +6,13 @@ import difflib
 import math
 import numbers
 import os
-from collections.abc import Collection
+import re
+from collections.abc import Collection, Container, Iterable
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, Self
 
 from pyro_gpode import tables
-from pyro_gpode.errors import UsageError
+from pyro_gpode.errors import MAX_FRAMES, UsageError
 
 
 def _option(
@@ -199,14 +200,34 @@ class Reading(_Options):
     decimal: Any = _option("tables", "the decimal mark (default: detected)", choices=(".", ","))
     date_format: Any = _option("tables", "as for strptime, where day and month are in doubt")
     skip_rows: Any = _count("tables", "lines to pass over at the top", 10**9, least=0)
-    sheet: Any = _option("tables", "the name of the workbook's sheet (default: the first)")
-    size: Any = _option("frames", "pixels along the longer side (default: at most 64)", kind=int)
-    colour: Any = _option("frames", "keep colour", False, kind=bool)
+    sheet: Any = _option("tables", "the name of the workbook's sheet, if several hold numbers")
     encoding: Any = _option("tables", "of a text file, such as cp1252 or utf-16 (default: utf-8)")
     doses: Any = _option("tables", "amounts that are added at an instant, as AMT")
+    ignore: Any = _option("tables", "columns to leave out, as A,B")
+    missing: Any = _option("tables", "codes for a missing value, as --missing=-999,ND; or none")
+    repeats: Any = _option(
+        "tables",
+        "where the time starts again: repeated measurements, or a new sequence",
+        choices=("pool", "split"),
+    )
+    timezone: Any = _option("tables", "of the dates that state none, as Europe/Berlin")
+
+    axes: Any = _option(
+        "arrays", "their order, as NTC or THWC: N sequence, T time, C channel, H height, W width"
+    )
+    size: Any = _option("frames", "pixels along the longer side (default: at most 64)", kind=int)
+    colour: Any = _option("frames", "keep colour, also where grey would do", False, kind=bool)
+    levels: Any = _option("frames", "the pixel values of black and white, as 0,4095")
+    frames: Any = _count("frames", "read only so many frames of a film", MAX_FRAMES)
+    plane: Any = _count("frames", "which channel or slice of a TIFF stack, from 1", 10**6)
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        for name in ("ignore", "missing", "levels"):  # a run stores them, so they are plain text
+            if not isinstance(value := getattr(self, name), str | None):
+                object.__setattr__(self, name, names_in(value))
+        if self.timezone is not None:
+            object.__setattr__(self, "timezone", str(self.timezone))
         if self.size is not None:
             for side in self.size if isinstance(self.size, list | tuple) else [self.size]:
                 number("size", side, int, 1, 4096)
@@ -216,7 +237,7 @@ class Reading(_Options):
         return {
             f.name: getattr(self, f.name)
             for f in fields(self)
-            if getattr(self, f.name) != f.default
+            if getattr(self, f.name) is not f.default
         }
 
 
@@ -236,6 +257,15 @@ PARTS = (
 
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
+
+
+def names_in(option: Any, whole_names: Container[str] = ()) -> list[str]:
+    """The items of an option that is a list, or text with commas outside any brackets."""
+    if option is None or (isinstance(option, str) and not option):
+        return []
+    if isinstance(option, str):
+        option = [option] if option in whole_names else re.split(r",(?![^(\[]*[)\]])", option)
+    return [str(name).strip() for name in (option if isinstance(option, Iterable) else [option])]
 
 
 def number(name: str, value: Any, kind: type, least: float, most: float) -> Any:

@@ -1,17 +1,13 @@
-"""Other containers, encodings and damaged films; and layouts that are probably a mistake."""
+"""Other containers and encodings."""
 
 import datetime
-import subprocess
 
-import imageio.v3 as iio
-import imageio_ffmpeg
 import numpy as np
 import pandas as pd
 import pytest
 import torch
 import xarray as xr
 from numpy.testing import assert_array_equal
-from PIL import Image
 
 import pyro_gpode as pg
 from pyro_gpode.data.readers.new_data import read_like
@@ -70,71 +66,13 @@ def test_numbered_columns_are_subjects_under_dates_and_years_without(tmp_path):
         pg.read(tmp_path / "b.csv")
 
 
-@pytest.mark.parametrize(
-    ("array", "cause"),
-    [
-        (VALUES[0].T, "transpose"),
-        (np.zeros((30, 16, 28), np.uint8), r"video\[None\]"),
-        (np.array([20.5, -9999, 21, 19]), "-9999 in 1 row"),
-    ],
-)
-def test_a_probable_mistake_is_named(array, cause):
-    with pytest.warns(UserWarning, match=cause):
-        pg.read(array)
-
-
 def test_messages_name_the_cause(tmp_path):
     table = pd.DataFrame({"t": range(20), "x": VALUES[0, :, 0], "u": VALUES[0, :, 1]})
     trained = pg.read(table, inputs="u")
     with pytest.raises(pg.UsageError, match="needs the past rows"):
         read_like(table[["t", "u"]], trained)
-    with pytest.warns(UserWarning, match="u is empty in the last 5 rows"):
+    with pytest.raises(pg.UsageError, match="u is empty in the last 5 rows"):
         read_like(table.assign(x=table.x[:10], u=table.u[:15]), trained)
     (tmp_path / "a.mat").write_bytes(b"MATLAB\0")
     with pytest.raises(pg.UsageError, match="MATLAB"):
         pg.read(tmp_path / "a.mat")
-
-
-def noise_film(count):
-    return np.random.default_rng(0).integers(0, 255, (count, 32, 32, 3), np.uint8)
-
-
-def ffmpeg(*arguments):
-    subprocess.run([imageio_ffmpeg.get_ffmpeg_exe(), "-v", "error", *arguments], check=True)
-
-
-def test_a_video_keeps_its_frames_own_times(tmp_path):
-    iio.imwrite(tmp_path / "even.mp4", noise_film(30), fps=30)
-    thinning = "select='lt(n,20)+not(mod(n,2))'"
-    ffmpeg(
-        "-i", tmp_path / "even.mp4", "-vf", thinning, "-fps_mode", "passthrough", tmp_path / "a.mp4"
-    )
-    assert pg.read(tmp_path / "a.mp4").t.tolist() == [[*range(20), *range(20, 30, 2)]]
-
-
-@pytest.mark.parametrize("suffix", ["mp4", "mkv", "avi", "gif", "tif"])
-def test_half_a_film_is_named_as_such(tmp_path, suffix):
-    path = tmp_path / f"a.{suffix}"
-    if suffix in ("gif", "tif"):
-        first, *rest = map(Image.fromarray, noise_film(40))
-        first.save(path, save_all=True, append_images=rest)
-    else:
-        iio.imwrite(tmp_path / "source.mp4", noise_film(40), quality=10)
-        ffmpeg("-i", tmp_path / "source.mp4", "-c", "copy", "-movflags", "faststart", path)
-    assert pg.read(path).t.tolist() == [list(range(40))]
-    path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
-    told = pytest.raises if suffix in ("gif", "tif") else pytest.warns
-    with told(pg.UsageError if told is pytest.raises else UserWarning, match="cut short"):
-        pg.read(path)
-
-
-def test_frames_named_by_decimals_and_stacks_of_channels(tmp_path):
-    frames = [Image.new("L", (4, 4), 40 * k) for k in range(6)]
-    for k, frame in enumerate(frames):
-        frame.save(tmp_path / f"t_{k / 4:g}.png")
-    assert (np.diff(pg.read(tmp_path).y[0, :, 0, 0]) > 0).all()
-    about = "ImageJ=1.53\nimages=6\nchannels=2\nframes=3"
-    first, *rest = (frame.copy() for frame in frames)
-    first.save(tmp_path / "a.tif", save_all=True, append_images=rest, description=about)
-    with pytest.raises(pg.UsageError, match="ImageJ stack"):
-        pg.read(tmp_path / "a.tif")

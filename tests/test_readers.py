@@ -1,11 +1,9 @@
 """Files as users save them give the clean file's result, or a message that names the cause."""
 
-import imageio.v3 as iio
 import numpy as np
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from PIL import Image
 
 import pyro_gpode as pg
 
@@ -101,11 +99,6 @@ def test_duplicate_times_are_named(read):
         assert read(CLEAN + "4.5,3.25,8\n").t.shape == (1, 5)
 
 
-def test_sequence_names_that_differ_in_spelling_alone_are_named(read):
-    with pytest.warns(UserWarning, match="'North' and 'NORTH'"):
-        read("site,t,a\nNorth,0,1.5\nNorth,1,3\nNORTH,2,2\n", sequence="site")
-
-
 def test_dates_keep_their_spacing_across_a_change_of_clocks(read):
     data = read("date,a\n2021-03-28T01:30+01:00,1\n2021-03-28T03:30+02:00,5\n")
     assert data.labels.dates and np.diff(data.t) == 3600
@@ -127,26 +120,6 @@ def test_either_byte_order_reads_the_same_and_pickles_are_refused(tmp_path):
         pg.read(tmp_path / "objects.npz")
 
 
-@pytest.mark.parametrize("name", ["frames", "film.gif", "film.mp4"])
-def test_frames_come_in_natural_order_resized_in_grey_or_colour(tmp_path, name):
-    film = np.zeros((12, 32, 48, 3), np.uint8)
-    film[..., 0] = 20 * np.arange(12)[:, None, None]
-    if name == "frames":
-        (tmp_path / name).mkdir()
-        for k, frame in enumerate(film):
-            Image.fromarray(frame).save(tmp_path / name / f"shot{k}.png")
-    else:
-        iio.imwrite(tmp_path / name, film)
-    colour = pg.read(tmp_path / name, size=12, colour=True)
-    assert colour.y.shape == (1, 12, 3, 8, 12) and pg.read(tmp_path / name).y.shape == (
-        1,
-        12,
-        32,
-        48,
-    )
-    assert_allclose(colour.y[0].mean((2, 3)), film[:, 0, 0] / 255, atol=0.03)
-
-
 def test_the_digits_turn_clockwise_and_the_splits_share_none():
     train, test = (pg.rotating_digits(split, upright=True).y for split in ("train", "test"))
     assert train.shape == (360, 16, 28, 28) and len(test) == 40
@@ -164,40 +137,3 @@ def test_compact_months_are_dates(read):
     assert_array_equal(
         np.diff(read("date,a\n201811,1\n201812,5\n201901,2\n").t) / 86400, [[30, 31]]
     )
-
-
-def test_arrays_under_other_names_are_named(tmp_path):
-    np.savez(tmp_path / "data.npz", y=np.ones((1, 3, 1)), time=[0, 2, 5])
-    with pytest.warns(UserWarning, match="not time"):
-        pg.read(tmp_path / "data.npz")
-
-
-def test_a_stack_of_deep_frames_keeps_every_level(tmp_path):
-    counts = np.arange(110, 206, dtype=np.uint16).reshape(6, 4, 4)
-    first, *rest = map(Image.fromarray, counts)
-    first.save(tmp_path / "stack.tif", save_all=True, append_images=rest)
-    with pytest.warns(UserWarning, match="too faint"):
-        assert_allclose(pg.read(tmp_path / "stack.tif").y[0] * 65535, counts, rtol=1e-5)
-    with pytest.raises(pg.UsageError, match="several frames"):
-        pg.read(tmp_path)
-
-
-def test_single_frames_gaps_and_mixed_folders(tmp_path):
-    for k in (0, 1, 2, 7):
-        Image.new("L", (4, 4), 30 * k).save(tmp_path / f"f{k}.png")
-    assert pg.read(tmp_path / "f1.png").y.shape == (1, 1, 4, 4)
-    with pytest.warns(UserWarning, match="uneven at f7"):
-        pg.read(tmp_path)
-    with pytest.raises(pg.UsageError, match="Give their folder"):
-        pg.read(list(tmp_path.iterdir()))
-    for name in "abcd":
-        (tmp_path / f"{name}.csv").write_text(CLEAN)
-    with pytest.raises(pg.UsageError, match="holds both"):
-        pg.read(tmp_path)
-
-
-def test_a_row_of_totals_is_named_instead_of_passing_for_a_subject(tmp_path):
-    path = tmp_path / "levels.csv"
-    path.write_text("id,t,y\n1,0,4\n1,1,3\n2,0,5\n2,1,2\nTotal,2,14\n")
-    with pytest.warns(UserWarning, match="Line 6 has the id 'Total'"):
-        pg.read(path, sequence="id")

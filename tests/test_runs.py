@@ -81,15 +81,20 @@ def test_ctrl_c_saves_and_says_how_to_go_on(tmp_path, monkeypatch, capsys):
         == 130
     )
     assert "--resume" in capsys.readouterr().err
-    with pytest.warns(UserWarning, match="not finished"):
-        assert pg.load(tmp_path / "run").history[:, 0].isfinite().sum() == 2
+    stopped = pg.load(tmp_path / "run")
+    assert stopped.history[:, 0].isfinite().sum() == 2 and "not finished" in str(stopped)
+    for question in (stopped.predict, stopped.parameters, lambda: stopped.save(tmp_path / "copy")):
+        with pytest.raises(pg.UsageError, match="--unfinished"):
+            question()
+    command = ["predict", str(tmp_path / "run"), "--out", str(tmp_path / "f.csv"), "--samples", "2"]
+    assert (main(command), main([*command, "--unfinished"])) == (2, 0)
 
 
 def test_a_full_disk_leaves_the_last_checkpoint_whole(uninterrupted, tmp_path, monkeypatch):
     def full():
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr(os, "fsync", on_call(os.fsync, 8, full))
+    monkeypatch.setattr(os, "fsync", on_call(os.fsync, 9, full))
     with pytest.raises(pg.UsageError, match="No space left"):
         pg.fit(spirals(), out=tmp_path, **OPTIONS)
     assert_close(parameters(pg.fit(out=tmp_path, resume=True)), parameters(uninterrupted))

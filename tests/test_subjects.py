@@ -233,7 +233,7 @@ def test_the_pharmacometric_table_is_read_with_its_flags(tmp_path):
 @pytest.mark.parametrize("column", ["SS", "ADDL", "RATE", "CENS", "EVID"])
 def test_a_column_that_cannot_be_honoured_is_refused_by_name(column):
     frame = table([0.2]).assign(**{column: 0})
-    frame.loc[0, column] = 4
+    frame.loc[0, column] = 7
     with pytest.raises(pg.UsageError, match=f"Column {column} cannot be honoured"):
         pg.read(frame)
 

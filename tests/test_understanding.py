@@ -110,7 +110,7 @@ def test_an_update_takes_new_rows_or_all_and_leaves_the_old_result_alone(options
 def test_new_rows_never_overwrite_other_values_unasked():
     with pytest.raises(pg.UsageError, match="other values at times that training saw"):
         merged(spirals(seed=0), spirals(seed=1))
-    with pytest.raises(pg.UsageError, match="a new sequence its own name"):
+    with pytest.raises(pg.UsageError, match="revised=True"):
         merged(spirals(), pg.Sequences(spirals().y, spirals().t + 0.1))
 
 

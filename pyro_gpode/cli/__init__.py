@@ -1,5 +1,6 @@
 """The command line: a thin layer over `fit`, `load` and the result's methods."""
 
+import io
 import sys
 import warnings
 from typing import Any
@@ -10,6 +11,9 @@ from pyro_gpode.errors import NumericalError, UsageError
 
 def main(argv: list[str] | None = None) -> int:
     """Returns the exit status: 2 for a user's mistake, 1 if the numbers fail, 130 on Ctrl-C."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # On Windows a pipe or a file takes cp1252, which lacks letters that names may hold.
+        sys.stdout.reconfigure(errors="backslashreplace")
     options = parse(sys.argv[1:] if argv is None else argv)
     try:
         from pyro_gpode.cli import commands

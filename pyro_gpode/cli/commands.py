@@ -4,7 +4,6 @@ import json
 import shlex
 import sys
 import time
-from contextlib import suppress
 from dataclasses import fields
 from itertools import count, cycle
 from pathlib import Path
@@ -14,10 +13,12 @@ import pandas as pd
 
 from pyro_gpode import fitting, plots
 from pyro_gpode.cli import explanation, report, scenario
+from pyro_gpode.data.labels import Labels
+from pyro_gpode.data.outputs import check_output, output_file
 from pyro_gpode.data.readers import read
 from pyro_gpode.data.readers.new_data import read_like
+from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import UsageError
-from pyro_gpode.files import replacing
 from pyro_gpode.plots import style
 from pyro_gpode.prediction import export
 from pyro_gpode.result import Result, load
@@ -41,6 +42,7 @@ def fit(options: Options) -> None:
     )
     folder, data = RunFolder(out), None
     if sources:
+        folder.check_apart_from(sources)
         resumed = options.get("resume") and folder.holds_run
         data = (
             read_like(sources, folder.read()[0].data, **reading)
@@ -62,7 +64,7 @@ def fit(options: Options) -> None:
         ]
         again = shlex.join(["pyro-gpode", "fit", "--out", str(out), "--resume", *own])
         raise KeyboardInterrupt(
-            f"The run is saved. To go on: {again}" if folder.holds_run else ""
+            f"The run is saved. To go on: {again}" if folder.can_resume else ""
         ) from None
     finally:
         leave()
@@ -77,12 +79,7 @@ def predict(options: Options) -> None:
     for path, check in ((out, export.check_format), (plot, style.check_format)):
         if path is not None:
             check(path, result.data.is_images and not tracked)
-            for source in [*options["data"], *options["run"].glob("run-data.npz")]:
-                with suppress(OSError):
-                    if path.samefile(source):
-                        raise UsageError(
-                            f"{path} is the data itself. Write the forecast to another file."
-                        )
+            check_output(path, *_sources(result, data))
     (_write_track if tracked else _write_forecast)(result, data, options)
     print("Wrote " + " and ".join(str(path) for path in (out, plot) if path), file=sys.stderr)
 
@@ -95,7 +92,9 @@ def _write_forecast(result: Result, data: Any, options: Options) -> None:
     if plot and plot.suffix.lower() == ".gif":
         plots.animate(predicted, plot)
     elif plot:
-        style.save(plots.forecast(predicted, report.trained_span(result)), plot)
+        style.save(
+            plots.forecast(predicted, report.trained_span(result)), plot, predicted.data.labels
+        )
 
 
 def _write_track(result: Result, data: Any, options: Options) -> None:
@@ -103,9 +102,10 @@ def _write_track(result: Result, data: Any, options: Options) -> None:
         raise UsageError(f"{flag(name)} does not apply to a track. Write frames to .npz instead.")
     asked = {name: options[name] for name in ("context", "until", "seed") if name in options}
     track = result.track(data, num_samples=options.get("samples", 200), **asked)
-    export.save_table(track, options["out"])
+    export.save_table(track, options["out"], *_sources(result, data))
     if "plot" in options:
-        style.save(plots.track(track, result._asked(data, None)), options["plot"])
+        figure = plots.track(track, result._asked(data, None))
+        style.save(figure, options["plot"], *_sources(result, data))
 
 
 def evaluate(options: Options) -> None:
@@ -121,7 +121,7 @@ def backtest(options: Options) -> None:
         data, options.get("horizon"), options.get("origins"), **_sampling(options)
     )
     print(json.dumps(scores, indent=1))
-    style.save(plots.backtest(scores), figure)
+    style.save(plots.backtest(scores), figure, *_sources(result, data))
     print(f"Wrote {figure}", file=sys.stderr)
 
 
@@ -130,13 +130,14 @@ def explain(options: Options) -> None:
     page = options.get("out", figures / "explain.html")
     if page.suffix.lower() not in (".html", ".htm"):
         raise UsageError(f"{page} must end in .html.")
-    sections = explanation.sections(_opened(options["run"], options | {"data": []})[0])
+    result = _opened(options["run"], options | {"data": []})[0]
+    sections = explanation.sections(result)
     print(explanation.as_text(sections))
-    with replacing(page) as file:
+    with output_file(page, result.data.labels) as file:
         file.write(explanation.as_page(options["run"].resolve().name, sections))
     for section in sections:
         if section.title == "Equilibria" and section.figure and "out" not in options:
-            style.save(section.figure, figures / "portrait.png")
+            style.save(section.figure, figures / "portrait.png", result.data.labels)
     print(f"Wrote {page}", file=sys.stderr)
 
 
@@ -147,6 +148,7 @@ def simulate(options: Options) -> None:
     for name, check in (("out", export.check_format), ("plot", style.check_format)):
         if name in options:
             check(options[name], trained.is_images)
+            check_output(options[name], result.data.labels)
     times, inputs = scenario.schedule(trained, options | stated)
     start = scenario.numbers_by_name(options.get("start", ""), "--start")
     simulated = result.simulate(
@@ -155,7 +157,7 @@ def simulate(options: Options) -> None:
     if "out" in options:
         simulated.save(options["out"])
     if "plot" in options:
-        style.save(plots.forecast(simulated), options["plot"])
+        style.save(plots.forecast(simulated), options["plot"], result.data.labels)
     if not options.keys() & {"out", "plot"}:
         table = simulated.to_frame()
         shown = table[[name for name in table if not name.endswith(("_q25", "_q50", "_q75"))]]
@@ -165,7 +167,7 @@ def simulate(options: Options) -> None:
 def compare(options: Options) -> None:
     figure = options.get("out", Path("compare.png"))
     style.check_format(figure)
-    scores, rows, tests = {}, {}, set()
+    scores, rows, tests, sources = {}, {}, set(), []
     files = {name: cycle(options.pop(name)) for name in ("model", "guide") if name in options}
     for path in options["runs"]:
         own = {name: next(files[name]) for name in RunFolder(path).read()[0].own if name in files}
@@ -173,6 +175,7 @@ def compare(options: Options) -> None:
             result, data = _opened(path, options | own)
         except UsageError as error:
             raise UsageError(f"{path}: {error}") from None
+        sources += _sources(result, data)
         predicted = scores[str(path)] = result.evaluate(data, by_horizon=True, **_sampling(options))
         rows[str(path)] = description(result) | predicted
         tests.add(json.dumps(predicted["mse_by_horizon"]["last"]))
@@ -185,7 +188,7 @@ def compare(options: Options) -> None:
     rows |= report.trivial_rows(next(iter(scores.values())))
     table = pd.DataFrame.from_dict(rows, orient="index").drop(columns=["trivial", "mse_by_horizon"])
     print(table.to_string(na_rep="", float_format="{:.4g}".format))
-    style.save(plots.horizon(scores), figure)
+    style.save(plots.horizon(scores), figure, *sources)
     print(f"Wrote {figure}", file=sys.stderr)
 
 
@@ -198,9 +201,16 @@ def _reading(options: Options) -> Options:
 
 
 def _opened(path: Path, options: Options) -> tuple[Result, Any]:
-    reading, parts = _reading(dict(options)), ("device", "model", "guide", "backend", "solver")
+    reading = _reading(dict(options))
+    parts = ("device", "model", "guide", "backend", "solver", "unfinished")
     result = load(path, **{k: options[k] for k in parts if k in options})
+    result._require_finished()
     return result, read_like(options["data"], result.data, **reading) if options["data"] else None
+
+
+def _sources(result: Result, data: Sequences | None) -> list[Labels]:
+    """The labels of all the data that a command has read."""
+    return [result.data.labels] if data is None else [result.data.labels, data.labels]
 
 
 def _sampling(options: Options) -> Options:

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import base64
-import html
 import io
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+import jinja2
 import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
@@ -21,9 +21,18 @@ from pyro_gpode.result import Result
 from pyro_gpode.understanding.equations import written
 
 DRAWS, MOST_NAMES = 64, 4
-STYLE = """body { font: 16px/1.5 system-ui, sans-serif; max-width: 58rem; margin: 2rem auto;
+PAGE = """<!doctype html>
+<html lang="en"><head><meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<title>{{ title }}</title>
+<style>body { font: 16px/1.5 system-ui, sans-serif; max-width: 58rem; margin: 2rem auto;
 padding: 0 1rem; color: #222; background: white } img { max-width: 100% }
-pre { white-space: pre-wrap; background: #f4f4f4; padding: 1rem; font-size: 14px }"""
+pre { white-space: pre-wrap; background: #f4f4f4; padding: 1rem; font-size: 14px }</style>
+</head><body><h1>{{ title }}</h1>
+{% for part in parts %}<h2>{{ part.title }}</h2>
+{% if part.lines %}<pre>{{ part.lines | join("\\n") }}</pre>{% endif %}
+{% if part.figure %}<img alt="{{ part.title }}" src="{{ embedded(part.figure) }}">{% endif %}
+{% endfor %}</body></html>"""
 
 
 @dataclass
@@ -58,23 +67,15 @@ def as_text(parts: list[Section]) -> str:
 
 
 def as_page(title: str, parts: list[Section]) -> bytes:
-    body = [f"<h1>{html.escape(title)}</h1>"]
-    for part in parts:
-        body.append(f"<h2>{part.title}</h2>")
-        if part.lines:
-            body.append("<pre>" + html.escape("\n".join(part.lines)) + "</pre>")
-        if part.figure is not None:
-            picture = io.BytesIO()
-            with warnings.catch_warnings(action="ignore"):  # a font may lack a glyph of a name
-                part.figure.savefig(picture, format="png", dpi=110)
-            source = "data:image/png;base64," + base64.b64encode(picture.getvalue()).decode()
-            body.append(f'<img alt="{part.title}" src="{source}">')
-    head = (
-        '<!doctype html><html lang="en"><head><meta charset="utf-8">'
-        '<meta name="viewport" content="width=device-width, initial-scale=1">'
-        f"<title>{html.escape(title)}</title><style>{STYLE}</style></head><body>"
-    )
-    return "\n".join([head, *body, "</body></html>"]).encode()
+    page = jinja2.Template(PAGE, autoescape=True)
+    return page.render(title=title, parts=parts, embedded=_embedded).encode()
+
+
+def _embedded(figure: Figure) -> str:
+    picture = io.BytesIO()
+    with warnings.catch_warnings(action="ignore"):  # a font may lack a glyph of a name
+        figure.savefig(picture, format="png", dpi=110)
+    return "data:image/png;base64," + base64.b64encode(picture.getvalue()).decode()
 
 
 def _summary(result: Result, section: Section) -> None:

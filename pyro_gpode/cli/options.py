@@ -129,6 +129,7 @@ def _add_loading(parser: argparse.ArgumentParser, command: str) -> None:
     add("--backend", choices=("auto", "torch", "fused"), help="default: as in training")
     add("--solver", choices=("rk4", "dopri5"), help="default: as in training")
     add("--device", help="cpu (default) or cuda")
+    add("--unfinished", action="store_true", help="use a run whose training was stopped early")
     for name in ("model", "guide"):
         several, text = command == "compare", f"the {name} file that the run was trained with"
         if several:

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from matplotlib.figure import Figure
 
 from pyro_gpode import plots
 from pyro_gpode.data.digits import FRAMES_PER_TURN, errors_by_turn, rotating_digits
@@ -60,7 +61,7 @@ def write(result: Result, folder: RunFolder, samples: int | None, started: float
                 f"{k} {v:.10g}{unit}" for k, v in zip(result.data.labels.inputs, delay, strict=True)
             )
         )
-    save(plots.elbo(result), folder.path / FIGURES / "elbo.png")
+    save(plots.elbo(result), folder.path / FIGURES / "elbo.png", result.data.labels)
     try:
         scores = result._scores(data, context, num_samples=samples, seed=result.settings.seed)
         metrics |= scores.summary | _turns(result, scores) | {"mse_by_horizon": scores.by_horizon()}
@@ -76,7 +77,7 @@ def write(result: Result, folder: RunFolder, samples: int | None, started: float
         )
         metrics["incomplete"] = str(error)
     metrics["seconds"] = round(time.monotonic() - started, 1)
-    folder.save_json(METRICS, metrics)
+    folder.save_json(METRICS, metrics, result.data.labels.guards)
     return "\n".join(
         [
             *lines,
@@ -165,20 +166,21 @@ def shown_forecast(result: Result, scored: Forecast | None = None) -> Forecast:
 
 def _draw(result: Result, scores: Scores, metrics: dict[str, Any], folder: RunFolder) -> None:
     span, place = trained_span(result), folder.path / FIGURES
-    save(plots.horizon({"model": metrics}), place / "horizon.png")
+
+    def keep(figure: Figure, name: str) -> None:
+        save(figure, place / name, result.data.labels)
+
+    keep(plots.horizon({"model": metrics}), "horizon.png")
     predicted = shown_forecast(result, scores.forecast)
-    save(plots.forecast(predicted, span), place / "forecast.png")
-    save(plots.latent(predicted, span), place / "latent.png")
+    keep(plots.forecast(predicted, span), "forecast.png")
+    keep(plots.latent(predicted, span), "latent.png")
     if result.data.is_images:
         plots.animate(predicted, place / "forecast.gif")
         if result._record.view.scene:
             shown = predicted.data[0]
             track = result.track(shown, context=int(predicted.given[0].sum()))
-            save(plots.track(track, shown), place / "track.png")
+            keep(plots.track(track, shown), "track.png")
     else:
-        save(plots.phase(predicted), place / "phase.png")
+        keep(plots.phase(predicted), "phase.png")
         structured = all(term.kernel.square for term in result.model.process.terms)
-        save(
-            plots.field(result, structured or bool(result.settings.physics), predicted),
-            place / "field.png",
-        )
+        keep(plots.field(result, structured or bool(result.plan.physics), predicted), "field.png")

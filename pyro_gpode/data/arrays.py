@@ -8,15 +8,18 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from pyro_gpode.data.dates import seconds, zone_of
+from pyro_gpode.data.dates import seconds
 from pyro_gpode.data.labels import Labels
+from pyro_gpode.data.zones import zone_of
 from pyro_gpode.errors import UsageError
 
 
 def unmasked(values: Any) -> np.ndarray:
     """A plain array, with NaN where a value is masked or None, and after short sequences."""
     if hasattr(values, "detach"):  # a tensor, which may need a gradient or be on a GPU
-        return values.detach().cpu().numpy()
+        tensor = values.detach().cpu()
+        is_half = tensor.is_floating_point() and tensor.element_size() < 4  # NumPy has no bfloat16
+        return (tensor.float() if is_half else tensor).numpy()
     if isinstance(values, list | tuple) and values and np.ndim(values[0]):
         return _stacked([unmasked(part) for part in values])
     if isinstance(values, list | tuple):

@@ -32,62 +32,54 @@ def following_dates(
     dates: pd.DatetimeIndex, spacing: float, until: pd.Timestamp
 ) -> pd.DatetimeIndex:
     """`spacing` is in seconds. Whole days and months go by the local clock."""
-    local = dates.tz_localize(None).unique()
-    months, days = round(spacing / MONTH), round(spacing / DAY)
-    end = until.tz_localize(None)
-    if months and abs(spacing / MONTH - months) < 0.15:
-        later = _months(local, months, end)
-    elif 12 < days < 18 and (
-        set(local.day) in ({1, 15}, {1, 16}) or _is_on(local, offsets.SemiMonthEnd())
-    ):
-        later = _regular(local, _half_months(local), end)
-    elif days and abs(spacing / DAY - days) < 0.05 and len(set(local.time)) == 1:
-        later = _regular(local, offsets.Day(days), end)
+    local, end = dates.tz_localize(None).unique(), until.tz_localize(None)
+    months = round(spacing / MONTH) if abs(spacing / MONTH - round(spacing / MONTH)) < 0.15 else 0
+    if (frequency := _frequency(local, spacing, months)) is not None:
+        later = pd.date_range(local[-1], end, freq=frequency)[1:]
+    elif months:  # pandas has no frequency for the 15th of each month, or the 30th
+        day = int(np.median(local.day[~local.is_month_end]))
+        steps = range(months, (end - local[-1]).days // 28 + months + 1, months)
+        later = pd.DatetimeIndex([local[-1] + pd.DateOffset(months=k, day=day) for k in steps])
+        later = later[later <= end]
     else:
-        later = None
-    if later is None:
-        step = pd.Timedelta(seconds=spacing).round("us")
-        later = pd.date_range(dates[-1], until, freq=max(step, pd.Timedelta(microseconds=1)))[1:]
-    elif dates.tz is not None:
+        step = max(pd.Timedelta(seconds=spacing).round("us"), pd.Timedelta(microseconds=1))
+        later = pd.date_range(dates[-1], until, freq=step)[1:]
+    if later.tz is None and dates.tz is not None:
         summer = np.ones(len(later), bool)
         later = later.tz_localize(dates.tz, ambiguous=summer, nonexistent="shift_forward")
     return later[_is_working_time(later.tz_localize(None), local, spacing)]
 
 
-def _months(local: pd.DatetimeIndex, months: int, end: pd.Timestamp) -> pd.DatetimeIndex:
-    last, day = local[-1], int(local.day.max())
-    if not (local.day == np.minimum(day, local.days_in_month)).all() or local.is_month_end.all():
-        for anchored in (
+def _frequency(local: pd.DatetimeIndex, spacing: float, months: int) -> offsets.BaseOffset | None:
+    """The first of pandas' frequencies near this spacing that all the dates lie on.
+
+    `pd.infer_freq` would give up at the first missing row, and knows no half months.
+    """
+    last, days, candidates = local[-1], round(spacing / DAY), []
+    if months and local.day.nunique() == 1 and not local.is_month_end.all():
+        return None
+    if months:
+        candidates += [
             offsets.MonthEnd(months),
             offsets.BusinessMonthEnd(months),
             offsets.BusinessMonthBegin(months),
             offsets.LastWeekOfMonth(months, weekday=last.weekday()),
             offsets.WeekOfMonth(months, week=min((last.day - 1) // 7, 3), weekday=last.weekday()),
-        ):
-            if _is_on(local, anchored):
-                return _regular(local, anchored, end)
-        if len(set(np.diff(local))) == 1:  # such as every 28 or 30 days
-            return _regular(local, local[-1] - local[-2], end)
-        day = int(np.median(local.day))
-    count = (end.year - last.year) * 12 + end.month - last.month
-    later = [last + pd.DateOffset(months=k, day=day) for k in range(months, count + 1, months)]
-    return pd.DatetimeIndex([date for date in later if date <= end])
-
-
-def _half_months(local: pd.DatetimeIndex) -> offsets.BaseOffset:
-    if 1 in local.day:
-        return offsets.SemiMonthBegin(day_of_month=int(local.day.max()))
-    return offsets.SemiMonthEnd()
-
-
-def _is_on(local: pd.DatetimeIndex, offset: offsets.BaseOffset) -> bool:
-    return all(map(offset.is_on_offset, local))
-
-
-def _regular(
-    local: pd.DatetimeIndex, step: offsets.BaseOffset, end: pd.Timestamp
-) -> pd.DatetimeIndex:
-    return pd.date_range(local[-1], end, freq=step)[1:]
+        ]
+    elif 12 < days < 18:
+        candidates += [
+            offsets.SemiMonthEnd(),
+            *(offsets.SemiMonthBegin(day_of_month=day) for day in (15, 16)),
+        ]
+    for frequency in candidates:
+        if all(map(frequency.is_on_offset, local)):
+            return frequency
+    are_whole_days = days and abs(spacing / DAY - days) < 0.05 and len(set(local.time)) == 1
+    return (
+        offsets.Day(days)
+        if are_whole_days and (not months or len(set(np.diff(local))) == 1)
+        else None
+    )
 
 
 def _is_working_time(

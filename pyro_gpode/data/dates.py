@@ -1,11 +1,11 @@
-"""Dates in text, periods and zones, by pandas. What could mean two things is refused."""
+"""Dates in text, and periods, by pandas. What could mean two things is refused."""
 
 from __future__ import annotations
 
 import datetime
 import re
 import warnings
-import zoneinfo
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -21,11 +21,43 @@ QUARTER = re.compile(
 WEEK = re.compile(r"(\d{4})-?W(\d\d?)", re.I)
 DATE = re.compile(
     rf"(?:\d{{1,4}}([-/.])\d\d?\1\d{{1,4}}|\d{{4}}[-/]\d\d?$|\d+:\d\d|"
-    rf"\d{{4}}[- ]?[QW]\d|Q[1-4][- ]?\d{{4}}|"
+    rf"\d\d?[-/]\d{{4}}$|\d{{4}}[- ]{_MONTH}|\d{{4}}[- ]?[QWM]\d|Q[1-4][- ]?\d{{4}}|"
     rf"(?:\w+,? )?(?:\d\d?[- ])?{_MONTH}\.?[- ]\d).*",
     re.I,
 )
-_OFFSET = re.compile(r":\d\d(\.\d+)? ?(Z|UTC|[-+]\d\d(:?\d\d)?)$")
+_SHORT_DAYS = [
+    mark.join(order)
+    for mark in "/.-"
+    for order in (("%d", "%m", "%y"), ("%m", "%d", "%y"), ("%y", "%m", "%d"))
+]
+_DAYS = [
+    *_SHORT_DAYS,
+    *(day.replace("%y", "%Y") for day in _SHORT_DAYS),
+    *("%d-%b-%y", "%d %b %y", "%d-%b-%Y", "%d %b %Y", "%b %d, %Y", "%B %d, %Y", "%d %B %Y"),
+]
+_CLOCKS = ["%H:%M", "%H:%M:%S", "%H:%M:%S.%f", "%H:%M:%S,%f", "%I:%M %p", "%I:%M:%S %p", "%I %p"]
+SPREADSHEET_FORMATS = [
+    *("%m/%Y", "%m-%Y", "%YM%m", "%b-%y", "%b %y", "%b-%Y", "%b %Y", "%B %Y", "%Y %b", "%Y-%b"),
+    *("%b-%d", "%b %d", "%I:%M %p", "%I:%M:%S %p"),
+    *_DAYS,
+    *(
+        f"{day} {clock}{offset}"
+        for day in _DAYS
+        for clock in _CLOCKS
+        for offset in ("", "%z", " %z")
+    ),
+]
+"""Those that pandas does not guess: months alone, two-digit years, and 12-hour clocks."""
+
+COMPACT_FORMATS = {
+    6: ("%Y%m", "%G%V", "%y%m%d", "%H%M%S"),
+    7: ("%Y%j",),
+    8: ("%Y%m%d",),
+    10: ("%Y%m%d%H",),
+    12: ("%Y%m%d%H%M",),
+    14: ("%Y%m%d%H%M%S",),
+}
+"""By their number of digits."""
 
 
 def seconds(times: pd.Series) -> np.ndarray:
@@ -37,19 +69,6 @@ def seconds(times: pd.Series) -> np.ndarray:
     return (times / pd.Timedelta(seconds=1)).to_numpy(float, na_value=np.nan)
 
 
-def zone_of(last: Any) -> str | None:
-    """A name for the zone of the last date, or text of one, that pandas reads back."""
-    if isinstance(last, str):
-        last = pd.to_datetime(last, errors="coerce") if _OFFSET.search(last) else None
-    if (zone := getattr(last, "tzinfo", None)) is None:
-        return None
-    # zoneinfo and pytz print their key, and dateutil the path of its file.
-    for name in (str(zone), str(zone).rpartition("zoneinfo/")[2].rstrip("')"), str(zone)[8:-2]):
-        if not isinstance(zone, datetime.timezone) and name in zoneinfo.available_timezones():
-            return name
-    return str(datetime.timezone(last.utcoffset()))
-
-
 def parse(cells: pd.Series, given: str | None) -> tuple[pd.Series, str | None]:
     """Text as dates in UTC, and the format that it took if that is not ISO 8601."""
     if cells.str.fullmatch(QUARTER).all():
@@ -59,25 +78,47 @@ def parse(cells: pd.Series, given: str | None) -> tuple[pd.Series, str | None]:
     if not given and cells.str.fullmatch(WEEK).all():
         cells = cells.str.upper().str.replace(WEEK.pattern, r"\1-W\2", regex=True)
         return parse(cells, "%G-W%V")[0], None
-    cells = cells.str.replace(
-        r"^(\d{4}-\d\d-\d\d)/\d{4}-\d\d-\d\d$", r"\1", regex=True
-    )  # a week's span
-    readings = {}
-    for form in [given, "ISO8601"] if given else ["ISO8601", *_guesses(cells), "%b-%Y", "%b %Y"]:
-        readings[form] = _by_format(cells, form)
-        if form in (given, "ISO8601") and readings[form].notna().all():
-            return _in_one_span(readings[form], form), given
-    best = min(readings, key=lambda form: readings[form].isna().sum())
+    week_span = r"^(\d{4}-\d\d-\d\d)/\d{4}-\d\d-\d\d$"
+    cells = cells.str.replace(week_span, r"\1", regex=True)
+    for form in [given, "ISO8601"] if given else ["ISO8601"]:
+        if (dates := _by_format(cells, form)).notna().all():
+            return _in_one_span(dates, form), given
+    forms = [given, "ISO8601"] if given else ["ISO8601", *_possible_formats(cells)]
+    readings = {form: _by_format(cells, form) for form in forms}
+    fullest = min(readings.values(), key=lambda dates: dates.isna().sum())
     refuse(
-        cells,
-        readings[best].isna(),
-        "is not a date like the others. Correct it, or give --date-format",
+        cells, fullest.isna(), "is not a date like the others. Correct it, or give --date-format"
     )
-    for form, other in readings.items():
-        if other.notna().all():
-            why = f"could have the day or the month first. Give --date-format '{best}' or '{form}'"
-            refuse(cells, other != readings[best], why)
-    return _in_one_span(readings[best], best), best
+    whole = {form: _in_one_span(d, form) for form, d in readings.items() if d.notna().all()}
+    (best, dates), *rivals = _plausible(whole).items()
+    options = " or ".join(f"'{form}'" for form in (best, *dict(rivals)))
+    for _, other in rivals:
+        refuse(
+            cells, other != dates, f"could be read in several ways. Give --date-format {options}"
+        )
+    if "%y" in best and dates.min().year > datetime.date.today().year:
+        raise UsageError(
+            f"Column {cells.name} has two-digit years that would all lie in the future. Give "
+            f"--date-format '{best}' if they do, or write them in full."
+        )
+    return dates, best
+
+
+def compact_format(digits: pd.Series) -> str | None:
+    """The format of whole numbers that are dates, such as 202101310030, or None for numbers."""
+    length = len(digits.iloc[0])
+    if length not in COMPACT_FORMATS or not digits.str.fullmatch(rf"\d{{{length}}}").all():
+        return None
+    digits = digits.drop_duplicates()
+    for form in COMPACT_FORMATS[length]:
+        dates = _by_format(digits, form)
+        if dates.isna().any() or not dates.dt.year.between(1800, 2099).all():
+            continue
+        # Short numbers are dates by chance too. True dates jump as numbers, where a unit is full.
+        as_dates, as_numbers = (_unevenness(v) for v in (seconds(dates), digits.astype(float)))
+        if length >= 8 or as_dates < as_numbers / 1.5:
+            return form
+    return None
 
 
 def parse_one(text: str, form: str | None) -> pd.Timestamp:
@@ -101,19 +142,39 @@ def refuse(column: pd.Series, bad: pd.Series, why: str) -> None:
         raise UsageError(f"Line {line}, column {column.name}: {str(column[line])!r} {why}.")
 
 
-def _guesses(cells: pd.Series) -> list[str]:
+def _possible_formats(cells: pd.Series) -> list[str]:
+    """Those that fit the first or the last cell."""
+    forms = set()
     with warnings.catch_warnings(action="ignore"):
-        ends = cells.iloc[[0, -1]]
-        guesses = {
-            guess_datetime_format(c, dayfirst=first) for c in ends for first in (False, True)
-        }
-    # pandas does not guess two-digit years.
-    if short := re.fullmatch(r"\d\d?([-/.])\d\d?\1\d\d( \d\d?:\d\d(:\d\d)?)?", cells.iloc[0]):
-        clock = " %H:%M:%S" if short[3] else " %H:%M" if short[2] else ""
-        guesses |= {
-            short[1].join(order) + clock for order in (("%d", "%m", "%y"), ("%m", "%d", "%y"))
-        }
-    return sorted(guess for guess in guesses if guess and not re.match(r"%Y.?%d", guess))
+        for cell in cells.iloc[[0, -1]]:
+            forms |= {guess_datetime_format(cell, dayfirst=first) for first in (False, True)}
+            for form in SPREADSHEET_FORMATS:
+                if form.count(":") <= cell.count(":") <= form.count(":") + form.count("%z"):
+                    with suppress(ValueError):
+                        datetime.datetime.strptime(cell, form)
+                        forms.add(form)
+    return sorted(form for form in forms if form and not re.match(r"%Y.?%d", form))
+
+
+def _plausible(readings: dict[str, pd.Series]) -> dict[str, pd.Series]:
+    """A rare format counts beside a usual one only where the dates speak for it."""
+    spans = {form: dates.max() - dates.min() for form, dates in readings.items()}
+    kept = {}
+    for form, dates in readings.items():
+        if form.startswith("%y"):  # read the wrong way round, days turn into years
+            is_plausible = spans[form] == min(spans.values())
+        elif form in ("%b-%d", "%b %d"):
+            is_plausible = dates.is_monotonic_increasing or dates.is_monotonic_decreasing
+        else:
+            is_plausible = True
+        if is_plausible:
+            kept[form] = dates
+    return kept or readings
+
+
+def _unevenness(times: Any) -> float:
+    gaps = np.diff(np.unique(times))
+    return float(gaps.max() / gaps.min()) if len(gaps) else 1.0
 
 
 def _by_format(cells: pd.Series, form: str) -> pd.Series:
@@ -134,10 +195,4 @@ def _in_one_span(dates: pd.Series, form: str) -> pd.Series:
     if gaps[-1] < gaps.max():  # the record begins after its widest gap, a century earlier
         early = dates.dt.year > years[gaps.argmax()]
         dates = dates.where(~early, dates - pd.DateOffset(years=100))
-    if dates.min().year > datetime.date.today().year:
-        warnings.warn(
-            f"The two-digit years are read as {dates.min().year} and later. If they are a century "
-            "earlier, write them in full.",
-            stacklevel=1,
-        )
     return dates

@@ -3,8 +3,9 @@
 import datetime
 import math
 import re
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
@@ -39,8 +40,22 @@ class Labels:
     """For each id, its cells in those columns."""
     frame_size: list[int] | None = None
     """The width and height of a film's frames in its file."""
+    frame_interval: float | None = None
+    """The seconds between a film's frames, if its file says."""
+    levels: dict[str, list[float]] = field(default_factory=dict)
+    """For each type of pixel in the files, the values that became black and white."""
+    ground: float = 1.0
+    """The brightness that shows through transparent pixels."""
     doses: list[str] = field(default_factory=list)
     """The last of the `inputs`, if they are amounts that are added just after their row."""
+    guards: list[str] = field(default_factory=list, compare=False, repr=False)
+    """The files and folders that keep other users from this data. They are never stored."""
+
+    def to_dict(self) -> dict[str, Any]:
+        return {name: value for name, value in asdict(self).items() if name != "guards"}
+
+    def guarded_by(self, guards: Iterable[str]) -> Self:
+        return replace(self, guards=sorted({*self.guards, *guards}))
 
     @property
     def held(self) -> list[str]:

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import copy
 import hashlib
 import math
 from dataclasses import replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
+import pandas as pd
 from numpy.typing import ArrayLike
 
 from pyro_gpode.data.arrays import as_times, unmasked
@@ -64,8 +66,10 @@ class Sequences:
         u: ArrayLike | None = None,
         labels: Labels | None = None,
     ) -> None:
-        labels = labels or Labels()
         self.y = _checked_values(y)
+        if labels is None:
+            _refuse_colour_last(self.y.shape)
+        labels = labels or Labels()
         shape = self.y.shape[:2]
         times, labels = as_times(np.arange(shape[1]) if t is None else t, labels)
         if isinstance(y, list | tuple) and times.shape == shape[1:]:
@@ -133,11 +137,17 @@ class Sequences:
         digest = hashlib.sha256(counts.astype("<i8").tobytes())
         for array in rows[:3]:
             digest.update(np.nan_to_num(array[observed], nan=-1e30).tobytes())
-        if self.labels.doses:  # those that the values follow from
-            before = (self.observed[:, ::-1].cumsum(1)[:, ::-1] > 0)[..., None]
-            doses = self.u[..., len(self.labels.held) :] * before
-            digest.update(np.column_stack([self.t[doses.any(-1)], doses[doses.any(-1)]]).tobytes())
+        # Inputs and doses count in every row that a later value follows from.
+        later = pd.Series(observed[::-1]).groupby(rows.owners[::-1]).cummax().to_numpy()[::-1]
+        acting = later & ~observed & ~np.isnan(rows.u).all(1)
+        digest.update(np.nan_to_num(np.column_stack([rows.t, rows.u])[acting], nan=-1e30).tobytes())
         return digest.hexdigest()
+
+    def with_labels(self, labels: Labels) -> Self:
+        """The same arrays under other labels."""
+        relabelled = copy.copy(self)
+        relabelled.labels = labels
+        return relabelled
 
     def context_rows(self, context: int | np.ndarray | None) -> np.ndarray:
         """`(sequence, time)`: the first `context` rows that hold a value."""
@@ -257,13 +267,8 @@ def _checked_values(values: ArrayLike) -> np.ndarray:
         )
     if y.ndim == 3:
         return _numbers(y, "y")
-    if y.ndim == 5 and y.shape[-1] in (1, 3, 4) and y.shape[2] > 4:
-        raise UsageError(
-            f"y has shape {y.shape}, which looks like colour last. Images are "
-            "(sequences, times, channels, height, width): use np.moveaxis(y, -1, 2)."
-        )
     images = _numbers(y, "y", np.float32)
-    if y.dtype == np.uint8:
+    if y.dtype == np.uint8 and y.max() > 1:  # otherwise it is a mask
         images /= 255
     if ((images < -1e-5) | (images > 1 + 1e-5)).any():
         raise UsageError(
@@ -271,6 +276,15 @@ def _checked_values(values: ArrayLike) -> np.ndarray:
             "[0, 1], or uint8. Rescale them, for example by dividing by 255."
         )
     return images.clip(0, 1, out=images)
+
+
+def _refuse_colour_last(shape: tuple[int, ...]) -> None:
+    least_side = {4: 16, 5: 5}.get(len(shape), math.inf)
+    if shape[-1] in (1, 3, 4) and min(shape[-3:-1]) >= least_side:
+        raise UsageError(
+            f"y has shape {shape}, which looks like colour last, but Sequences takes (sequences, "
+            "times, channels, height, width). Give the array to pg.read, which finds its axes."
+        )
 
 
 def _checked_times(times: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:

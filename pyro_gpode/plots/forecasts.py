@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch, Rectangle
 from PIL import Image
 
-from pyro_gpode.files import replacing
+from pyro_gpode.data.outputs import output_file
 from pyro_gpode.plots.style import GIVEN, LATER, MODEL, TRUTH, literal, panels
 from pyro_gpode.prediction.forecast import Forecast
 
@@ -27,7 +27,7 @@ def animate(found: Forecast, path: str | os.PathLike[str]) -> None:
     zoom = max(1, 84 // frames.shape[1] * 3, 84 // found.mean.shape[-2])
     pixels = (255 * frames).astype(np.uint8).repeat(zoom, 1).repeat(zoom, 2)
     images = [Image.fromarray(frame if found.mean.ndim == 5 else frame[..., 0]) for frame in pixels]
-    with replacing(Path(path)) as file:
+    with output_file(Path(path), found.data.labels) as file:
         images[0].save(file, "GIF", save_all=True, append_images=images[1:], duration=90, loop=0)
 
 

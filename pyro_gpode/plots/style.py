@@ -7,8 +7,9 @@ import numpy as np
 from matplotlib.backend_bases import FigureCanvasBase
 from matplotlib.figure import Figure
 
+from pyro_gpode.data.labels import Labels
+from pyro_gpode.data.outputs import output_file
 from pyro_gpode.errors import UsageError
-from pyro_gpode.files import replacing
 
 # Okabe and Ito's colours, which stay apart for colour-blind readers.
 MODEL, GIVEN, LATER, TRUTH = "#0072B2", "#009E73", "#D55E00", "#222222"
@@ -42,8 +43,9 @@ def check_format(path: Path, images: bool = False) -> None:
         raise UsageError(f"{path} must end in one of {', '.join(sorted(known))}.")
 
 
-def save(figure: Figure, path: Path) -> None:
+def save(figure: Figure, path: Path, *sources: Labels) -> None:
+    """`sources` are the labels of the data that the figure shows."""
     check_format(path)
-    with replacing(path) as file, warnings.catch_warnings():
+    with output_file(path, *sources) as file, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
         figure.savefig(file, format=path.suffix[1:].lower())

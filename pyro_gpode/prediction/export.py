@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pandas as pd
 
+from pyro_gpode.data.labels import Labels
+from pyro_gpode.data.outputs import output_file
 from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import UsageError
-from pyro_gpode.files import replacing
 
 if TYPE_CHECKING:
     from pyro_gpode.prediction.forecast import Forecast
@@ -57,21 +58,21 @@ def summary_table(
 def save(forecast: Forecast, path: Path) -> None:
     check_format(path, forecast.data.is_images)
     if path.suffix.lower() == ".csv":
-        save_table(to_frame(forecast), path)
+        save_table(to_frame(forecast), path, forecast.data.labels)
         return
     arrays = {name: getattr(forecast, name) for name in ("t", "mean", "samples", "latent")}
     if forecast.state_names:
         arrays["state_names"] = np.array(forecast.state_names)
-    with replacing(path) as file:
+    with output_file(path, forecast.data.labels) as file:
         np.savez(file, **arrays)
 
 
-def save_table(table: pd.DataFrame, path: Path) -> None:
+def save_table(table: pd.DataFrame, path: Path, *sources: Labels) -> None:
     table = table.rename(columns=_as_text)
     for place, kind in enumerate(table.dtypes):
         if kind.kind == "O":
             table.isetitem(place, table.iloc[:, place].astype(str).map(_as_text))
-    with replacing(path) as file:
+    with output_file(path, *sources) as file:
         table.to_csv(file, index=False)
 
 

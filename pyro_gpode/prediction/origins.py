@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from pyro_gpode.data.identity import rows_seen
 from pyro_gpode.data.scaling import held_inputs
 from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import UsageError, check_size
@@ -14,6 +15,10 @@ from pyro_gpode.plan import Plan
 from pyro_gpode.settings import number
 
 USUAL_COUNT = 20
+ALL_SEEN = (
+    "Training saw all these rows, so the scores flatter the model. Give new data, or fit with "
+    "--holdout."
+)
 
 
 @dataclass(frozen=True)
@@ -78,11 +83,7 @@ class Origins:
         rows, first = data.observed.sum(1), rows_seen(data, trained)
         if (first == rows).all():
             if not quiet:
-                warnings.warn(
-                    "Training saw all these rows, so the scores flatter the model. Give new data, "
-                    "or fit with --holdout.",
-                    stacklevel=3,
-                )
+                warnings.warn(ALL_SEEN, stacklevel=3)
             first = rows // 2
         first = np.maximum(first, np.minimum(plan.context, rows - 1))
         if horizon is None:
@@ -99,19 +100,3 @@ class Origins:
         aligned = np.full((len(scored), scored.sum(1).max(), values.shape[2]), np.nan)
         aligned[scored.nonzero()[0], (scored.cumsum(1) - 1)[scored]] = values[scored]
         return aligned
-
-
-def rows_seen(data: Sequences, trained: Sequences) -> np.ndarray:
-    """For each sequence, how many of its rows come up to the last one that training saw."""
-
-    def last_row(source: Sequences, sequence: int, row: int) -> tuple[float, bytes]:
-        return source.t[sequence, row], np.nan_to_num(source.y[sequence, row]).tobytes()
-
-    ends = {
-        last_row(trained, k, np.flatnonzero(kept)[-1]) for k, kept in enumerate(trained.observed)
-    }
-    end_times, seen = [time for time, _ in ends], np.zeros(len(data), int)
-    for sequence, row in np.argwhere(np.isin(data.t, end_times) & data.observed):
-        if last_row(data, sequence, row) in ends:
-            seen[sequence] = data.observed[sequence, : row + 1].sum()
-    return seen

@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 from scipy.spatial import KDTree
 from torch import Tensor
 
+from pyro_gpode.data.arrays import unmasked
 from pyro_gpode.data.labels import Labels
 from pyro_gpode.errors import UsageError
 from pyro_gpode.models import LatentModel
@@ -34,8 +35,10 @@ class Points:
     ) -> Points:
         model = posterior.model
         units, like = model.process.units, model.process.like
-        points, size = torch.tensor(np.array(states, float)), len(units.scale)
-        given = units.input_offset if inputs is None else torch.tensor(np.array(inputs, float))
+        points, size = torch.tensor(unmasked(states).astype(float)), len(units.scale)
+        given = (
+            units.input_offset if inputs is None else torch.tensor(unmasked(inputs).astype(float))
+        )
         count = points.shape[-1] if points.dim() else 0
         if not 0 < count <= size or given.shape[-1:] != units.input_scale.shape:
             raise UsageError(

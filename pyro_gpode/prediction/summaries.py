@@ -48,7 +48,9 @@ def moments(
         except DivergenceError as error:
             raise located(pieces.located(error), data, 0) from None
         inside, outside = pieces.places()
-        both[outside] = torch.cat([mean[0, ..., None, :], covariance[0]], -2)[inside].to(both)
+        both[outside[0].cpu(), outside[1].cpu()] = torch.cat(
+            [mean[0, ..., None, :], covariance[0]], -2
+        )[inside].to(both)
     both[np.isnan(data.t)] = torch.nan
     units = model.process.units
     mean, slope = both[..., 0, :], units.slope(both[..., 0, :])

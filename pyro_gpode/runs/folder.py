@@ -5,13 +5,14 @@ from __future__ import annotations
 import hashlib
 import io
 import json
+import os
 import pickle
 import shutil
 import uuid
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -20,12 +21,12 @@ import torch
 
 from pyro_gpode.data.holdout import Holdout
 from pyro_gpode.data.labels import Labels
-from pyro_gpode.data.readers import arrays
+from pyro_gpode.data.readers import archives
 from pyro_gpode.data.scaling import Scaling
 from pyro_gpode.data.sequences import FlatRows, Sequences
 from pyro_gpode.data.uneven import Cuts, Uneven
 from pyro_gpode.errors import MAX_VALUES, UsageError, check_size
-from pyro_gpode.files import replacing
+from pyro_gpode.files import guards_of, replacing, writing
 from pyro_gpode.runs.choice import Choice
 from pyro_gpode.runs.directory import Directory
 from pyro_gpode.runs.migrations import migrated
@@ -33,7 +34,7 @@ from pyro_gpode.runs.record import Record
 from pyro_gpode.runs.view import View
 from pyro_gpode.video.scenes import as_arrays, from_arrays
 
-FORMAT = 2
+FORMAT = 3
 SETTINGS, DATA, CHECKPOINT, METRICS, FIGURES = (
     "settings.json",
     "run-data.npz",
@@ -54,7 +55,8 @@ FIGURE_NAMES = (
     "portrait.png",
     "explain.html",
 )
-_ARRAYS = (*FlatRows._fields, *(f"held_{name}" for name in FlatRows._fields), "held_context")
+REPLACING = ".replacing"
+"""This file is there from the start of a fit with `--overwrite` until its first checkpoint."""
 
 
 class RunFolder(Directory):
@@ -64,14 +66,54 @@ class RunFolder(Directory):
     def holds_run(self) -> bool:
         return self.file(SETTINGS).exists()
 
+    @property
+    def can_resume(self) -> bool:
+        """Whether the last fit that began here has saved anything."""
+        return self.holds_run and not (self.path / REPLACING).exists()
+
+    def check_resumable(self) -> None:
+        if not self.holds_run:
+            raise UsageError(
+                f"There is no run to resume in {self.path}. A fit that is stopped before its model "
+                "is chosen leaves none, so start it again."
+            )
+        if not self.can_resume:
+            (self.path / REPLACING).unlink(missing_ok=True)
+            raise UsageError(
+                f"There is no run to resume in {self.path}: the fit with --overwrite was stopped "
+                "before it saved anything, so start it again. The earlier run is unchanged."
+            )
+
+    @contextmanager
+    def being_replaced(self) -> Iterator[None]:
+        """If a fit is killed in here, `--resume` will not take the earlier run for it."""
+        mark = self.path / REPLACING
+        if self.holds_run:
+            with writing(self.path):
+                mark.touch()
+        try:
+            yield
+        except Exception:  # a fit that failed has said so, unlike one that was interrupted
+            mark.unlink(missing_ok=True)
+            raise
+
+    def check_apart_from(self, data: Any) -> None:
+        """Refuse to fit a file that the run would replace or delete."""
+        sources = data if isinstance(data, list | tuple) else [data]
+        given = {Path(path).resolve() for path in sources if isinstance(path, str | os.PathLike)}
+        for path in [self.path / DATA, self.path / CHECKPOINT, *self._reports()]:
+            if path.exists() and given & {path.resolve(), path.resolve().parent}:
+                raise UsageError(
+                    f"{path} is part of the data, and the run would replace it. Give another --out."
+                )
+
     def check_free(self, overwrite: bool) -> None:
         """Refuse to write over a run, unless told to, and over anyone else's files in any case."""
         if self.holds_run:
             ours = self.file(DATA).exists() or b'"pyro_gpode"' in self.file(SETTINGS).read_bytes()
         else:
-            ours = (self.path / DATA).exists() or not any(
-                path.exists() for path in [self.path / CHECKPOINT, *self._reports()]
-            )
+            taken = [self.path / DATA, self.path / CHECKPOINT, *self._reports()]
+            ours = not any(path.exists() for path in taken)
         if not ours:
             raise UsageError(
                 f"{self.path} holds other files with the names that a run uses. Give another --out."
@@ -83,11 +125,11 @@ class RunFolder(Directory):
             )
 
     def create(self, record: Record, checkpoint: dict[str, Any]) -> None:
-        content, labels = _arrays(record.data), {"labels": asdict(record.data.labels)}
+        content, labels = _arrays(record.data), {"labels": record.data.labels.to_dict()}
         if held := record.holdout:
             content |= {f"held_{k}": v for k, v in _arrays(held.data).items()}
             content |= {} if held.context is None else {"held_context": held.context}
-            labels["held_labels"] = asdict(held.data.labels)
+            labels["held_labels"] = held.data.labels.to_dict()
         scene = as_arrays(record.view.scene) if record.view.scene else {}
         content |= {f"scene_{name}": array for name, array in scene.items()}
         packed = io.BytesIO()
@@ -118,22 +160,23 @@ class RunFolder(Directory):
             CHECKPOINT: _packed(checkpoint | {"run": run}),
             SETTINGS: _as_json(about | labels),
         }
-        self.replace_files(contents, stale=self._reports())
+        stale = [self.path / REPLACING, *self._reports()]
+        self.replace_files(contents, stale, record.data.labels.guards)
 
     def save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         run = self._read_settings().get("run")
         with replacing(self.file(CHECKPOINT)) as file:
             file.write(_packed(checkpoint | {"run": run}))
 
-    def save_json(self, name: str, content: dict[str, Any]) -> None:
-        with replacing(self.path / name) as file:
+    def save_json(self, name: str, content: dict[str, Any], guards: list[str]) -> None:
+        with replacing(self.path / name, guards) as file:
             file.write(_as_json(content))
 
     def read(self) -> tuple[Record, dict[str, Any]]:
         about = self._read_settings()
         with self.reading(DATA):
             names = {f"scene_{name}": name for name in about.get("scene", [])}
-            content = arrays.load(self.file(DATA), (*_ARRAYS, *names))
+            content = archives.load(self.file(DATA))
             scene = {name: content[stored] for stored, name in names.items()}
             digest = hashlib.sha256(self.file(DATA).read_bytes()).hexdigest()
         checkpoint = self._read_checkpoint()
@@ -149,9 +192,11 @@ class RunFolder(Directory):
                 )
         with self.reading(SETTINGS):
             about = migrated(about, checkpoint)
-            data, holdout = _sequences(content, about, ""), None
+            guards = guards_of([self.file(DATA)])
+            data, holdout = _sequences(content, about, "", guards), None
             if "held_y" in content:
-                holdout = Holdout(_sequences(content, about, "held_"), content.get("held_context"))
+                held = _sequences(content, about, "held_", guards)
+                holdout = Holdout(held, content.get("held_context"))
             record = Record(
                 about["settings"],
                 about["reasons"],
@@ -243,8 +288,13 @@ def _as_json(content: dict[str, Any]) -> bytes:
     return json.dumps(content, indent=1).encode() + b"\n"
 
 
-def _sequences(content: dict[str, np.ndarray], about: dict[str, Any], prefix: str) -> Sequences:
-    labels, (y, t, u) = Labels(**about[prefix + "labels"]), (content[prefix + k] for k in "ytu")
+def _sequences(
+    content: dict[str, np.ndarray], about: dict[str, Any], prefix: str, guards: list[str]
+) -> Sequences:
+    labels = replace(Labels(**about[prefix + "labels"]), guards=guards)
+    y, t, u = (content[prefix + name] for name in "ytu")
+    if y.dtype == np.uint8:
+        y = y / np.float32(255)
     if prefix + "lengths" in content:
         return Uneven(FlatRows(y, t, u, content[prefix + "lengths"]), labels)
     return Sequences(y, t, u, labels)

@@ -7,6 +7,20 @@ def migrated(about: dict[str, Any], checkpoint: dict[str, Any]) -> dict[str, Any
     """The content of `settings.json`, as the present release would have written it."""
     if about["format"] == 1:
         about = _from_format_1(about, checkpoint)
+    if about["format"] == 2:
+        about = _from_format_2(about)
+    return about
+
+
+def _from_format_2(about: dict[str, Any]) -> dict[str, Any]:
+    """New data is read as this run's was: the same columns left out, and pixels not stretched."""
+    about = about | {"format": 3}
+    for key in about.keys() & {"labels", "held_labels"}:
+        labels = about[key]
+        ignored = {"ignore": list(labels["left_out"])} if labels["left_out"] else {}
+        about[key] = labels | {"reading": ignored | labels["reading"]}
+        if labels.get("frame_size"):
+            about[key]["levels"] = {"uint8": [0, 255], "integer": [0, 65535]}
     return about
 
 

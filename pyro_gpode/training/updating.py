@@ -56,7 +56,7 @@ def updated(before: Posterior, data: Sequences, progress: bool) -> tuple[Posteri
     trainer = Trainer(posterior.fitted, posterior.inference, grown=True)
     trainer.run(lambda: None, lambda: False, progress)
     model.plan = plan
-    carried = replace(posterior, refit_rows=before.refit_rows, calibration=before.calibration)
+    carried = replace(posterior, refit_rows=before.refit_rows)
     return carried, trainer.history
 
 

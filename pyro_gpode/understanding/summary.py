@@ -9,12 +9,13 @@ import numpy as np
 import pandas as pd
 
 from pyro_gpode.choosing.contest import BASELINE_WINS
+from pyro_gpode.data.identity import rows_seen
 from pyro_gpode.errors import NumericalError, UsageError
 from pyro_gpode.models import GPSDE
 from pyro_gpode.models.likelihoods import Gaussian, NegativeBinomial
 from pyro_gpode.plan import ASKED, SAVED
 from pyro_gpode.prediction.metrics import Scores
-from pyro_gpode.prediction.origins import Origins, rows_seen
+from pyro_gpode.prediction.origins import Origins
 from pyro_gpode.prediction.verdict import BASELINES
 
 if TYPE_CHECKING:
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 
 WIDTH, MOST_LISTED, ORIGINS, SAMPLES = 100, 6, 10, 64
 MOST_PARAMETERS, MOST_IMAGE_ORIGINS = 10, 4
+UNFINISHED = "Training has not finished. fit --resume finishes it."
 MUCH_RESIDUAL = 0.3
 """A GP with this share of a rate is no longer a correction to the physics."""
 
@@ -47,6 +49,8 @@ def small_backtest(result: Result) -> tuple[Scores, bool]:
 
 
 def summary(result: Result) -> str:
+    if result._unfinished:
+        return _wrapped(f"Data: {result.data.describe()}") + f"\nWarning: {UNFINISHED}"
     plan, cautions = result.plan, _cautions(result)
     parts = {"Data": result.data.describe()}
     parts["Model"] = ", ".join(f"{name} {value}" for name, value in description(result).items())
@@ -126,7 +130,7 @@ def _cautions(result: Result) -> list[str]:
     if scores and min(scores.values()) > BASELINE_WINS * baseline:
         cautions.append("An autoregression beat every candidate on the rows kept back.")
     if len(result.history) and result.history[-10:].isnan().all():
-        cautions.append("Training has not finished. fit --resume finishes it.")
+        cautions.append(UNFINISHED)
     if (chains := result._posterior.chains) and (doubt := chains.doubt(model.process.noise_shapes)):
         cautions.append(doubt)
     if model.plan.physics and model.scaling.log and not model.scaling.state_scale:

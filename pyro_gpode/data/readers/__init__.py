@@ -1,146 +1,112 @@
-"""From users' files to `Sequences`."""
+"""From users' files, tables and arrays to `Sequences`."""
 
 from __future__ import annotations
 
-import numbers
-import os
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from pyro_gpode.data.arrays import unmasked
-from pyro_gpode.data.readers import arrays, containers, frames, layouts, tables, text
+from pyro_gpode.data import zones
+from pyro_gpode.data.readers import pixels
+from pyro_gpode.data.readers.codes import without_codes
+from pyro_gpode.data.readers.pixels import Clips
+from pyro_gpode.data.readers.sources import Reader
 from pyro_gpode.data.sequences import Sequences
+from pyro_gpode.data.uneven import of_rows
 from pyro_gpode.errors import UsageError, check_size
-from pyro_gpode.settings import Reading, flag
+from pyro_gpode.files import guards_of
+from pyro_gpode.settings import Reading
 
 
 def read(source: Any, **options: Any) -> Sequences:
-    """Read a file, a folder of frames, a table or an array, or a list of them.
+    """Read a table, an array or a film, or several of one kind.
 
-    Tables take `time`, `sequence`, `columns`, `inputs`, `doses` and `dt`; if a file is ambiguous,
-    `separator`, `decimal`, `date_format`, `skip_rows`, `sheet` and `encoding`. Frames take `size`,
-    `colour` and `dt`. An array is laid out as for `Sequences`, or is one sequence.
+    Args:
+        source: A file, a folder, a DataFrame, an array or tensor, a dict of arrays, a list of rows
+            or of frames, or a list of any of these.
+        **options: The fields of `Reading`, which `pyro-gpode fit --help` describes. Tables take
+            `time`, `sequence`, `columns`, `inputs`, `doses` and `dt`, and frames `size`, `colour`
+            and `dt`. Where the source could mean two things, the error names the option to give.
+
+    Returns:
+        The sequences. `print(data)` says what was read, and what was left out.
+
+    Example:
+        >>> data = pg.read("visits.csv", time="date", sequence="patient")
     """
-    data = _read(source, Reading().given(**options))
-    if data is not source:
-        layouts.warn_of_codes(data)
-    return data
+    return read_with(source, Reading().given(**options), None)
 
 
-def _read(source: Any, reading: Reading) -> Sequences:
-    if not isinstance(source, list | tuple) or (source and _is_number(source[0])):
-        return _read_one(source, reading)
-    if not source:
-        raise UsageError("The list of data is empty.")
-    first = _read_one(source[0], reading)
-    if len(source) > 1 and first.is_images and first.t.size == 1:
-        raise UsageError("Each file is a sequence, but these are single frames. Give their folder.")
-    as_first = Reading().given(**first.labels.reading)
-    parts = [first, *(_read_one(item, as_first) for item in source[1:])]
-    names = [
-        Path(s).stem if isinstance(s, str | os.PathLike) else str(i) for i, s in enumerate(source)
-    ]
-    return (
-        first
-        if len(parts) == 1
-        else _joined(parts, names if len(set(names)) == len(names) else list(map(str, source)))
-    )
-
-
-def kind_of(source: Any) -> str:
-    """`table`, `array` or `frames`. Of several sources, that of the first."""
-    if isinstance(source, list | tuple):
-        return kind_of(source[0]) if source else "array"
-    if not isinstance(source, str | os.PathLike):
-        return "table" if containers.is_table(source) else "array"
-    path = Path(source)
-    if path.is_dir():
-        return "frames" if frames.listed(path) else kind_of(frames.entries(path))
-    if path.suffix.lower() in (".npz", ".npy"):
-        return "array"
-    return "frames" if path.suffix.lower() in (*frames.VIDEOS, *frames.IMAGES) else "table"
-
-
-def _read_one(source: Any, reading: Reading) -> Sequences:
+def read_with(source: Any, reading: Reading, trained: Sequences | None) -> Sequences:
+    """With `trained`, the options that it was read with fill in those left open."""
     if isinstance(source, Sequences):
         return source
-    if containers.is_table(source):
-        frame, reading = containers.as_frame(source, reading)
-        return tables.sequences(text.Table.of_frame(frame), reading)
-    if containers.library_of(source) == "xarray" and containers.image_axes(source):
-        return arrays.of_arrays(containers.as_images(source, reading), reading)
-    if not isinstance(source, str | os.PathLike):
-        _only(reading, "an array", "dt")
-        return arrays.of_arrays({"y": unmasked(source)}, reading)
-    path = Path(source)
-    if not path.exists():
-        raise UsageError(f"There is no file or folder {path}.")
-    try:
-        if path.is_dir() and (inside := _sequences_in(path)):
-            return _read(inside, reading)
-        if kind_of(path) == "frames":
-            _only(reading, "frames", "dt", "size", "colour")
-            return frames.sequences(path, reading)
-        if kind_of(path) == "array":
-            _only(reading, "arrays", "dt")
-            return arrays.of_arrays(arrays.load(path, ("y", "t", "u")), reading)
-        return tables.sequences(text.Table.of_file(path, reading), reading)
-    except OSError as error:
-        raise UsageError(f"{path}: {error.strerror or error}") from None
-    except UsageError as error:
-        error.args = (f"{path}: {error}",)
-        raise
+    reader = Reader(reading, trained)
+    reader.add(source, Path())
+    clips = [part for part in reader.parts if isinstance(part, Clips)]
+    if clips:
+        if trained is not None and not trained.is_images:
+            raise UsageError("These are images, but the run learned from vectors.")
+        films = iter(pixels.as_sequences(clips, reading, trained))
+    parts = [next(films) if isinstance(part, Clips) else part for part in reader.parts]
+    parts = [in_zone(part, reading.timezone) for part in parts]
+    data = parts[0] if len(parts) == 1 else _joined(parts, _shortest_names(reader.names))
+    data = without_codes(data, data.labels.reading.get("missing"), trained)
+    return data.with_labels(data.labels.guarded_by(guards_of(reader.files)))
 
 
-def _is_number(item: Any) -> bool:
-    return item is None or isinstance(item, numbers.Real) or getattr(item, "shape", None) == ()
+def in_zone(data: Sequences, zone: str | None) -> Sequences:
+    """With dates that state no zone taken as clock times in this one."""
+    if not zone or not data.labels.dates or data.labels.timezone:
+        return data
+    flat = data.flat
+    t = zones.localized(flat.t, flat.owners, zone)
+    return of_rows(flat._replace(t=t), replace(data.labels, timezone=zone))
 
 
-def _sequences_in(folder: Path) -> list[Path]:
-    """The folder's tables, videos and folders, or nothing if it is itself a sequence of frames."""
-    kinds, images = (*frames.VIDEOS, *text.TABLES), frames.listed(folder)
-    others = [p for p in frames.entries(folder) if p.is_dir() or p.suffix.lower() in kinds]
-    if not images and not others:
-        raise UsageError("The folder holds no images, videos or tables.")
-    if 0 < len(images) <= len(others):
-        raise UsageError(
-            f"The folder holds both {images[0].name} and {others[0].name}. Name the files to read."
-        )
-    return [] if images else others
-
-
-def _only(reading: Reading, what: str, *allowed: str) -> None:
-    for name in sorted(reading.chosen().keys() - set(allowed)):
-        raise UsageError(f"{flag(name)} does not apply to {what}. Leave it out.")
+def _shortest_names(paths: list[Path]) -> list[str]:
+    """Each path's stem, with no more of the folders above it than tells the paths apart."""
+    for endings in ([path.with_name(path.stem or "0") for path in paths], paths):
+        upwards = [path.parts[::-1] for path in endings]
+        names = [parts[:1] for parts in upwards]
+        for depth in range(1, max(map(len, upwards))):
+            longer = [
+                name + parts[depth : depth + 1] for name, parts in zip(names, upwards, strict=True)
+            ]
+            if len(set(longer)) > len(set(names)):
+                names = longer
+        if len(set(names)) == len(names):
+            return ["/".join(name[::-1]) for name in names]
+    raise UsageError("The same file is given twice.")
 
 
 def _joined(parts: list[Sequences], names: list[str]) -> Sequences:
+    def layout(part: Sequences) -> tuple[object, ...]:
+        return part.y.shape[2:], part.u.shape[2], part.labels.dates
+
     first, longest = parts[0], max(part.t.shape[1] for part in parts)
     for name, part in zip(names, parts, strict=True):
-        if (part.y.shape[2:], part.u.shape[2], part.labels.dates) != (
-            first.y.shape[2:],
-            first.u.shape[2],
-            first.labels.dates,
-        ):
+        if layout(part) != layout(first):
             raise UsageError(
                 f"{name} differs from {names[0]} in its channels, image size, inputs or kind of "
                 "time."
             )
-    check_size(
-        sum(map(len, parts)) * longest * first.y[0, 0].size,
-        "The number of values",
-        "Read fewer files.",
-    )
-    y, t, u = (
-        np.concatenate([getattr(part.padded(longest), name) for part in parts]) for name in "ytu"
-    )
+        if bool(part.labels.timezone) != bool(first.labels.timezone):
+            raise UsageError(
+                f"Only one of {names[0]} and {name} states a time zone. Name the other's with "
+                "--timezone."
+            )
+    count = sum(map(len, parts)) * longest * first.y[0, 0].size
+    check_size(count, "The number of values", "Read fewer files.")
+    padded = [part.padded(longest) for part in parts]
+    y, t, u = (np.concatenate([getattr(part, name) for part in padded]) for name in "ytu")
     ids = [
-        name if len(p) == 1 else f"{name}/{own}"
-        for name, p in zip(names, parts, strict=True)
-        for own in p.labels.ids
+        name if len(part) == 1 else f"{name}/{own}"
+        for name, part in zip(names, parts, strict=True)
+        for own in part.labels.ids
     ]
     left_out = {name: why for part in parts for name, why in part.labels.left_out.items()}
-    return Sequences(y, t, u, replace(first.labels, ids=ids, left_out=left_out))
+    labels = first.labels.guarded_by(guard for part in parts for guard in part.labels.guards)
+    return Sequences(y, t, u, replace(labels, ids=ids, left_out=left_out))

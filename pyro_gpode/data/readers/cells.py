@@ -9,7 +9,8 @@ from pyro_gpode.data.dates import DATE, refuse
 from pyro_gpode.errors import UsageError
 
 MISSING = frozenset(
-    ["", "na", "n/a", "#n/a", "<na>", "nan", "-nan", "nat", "null", "none", "-", "--", "?", "."]
+    {"", "na", "n/a", "#n/a", "<na>", "nan", "-nan", "nat", "null", "none"}
+    | {"-", "--", "?", ".", "..", "...", ":", "\u2013", "\u2014", "\u2026"}
 )
 _SPACES = " '\u00a0\u202f"
 NUMBER = {
@@ -19,14 +20,25 @@ NUMBER = {
     )
     for mark, group in (".,", ",.")
 }
+"""By the decimal mark. pandas would take the thousands mark anywhere, and read `1,5` as 15."""
+
+ANNOTATED = re.compile(
+    r"-?[<>\u2264\u2265~$\u20ac\u00a3]=? ?-?[\d.,]+|"
+    r"-?\d+[.,]\d+ ?[^\d\s.,:/-]\S*|-?\d+ [^\d\s]{1,4}"
+)
+"""A number with something attached, as in `<0.1`, `$12` or `3.5 kg`."""
+
 _TRUTH = {"true": "1", "false": "0"}
+MOST_SAMPLED = 500
 
 
 def is_value(cell: str) -> bool:
-    return (
-        any(pattern.fullmatch(cell) for pattern in (*NUMBER.values(), DATE))
-        or cell.lower() in _TRUTH
-    )
+    patterns = (*NUMBER.values(), DATE)
+    return any(pattern.fullmatch(cell) for pattern in patterns) or cell.lower() in _TRUTH
+
+
+def is_word(cell: str) -> bool:
+    return not (is_value(cell) or cell.lower() in MISSING or ANNOTATED.fullmatch(cell))
 
 
 def present(column: pd.Series) -> pd.Series:
@@ -34,30 +46,28 @@ def present(column: pd.Series) -> pd.Series:
     return column[~column.str.lower().isin(MISSING)] if column.dtype == object else column.dropna()
 
 
-def share_matching(column: pd.Series, *patterns: re.Pattern[str]) -> float:
-    cells = present(column)
-    cells = cells.iloc[:: len(cells) // 500 + 1]
-    return float(
-        np.mean(
-            [any(p.fullmatch(_TRUTH.get(c.lower(), c)) for p in patterns) for c in cells] or [False]
-        )
-    )
+def blanked(column: pd.Series, where: pd.Series) -> pd.Series:
+    return column.mask(where, "") if column.dtype == object else column.mask(where)
 
 
 def is_numeric(column: pd.Series) -> bool:
-    return (
-        share_matching(column, *NUMBER.values()) >= 0.5
-        if column.dtype == object
-        else column.dtype.kind in "biuf"
-    )
+    """Distinct cells count, so that a column of measurements stays one among many `ND`."""
+    if column.dtype != object:
+        return column.dtype.kind in "biuf"
+    return _share_matching(column.drop_duplicates(), *NUMBER.values(), ANNOTATED) >= 0.5
 
 
 def is_dates(column: pd.Series) -> bool:
-    return (
-        share_matching(column, DATE) >= 0.5
-        if column.dtype == object
-        else column.dtype.kind in "mM" or isinstance(column.dtype, pd.PeriodDtype)
-    )
+    if column.dtype != object:
+        return column.dtype.kind in "mM" or isinstance(column.dtype, pd.PeriodDtype)
+    return _share_matching(column, DATE) >= 0.5
+
+
+def _share_matching(column: pd.Series, *patterns: re.Pattern[str]) -> float:
+    cells = present(column)
+    sample = [_TRUTH.get(cell.lower(), cell) for cell in cells[:: len(cells) // MOST_SAMPLED + 1]]
+    matches = [any(pattern.fullmatch(cell) for pattern in patterns) for cell in sample]
+    return float(np.mean(matches)) if matches else 0.0
 
 
 def decimal_mark(columns: list[pd.Series], separator: str) -> str:
@@ -100,19 +110,29 @@ def numbers(column: pd.Series, mark: str) -> np.ndarray:
     if column.dtype == object:
         if (percent := cells.str.endswith("%")).any():
             refuse(column, ~percent & (cells != "0"), "has no % sign, though other cells have")
-        table = str.maketrans(f"{mark}\u2212", ".-", "%" + _SPACES + ".,".replace(mark, ""))
-        plain = [_TRUTH.get(cell.lower(), cell) for cell in cells]
-        cells = pd.Series(
-            [float(c.translate(table)) if NUMBER[mark].fullmatch(c) else np.nan for c in plain],
-            cells.index,
-            float,
-        )
     elif column.dtype.kind not in "biuf":
         raise UsageError(f"Column {column.name} holds {column.dtype}, not real numbers.")
+    values = _converted(cells, mark)
     refuse(
         column,
-        ~np.isfinite(cells.astype(float)),
-        "is not a finite number. Correct it, empty the cell if it is missing, or choose others "
-        "with --columns",
+        ~np.isfinite(values),
+        "is not a finite number. Correct it, name it in --missing if it stands for no value, or "
+        "leave the column out with --ignore",
     )
-    return cells.astype(float).reindex(column.index).to_numpy()
+    return values.reindex(column.index).to_numpy()
+
+
+def rough_numbers(column: pd.Series) -> pd.Series:
+    """To tell a column's role, before the decimal mark is known. NaN where there is no number."""
+    if column.dtype != object:
+        return column.astype(float) if is_numeric(column) else pd.Series(np.nan, column.index)
+    mark = max(NUMBER, key=lambda mark: _share_matching(column, NUMBER[mark]))
+    return _converted(column, mark)
+
+
+def _converted(cells: pd.Series, mark: str) -> pd.Series:
+    if cells.dtype != object:
+        return cells.astype(float)
+    plain = str.maketrans(f"{mark}\u2212", ".-", "%" + _SPACES + ".,".replace(mark, ""))
+    cells = cells.str.lower().replace(_TRUTH).astype(object)
+    return cells.where(cells.str.fullmatch(NUMBER[mark]), "nan").str.translate(plain).astype(float)

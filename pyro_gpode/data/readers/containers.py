@@ -5,9 +5,10 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
-from pyro_gpode.data.readers.tables import IDENTIFIER
+from pyro_gpode.data.readers.roles import IDENTIFIER
 from pyro_gpode.data.readers.times import is_time_name
 from pyro_gpode.errors import UsageError
 from pyro_gpode.settings import Reading
@@ -20,12 +21,27 @@ def library_of(source: Any) -> str:
 
 
 def is_table(source: Any) -> bool:
+    if isinstance(source, dict):
+        return _holds_columns(source)
     if library_of(source) == "xarray":
         return hasattr(source, "data_vars") or not (is_positional(source) or image_axes(source))
     is_arrow = library_of(source) == "pyarrow" and hasattr(source, "column_names")
     return (
         isinstance(source, pd.DataFrame | pd.Series) or library_of(source) == "polars" or is_arrow
     )
+
+
+def _holds_columns(source: dict[Any, Any]) -> bool:
+    """Whether a dict has vectors of one length, and not just the `y`, `t` and `u` of an array."""
+    columns = list(source.values())
+    are_vectors = all(
+        isinstance(column, list | range | pd.Series | pd.Index | np.ndarray)
+        and getattr(column, "ndim", 1) == 1
+        and len(column) == len(columns[0]) > 0
+        and np.ndim(next(iter(column))) == 0
+        for column in columns
+    )
+    return are_vectors and len(columns) > 1 and not ("y" in source and source.keys() <= set("ytu"))
 
 
 def is_positional(array: Any) -> bool:
@@ -48,14 +64,14 @@ def as_frame(source: Any, reading: Reading) -> tuple[pd.DataFrame, Reading]:
     ), reading
 
 
-def as_images(array: Any, reading: Reading) -> dict[str, Any]:
-    """`y` and `t` of an xarray that has the axes of an image."""
+def as_images(array: Any, reading: Reading) -> tuple[np.ndarray, Any, str]:
+    """The values, the times and the axes of an xarray that has the axes of an image."""
     time, pixels = _time_axis(array, reading), image_axes(array) or ()
     colours = [name for name in array.dims if name in ("channel", "band", "colour", "color", "rgb")]
     others = [name for name in array.dims if name not in (time, *pixels, *colours)]
     y = array.transpose(*others, time, *colours, *pixels).to_numpy()
-    times = array.indexes.get(time)
-    return {"y": y.reshape(-1, *y.shape[len(others) :]), "t": times}
+    axes = "NTCHW" if colours else "NTHW"
+    return y.reshape(-1, *y.shape[len(others) :]), array.indexes.get(time), axes
 
 
 def _from_xarray(source: Any, reading: Reading) -> tuple[pd.DataFrame, Reading]:

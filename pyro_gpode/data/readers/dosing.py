@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import warnings
+from dataclasses import dataclass, field
 from typing import Any
 
 import pandas as pd
@@ -10,103 +10,179 @@ from natsort import natsorted
 
 from pyro_gpode.data.readers import cells
 from pyro_gpode.errors import UsageError
-from pyro_gpode.settings import Reading
+from pyro_gpode.settings import Reading, names_in
 
+_INFUSION = "an infusion. Give its rate in --inputs, with a row where it ends, and no amount"
 UNHONOURED = {
     "SS": "a steady state. Write out the doses that lead to it",
     "ADDL": "further doses. Write a row for each",
     "II": "an interval between doses. Write a row for each dose",
-    "RATE": "an infusion. Give its rate in --inputs, with a row where it ends, and no amount",
-    "DUR": "an infusion. Give its rate in --inputs, with a row where it ends, and no amount",
-    "TINF": "an infusion. Give its rate in --inputs, with a row where it ends, and no amount",
-    "CENS": "a censored value. Remove those rows",
-    "BLQ": "a censored value. Remove those rows",
+    **dict.fromkeys(("RATE", "DUR", "TINF"), _INFUSION),
 }
-FLAGS = ("MDV", "EVID", "CMT", "DVID", *UNHONOURED)
-EVENTS, DOSE = (0, 1, 2), 1
+CENSORED = ("CENS", "CENSORING", "BLQ", "BQL", "BLOQ", "ALQ")
+ROUTES = ("CMT", "ADM", "ADMID", "ROUTE")
+OUTPUTS = ("DVID", "YTYPE", "OBSID", "CMT")
+"""The first of these that the table has says which output a row measures."""
+COMMENTS = ("C", "IGNORE", "EXCLUDE", "EXCL")
+FLAGS = {"MDV", "EVID", *UNHONOURED, *CENSORED, *ROUTES, *OUTPUTS}
+
+MEASUREMENT, DOSE, OTHER, RESET, RESET_AND_DOSE = range(5)
+"""The values of `EVID`."""
+CLASSIC_BOLUS = [100 * compartment + 1 for compartment in range(1, 100)]
+"""nlmixr's older data sets put the compartment into `EVID`."""
 
 
-def interpreted(frame: pd.DataFrame, reading: Reading) -> tuple[pd.DataFrame, Reading]:
-    """If the table has doses: with its flags applied and taken out, and its roles named."""
+@dataclass(frozen=True)
+class Events:
+    """A table with its flags applied and taken out, and the options that name its columns."""
+
+    frame: pd.DataFrame
+    reading: Reading
+    resets: pd.Index = field(default_factory=lambda: pd.Index([]))
+    """The lines at which a subject starts afresh, after earlier rows."""
+    left_out: dict[str, str] = field(default_factory=dict)
+
+
+def apply_flags(frame: pd.DataFrame, reading: Reading) -> Events:
+    """A table that is no dosing table comes back as it is."""
     known = {name.upper(): name for name in frame}
-    declared = {*_names(reading.columns), *_names(reading.inputs), *_names(reading.doses)}
-    if reading.doses is None:
-        if not known.keys() >= {"ID", "TIME", "AMT", "DV"} or "AMT" in declared:
-            return frame, reading
-        if reading.columns is not None:
-            warnings.warn(f"{known['AMT']} is left out. --doses makes it doses.", stacklevel=1)
-            return frame, reading
+    roles = (reading.columns, reading.inputs, reading.doses, reading.sequence, reading.time)
+    declared = {name for option in roles for name in _capitals(option)}
+    if (
+        reading.doses is None
+        and known.keys() >= {"ID", "TIME", "AMT", "DV"}
+        and "AMT" not in declared
+    ):
         reading = reading.given(doses=known["AMT"])
-    flags = {name: frame[known[name]] for name in FLAGS if name in known.keys() - declared}
-    doses = [_is_set(frame[known[name]]) for name in _names(reading.doses) if name in known]
-    _refuse_unhonoured(flags, doses)
+    if reading.doses is None and not known.keys() & {"MDV", "EVID"}:
+        return Events(frame, reading)
+    free = {name: column for name, column in known.items() if name not in declared}
+    frame, left_out = _without_comments(frame, free)
+    flags = {name: frame[column] for name, column in free.items() if name in FLAGS}
+    doses = [_is_set(frame[known[name]]) for name in _capitals(reading.doses) if name in known]
     if "DV" in known:
-        # By custom a dose's row has a 0 where it has no measurement.
-        value = frame[known["DV"]]
-        unmeasured = [dosed & ~_is_set(value) for dosed in doses]
-        unmeasured += [_is_set(flags[name]) for name in ("MDV", "EVID") if name in flags]
-        for rows in unmeasured:
-            value = _blanked(value, rows)
         reading = reading.otherwise(sequence=known.get("ID"))
-        frame, reading = _by_output(frame.assign(**{known["DV"]: value}), reading, known)
-    return frame.drop(columns=[known[name] for name in flags]), reading
+    unmeasured = pd.Series(False, frame.index)
+    for name in flags.keys() & {"MDV", "EVID"}:
+        unmeasured |= _is_set(flags[name])
+    _refuse_unhonoured(flags, doses, unmeasured)
+    keys = [known[name] for name in _capitals(reading.sequence) if name in known]
+    resets = _resets(frame, flags, doses, keys)
+    frame = frame.drop(columns=[column.name for column in flags.values()])
+    measured = _measured_columns(frame, reading, known, free)
+    for name in measured:
+        # By custom a dose's row has a 0 where it has no measurement.
+        is_zero = ~_is_set(frame[name])
+        frame[name] = cells.blanked(
+            frame[name], unmeasured | (is_zero & sum(doses, 0 * is_zero).astype(bool))
+        )
+    kinds = next((flags[name] for name in OUTPUTS if name in flags), None)
+    if kinds is not None and measured:
+        frame, reading = _by_output(frame, reading, measured, kinds)
+    elif "DV" in known:
+        reading = reading.otherwise(columns=measured)
+    return Events(frame, reading, resets, left_out)
 
 
-def _refuse_unhonoured(flags: dict[str, pd.Series], doses: list[pd.Series]) -> None:
+def _without_comments(
+    frame: pd.DataFrame, free: dict[str, str]
+) -> tuple[pd.DataFrame, dict[str, str]]:
+    """NONMEM passes over the rows that have a `C` in the column `C`."""
+    left_out = {}
+    for name in (free[word] for word in COMMENTS if word in free):
+        marks = cells.present(frame[name]).astype(str).str.upper()
+        marks = marks[~marks.isin(["0", "0.0", "FALSE"])]
+        is_flag = marks.isin(["1", "1.0", "TRUE"]).all() or not cells.is_numeric(frame[name])
+        if is_flag and len(marks) < len(frame):
+            frame = frame.drop(index=marks.index, columns=name)
+            left_out[name] = f"a flag, with the {len(marks)} row(s) that it marks"
+    return frame, left_out
+
+
+def _refuse_unhonoured(
+    flags: dict[str, pd.Series], doses: list[pd.Series], unmeasured: pd.Series
+) -> None:
     """`doses` marks the rows in which each dose column has an amount."""
     for name, column in flags.items():
         if name in UNHONOURED and (rows := _is_set(column)).any():
             why = f"line {rows.idxmax()} has {UNHONOURED[name]}"
-        elif name == "EVID" and (rows := ~_numbers(column).isin(EVENTS)).any():
-            why = f"line {rows.idxmax()} is not 0, 1 or 2. After a reset, give the subject a new ID"
-        elif name == "EVID" and any((_numbers(column)[rows] != DOSE).any() for rows in doses):
-            why = "it is not 1 in every row with an amount"
-        elif name == "CMT" and any(column[rows].nunique() > 1 for rows in doses):
-            why = "it sends doses to several compartments. Give each its own column in --doses"
+        elif name in CENSORED and (rows := _is_set(column) & ~unmeasured).any():
+            why = (
+                f"line {rows.idxmax()} has a censored value. Mark such rows with an MDV of 1, or "
+                f"give --ignore {column.name} to take them as measured"
+            )
+        elif name in ROUTES and any(column[rows].nunique() > 1 for rows in doses):
+            why = "its doses go by several routes. Give each route its own column in --doses"
         else:
             continue
         raise UsageError(f"Column {column.name} cannot be honoured: {why}.")
 
 
-def _names(option: Any) -> list[str]:
-    """The columns that an option names, in capitals."""
-    if option is None:
-        return []
-    names = option if pd.api.types.is_list_like(option) else str(option).split(",")
-    return [str(name).strip().upper() for name in names]
+def _resets(
+    frame: pd.DataFrame, flags: dict[str, pd.Series], doses: list[pd.Series], keys: list[str]
+) -> pd.Index:
+    """Check `EVID`, and find its resets. One in a subject's first row has nothing to reset."""
+    if "EVID" not in flags:
+        return pd.Index([])
+    codes = _numbers(flags["EVID"])
+    events = codes.mask(codes.isin(CLASSIC_BOLUS), DOSE)
+    if (unknown := ~events.isin(range(RESET_AND_DOSE + 1))).any():
+        why = f"line {unknown.idxmax()} is neither 0 to 4, nor a bolus such as 101"
+    elif any(not events[rows].isin([DOSE, RESET_AND_DOSE]).all() for rows in doses):
+        why = "it is not a dose in every row with an amount"
+    elif any(codes[rows & (codes != events)].nunique() > 1 for rows in doses):
+        why = "its doses go by several routes. Give each route its own column in --doses"
+    elif not doses and (dosed := events.isin([DOSE, RESET_AND_DOSE])).any():
+        why = f"line {dosed.idxmax()} is a dose. Name the column of amounts in --doses"
+    else:
+        is_later = frame.duplicated(keys) if keys else frame.index != frame.index[0]
+        return frame.index[events.isin([RESET, RESET_AND_DOSE]) & is_later]
+    raise UsageError(f"Column {flags['EVID'].name} cannot be honoured: {why}.")
+
+
+def _measured_columns(
+    frame: pd.DataFrame, reading: Reading, known: dict[str, str], free: dict[str, str]
+) -> list[str]:
+    """Those that the flags speak of."""
+    asked = [known[name] for name in _capitals(reading.columns) if name in known]
+    if asked or "DV" in known:
+        return asked or [known["DV"]]
+    others = [column for name, column in free.items() if name != "TIME" and column in frame]
+    subjects = [known[name] for name in _capitals(reading.sequence) or ["ID"] if name in known]
+    numeric = [name for name in others if cells.is_numeric(frame[name])]
+    if not subjects:
+        return numeric
+    return [name for name in numeric if frame.groupby(subjects)[name].nunique().max() > 1]
+
+
+def _by_output(
+    frame: pd.DataFrame, reading: Reading, measured: list[str], kinds: pd.Series
+) -> tuple[pd.DataFrame, Reading]:
+    """A flag may name several outputs, each of which becomes a channel."""
+    value, asked = measured[0], [name for name in names_in(reading.columns) if name not in frame]
+    names = kinds.astype(str).str.replace(r"^(\d+)(\.0)?$", rf"{value}\1", regex=True)
+    outputs = natsorted(names[cells.present(frame[value]).index].unique())
+    if _capitals(asked) == _capitals(measured):  # they differ in the case of letters alone
+        asked = []
+    if not asked and len(outputs) < 2:
+        return frame, reading.given(columns=measured)
+    if len(measured) > 1:
+        raise UsageError(
+            f"Column {kinds.name} names several outputs, but any of {', '.join(measured)} could "
+            "hold their values. Leave the others out with --ignore."
+        )
+    channels = {name: cells.blanked(frame[value], names != name) for name in asked or outputs}
+    return frame.drop(columns=value).assign(**channels), reading.given(columns=list(channels))
+
+
+def _capitals(option: Any) -> list[str]:
+    return [name.upper() for name in names_in(option)]
 
 
 def _numbers(column: pd.Series) -> pd.Series:
     """0 where a cell is empty, and NaN where it is no number."""
-    filled = cells.present(column).replace(",", ".", regex=True)
-    return pd.to_numeric(filled, errors="coerce").astype(float).reindex(column.index, fill_value=0)
+    return cells.rough_numbers(cells.present(column)).reindex(column.index, fill_value=0)
 
 
 def _is_set(column: pd.Series) -> pd.Series:
     return _numbers(column) != 0
-
-
-def _by_output(
-    frame: pd.DataFrame, reading: Reading, known: dict[str, str]
-) -> tuple[pd.DataFrame, Reading]:
-    """`DVID` or `CMT` may name several outputs, each of which becomes a channel."""
-    value, kind = known["DV"], known.get("DVID", known.get("CMT"))
-    asked = reading.columns.split(",") if isinstance(reading.columns, str) else reading.columns
-    if _names(asked) == ["DV"]:
-        asked = None
-    if kind is None:
-        return frame, reading.otherwise(columns=[value])
-    names = frame[kind].astype(str).str.replace(r"^(\d+)(\.0)?$", rf"{value}\1", regex=True)
-    outputs = natsorted(names[cells.present(frame[value]).index].unique())
-    if asked is None and len(outputs) < 2:
-        return frame, reading.given(columns=[value])
-    channels = {
-        name: _blanked(frame[value], names != name)
-        for name in asked or outputs
-        if name not in frame
-    }
-    return frame.drop(columns=value).assign(**channels), reading.given(columns=asked or outputs)
-
-
-def _blanked(column: pd.Series, where: pd.Series) -> pd.Series:
-    return column.mask(where, "") if column.dtype == object else column.mask(where)

@@ -1,173 +1,210 @@
-"""Folders of images, GIFs and videos. Time counts usual gaps between frames, times `dt`."""
+"""Films in files: videos, GIFs, stacks of pages, and folders with a picture for each frame."""
 
-import re
+from __future__ import annotations
+
+import math
 import struct
 import warnings
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
-from natsort import natsorted, ns
-from PIL import Image, ImageOps, ImageSequence
+import tifffile
+from PIL import Image, ImageOps
 
 from pyro_gpode.data.labels import Labels
-from pyro_gpode.data.readers import video
-from pyro_gpode.data.sequences import Sequences
-from pyro_gpode.errors import UsageError, check_size
+from pyro_gpode.data.readers import frame_times, pixels, video
+from pyro_gpode.data.readers.pixels import Clips, Model
+from pyro_gpode.errors import MAX_FRAME_PIXELS, UsageError, check_size
 from pyro_gpode.settings import Reading
 
-IMAGES = (".png", ".jpg", ".jpeg", ".bmp", ".tif", ".tiff", ".webp", ".pgm", ".ppm")
-VIDEOS = (".gif", ".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm")
-LONGEST_SIDE = 64
-JITTER = 0.34
-TIFF_DESCRIPTION = 270
-_STILLS = (*IMAGES, ".gif")
+PICTURES = (
+    ".png",
+    ".apng",
+    ".gif",
+    ".jpg",
+    ".jpeg",
+    ".bmp",
+    ".tif",
+    ".tiff",
+    ".webp",
+    ".pgm",
+    ".ppm",
+)
 _FORMATS = ["PNG", "JPEG", "BMP", "TIFF", "WEBP", "PPM", "GIF"]
+_DAMAGE = (OSError, EOFError, LookupError, TypeError, ValueError, SyntaxError, struct.error)
+GIF_TICK, OTHER_TICK = 0.01, 0.001
+"""In seconds: what animations round their frames' durations to."""
 
 
-def entries(folder: Path) -> list[Path]:
-    """What is neither hidden nor Office's lock, in natural order: frame2 before frame10."""
-    return natsorted(
-        (p for p in folder.iterdir() if not p.name.startswith((".", "~$"))),
-        key=lambda p: p.stem,
-        alg=ns.IGNORECASE,
-    )
-
-
-def listed(folder: Path) -> list[Path]:
-    return [path for path in entries(folder) if path.suffix.lower() in IMAGES]
-
-
-def sequences(path: Path, reading: Reading) -> Sequences:
-    source = (
-        _folder if path.is_dir() else _pages if path.suffix.lower() in _STILLS else video.frames
-    )
-    pixels: list[np.ndarray] = []
-    durations, original, size = [], None, reading.size
-    try:
-        for image, duration in source(path):
-            original = original or image.size
-            if pixels and (pixels[0].dtype == np.uint8) == image.mode.startswith("I"):
-                raise UsageError(f"Frame {len(pixels) + 1} has another bit depth than the first.")
-            if image.size != original:
-                raise UsageError(
-                    f"Frame {len(pixels) + 1} has size {image.size}, but the first has {original}."
-                )
-            if not isinstance(size, list | tuple):
-                factor = (size or min(LONGEST_SIDE, max(original))) / max(original)
-                size = [max(1, round(side * factor)) for side in original[::-1]]
-            check_size(
-                (len(pixels) + 1) * size[0] * size[1] * 3,
-                "The number of pixels",
-                "Lower --size, or cut the video.",
-            )
-            pixels.append(_pixels(image, size, reading.colour))
-            durations.append(duration)
-    except Image.DecompressionBombError as error:
-        raise UsageError(str(error)) from None
-    if not pixels:
-        raise UsageError("It holds no frames.")
+def read_film(path: Path, reading: Reading, like: Model | None) -> Clips:
+    stamps: list[float] = []
+    if path.suffix.lower() in video.VIDEOS:
+        with video.opened(path) as film:
+            frames = _collected(film.frames(reading.frames, stamps), reading, like)
+            resolution = film.resolution
+    else:
+        frames = _collected(_pages(path, reading, stamps), reading, like)
+        resolution = GIF_TICK if path.suffix.lower() == ".gif" else OTHER_TICK
     # A GIF stores a run of equal frames as one frame that lasts longer.
-    ticks = np.array(durations) / np.quantile(durations, 0.5, method="lower")
-    # Files round their times to 1 or 10 ms, which makes even frames look uneven.
-    ticks = np.where(abs(ticks - ticks.round().clip(1)) <= JITTER, ticks.round().clip(1), ticks)
-    t = (ticks.cumsum() - ticks) * (reading.dt or 1)
+    return _timed(frames, *frame_times.in_usual_gaps(np.array(stamps), resolution), reading)
+
+
+def read_stills(files: list[Path], reading: Reading, like: Model | None) -> Clips:
+    """One film from files that each hold a frame."""
+    files, ticks = frame_times.by_name(files, evenly=bool(reading.dt))
+    files, ticks = files[: reading.frames], ticks[: reading.frames]
+    with _opened(files[0]) as first:
+        pixels.check_declared(len(files), *first.size)
+
+    def stills() -> Iterator[np.ndarray]:
+        for file in files:
+            for page, frame in enumerate(_pages(file, reading, [])):
+                if page:
+                    raise UsageError(
+                        f"{file.name} holds several frames, and {files[0].name} one. Give each "
+                        "film of single frames a folder of its own."
+                    )
+                yield frame
+
+    return _timed(_collected(stills(), reading, like), ticks, None, reading)
+
+
+def is_still(path: Path) -> bool:
+    if path.suffix.lower() not in PICTURES:
+        return False
+    with _opened(path) as file:
+        return file.format == "MPO" or not getattr(file, "is_animated", False)
+
+
+def _timed(frames: Clips, ticks: np.ndarray, interval: float | None, reading: Reading) -> Clips:
     labels = Labels(
-        time="time" if reading.dt else "frame",
-        reading=replace(reading, size=size).chosen(),
-        frame_size=list(original or ()),
+        frame_size=frames.labels.frame_size, frame_interval=interval, reading=reading.chosen()
     )
-    data = Sequences(np.stack(pixels)[None], t, labels=labels)
-    if 0 < (used := np.ptp(data.y)) < 0.1:
-        warnings.warn(
-            f"The frames of {path.name} use {used:.1%} of the range of their pixels, which is too "
-            "faint to learn from. Stretch them to [0, 1] and save them as .npz.",
-            stacklevel=1,
+    return Clips(frames.y, labels, frames.pixel_type, ticks=ticks, has_alpha=frames.has_alpha)
+
+
+def _collected(frames: Iterable[np.ndarray], reading: Reading, like: Model | None) -> Clips:
+    """Shrink frames of `(height, width, channel)` as they come."""
+    kept: list[np.ndarray] = []
+    for number, frame in enumerate(frames, 1):
+        if number == 1:
+            height, width, kind = *frame.shape[:2], pixel_type(frame)
+            size = pixels.target_size(width, height, reading, like)
+        if pixel_type(frame) != kind:
+            raise UsageError(f"Frame {number} has another bit depth than the first.")
+        if frame.shape[:2] != (height, width):
+            raise UsageError(
+                f"Frame {number} has size {frame.shape[1::-1]}, but the first has {width, height}."
+            )
+        pixels.check_declared(number, width, height)
+        check_size(
+            number * math.prod(size) * 3, "The number of pixels", "Lower --size or --frames."
         )
-    return data
+        kept.append(pixels.shrunk(np.moveaxis(frame, -1, 0), size))
+    if not kept:
+        raise UsageError("It holds no frames.")
+    channels = max(map(len, kept))
+    y = np.stack([_widened(frame, channels) for frame in kept])[None]
+    return Clips(y, Labels(frame_size=[width, height]), kind, has_alpha=channels == 4)
 
 
-def _pixels(image: Image.Image, size: list[int] | tuple[int, ...], colour: bool) -> np.ndarray:
-    if image.mode.startswith("I"):
-        deep = Image.fromarray((np.asarray(image) / 65535).astype(np.float32))
-        grey = np.asarray(deep.resize((size[1], size[0]), Image.Resampling.BOX))
-        return np.stack([grey] * 3) if colour else grey
-    if image.mode == "F":
-        raise UsageError(
-            "The frames hold floating-point pixels of unknown range. Scale them to [0, 1] and "
-            "save them as .npz."
-        )
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    array = np.asarray(
-        image.convert("RGB" if colour else "L").resize((size[1], size[0]), Image.Resampling.BOX)
-    )
-    return np.moveaxis(array, -1, 0) if colour else array
+def pixel_type(array: np.ndarray) -> str:
+    if array.dtype.kind == "f":
+        return "float"
+    return "uint8" if array.dtype in (np.uint8, bool) else "integer"
 
 
-def _folder(path: Path) -> Iterator[tuple[Image.Image, float]]:
-    files, numbers = _in_order(listed(path))
-    if len(uneven := np.flatnonzero(np.diff(numbers, 2).round(9))):
-        warnings.warn(
-            f"The frames' numbers are uneven at {files[uneven[0] + 2].name}, but the frames are "
-            "taken as evenly spaced. If some are missing, give y and t in an .npz file.",
-            stacklevel=1,
-        )
-    for file in files:
-        for page, (image, _) in enumerate(_pages(file)):
-            if page:
-                raise UsageError(
-                    f"{file.name} holds several frames. Name such files one by one, as sequences."
-                )
-            yield image, 1
+def _widened(frame: np.ndarray, channels: int) -> np.ndarray:
+    """Frames of one film may be saved as grey, as colour, or with transparency."""
+    if len(frame) == 1 < channels:
+        frame = frame.repeat(3, 0)
+    if len(frame) < channels:
+        frame = np.concatenate([frame, np.full_like(frame[:1], 255)])
+    return frame
 
 
-def _in_order(files: list[Path]) -> tuple[list[Path], list[float]]:
-    """The files with their last numbers. In `t_0.25`, the last digits may be decimals."""
-    whole = [float(found[-1]) for file in files if (found := re.findall(r"\d+", file.stem))]
-    if len(whole) < len(files):
-        return files, []
-    by_value = natsorted(files, key=lambda file: file.stem, alg=ns.IGNORECASE | ns.FLOAT | ns.NOEXP)
-    values = [float(re.findall(r"\d+(?:\.\d+)?", file.stem)[-1]) for file in by_value]
-    if by_value == files:
-        return files, min(
-            whole, values, key=lambda numbers: np.count_nonzero(np.diff(numbers, 2).round(9))
-        )
-    for order, numbers in ((files, whole), (by_value, values)):
-        if np.diff(numbers).all() and not np.diff(numbers, 2).round(9).any():
-            return order, numbers
-    raise UsageError(
-        f"The order of the frames depends on whether names such as {files[-1].name} hold decimals. "
-        "Number them with whole numbers."
-    )
-
-
-def _pages(path: Path) -> Iterator[tuple[Image.Image, float]]:
+@contextmanager
+def _opened(path: Path) -> Iterator[Image.Image]:
     try:
-        with Image.open(path, formats=_FORMATS) as file:
-            _check_stack(path, file)
-            # A phone's JPEG may hold a depth map as a second page.
-            for frame in [file] if file.format == "MPO" else ImageSequence.Iterator(file):
-                yield ImageOps.exif_transpose(frame), frame.info.get("duration") or 100
+        # Our own limit is the lower one, and says what to do.
+        with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
+            file = Image.open(path, formats=_FORMATS)
+        with file:
+            pixels.check_declared(1, *file.size)
+            yield file
+    except Image.DecompressionBombError:
+        raise UsageError(
+            f"{path.name} declares frames past the limit of {MAX_FRAME_PIXELS:,} pixels."
+        ) from None
     except UsageError:
         raise
-    except (OSError, EOFError, LookupError, TypeError, ValueError, SyntaxError, struct.error):
+    except _DAMAGE:
         raise UsageError(f"{path.name} is damaged, cut short, or no image.") from None
 
 
-def _check_stack(path: Path, file: Image.Image) -> None:
+def _pages(path: Path, reading: Reading, stamps: list[float]) -> Iterator[np.ndarray]:
+    """Each frame's time in seconds is added to `stamps`; 0 if the file does not say."""
+    with _opened(path) as file:
+        places = _places(path, file, reading)[: reading.frames]
+        pixels.check_declared(len(places), *file.size)
+        clock = 0.0
+        for place in places:
+            file.seek(place)
+            pixels.check_declared(len(places), *file.size)  # a later frame may enlarge a GIF
+            image = ImageOps.exif_transpose(file)
+            stamps.append(clock)
+            clock += (file.info.get("duration") or 0) / 1000
+            yield as_array(image)
+
+
+def _places(path: Path, file: Image.Image, reading: Reading) -> range | list[int]:
+    """Which of the file's pages are the film's frames."""
+    if file.format == "TIFF":
+        return _tiff_places(path, getattr(file, "n_frames", 1), reading.plane)
     if file.format == "GIF" and not path.read_bytes().rstrip(b"\0").endswith(b";"):
         raise UsageError(f"{path.name} is cut short: it lacks the end of a GIF.")
-    about = str(getattr(file, "tag_v2", {}).get(TIFF_DESCRIPTION, ""))
-    axes = {name: int(size) for name, size in re.findall(r"(channels|slices|frames)=(\d+)", about)}
-    if about.startswith("ImageJ") and (
-        axes.get("channels", 1) > 1 or min(axes.get("slices", 1), axes.get("frames", 1)) > 1
-    ):
+    # A phone's JPEG may hold a depth map as a second page, and an animated PNG a poster as its
+    # first.
+    count = 1 if file.format == "MPO" else getattr(file, "n_frames", 1)
+    return range(int(bool(file.info.get("default_image"))), count)
+
+
+def _tiff_places(path: Path, pages: int, plane: int | None) -> list[int]:
+    """A microscope's stack may run through channels, slices or positions as well as time."""
+    with tifffile.TiffFile(path) as stack:
+        declared = (stack.imagej_metadata or {}).get("images", pages)
+        series, page_axes = stack.series, stack.pages.first.axes
+        axes = series[0].axes.removesuffix(page_axes)
+        shape = series[0].shape[: len(axes)]
+        if math.prod(shape) == 1:  # each page stands by itself
+            axes, shape = "T", (pages,)
+        elif len(series) > 1 and all(other.shape == series[0].shape for other in series):
+            axes, shape = "R" + axes, (len(series), *shape)
+    if max(declared, math.prod(shape)) > pages:
+        raise UsageError(f"{path.name} is cut short: it holds only {pages} of its pages.")
+    # ImageJ calls the pages of a plain stack slices.
+    time = next((axes.index(letter) for letter in "TZIQ" if letter in axes), None)
+    grid = np.arange(math.prod(shape)).reshape(shape)
+    planes = (
+        grid.reshape(1, -1) if time is None else np.moveaxis(grid, time, 0).reshape(shape[time], -1)
+    )
+    count = planes.shape[1]
+    if (plane is None and count > 1) or (plane or 1) > count:
         raise UsageError(
-            f"{path.name} is an ImageJ stack whose pages run through channels or slices as well as "
-            "time. Split it, and give one of them."
+            f"{path.name} is a stack with {count} channel(s) or slice(s) at each time. Choose one "
+            f"with --plane, from 1 to {count}."
         )
-    declared = re.search(r"images=(\d+)", about)
-    if declared and int(declared[1]) > getattr(file, "n_frames", 1):
-        raise UsageError(f"{path.name} is cut short: it should hold {declared[1]} frames.")
+    return planes[:, (plane or 1) - 1].tolist()
+
+
+def as_array(image: Image.Image) -> np.ndarray:
+    """`(height, width, channel)`: grey of any depth, colour, or colour with transparency."""
+    if image.mode.startswith(("I", "F")):
+        return np.asarray(image)[..., None]
+    if image.has_transparency_data:
+        return np.asarray(image.convert("RGBA"))
+    if image.mode in ("1", "L"):
+        return np.asarray(image.convert("L"))[..., None]
+    return np.asarray(image.convert("RGB"))

@@ -1,25 +1,23 @@
 """New data for a fitted model: read as its training data was, and matched to it by name."""
 
-import warnings
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from pyro_gpode.data.readers import kind_of, read
+from pyro_gpode.data import zones
+from pyro_gpode.data.readers import in_zone, read_with
 from pyro_gpode.data.sequences import Sequences
+from pyro_gpode.data.uneven import of_rows
 from pyro_gpode.errors import MissingColumn, UsageError
+from pyro_gpode.settings import Reading
 
 
 def read_like(source: Any, trained: Sequences, **options: Any) -> Sequences:
     """`options` take the place of the stored ones. Rows without times get the training spacing."""
-    stored, kind = trained.labels.reading, kind_of(source)
-    if kind != "table":
-        stored = {"dt": stored.get("dt") or (None if trained.spacing == 1 else trained.spacing)}
-    if kind == "frames" and trained.is_images:
-        stored |= {"size": trained.y.shape[-2:], "colour": trained.y.ndim == 5}
+    reading = Reading().given(**options)
     try:
-        data = read(source, **(stored | {k: v for k, v in options.items() if v is not None}))
+        data = read_with(source, reading, trained)
     except MissingColumn as error:
         if options.get(error.option) is not None:
             raise
@@ -32,7 +30,8 @@ def read_like(source: Any, trained: Sequences, **options: Any) -> Sequences:
             f"{error} New data is read with the run's column options: add that column, or give "
             "the option another name."
         ) from None
-    _check_times(data, trained)
+    data = _on_the_runs_clock(data, trained, reading.timezone)
+    data = data.with_labels(data.labels.guarded_by(trained.labels.guards))
     _check_inputs(data)
     own, known = data.labels, trained.labels
     if (own.channels, own.inputs) == (known.channels, known.inputs):
@@ -60,28 +59,37 @@ def _order(names: list[str], known: list[str]) -> list[int]:
     return list(range(len(names)))
 
 
-def _check_times(data: Sequences, trained: Sequences) -> None:
+def _on_the_runs_clock(data: Sequences, trained: Sequences, zone: str | None) -> Sequences:
+    """`zone` is that of whichever dates state none: these, or the run's."""
     if data.labels.dates != trained.labels.dates:
         before, now = ("numbers", "dates") if data.labels.dates else ("dates", "numbers")
         raise UsageError(
             f"The run's times are {before}, but this data's are {now}. Give them as in training."
         )
-    if bool(data.labels.timezone) != bool(trained.labels.timezone):
-        warnings.warn(
-            "Only one of the run's data and this data has a time zone. The other is taken as UTC.",
-            stacklevel=1,
+    if trained.labels.timezone or not data.labels.timezone:
+        return in_zone(data, trained.labels.timezone)
+    if zone is None:
+        raise UsageError(
+            "These dates have a time zone, but the run's have none. Name the zone that the run's "
+            "were in with --timezone, or take the zone off these: dates.dt.tz_localize(None)."
         )
+    flat = data.flat._replace(t=zones.on_the_clock(data.flat.t, zone))
+    return of_rows(flat, replace(data.labels, timezone=None))
 
 
 def _check_inputs(data: Sequences) -> None:
+    """Refuse an input that is written in each row, and stops before the rows to forecast do."""
     for u, t, observed in zip(data.u, data.t, data.observed, strict=True):
         ahead = np.isfinite(t) & (observed.cumsum() == observed.sum()) & ~observed
         for name, values in zip(data.labels.held, u.T, strict=False):
-            varies = len(np.unique(values[np.isfinite(values)])) > 1
+            written = values[np.isfinite(values)]
+            only_at_changes = (
+                np.diff(written).all() and np.isnan(values[observed]).sum() > observed.sum() / 2
+            )
             run_out = ahead & (np.isfinite(values)[::-1].cumsum()[::-1] == 0)
-            if varies and run_out.sum() > 1:  # the last row's input acts on nothing
-                warnings.warn(
-                    f"Input {name} is empty in the last {run_out.sum()} rows, so its last value "
-                    "is held.",
-                    stacklevel=1,
+            # The last row's input acts on nothing.
+            if len(np.unique(written)) > 1 and run_out.sum() > 1 and not only_at_changes:
+                raise UsageError(
+                    f"Input {name} is empty in the last {run_out.sum()} rows. Give its values "
+                    "there; to hold its last value, write that in the last row."
                 )

@@ -1,9 +1,7 @@
-"""Decide what each column of a table is: time, sequence, channel, input, or none of them."""
+"""From a table to sequences. Each column gets a role, or a reason why it is left out."""
 
 from __future__ import annotations
 
-import re
-import warnings
 from dataclasses import replace
 from typing import Any
 
@@ -11,36 +9,29 @@ import numpy as np
 import pandas as pd
 
 from pyro_gpode.data.labels import Labels
-from pyro_gpode.data.readers import cells, dosing, times
-from pyro_gpode.data.readers.text import Table
+from pyro_gpode.data.readers import cells, dosing, roles, series, times
+from pyro_gpode.data.readers.table import Table
 from pyro_gpode.data.sequences import FlatRows, Sequences
 from pyro_gpode.data.uneven import of_rows
 from pyro_gpode.errors import MissingColumn, UsageError
-from pyro_gpode.settings import Reading
+from pyro_gpode.settings import Reading, names_in
 
-IDENTIFIER = re.compile(
-    r"(?i:index|idx|row ?(names?)?|unnamed.*|id|.*[ _.]id|no\.|nr\.?|#|"
-    r"(subject|patient|trial|run|sequence|seq|series|replicate|experiment|sample|frame|step|"
-    r"group|batch|trajectory|episode)([ _.]?(no|number|nr))?)|.*[a-z]I[dD]"
-)
-SUMMARY = re.compile(r"(?i)((grand |sub)?totals?|sum|average|mean|median):?")
+OCCASION = "occasion"
+"""Under `--repeats split`, the added part of a sequence's name."""
+
+CHANNELS_CHECKED = 4
+"""So many channels are searched for signs that a sequence is really several."""
 
 
 def sequences(table: Table, reading: Reading) -> Sequences:
-    frame = table.frame
-    if frame.empty:
+    if table.frame.empty:
         raise UsageError("The table has no rows.")
-    frame, reading = dosing.interpreted(frame, reading)
-    reading = _resolved(frame, reading)
-    frame, time, reading = _with_time(replace(table, frame=frame), reading)
-    keys = reading.sequence or []
-    if time:  # a row of dashes or NaNs, without even a time, is an empty row
-        kept = frame.index[:0]
-        for name in [time, *frame]:
-            if len(kept) < len(frame):
-                kept = kept.union(cells.present(frame[name]).index)
-        frame = frame.loc[kept] if len(kept) else frame
-    doses = reading.doses or []
+    frame, left_out = _without_ignored(table.frame, reading)
+    events = dosing.apply_flags(frame, reading)
+    reading = _resolved(events.frame, events.reading)
+    frame, reading, summaries = _with_time(replace(table, frame=events.frame), reading)
+    left_out |= events.left_out | {f"line {line}": "a row of totals" for line in summaries}
+    time, keys, doses = (reading.time or [None])[0], reading.sequence or [], reading.doses or []
     inputs = [name for name in reading.inputs or [] if name != time] + doses
     others = [name for name in frame if name not in (time, *keys, *inputs)]
     numeric = reading.columns or [name for name in others if cells.is_numeric(frame[name])]
@@ -48,42 +39,44 @@ def sequences(table: Table, reading: Reading) -> Sequences:
     mark = reading.decimal or cells.decimal_mark(
         [frame[name] for name in numeric + inputs + timed], table.separator
     )
-    owner, naming = _owners(frame, keys, from_text=bool(table.separator))
-    place = pd.Series(owner).groupby(owner).cumcount().to_numpy()
-    labels = Labels(inputs=inputs, doses=doses, time=time or "t", **naming)
+    owner, labels = _owners(frame, keys), Labels(inputs=inputs, doses=doses, time=time or "t")
     if time:
-        t, labels, reading = times.read_times(frame[time], mark, labels, reading)
+        t, labels, reading = times.read_times(frame[time], mark, owner, labels, reading)
         labels = replace(labels, time_type=table.time_types.get(time, labels.time_type))
-        _refuse_restarts(frame[others], owner, t, reading)
-        t = times.past_midnight(frame[time], t, owner, reading.date_format)
-        if not doses:  # a dose often shares its time with a sample
-            _warn_of_repeats(frame.index, owner, t)
-    elif table.holes:
-        raise UsageError(
-            f"Line {table.holes[0]} is empty, and with no time column it may be a missing row. "
-            "Write NaN in it, or delete it."
-        )
     else:
-        t = place * (reading.dt or 1.0)
+        t = _row_times(table, owner, reading)
+    for name in keys:
+        series.refuse_spellings(frame[name], t)
+    naming = frame[keys]
+    if reading.repeats == "split":
+        naming = naming.assign(
+            **{OCCASION: series.occasions(owner, t, frame.index.isin(events.resets))}
+        )
+        owner = _owners(naming, list(naming))
+    elif len(events.resets):
+        raise UsageError(
+            f"Column EVID resets its subject at line {events.resets[0]}. Give --repeats split to "
+            "make each occasion a sequence."
+        )
+
     values = {name: cells.numbers(frame[name], mark) for name in numeric + inputs}
     values |= {name: np.nan_to_num(values[name]) for name in doses}
-    left_out = {
-        name: "not in --columns" if reading.columns else "not numbers"
-        for name in others
-        if name not in numeric
-    }
+    why = "not in --columns" if reading.columns else "not numbers"
+    left_out |= {name: why for name in others if name not in numeric}
     if not reading.columns:
-        left_out |= {
-            name: why
-            for name in numeric
-            if (why := _not_a_channel(name, values[name], owner, t, name == frame.columns[0]))
-        }
+        left_out |= _bookkeeping({name: values[name] for name in numeric}, owner, t, labels)
     channels = [name for name in numeric if name not in left_out]
     if not channels:
         reasons = ", ".join(f"{name} ({why})" for name, why in left_out.items()) or "none"
         raise UsageError(
             f"No column is left to model. Left out: {reasons}. Name the channels with --columns."
         )
+    unassigned = frame[[name for name in others if name not in (reading.columns or [])]]
+    rows = pd.DataFrame({"owner": owner, "t": t}, frame.index)
+    _check_sequences(unassigned, rows, {name: values[name] for name in channels}, labels, reading)
+    for name in doses if not reading.repeats else []:
+        series.refuse_repeated_doses(rows, values[name] != 0)
+
     reading = replace(
         reading,
         time=_stored(reading.time),
@@ -91,49 +84,60 @@ def sequences(table: Table, reading: Reading) -> Sequences:
         columns=channels,
         dt=None if time else reading.dt or 1.0,
     )
-    labels = replace(labels, channels=channels, left_out=left_out, reading=reading.chosen())
+    labels = replace(
+        labels,
+        channels=channels,
+        left_out=left_out,
+        reading=reading.chosen(),
+        **_sequence_names(naming, from_text=bool(table.separator)),
+    )
     order = np.lexsort([t, owner])
     block = np.column_stack([values[name] for name in channels + inputs])[order]
     y, u = np.split(block, [len(channels)], 1)
     return of_rows(FlatRows(y, np.asarray(t, float)[order], u, np.bincount(owner)), labels)
 
 
+def _without_ignored(frame: pd.DataFrame, reading: Reading) -> tuple[pd.DataFrame, dict[str, str]]:
+    """Without the columns of `--ignore`, and with the cells of `--missing` emptied."""
+    unwanted = {name.casefold() for name in names_in(reading.ignore, frame)}
+    ignored = [name for name in frame if name.casefold() in unwanted]
+    frame = frame.drop(columns=ignored)
+    # Codes that are numbers are looked for among the values alone, since 99 may also be a time.
+    words = [word for word in names_in(reading.missing) if not cells.is_value(word)]
+    for name in frame if words else []:
+        if frame[name].dtype == object:
+            frame[name] = cells.blanked(frame[name], frame[name].isin(words))
+    return frame, dict.fromkeys(ignored, "ignored")
+
+
 def _resolved(frame: pd.DataFrame, reading: Reading) -> Reading:
     """The options, with each column under the name that the table gives it."""
 
-    def find(name: object, option: str) -> str:
-        exact = str(name).strip()
-        matches = (
-            [exact] if exact in frame else [c for c in frame if c.casefold() == exact.casefold()]
-        )
+    def find(name: str, option: str) -> str:
+        matches = [name] if name in frame else [c for c in frame if c.casefold() == name.casefold()]
         if len(matches) != 1:
             raise MissingColumn(
-                f"--{option} names {exact!r}, but the columns are: {', '.join(map(repr, frame))}.",
+                f"--{option} names {name!r}, but the columns are: {', '.join(map(repr, frame))}.",
                 option,
-                exact,
+                name,
             )
         return matches[0]
 
-    resolved: dict[str, object] = {}
-    for option in ("time", "sequence", "columns", "inputs", "doses"):
-        names = getattr(reading, option)
-        if isinstance(names, str) and names not in frame:
-            names = re.split(r",(?![^(\[]*[)\]])", names) if names else None
-        elif names is not None and not pd.api.types.is_list_like(names):
-            names = [names]
-        if names is not None and len(names):
-            resolved[option] = [find(name, option) for name in names]
-    reading = reading.given(**resolved)
+    resolved: dict[str, Any] = {
+        option: [find(name, option) for name in names_in(getattr(reading, option), frame)] or None
+        for option in ("time", "sequence", "columns", "inputs", "doses")
+    }
+    reading = replace(reading, **resolved)
     timed = reading.time or []
-    roles = [
+    named = [
         *timed,
         *(reading.sequence or []),
         *(reading.columns or []),
         *(reading.doses or []),
         *(name for name in reading.inputs or [] if name not in timed),
     ]
-    for name in filter(None, roles):
-        if roles.count(name) > 1:
+    for name in named:
+        if named.count(name) > 1:
             raise UsageError(
                 f"Column {name} is named twice among --time, --sequence, --columns, --inputs "
                 "and --doses."
@@ -147,131 +151,90 @@ def _stored(names: list[str] | None) -> str | list[str] | None:
     return names[0] if names and len(names) == 1 else names or None
 
 
-def _with_time(table: Table, reading: Reading) -> tuple[pd.DataFrame, str | None, Reading]:
-    """The frame with its time in one column, that column, and the options that name its parts."""
-    frame, names = table.frame, reading.time
-    taken = [
-        table.index,
-        *(reading.sequence or []),
-        *(reading.columns or []),
-        *(reading.doses or []),
-    ]
-    free = [name for name in frame if name not in taken]
-    parts = times.time_parts(frame, [name for name in free if name not in (reading.inputs or [])])
-    if parts and names == parts[:1] and frame.duplicated([*names, *(reading.sequence or [])]).any():
-        names = parts  # the date alone does not tell the rows apart
-    if not names and not reading.dt:
-        single = None if parts else times.time_column(frame, free, reading) or table.index
-        names = parts or ([single] if single else None)
-        if not names:
-            times.refuse_rising_columns(frame, free, reading)
-    if table.index and table.index not in (names or []):
+def _with_time(table: Table, reading: Reading) -> tuple[pd.DataFrame, Reading, pd.Index]:
+    """The rows of data with their time in one column, the options, and the lines of totals."""
+    frame, keys = table.frame, reading.sequence or []
+    owner = frame.groupby(keys, sort=False, dropna=False).ngroup() if keys else 0 * frame.index
+    names = times.time_columns(table, np.asarray(owner), reading)
+    if table.index in frame and table.index not in names:
         frame = frame.drop(columns=table.index)
-    if names and len(names) > 1:
+    summaries = roles.summary_rows(frame, names[0] if names else None, keys)
+    frame = frame.drop(summaries)
+    if names:  # a row of dashes or NaNs, without even a time, is an empty row
+        timeless = frame.drop(cells.present(frame[names[0]]).index)
+        empty = timeless.index
+        for name in timeless:
+            empty = empty.difference(cells.present(timeless[name]).index)
+        frame = frame.drop(empty)
+    if frame.empty:
+        raise UsageError("The table has no rows.")
+    if len(names) > 1:
         frame = frame.assign(**{names[0]: times.joined(frame, names)}).drop(columns=names[1:])
-    return frame, names[0] if names else None, replace(reading, time=names)
+    return frame, replace(reading, time=names or None), summaries
 
 
-def _owners(
-    frame: pd.DataFrame, names: list[str], from_text: bool
-) -> tuple[np.ndarray, dict[str, Any]]:
-    """Each row's sequence, and the fields of `Labels` that name the sequences."""
-    if not names:
-        return np.zeros(len(frame), int), {"ids": ["0"]}
-    types = {}
-    for name in names:
-        column = frame[name]
+def _row_times(table: Table, owner: np.ndarray, reading: Reading) -> np.ndarray:
+    if table.holes:
+        raise UsageError(
+            f"Line {table.holes[0]} is empty, and with no time column it may be a missing row. "
+            "Write NaN in it, or delete it."
+        )
+    return pd.Series(owner).groupby(owner).cumcount().to_numpy() * (reading.dt or 1.0)
+
+
+def _owners(frame: pd.DataFrame, keys: list[str]) -> np.ndarray:
+    """Each row's sequence."""
+    for name, column in frame[keys].items():
         blank = column.eq("") if column.dtype == object else column.isna()
         if blank.any():
             raise UsageError(f"Line {blank.idxmax()} has no {name}. Every row needs its sequence.")
-        _warn_of_spellings(column)
-        _warn_of_summaries(column)
+    if not keys:
+        return np.zeros(len(frame), int)
+    return frame.groupby(keys, sort=False).ngroup().to_numpy()
+
+
+def _sequence_names(naming: pd.DataFrame, from_text: bool) -> dict[str, Any]:
+    """The fields of `Labels` that name the sequences, from the columns that do."""
+    if naming.columns.empty:
+        return {"ids": ["0"]}
+    types = {}
+    for name, column in naming.items():
         types[name] = "str" if column.dtype == object else str(column.dtype)
-        if (
-            from_text
-            and column.dtype == object
-            and column.str.fullmatch(r"0|-?[1-9]\d{0,17}").all()
-        ):
+        if from_text and types[name] == "str" and column.str.fullmatch(r"0|-?[1-9]\d{0,17}").all():
             types[name] = "int64"  # as pandas would read the same file
-    owner = frame.groupby(names, sort=False).ngroup().to_numpy()
-    rows = [list(map(str, row)) for row in frame[names].drop_duplicates().astype(object).to_numpy()]
+    rows = [list(map(str, row)) for row in naming.drop_duplicates().astype(object).to_numpy()]
     keys = {"/".join(row): row for row in rows}
     if len(keys) < len(rows):
         keys = {repr(row): row for row in rows}  # the cells hold slashes of their own
-    return owner, {"sequence": "/".join(names), "ids": list(keys), "keys": keys, "key_types": types}
+    return {"sequence": "/".join(naming), "ids": list(keys), "keys": keys, "key_types": types}
 
 
-def _warn_of_spellings(column: pd.Series) -> None:
-    ids = pd.Series([str(label) for label in column.unique()], dtype=object)
-    plain = ids.str.normalize("NFKC").str.casefold().str.rstrip(".")
-    if (repeated := plain.duplicated()).any():
-        first, second = ids[plain == plain[repeated.idxmax()]].iloc[:2]
-        warnings.warn(
-            f"{column.name} has both {first!r} and {second!r}, which are read as two sequences. "
-            "If they are one, spell them alike.",
-            stacklevel=1,
-        )
+def _bookkeeping(
+    columns: dict[str, np.ndarray], owner: np.ndarray, t: np.ndarray, labels: Labels
+) -> dict[str, str]:
+    dates = labels.shown(t) if labels.dates else None
+    reasons = {name: roles.why_not_a_channel(name, columns, owner, dates) for name in columns}
+    return {name: why for name, why in reasons.items() if why}
 
 
-def _warn_of_summaries(column: pd.Series) -> None:
-    for line, label in column.drop_duplicates(keep=False).items():
-        if SUMMARY.fullmatch(str(label)):
-            warnings.warn(
-                f"Line {line} has the {column.name} {label!r}, and is read as a sequence of its "
-                "own. If it sums up the others, delete it.",
-                stacklevel=1,
-            )
-
-
-def _refuse_restarts(
-    others: pd.DataFrame, owner: np.ndarray, t: np.ndarray, reading: Reading
+def _check_sequences(
+    unassigned: pd.DataFrame,
+    rows: pd.DataFrame,
+    channels: dict[str, np.ndarray],
+    labels: Labels,
+    reading: Reading,
 ) -> None:
-    """Rows that share a time are repeated measurements, unless they belong to several sequences."""
-    keys = pd.DataFrame({"owner": owner, "t": t})
-    repeats, restarts = int(keys.duplicated().sum()), int((np.diff(t) < 0).sum())
-    for name in others if reading.sequence is None and (repeats or restarts) else ():
-        codes, groups = pd.factorize(others[name])
-        if name in (reading.columns or []) or not 1 < len(groups) <= len(t) / 2:
-            continue
-        parted = keys.assign(owner=codes).duplicated().sum() <= repeats / 10
-        in_blocks = (np.diff(codes) != 0).sum() + 1 == len(groups)
-        labelled = IDENTIFIER.fullmatch(name) or not cells.is_numeric(others[name])
-        if parted and (
-            (repeats > len(t) / 5 and (labelled or len(groups) <= keys.t.value_counts().max()))
-            or (in_blocks and restarts == len(groups) - 1)
-        ):
-            raise UsageError(
-                f"The times start again for each {name}, so the table holds several sequences. "
-                f"Give --sequence {name}."
-            )
-
-
-def _warn_of_repeats(lines: pd.Index, owner: np.ndarray, t: np.ndarray) -> None:
-    repeated = pd.DataFrame({"owner": owner, "t": t}).duplicated()
-    if repeats := int(repeated.sum()):
-        line = lines[repeated.argmax()]
-        warnings.warn(
-            f"{repeats} row(s) have a duplicate time, first in line {line}. They count as repeated "
-            "measurements. If they are separate series, name all their columns in --sequence.",
-            stacklevel=1,
-        )
-
-
-def _not_a_channel(
-    name: str, values: np.ndarray, owner: np.ndarray, t: np.ndarray, leads: bool
-) -> str | None:
-    column, seen = pd.Series(values), values[~np.isnan(values)]
-    if len(seen) < 2:
-        return "almost empty"
-    whole, steps = bool((seen % 1 == 0).all()), column.groupby(owner).diff().dropna()
-    counter = len(steps) > 2 and (
-        (steps == 1).all()
-        or (leads and np.array_equal(np.sort(seen), seen.min() + np.arange(len(values))))
-    )
-    if whole and (counter or IDENTIFIER.fullmatch(name)):
-        return "an index or identifier"
-    if owner.any() and np.ptp(seen) and column.groupby(owner).nunique().max() == 1:
-        return "constant in each sequence; --inputs makes it a covariate"
-    if times.is_time_name(name):
-        return "another time column"
-    return None
+    """Refuse rows that may belong to other sequences than they were given."""
+    by_detail = sorted(channels, key=lambda name: -len(np.unique(channels[name])))
+    measured = {
+        name: rows.assign(value=channels[name]).dropna() for name in by_detail[:CHANNELS_CHECKED]
+    }
+    for name, some in measured.items():
+        candidates = unassigned.drop(columns=name, errors="ignore")
+        series.refuse_labels_of_series(candidates, some, reading.sequence or [], labels.dates)
+    if reading.repeats:
+        return
+    for some in measured.values():
+        series.refuse_restarts(some, labels.dates and not labels.timezone)
+    if not labels.doses:  # a sample before a dose and one after it may share their time
+        series.warn_of_repeats(measured[by_detail[0]])

@@ -9,17 +9,25 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
-from pyro_gpode.data import dates
+from pyro_gpode.data import dates, zones
 from pyro_gpode.data.arrays import as_times
 from pyro_gpode.data.calendar import DAY
 from pyro_gpode.data.labels import Labels
 from pyro_gpode.data.readers import cells
-from pyro_gpode.data.readers.header import TIME_NAME
+from pyro_gpode.data.readers.header import TIME_NAME, TIME_UNIT
+from pyro_gpode.data.readers.table import UNNAMED_FIRST, Table
 from pyro_gpode.errors import UsageError
 from pyro_gpode.settings import Reading
 
 CLOCK = r"\d+:\d\d(?::\d\d(?:[.,]\d+)?)?"
 DATE_PARTS = ("year", "month", "day", "hour", "minute", "second")
+COUNTER_NAME = re.compile(
+    r"(index|idx|frame|step|sample|record|cycle)([ _.]?(no|number|nr))?", re.I
+)
+YEARS = (1500, 2200)
+
+MOSTLY = 0.85
+"""A column runs one way if this share of its changes do."""
 
 
 def is_time_name(name: str) -> bool:
@@ -27,44 +35,110 @@ def is_time_name(name: str) -> bool:
     return bool(TIME_NAME.fullmatch(name)) and not re.match(r"T\b", name)
 
 
-def time_parts(frame: pd.DataFrame, free: list[str]) -> list[str]:
-    """Columns that are one time together: a date and a clock, or a year, a month and so on."""
-    dated = [name for name in free if cells.is_dates(frame[name])]
-    clocks = [name for name in dated if _is_clock(frame[name])]
-    if len(dated) == 2 and len(clocks) == 1:
-        days = next(name for name in dated if name not in clocks)
-        if not frame[days].astype(str).str.contains(r"\d:\d\d").any():
-            return [days, *clocks]
-    by_word, parts = {name.casefold(): name for name in free}, []
-    for word in DATE_PARTS:
-        if word not in by_word or not cells.is_numeric(frame[by_word[word]]):
-            break
-        parts.append(by_word[word])
-    return parts if len(parts) > 1 else []
+def runs_one_way(values: np.ndarray, owner: np.ndarray) -> bool:
+    """Whether the values rise, or fall, within each sequence."""
+    changes = pd.Series(values).groupby(owner).diff().dropna()
+    rising = changes[changes != 0] > 0
+    return bool(len(rising) and max(rising.mean(), 1 - rising.mean()) >= MOSTLY)
 
 
-def joined(frame: pd.DataFrame, names: list[str]) -> pd.Series:
-    words = [name.casefold() for name in names]
-    if not set(words) <= set(DATE_PARTS):
-        text = frame[names[0]].astype(str).str.cat(frame[names[1:]].astype(str), " ")
-        return text.astype(object).rename(names[0])
-    parts = {word: cells.numbers(frame[name], ".") for word, name in zip(words, names, strict=True)}
-    times = pd.to_datetime(
-        pd.DataFrame({"month": 1, "day": 1} | parts, frame.index), errors="coerce"
+def time_columns(table: Table, owner: np.ndarray, reading: Reading) -> list[str]:
+    """The column of times, the columns that are one time together, or none."""
+    frame, names = table.frame, reading.time
+    keys, inputs = reading.sequence or [], reading.inputs or []
+    taken = [table.index, *keys, *(reading.columns or []), *(reading.doses or [])]
+    free = [name for name in frame if name not in taken]
+    parts = _time_parts(frame, [name for name in free if name not in inputs])
+    if parts and names == parts[:1] and frame.duplicated([*names, *keys]).any():
+        return parts  # the date alone does not tell the rows apart
+    if names:
+        return names
+    found = parts or _likely_times(table, free, owner)
+    if reading.dt:
+        if unused := [name for name in found if name not in inputs]:
+            raise UsageError(
+                f"--dt is for tables with no time, but this one has {', '.join(unused)}. Leave "
+                f"--dt out, or give --ignore {','.join(unused)}."
+            )
+        return []
+    if len(found) > 1 and not parts:
+        raise UsageError(f"Any of {', '.join(found)} could be the time. Name one with --time.")
+    if found:
+        return found
+    _refuse_possible_times(table, [name for name in free if name not in inputs], owner)
+    if table.index:
+        return [table.index]
+    warnings.warn(
+        "No time column was found, so rows are taken to be 1 apart. --time or --dt says otherwise.",
+        stacklevel=1,
     )
-    dates.refuse(frame[names[0]], times.isna(), f"with {', '.join(names[1:])} is not a date")
-    return times.rename(names[0])
+    return []
 
 
-def time_column(frame: pd.DataFrame, free: list[str], reading: Reading) -> str | None:
-    named = [name for name in free if cells.is_dates(frame[name]) or is_time_name(name)]
-    if len(named) > 1:
-        raise UsageError(
-            f"Any of {', '.join(named)} could be the time. Name one with --time, or give --dt for "
-            "evenly spaced rows."
-        )
-    if named:
-        return named[0]
+def _time_parts(frame: pd.DataFrame, free: list[str]) -> list[str]:
+    """A date and a clock; a date and its hour; or a year, a month and so on."""
+    by_word = {name.casefold(): name for name in free if cells.is_numeric(frame[name])}
+
+    def leading(words: tuple[str, ...]) -> list[str]:
+        count = [word in by_word for word in (*words, "")].index(False)
+        return [by_word[word] for word in words[:count]]
+
+    dated = [name for name in free if cells.is_dates(frame[name])]
+    clocks = [name for name in dated if _is_clock(frame[name], r"( ?[AaPp][Mm])?")]
+    days = [name for name in dated if not frame[name].astype(str).str.contains(r"\d:\d\d").any()]
+    if len(days) == 1 and len(clocks) == len(dated) - 1:
+        has_hours = not clocks and frame[days[0]].duplicated().any()
+        rest = leading(DATE_PARTS[3:]) if has_hours else clocks
+        return [*days, *rest] if len(rest) == 1 or (has_hours and rest) else []
+    parts = leading(DATE_PARTS)
+    return parts if len(parts) > 1 and not dated else []
+
+
+def _likely_times(table: Table, free: list[str], owner: np.ndarray) -> list[str]:
+    """Dates, and the columns that both are called a time and behave like one."""
+    frame = table.frame
+    dated = [name for name in free if cells.is_dates(frame[name])]
+    named = [name for name in free if name not in dated and _is_called_time(table, name)]
+    if dated:  # a year or a week beside a date only repeats a part of it
+        named = [name for name in named if name.casefold() not in (*DATE_PARTS, "week")]
+    return dated + [name for name in named if _behaves_like_time(frame, name, owner)]
+
+
+def _is_called_time(table: Table, name: str) -> bool:
+    return is_time_name(name) or bool(TIME_UNIT.fullmatch(table.units.get(name, "")))
+
+
+def _behaves_like_time(frame: pd.DataFrame, name: str, owner: np.ndarray) -> bool:
+    values = cells.rough_numbers(frame[name])
+    if not cells.is_numeric(frame[name]):
+        return name.casefold() in ("t", "time", "date", "datetime", "timestamp")
+    if values.nunique() <= 1:
+        return len(frame) == len(set(owner)) or frame.shape[1] == 2
+    if len(frame) == len(set(owner)) or runs_one_way(values.to_numpy(), owner):
+        return True
+    counts = values.value_counts().sort_index()
+    gaps = np.diff(counts.index)
+    if counts.nunique() == 1 and (counts.iloc[0] > 1 or np.allclose(gaps, gaps[0], rtol=0.05)):
+        return True  # a shuffled grid, or the same times for several series
+    changes = values.diff()
+    if (changes < 0).mean() < 0.5 and (values[changes < 0] == values.min()).mean() >= MOSTLY:
+        return True  # several series, each from the same start
+    return _smooths(frame.drop(columns=name), values.to_numpy(), owner)
+
+
+def _smooths(others: pd.DataFrame, values: np.ndarray, owner: np.ndarray) -> bool:
+    """Whether the rows are shuffled: in the order of these values, the other columns jump less."""
+    numbers = others.apply(cells.rough_numbers)
+    before = numbers.groupby(owner).diff().abs().mean()
+    order = np.lexsort([values, owner])
+    after = numbers.iloc[order].groupby(owner[order]).diff().abs().mean()
+    is_noise = before > 0.8 * numbers.std()  # for independent values the factor is 1.13
+    return bool((is_noise & (after < 0.7 * before)).any())
+
+
+def _refuse_possible_times(table: Table, free: list[str], owner: np.ndarray) -> None:
+    """For a table in which no column is clearly the time."""
+    frame = table.frame
     across = [
         name
         for name in free
@@ -75,44 +149,99 @@ def time_column(frame: pd.DataFrame, free: list[str], reading: Reading) -> str |
             f"The header holds times, from {across[0]} to {across[-1]}, but time has to run down "
             "the rows. Transpose the table, or melt it and give --sequence."
         )
-    return None
-
-
-def refuse_rising_columns(frame: pd.DataFrame, free: list[str], reading: Reading) -> None:
-    """For a table that seems to have no time."""
-    for name in free[:2] if frame.shape[1] > 1 else []:
-        if name not in (reading.inputs or []) and cells.is_numeric(frame[name]):
-            values = cells.numbers(
-                frame[name], reading.decimal or cells.decimal_mark([frame[name]], ";")
+    otherwise = "--dt if the rows are evenly spaced"
+    if table.index:
+        otherwise = f"--time '{table.index}' for the index"
+    numeric = [name for name in free if cells.is_numeric(frame[name])]
+    rising = [name for name in numeric if frame.shape[1] > 1 and _may_be_time(table, name, numeric)]
+    # An unnamed first column is more often what is left of the row numbers.
+    for name in sorted(rising, key=lambda name: name == UNNAMED_FIRST):
+        raise UsageError(
+            f"Column {name} keeps rising, so it may be the time. Give --time {name}, or "
+            f"{otherwise}."
+        )
+    for name in numeric:
+        if is_time_name(name) and frame[name].nunique() > 1:
+            raise UsageError(
+                f"Column {name} is called a time, but does not rise. Give --time {name} to sort "
+                f"the rows by it, or {otherwise}."
             )
-            counts_rows = len(values) > 2 and values[0] in (0, 1) and (np.diff(values) == 1).all()
-            if np.mean(np.diff(values) > 0) > 0.85 and not counts_rows:
-                raise UsageError(
-                    f"Column {name} keeps rising, so it may be the time. Give --time {name}, or "
-                    "--dt if the rows are evenly spaced."
-                )
-    warnings.warn(
-        "No time column was found, so rows are taken to be 1 apart. --time or --dt says otherwise.",
-        stacklevel=1,
-    )
+
+
+def _may_be_time(table: Table, name: str, numeric: list[str]) -> bool:
+    """A column that keeps rising, and does not merely count the rows."""
+    values = cells.rough_numbers(table.frame[name]).to_numpy()
+    steps = np.diff(values)
+    if len(steps) < 2 or not np.mean(steps > 0) > MOSTLY:
+        return False
+    if table.index:
+        index = cells.rough_numbers(table.frame[table.index])
+        if index.isna().any():
+            return False  # the index holds dates
+        if index.between(*YEARS).all():  # and not row numbers, if the column is no clock
+            return bool(np.allclose(steps / np.diff(index), steps[0] / np.diff(index)[0]))
+        return True
+    if values[0] in (0, 1) and (steps == 1).all():
+        return False
+    return name in numeric[:2] or bool((steps > 0).all() or COUNTER_NAME.fullmatch(name))
+
+
+def joined(frame: pd.DataFrame, names: list[str]) -> pd.Series:
+    """One column of times from several."""
+    words = [name.casefold() for name in names]
+    parts = {
+        word: cells.numbers(frame[name], ".")
+        for word, name in zip(words, names, strict=True)
+        if word in DATE_PARTS and cells.is_numeric(frame[name])
+    }
+    is_whole = len(parts) == len(names)
+    if parts:
+        known = {"year": 2000, "month": 1, "day": 1} | parts
+        times = pd.to_datetime(pd.DataFrame(known, frame.index), errors="coerce")
+        wrong = times.isna() if is_whole else times.dt.dayofyear != 1
+        dates.refuse(frame[names[0]], wrong, f"with {', '.join(names[1:])} is not a date")
+        if is_whole:
+            return times.rename(names[0])
+        clock = times.dt.strftime("%H:%M:%S").to_frame()
+    else:
+        clock = frame[names[1:]].astype(str)
+    return frame[names[0]].astype(str).str.cat(clock, " ").astype(object).rename(names[0])
 
 
 def read_times(
-    column: pd.Series, mark: str, labels: Labels, reading: Reading
+    column: pd.Series, mark: str, owner: np.ndarray, labels: Labels, reading: Reading
 ) -> tuple[np.ndarray, Labels, Reading]:
+    """The times as numbers, with the labels and options that record how they were written."""
     filled = cells.present(column)
     if len(filled) < len(column):
         line = column.index.difference(filled.index)[0]
         raise UsageError(f"Line {line} has no {column.name}. Give it a time, or delete the row.")
     if column.dtype != object and column.dtype.kind not in "iuf":
-        return *as_times(column, labels), reading
+        t, labels = as_times(column, labels)
+    else:
+        t, labels, reading = _parsed(column, mark, labels, reading)
+        t = _unwrapped(column, t, owner, reading)
+    if labels.dates and reading.timezone and not labels.timezone:
+        t, labels = (
+            zones.localized(t, owner, reading.timezone),
+            replace(labels, timezone=reading.timezone),
+        )
+    return t, labels, reading
+
+
+def _parsed(
+    column: pd.Series, mark: str, labels: Labels, reading: Reading
+) -> tuple[np.ndarray, Labels, Reading]:
     text = column.astype(str).astype(object)
-    reading = reading.otherwise(date_format=_compact_format(text))
-    compact = text.str.fullmatch(r"(19|20)\d\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])").all()
-    if cells.is_numeric(column) and not compact and not reading.date_format:
-        whole = text.str.fullmatch(r"-?\d+").all()
-        labels = replace(labels, time_type="integer" if whole else None)
-        return cells.numbers(column, mark), labels, reading
+    digits = text.str.removesuffix(".0").astype(object)
+    if not reading.date_format and (compact := dates.compact_format(digits)):
+        reading = reading.given(date_format=compact)
+    if cells.is_numeric(column) and not cells.is_dates(text):
+        if not reading.date_format:
+            whole = text.str.fullmatch(r"-?\d+").all()
+            labels = replace(labels, time_type="integer" if whole else None)
+            return cells.numbers(column, mark), labels, reading
+        text = digits
     if not reading.date_format and _is_clock(text):
         why = "could be hours or minutes. Give --date-format %H:%M or %M:%S"
         dates.refuse(text, text.str.count(":") < 2, why)
@@ -120,29 +249,42 @@ def read_times(
         dates.refuse(text, lengths.isna(), "is not a time")
         return dates.seconds(lengths), labels, reading
     parsed, form = dates.parse(text, reading.date_format)
-    labels = replace(labels, dates=True, timezone=dates.zone_of(text.iloc[-1]))
+    zone = zones.zone_of_text(text, parsed)
+    labels = replace(labels, dates=True, timezone=zone and (reading.timezone or zone))
     return dates.seconds(parsed), labels, replace(reading, date_format=form)
 
 
-def past_midnight(
-    column: pd.Series, t: np.ndarray, owner: np.ndarray, form: str | None
-) -> np.ndarray:
-    """Clock times in file order that fall back by most of a day have gone on to the next."""
-    has_no_date = "%" in form and not re.search("%[djbmVUWYy]", form) if form else _is_clock(column)
-    changes = pd.Series(t).groupby(owner).diff()
-    falls = changes[changes < 0]
-    if not has_no_date or np.ptp(t) >= DAY or (falls > -DAY / 2).any():
+def _unwrapped(column: pd.Series, t: np.ndarray, owner: np.ndarray, reading: Reading) -> np.ndarray:
+    """Clock times with no date go round at midnight, and on a 12-hour clock at one o'clock."""
+    form = reading.date_format
+    has_no_date = (
+        "%" in form and not re.search("%[djbBmVUWYy]", form) if form else _is_clock(column)
+    )
+    if not has_no_date or np.ptp(t) >= DAY or reading.repeats:
         return t
-    return t + DAY * (changes < 0).groupby(owner).cumsum().to_numpy()
+    changes = pd.Series(t).groupby(owner).diff()
+    forward = 1 if (changes > 0).sum() >= (changes < 0).sum() else -1
+    changes *= forward
+    falls = changes < 0
+    if not falls.any() or (falls.sum() > 1 and falls.mean() > 1 / 3):  # in order, or shuffled
+        return t
+    hours = t % DAY / 3600
+    on_twelve_hour_clock = ((hours >= 1) & (hours < 13)).all()
+    if on_twelve_hour_clock and (changes[falls] + DAY / 2).max() <= 2 * changes.max():
+        period = DAY / 2
+    elif (changes[falls] <= -DAY / 2).all():
+        period = DAY
+    else:
+        why = (
+            "is earlier than the clock time before it. Add the dates, or give --repeats pool to "
+            "sort the rows, or --repeats split to start a new sequence there"
+        )
+        dates.refuse(column, falls.set_axis(column.index), why)
+    turns = forward * falls.groupby(owner).cumsum()
+    return t + period * (turns - turns.groupby(owner).transform("min")).to_numpy()
 
 
-def _is_clock(column: pd.Series) -> bool:
-    return column.dtype == object and bool(cells.present(column).str.fullmatch(CLOCK).all())
-
-
-def _compact_format(text: pd.Series) -> str | None:
-    """Six digits that jump at New Year are a year with its month or its week."""
-    parts = text.str.extract(r"^((?:19|20)\d\d)(0[1-9]|[1-4]\d|5[0-3])$")
-    if parts.isna().any(axis=None) or parts[0].nunique() < 2:
-        return None
-    return "%Y%m" if parts[1].astype(int).max() <= 12 else "%G%V"
+def _is_clock(column: pd.Series, ending: str = "") -> bool:
+    return column.dtype == object and bool(
+        cells.present(column).str.fullmatch(CLOCK + ending).all()
+    )

@@ -50,6 +50,8 @@ def entry(function: Callable[..., Any]) -> Any:
         except (EOFError, pickle.UnpicklingError):  # a crash left a cache file cut short
             compiled.recompile()  # which empties the cache
             return compiled(*arguments)
+        except OSError:  # the cache's disk is full, but the loop is compiled and in memory by now
+            return compiled(*arguments)
 
     return call
 

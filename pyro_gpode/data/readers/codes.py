@@ -1,0 +1,74 @@
+"""Numbers such as -999 that stand for a missing value."""
+
+from __future__ import annotations
+
+import re
+
+import numpy as np
+
+from pyro_gpode.data.readers import cells
+from pyro_gpode.data.sequences import Sequences
+from pyro_gpode.data.uneven import of_rows
+from pyro_gpode.errors import UsageError
+from pyro_gpode.settings import names_in
+
+CODE = re.compile(r"-?9{2,}(\.9+|\.25)?|-[5-8]9{3,}|-?(7{4,}|8{3,})|-9\.99+|-?3276[78]|65535")
+"""Nines, other runs of one digit, and the ends of a 16-bit range."""
+
+HUGE = 1e20
+"""The fill values of NetCDF and of many instruments are at least so large."""
+
+NO_CODES = "none"
+EXTREMES = 4
+"""How many of a column's lowest and highest values could be codes."""
+
+
+def without_codes(data: Sequences, missing: object, trained: Sequences | None) -> Sequences:
+    """With the codes in `missing` emptied. Any other number that looks like a code is refused."""
+    words = names_in(missing)
+    if data.is_images or NO_CODES in words:
+        return data
+    flat, held = data.flat, len(data.labels.held)
+    codes = np.array([float(word) for word in words if cells.NUMBER["."].fullmatch(word)])
+    if len(codes):
+        y, u = (
+            np.where(_is_among(part, codes), np.nan, part) for part in (flat.y, flat.u[:, :held])
+        )
+        flat = flat._replace(y=y, u=np.hstack([u, flat.u[:, held:]]))
+        data = of_rows(flat, data.labels)
+    known = _columns(trained) if trained is not None and not trained.is_images else {}
+    for name, column in _columns(data).items():
+        code = _code_in(column, known.get(name, np.zeros(0)))
+        if code is not None:
+            raise UsageError(
+                f"{name} holds {code:g} in {np.sum(column == code)} row(s), far from its other "
+                f"values. Give --missing={','.join([*words, f'{code:.10g}'])} if that stands for "
+                f"no value, or --missing={','.join([*words, NO_CODES])} if it was measured."
+            )
+    return data
+
+
+def _is_among(values: np.ndarray, codes: np.ndarray) -> np.ndarray:
+    """Within the rounding of single precision, in which the values may have been stored."""
+    return np.isclose(values[..., None], codes, rtol=1e-6, atol=0).any(-1)
+
+
+def _columns(data: Sequences) -> dict[str, np.ndarray]:
+    names, flat = [*data.labels.channels, *data.labels.held], data.flat
+    return dict(zip(names, [*flat.y.T, *flat.u.T], strict=False))
+
+
+def _code_in(column: np.ndarray, known: np.ndarray) -> float | None:
+    """A code lies further from all the other values than they do from each other."""
+    values = np.unique(column[~np.isnan(column)])
+    extremes = np.union1d(values[:EXTREMES], values[-EXTREMES:])
+    suspects = [v for v in extremes if abs(v) >= HUGE or CODE.fullmatch(f"{v:.7g}")]
+    if not suspects:
+        return None
+    others = np.union1d(np.setdiff1d(values, suspects), known[~np.isnan(known)])
+    for code in suspects if len(others) > 1 else []:
+        # A lone 99 may well be a measurement, so it has to lie further out than a -999.
+        reach = np.ptp(others) / (1 if np.sum(column == code) == 1 and abs(code) < 100 else 2)
+        if abs(others - code).min() > reach:
+            return float(code)
+    return None

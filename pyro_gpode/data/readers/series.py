@@ -1,0 +1,153 @@
+"""Signs that the rows taken for one sequence belong to several."""
+
+from __future__ import annotations
+
+import re
+import warnings
+from itertools import pairwise
+
+import numpy as np
+import pandas as pd
+
+from pyro_gpode.data.calendar import DAY
+from pyro_gpode.data.readers import cells
+from pyro_gpode.data.readers.roles import IDENTIFIER
+from pyro_gpode.errors import UsageError
+
+SERIES_NAME = re.compile(
+    r"(sensor|device|station|site|location|country|city|store|item|symbol|ticker|species|"
+    r"variable|observable|metric|parameter|analyte|channel|name)([ _.]?(name|code|no))?",
+    re.I,
+)
+JUMP, LONE_JUMP, MANY_CHANGES = 2.0, 4.0, 10
+"""Values come from several series if they change `JUMP` times more where a label changes than
+under one label. With few such places, chance is ruled out only by the larger factor."""
+
+LEAST_RUN = 4
+"""Shorter runs of rising times come about by shuffling."""
+
+
+def refuse_labels_of_series(
+    candidates: pd.DataFrame, rows: pd.DataFrame, keys: list[str], are_dates: bool
+) -> None:
+    """Refuse to leave out, or to model, a column that says which series a row is of.
+
+    `rows` has the `owner`, `t` and `value` of one channel's measurements, in the file's order.
+    """
+    for name, column in candidates.loc[rows.index].items():
+        labelled = rows.assign(label=pd.factorize(column)[0])
+        groups = len(labelled[["owner", "label"]].drop_duplicates())
+        if not rows.owner.nunique() < groups <= len(rows) / 2 or cells.is_dates(column):
+            continue
+        is_text = not cells.is_numeric(column)
+        is_code = is_text or (
+            groups <= len(rows) / 4 and not (cells.rough_numbers(column) % 1).any()
+        )
+        is_called_so = bool(IDENTIFIER.fullmatch(name) or (is_code and SERIES_NAME.fullmatch(name)))
+        if _times_start_again(labelled, is_text or is_called_so):
+            why = f"The times start again for each {name}, so the table holds several sequences"
+        elif is_called_so and (is_code or groups < len(rows) / 2):
+            why = f"Column {name} seems to name several series"
+        elif is_text and _values_jump(labelled) and not (are_dates and _is_weekday(labelled)):
+            why = f"The values jump where {name} changes, so it may name several series"
+        else:
+            continue
+        as_channel = "" if is_text else ", or --columns if it is measured"
+        raise UsageError(
+            f"{why}. Give --sequence {','.join([*keys, name])} to keep them apart, or --ignore "
+            f"{name} if they are one{as_channel}. Different quantities need a column each."
+        )
+
+
+def _times_start_again(rows: pd.DataFrame, is_label: bool) -> bool:
+    repeats = rows.duplicated(["owner", "t"]).sum()
+    if rows.duplicated(["owner", "t", "label"]).sum() > repeats / 10:
+        return False
+    by_owner, labels = rows.groupby("owner"), rows.label.nunique()
+    if repeats > 1 and is_label:
+        return True
+    if repeats > len(rows) / 5 and labels <= rows.groupby(["owner", "t"]).size().max():
+        return True
+    changes, restarts = by_owner.label.diff().fillna(0) != 0, by_owner.t.diff() < 0
+    return bool(changes.equals(restarts) and changes.sum() <= rows.owner.nunique() * (labels - 1))
+
+
+def _values_jump(rows: pd.DataFrame) -> bool:
+    rows = rows.sort_values(["owner", "t"], kind="stable")
+    changes = rows.groupby("owner")[["label", "value"]].diff().abs()
+    across = changes.value[changes.label > 0]
+    within = rows.groupby(["owner", "label"]).value.diff().abs().mean()
+    return bool(across.mean() > (JUMP if len(across) >= MANY_CHANGES else LONE_JUMP) * within)
+
+
+def _is_weekday(rows: pd.DataFrame) -> bool:
+    """Whether the label only repeats with the week, as `Mon` or `weekend` do."""
+    in_week = rows.t % (7 * DAY)
+    return bool(
+        in_week.duplicated().mean() > 0.4 and rows.label.groupby(in_week).nunique().max() == 1
+    )
+
+
+def refuse_restarts(rows: pd.DataFrame, are_dates: bool) -> None:
+    """Refuse measurements that go over a stretch of time twice, with no column to say why."""
+    goes_back = (rows.groupby("owner").t.diff() < 0).groupby(rows.owner).transform("any")
+    for _, sequence in rows[goes_back].groupby("owner"):
+        t = sequence.t if (sequence.t.diff() < 0).mean() <= 0.5 else -sequence.t
+        runs = [run for _, run in t.groupby((t.diff() < 0).cumsum())]
+        are_long = len(t) >= LEAST_RUN * len(runs)
+        for before, after in pairwise(runs):
+            shared = len(np.intersect1d(before, after))
+            inside = min(
+                before.between(after.min(), after.max()).sum(),
+                after.between(before.min(), before.max()).sum(),
+            )
+            if shared > 1 or (are_long and inside >= LEAST_RUN - 1):
+                raise restart_error(after.index[0], are_dates)
+
+
+def refuse_repeated_doses(rows: pd.DataFrame, dosed: np.ndarray) -> None:
+    """A dose at the time of an earlier one, after later rows, begins another occasion."""
+    is_late = rows.t < rows.groupby("owner").t.cummax()
+    again = rows[dosed].duplicated(["owner", "t"]) & is_late[dosed]
+    if again.any():
+        raise restart_error(again.idxmax(), False)
+
+
+def restart_error(line: int, are_dates: bool) -> UsageError:
+    clocks = " If the clocks were put back, give --timezone." if are_dates else ""
+    return UsageError(
+        f"The time goes back at line {line}, and starts again. Give --repeats split if a new "
+        f"sequence or occasion begins there, or --repeats pool for repeated measurements.{clocks}"
+    )
+
+
+def occasions(owner: np.ndarray, t: np.ndarray, resets: np.ndarray) -> np.ndarray:
+    """For each row, 1 more than how often its sequence has started again."""
+    begins = (pd.Series(t).groupby(owner).diff() < 0) | resets
+    return 1 + begins.groupby(owner).cumsum().to_numpy()
+
+
+def warn_of_repeats(rows: pd.DataFrame) -> None:
+    repeated = rows.duplicated(["owner", "t"])
+    if repeated.any():
+        warnings.warn(
+            f"{repeated.sum()} row(s) have a duplicate time, first in line {repeated.idxmax()}. "
+            "They count as repeated measurements.",
+            stacklevel=1,
+        )
+
+
+def refuse_spellings(column: pd.Series, t: np.ndarray) -> None:
+    """Names that differ in case alone are two sequences only if they share a time."""
+    names = column.astype(str)
+    plain = names.str.normalize("NFKC").str.casefold().str.rstrip(".")
+    if plain.nunique() == names.nunique():
+        return
+    rows = pd.DataFrame({"name": names, "t": t}).drop_duplicates()
+    for _, alike in rows.groupby(plain):
+        if alike.name.nunique() > 1 and not alike.t.duplicated().any():
+            first, second = alike.name.unique()[:2]
+            raise UsageError(
+                f"{column.name} has both {first!r} and {second!r}. Spell them alike if they are "
+                "one sequence, and further apart if they are two."
+            )

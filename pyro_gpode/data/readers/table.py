@@ -1,0 +1,85 @@
+"""A table whose columns have names, but no roles yet."""
+
+from __future__ import annotations
+
+import datetime
+from collections import Counter
+from dataclasses import dataclass, field
+
+import pandas as pd
+
+from pyro_gpode.data.dates import DATE
+from pyro_gpode.errors import UsageError
+
+UNNAMED_FIRST = "column1"
+
+
+@dataclass(frozen=True)
+class Table:
+    """Named columns, indexed by line number. A column of type `object` holds stripped text."""
+
+    frame: pd.DataFrame
+    separator: str = ""
+    holes: tuple[int, ...] = ()
+    """Lines inside the table that could be rows with every value missing."""
+    index: str | None = None
+    """The column made from an unnamed index that is the time if no other column is."""
+    time_types: dict[str, str] = field(default_factory=dict)
+    """For the columns that were turned into text, what `Labels.time_type` would call them."""
+    units: dict[str, str] = field(default_factory=dict)
+    """From the row under the header, if there is one."""
+
+
+def table_from_frame(frame: pd.DataFrame) -> Table:
+    index, fallback = frame.index, None
+    if any(index.names):
+        # An index that is a column too is read once.
+        twice = [
+            name
+            for name in index.names
+            if name in frame and (index.get_level_values(name) == frame[name]).all()
+        ]
+        frame = frame.drop(columns=twice).reset_index(allow_duplicates=True)
+    elif _may_be_time(index):
+        is_float_or_date = index.dtype.kind in "fmM" and "time" not in frame
+        name = "time" if "time" not in frame else "index time"
+        frame = frame.rename_axis(name).reset_index(allow_duplicates=True)
+        fallback = None if is_float_or_date else name
+    frame = frame.set_axis(column_names([str(name).strip() for name in frame.columns]), axis=1)
+    frame, time_types = frame.set_axis(range(1, len(frame) + 1)).infer_objects(), {}
+    for name, column in frame.items():
+        if isinstance(column.dtype, pd.CategoricalDtype) and column.notna().all():
+            frame[name] = column = column.astype(column.dtype.categories.dtype)
+        if column.dtype.kind == "O" and not isinstance(column.dtype, pd.PeriodDtype):
+            if pd.api.types.infer_dtype(column) == "date":
+                time_types[name] = "date"
+            frame[name] = pd.Series([as_text(cell) for cell in column], frame.index, object)
+    return Table(frame, index=fallback, time_types=time_types)
+
+
+def as_text(cell: object) -> str:
+    if isinstance(cell, datetime.timedelta) and cell >= datetime.timedelta(0):
+        minutes, seconds = divmod(cell.total_seconds(), 60)  # Excel's durations pass 24 hours
+        return f"{minutes // 60:.0f}:{minutes % 60:02.0f}:{seconds:09.6f}"
+    return "" if pd.isna(cell) is True else str(cell).strip()
+
+
+def column_names(header: list[str]) -> list[str]:
+    names = [name or f"column{place}" for place, name in enumerate(header, 1)]
+    for name, count in Counter(names).items():
+        if count > 1:
+            raise UsageError(f"{count} columns are called {name!r}. Give each its own name.")
+    return names
+
+
+def _may_be_time(index: pd.Index) -> bool:
+    if index.dtype.kind in "iu":  # not the row numbers, nor what is left of them after a shuffle
+        rising = index.is_monotonic_increasing and index.is_unique
+        return rising and not index.equals(pd.RangeIndex(len(index)))
+    if index.nlevels > 1 or not len(index):
+        return False
+    return (
+        index.dtype.kind in "fmM"
+        or isinstance(index, pd.PeriodIndex)
+        or bool(DATE.fullmatch(str(index[0])))
+    )
