@@ -19,7 +19,7 @@ def turns(trial: Trial, file: str | None = None, upright: bool = False, **option
     """As in the paper, the given frames are scored too."""
     result = trial.fit(pg.rotating_digits(upright=upright), file, **options)
     test = pg.rotating_digits("test", 10, upright)
-    found = result.predict(test, context=result.settings.context, num_samples=16)
+    found = result.predict(test, context=result.plan.context, num_samples=16)
     by_turn = errors_by_turn(found.mean, test.y)
     row = {f"turn_{k}": by_turn[k - 1] for k in (1, 2, 10)}
     row["turn_1_per_sample"] = errors(found, test.y[:, :TURN], slice(TURN))["mse_per_sample"]

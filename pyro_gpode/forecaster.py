@@ -27,7 +27,7 @@ from pyro_gpode.prediction.posterior import Posterior
 from pyro_gpode.prediction.region import departures
 from pyro_gpode.runs.choice import Choice
 from pyro_gpode.runs.record import Record
-from pyro_gpode.settings import Settings, number
+from pyro_gpode.settings import number
 from pyro_gpode.video import tracks
 
 
@@ -56,10 +56,6 @@ class Forecaster:
     @property
     def guide(self) -> Callable[..., Any]:
         return self._posterior.fitted.guide
-
-    @property
-    def settings(self) -> Settings:
-        return self.model.settings
 
     @property
     def plan(self) -> Plan:

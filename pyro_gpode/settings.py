@@ -79,7 +79,7 @@ class _Options:
         return replace(self, **{k: v for k, v in defaults.items() if getattr(self, k) is None})
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Settings(_Options):
     """What the user asks of `fit` and `build`. None leaves an option to the `Plan`."""
 
@@ -114,6 +114,23 @@ class Settings(_Options):
         "the SDE's GP covariance: given the inducing values, or over them as in the paper",
         choices=("conditional", "marginal"),
     )
+    inference: Any = _option(
+        "model", "how a context gives the state", "auto", choices=tables.INFERENCE
+    )
+    start: Any = _option(
+        "model",
+        "the SDE's first field: a linear model, with or without a GP, or a fit to slopes",
+        choices=("linear", "linear-only", "slopes"),
+    )
+    follow: Any = _option(
+        "model",
+        "what stands for a film's frames: objects' places, an angle, or image features",
+        "auto",
+        choices=("objects", "angle", "features"),
+    )
+    effects: Any = _count(
+        "model", "learned numbers for each sequence, which the field sees", 16, least=0
+    )
     physics: Any = _option("model", "known equations, as the GP's mean", kind=None)
     state_prior: Any = _option("model", "a distribution for the initial position", kind=None)
 
@@ -125,6 +142,11 @@ class Settings(_Options):
     period: Any = _option(
         "data", "let the field see the phase of time in this period, as 12 or 24h"
     )
+    scale: Any = _option(
+        "data", "the scale on which channels are modelled", choices=("plain", "sqrt", "log")
+    )
+    between_rows: Any = _option("data", "how inputs go from row to row", choices=("hold", "linear"))
+    harmonics: Any = _count("data", "multiples of the period's phase that the field sees", 24)
     delay: Any = _option("data", "how long inputs take to act (default: estimated)")
 
     latent_dim: Any = _count("sizes", "the whole state, velocity included", 256)
@@ -148,44 +170,20 @@ class Settings(_Options):
     particles: Any = _count("training", "draws for each gradient", 1024)
     restarts: Any = _count("training", "short trials, of which the best goes on", 100)
     seed: Any = _count("training", "for every random choice", 2**32 - 1, default=0, least=0)
-    backend: Any = _option("training", "for rollouts", "auto", choices=("auto", "torch", "fused"))
-    device: Any = _option("training", "cpu or cuda", "cpu")
-
-    # New options go last, since a program may give the earlier ones by position.
-    inference: Any = _option(
-        "model", "how a context gives the state", "auto", choices=tables.INFERENCE
-    )
     forecast_share: Any = _option(
         "training",
         "of the filter's windows, those scored as forecasts and not row by row",
         kind=float,
         bounds=(0, 1),
     )
-    start: Any = _option(
-        "model",
-        "the SDE's first field: a linear model, with or without a GP, or a fit to slopes",
-        choices=("linear", "linear-only", "slopes"),
-    )
-    scale: Any = _option(
-        "data", "the scale on which channels are modelled", choices=("plain", "sqrt", "log")
-    )
-    between_rows: Any = _option("data", "how inputs go from row to row", choices=("hold", "linear"))
-    harmonics: Any = _count("data", "multiples of the period's phase that the field sees", 24)
     horizon: Any = _option(
         "training", "how far ahead you care about: rows, or for dates a duration"
     )
-    follow: Any = _option(
-        "model",
-        "what stands for a film's frames: objects' places, an angle, or image features",
-        "auto",
-        choices=("objects", "angle", "features"),
-    )
-    effects: Any = _count(
-        "model", "learned numbers for each sequence, which the field sees", 16, least=0
-    )
+    backend: Any = _option("training", "for rollouts", "auto", choices=("auto", "torch", "fused"))
+    device: Any = _option("training", "cpu or cuda", "cpu")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Reading(_Options):
     """The options of `read`."""
 

@@ -34,7 +34,7 @@ def grown(tmp_path_factory):
 def test_a_growing_cycle_is_followed_on_a_scale_that_the_user_never_sees(grown):
     result, y = grown[0], growing_cycle()
     forecast = result.predict(context=100)
-    assert result.settings.scale == "log" and "kept back" in result.plan.reasons["model"]
+    assert result.plan.scale == "log" and "kept back" in result.plan.reasons["model"]
     assert_allclose(forecast.mean[0, 100:, 0], y[100:], rtol=0.2)
     assert_allclose(forecast.latent[..., :100, 0].mean(0)[0], y[:100], rtol=0.12)
     state = forecast.latent[:, 0, 80].mean(0)
@@ -105,13 +105,13 @@ def test_origins_lie_after_the_training_rows_and_keep_the_gaps():
 )
 def test_explicit_options_are_obeyed(options, expected):
     result = pg.fit(spirals(1, 30), steps=2, progress=False, **options)
-    assert vars(result.settings).items() >= expected.items()
-    assert pg.build(spirals())[0].settings.model == "ode"
+    assert vars(result.plan).items() >= expected.items()
+    assert pg.build(spirals())[0].plan.model == "ode"
 
 
 def test_data_too_short_to_tell_gets_the_safest_model():
     result = pg.fit(np.random.default_rng(0).normal(size=16), **BRIEF)
-    assert "too short" in result.plan.reasons["model"] and result.settings.start == "linear-only"
+    assert "too short" in result.plan.reasons["model"] and result.plan.start == "linear-only"
 
 
 def test_wild_values_are_named_or_under_student_t_passed_over():

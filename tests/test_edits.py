@@ -267,4 +267,4 @@ def test_the_plan_gives_a_reason_for_every_option():
     plan = pg.fit(spirals(), model=BASES[0], **QUICK).plan
     assert plan.reasons.keys() == vars(pg.Settings()).keys() and all(plan.reasons.values())
     assert plan.was_asked("width") and "radian" in plan.reasons["max_step"]
-    assert pg.build_model(spirals(), **SMALL).settings.width == 16
+    assert pg.build_model(spirals(), **SMALL).plan.width == 16

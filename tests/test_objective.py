@@ -21,7 +21,7 @@ def share_of_rows_that_update(channels, **options):
     mixed = pg.Sequences(data.y @ np.random.default_rng(0).normal(size=(2, channels)), data.t)
     sizes = {"context": 5, "window": 27, "steps": 6, "batch_size": 32}
     result = pg.fit(mixed, model=Watched, **QUICK | sizes | options)
-    return result.settings.decoder, np.mean(shares)
+    return result.plan.decoder, np.mean(shares)
 
 
 def test_the_decoder_does_not_change_what_the_filter_is_given():

@@ -173,12 +173,12 @@ def test_a_newer_format_asks_for_an_upgrade(tmp_path):
 @pytest.mark.parametrize("kind", ["ode", "sde"])
 def test_a_result_never_changes(kind, tmp_path):
     first = pg.fit(spirals(), model=kind, **QUICK)
-    before, settings = first.predict(num_samples=3).samples, first.settings
+    before, settings = first.predict(num_samples=3).samples, first.plan
     later = pg.fit(spirals(), model=first.model, steps=5, out=tmp_path, progress=False)
     pg.fit(spirals(), model=first.model, guide=first.guide, steps=2, progress=False)
     pg.fit(spirals(), model=lambda data: first.model, steps=2, progress=False)
     pg.fit(spirals(), guide=first.guide, **QUICK | {"model": kind})
     loaded = pg.load(tmp_path, model=first.model)
     np.testing.assert_array_equal(first.predict(num_samples=3).samples, before)
-    assert first.settings == settings
+    assert first.plan == settings
     assert_close(parameters(loaded), parameters(later))

@@ -63,7 +63,7 @@ def write(result: Result, folder: RunFolder, samples: int | None, started: float
         )
     save(plots.elbo(result), folder.path / FIGURES / "elbo.png", result.data.labels)
     try:
-        scores = result._scores(data, context, num_samples=samples, seed=result.settings.seed)
+        scores = result._scores(data, context, num_samples=samples, seed=result.plan.seed)
         metrics |= scores.summary | _turns(result, scores) | {"mse_by_horizon": scores.by_horizon()}
         lines += _verdict(metrics, scores)
         if "rows" in metrics and metrics["rows"] < len((result.holdout or result).data.flat.t):
@@ -159,7 +159,7 @@ def shown_forecast(result: Result, scored: Forecast | None = None) -> Forecast:
     until = np.nanmax(few.t) + min(span if images else span / 2, 500 * few.spacing)
     return result.predict(
         few.extended(until, few.spacing),
-        context=result.settings.context if images and len(few) > 1 else None,
+        context=result.plan.context if images and len(few) > 1 else None,
         num_samples=16 if images else 100,
     )
 

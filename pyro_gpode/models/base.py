@@ -23,15 +23,14 @@ from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import UsageError
 from pyro_gpode.fields.drawn import DrawnField
 from pyro_gpode.fields.priors import on_device
-from pyro_gpode.fields.process import FieldProcess, Sites, count_draws
+from pyro_gpode.fields.process import FieldProcess, Sites
 from pyro_gpode.fields.standard import standard_normal
 from pyro_gpode.models.dynamics import Dynamics
 from pyro_gpode.models.emission import Decoded
 from pyro_gpode.models.likelihoods import Likelihood
 from pyro_gpode.models.observation import Images, Observation, Vectors
 from pyro_gpode.models.own_sites import OwnSite
-from pyro_gpode.plan import ASKED, Plan
-from pyro_gpode.settings import Settings
+from pyro_gpode.plan import Plan
 from pyro_gpode.solvers.ode import Solver
 
 if TYPE_CHECKING:
@@ -77,7 +76,7 @@ class LatentModel(nn.Module):
 
     def __init__(
         self,
-        settings: Settings | Plan,
+        plan: Plan,
         scaling: Scaling,
         process: FieldProcess,
         solver: Solver,
@@ -86,7 +85,7 @@ class LatentModel(nn.Module):
         features: int,
     ) -> None:
         super().__init__()
-        self.plan = settings if isinstance(settings, Plan) else Plan.of(settings)
+        self.plan = plan
         self.scaling, self.solver = scaling, solver
         self.process, self.decoder, self.likelihood = process, decoder, likelihood
         self.observation: Observation = Images() if scaling.is_images else Vectors()
@@ -177,17 +176,6 @@ class LatentModel(nn.Module):
         return self.likelihood.location_of(batch.subject.channels(path, batch))
 
     @property
-    def settings(self) -> Settings:
-        """The plan's values, without its reasons."""
-        return self.plan.settings
-
-    @settings.setter
-    def settings(self, settings: Settings) -> None:
-        before = vars(self.settings)
-        changed = [name for name, value in vars(settings).items() if value is not before[name]]
-        self.plan = Plan.of(settings, {**self.plan.reasons, **dict.fromkeys(changed, ASKED)})
-
-    @property
     def state_sites(self) -> tuple[str, ...]:
         """The sites of the initial state, which split it equally."""
         return () if self.population else STATE_SITES[: self.plan.order]
@@ -257,27 +245,6 @@ class LatentModel(nn.Module):
         model = copy.copy(self)
         model.solver = self.solver.unchecked()
         return model
-
-    def paths(
-        self, sites: Sites, batch: Batch, state: State | None, moments: str | None = None
-    ) -> Tensor:
-        """The dynamics alone: one path for each draw, `(draw, sequence, time, state)`.
-
-        If a subclass replaces this, its forecasts come from here instead of from `forward`.
-        """
-        assert state is not None
-        loc, scale = state
-        drawn = loc + scale * torch.randn(count_draws(sites), *loc.shape[1:]).to(loc)
-        return self.dynamics(sites).integrate(drawn, batch)
-
-    def prior_paths(self, sites: Sites, batch: Batch, moments: str | None = None) -> Tensor:
-        """As `paths`, from initial states that the prior draws."""
-        state = self.prior_states(sites, batch)
-        return self.paths(sites, batch, (state, torch.zeros_like(state)), moments)
-
-    def prior_states(self, sites: Sites, batch: Batch) -> Tensor:
-        with pyro.plate("draws", count_draws(sites), dim=-2), batch.plate():
-            return self.sample_state()
 
 
 @effectful(type="register")

@@ -166,21 +166,6 @@ class GPSDE(LatentModel):
         sweep = self.sweep(dynamics or self.dynamics(sites), batch, state, method)
         return smooth(sweep) if state is None else (sweep.mean, sweep.covariance)
 
-    def paths(
-        self, sites: Sites, batch: Batch, state: State | None, moments: str | None = None
-    ) -> Tensor:
-        dynamics = replace(self.dynamics(sites), method=moments or self.plan.moments)
-        if state is None:
-            return dynamics.integrate_from_context(batch)
-        loc, scale = state
-        drawn = loc + scale * torch.randn(dynamics.draws, *loc.shape[1:]).to(loc)
-        return dynamics.integrate(drawn, batch)
-
-    def prior_paths(self, sites: Sites, batch: Batch, moments: str | None = None) -> Tensor:
-        dynamics = self.dynamics(sites, conditional=True)
-        first = self.prior_states(sites, batch)
-        return checked(dynamics.paths(first, batch.t, batch.u, moments or self.plan.moments))
-
     def _can_filter(self) -> bool:
         linear = isinstance(self.decoder, Decoder) and self.decoder.affine() is not None
         if not linear or self.scaling.is_images:

@@ -84,7 +84,7 @@ def field(result: Result, parts: bool = False, found: Forecast | None = None) ->
     states = np.tile(points.mean(0), (*[33] * size, 1))
     states[..., :size] = np.stack(np.meshgrid(*lines), -1)
     terms = [term.name for term in result.model.process.terms] + ["physics"] * bool(
-        result.settings.physics
+        result.plan.physics
     )
     shown = [None, *terms] if parts and len(terms) > 1 else [None]
     figure, axes = panels(1, len(shown), 5, 4)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -10,7 +9,6 @@ from typing import Any
 
 import pyro
 import torch
-from torch import Tensor
 
 from pyro_gpode.data.batch import Batch
 from pyro_gpode.data.sequences import Sequences
@@ -22,7 +20,6 @@ from pyro_gpode.inference.effects import draw_effects, typical_effects
 from pyro_gpode.models import LatentModel
 from pyro_gpode.models.base import STATE_SITES
 from pyro_gpode.models.dynamics import Dynamics
-from pyro_gpode.models.emission import Decoded
 from pyro_gpode.models.own_sites import HOOKS
 from pyro_gpode.models.replay import Replay, replay
 from pyro_gpode.models.with_guide import ModelAndGuide
@@ -124,7 +121,7 @@ class Posterior:
                 some = {site: values[draws] for site, values in sites.items()}
                 try:
                     with seeded(*pieces.key), self.fitted.scope():
-                        run = _replayed(model, some, pieces, prior)
+                        run = _replayed(model, some, pieces)
                 except DivergenceError as error:
                     raise pieces.located(error) from None
                 yield draws, pieces, run
@@ -168,28 +165,9 @@ def _small_parts(pieces: Pieces, draws: int) -> Iterator[tuple[slice, Pieces]]:
             yield some, pieces.select(slice(top, top + pieces_at_once), some)
 
 
-def _replayed(model: LatentModel, sites: Sites, pieces: Pieces, prior: bool) -> Replay:
-    hooks = ("paths", "prior_paths", "prior_states") if prior else ("paths",)
-    if model.edits(*hooks):
-        return _by_paths(model, sites, pieces, prior)
+def _replayed(model: LatentModel, sites: Sites, pieces: Pieces) -> Replay:
     if pieces.state is not None:
         loc, scale = pieces.state
         state = loc + scale * torch.randn(count_draws(sites), *loc.shape[1:]).to(loc)
         sites = sites | model.as_sites(state)
     return replay(model, pieces.batch, sites | pieces.effects)
-
-
-def _by_paths(model: LatentModel, sites: Sites, pieces: Pieces, prior: bool) -> Replay:
-    """A subclass that gives its own `paths` has said how it wants to be forecast."""
-    if model.edits("forward", "emit"):
-        warnings.warn(
-            f"{type(model).__name__} has its own `paths`, so forecasts come from that and not "
-            "from its `forward` or `emit`. Delete `paths` to forecast with the model itself.",
-            stacklevel=1,
-        )
-    path: Tensor
-    if prior:
-        path = model.prior_paths(sites, pieces.batch, model.path_method)
-    else:
-        path = model.paths(sites, pieces.batch, pieces.state, model.path_method)
-    return Replay(path, Decoded(model.likelihood, model.decode(path)), None)

@@ -165,7 +165,7 @@ def _smoothed(
     posterior: Posterior, model: GPSDE, sites: Sites, pieces: Pieces, method: str | None
 ) -> tuple[Tensor, Tensor]:
     with posterior.fitted.scope(), seeded(*pieces.key):
-        if model.edits("smoothed") or not (model.own_sites or model.edits("forward", "emit")):
+        if not (model.own_sites or model.edits("forward", "emit")):
             return model.smoothed(sites, pieces.batch, pieces.state, method)
         state = model.as_sites(pieces.state[0]) if pieces.state else {}
         dynamics = replay(model, pieces.batch, sites | state | pieces.effects).dynamics
