@@ -18,12 +18,12 @@ import pyro_gpode as pg
 from benchmarks import systems
 from benchmarks.harness import Row, show
 from pyro_gpode.fields.drawn import DrawnField
-from pyro_gpode.fields.physics import StateUnits
 from pyro_gpode.fields.process import FieldProcess
 from pyro_gpode.prediction.posterior import prepared
 from pyro_gpode.solvers import reference
 from pyro_gpode.solvers.fused import rk4
 from pyro_gpode.training.trainer import Trainer
+from pyro_gpode.units import FieldUnits, Units
 
 SHAPES = {  # prior, rows, states, inducing points, features, steps
     "Van der Pol": ("rbf", 1, 2, 16, 256, 200),
@@ -51,7 +51,7 @@ def compared(slow: Callable[[], Any], fast: Callable[[], Any], rounds: int = 7) 
 def rollouts(prior: str, rows: int, states: int, inducing: int, features: int, count: int) -> Row:
     """Forward and backward, from a drawn field to the gradients of its tensors and the states."""
     none = torch.zeros(0)
-    units = StateUnits(torch.zeros(states), torch.ones(states), none, none, 1.0, 1)
+    units = FieldUnits(Units(torch.zeros(states), torch.ones(states)), Units(none, none), 1.0, 1)
     process = FieldProcess(pg.kernels.parse(prior), units, 0, inducing, features)
     state = torch.randn(1, rows, states, requires_grad=True)
     steps, inputs = torch.full((rows, count), 0.05), torch.zeros(rows, count, 0)

@@ -8,7 +8,7 @@ import torch
 import pyro_gpode as pg
 from pyro_gpode.data.digits import threes, turning
 from pyro_gpode.fields.process import FieldProcess
-from pyro_gpode.fields.units import StateUnits
+from pyro_gpode.units import FieldUnits, Units
 
 ROOT = Path(__file__).parents[1]
 SMALL = {"num_inducing": 6, "num_features": 16, "width": 16}
@@ -33,7 +33,9 @@ def images(count=4, rows=8):
 def process(prior, states=4, inputs=1, order=1, inducing=5, features=8, dtype=torch.float64):
     """A field process with unequal lengthscales and a variance other than 1."""
     none = torch.zeros(0)
-    units = StateUnits(torch.zeros(states), torch.ones(states), none, none, 1.0, order)
+    units = FieldUnits(
+        Units(torch.zeros(states), torch.ones(states)), Units(none, none), 1.0, order
+    )
     built = FieldProcess(pg.kernels.parse(prior), units, inputs, inducing, features).to(dtype)
     for term in built.terms:
         term.logs["variance"].data.fill_(np.log(0.6))

@@ -127,7 +127,7 @@ def test_a_guide_and_nuts_recover_an_exact_posterior():
     mean = covariance @ design.T @ batch.y[0, :, 0] / noise**2
     sampled = result.nuts(80, 30, progress=False)
     for fit, slack in ((result, 0.15), (sampled, 0.35)):
-        path = model.process.units.to_model(torch.tensor(fit.predict(num_samples=600).latent))
+        path = model.process.units.state.to_model(torch.tensor(fit.predict(num_samples=600).latent))
         path, spread = path[:, 0, :, 0].float(), (design @ covariance @ design.T).diag().sqrt()
         assert ((path.mean(0) - design @ mean).abs() < slack * spread).all()
         assert_close(path.std(0), spread, rtol=slack, atol=0)

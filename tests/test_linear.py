@@ -9,7 +9,6 @@ from scipy import optimize, signal
 import pyro_gpode as pg
 from pyro_gpode.building.assembly import build_candidate
 from pyro_gpode.building.linear_defaults import Groundwork
-from pyro_gpode.data.curves import Curve
 from pyro_gpode.linear import search
 from pyro_gpode.linear.likelihood import _Objective
 from pyro_gpode.linear.series import Series
@@ -78,14 +77,6 @@ def test_a_fourth_order_system_is_found_with_its_modes():
 def test_inputs_run_straight_between_rows():
     t, u = torch.tensor([[0.0, 1, 3]]).double(), torch.tensor([[[0.0], [4], [0]]])
     assert_allclose(Grid.of(t, u, 0.5, ramps=True).inputs.flatten(), [1, 3, 3.5, 2.5, 1.5, 0.5])
-
-
-@pytest.mark.parametrize("scale", ["sqrt", "log"])
-def test_a_curve_takes_any_number_and_has_its_slope(scale):
-    curve, y = Curve.of(scale, np.array([[0.0], [2], [50]])), np.array([[-7.0], [0.3], [900]])
-    assert_allclose(curve.straighten(curve.bend(y)), y)
-    slope = (curve.bend(y + 1e-6) - curve.bend(y - 1e-6)) / 2e-6
-    assert_allclose(np.exp(curve.log_slope(curve.bend(y))), slope, rtol=1e-5)
 
 
 @pytest.mark.parametrize(

@@ -20,9 +20,9 @@ from pyro_gpode import tables
 from pyro_gpode.building.construction import (
     construct,
     device_of,
+    field_units,
     kind_of_subclass,
     solver_of,
-    state_units,
 )
 from pyro_gpode.building.linear_defaults import Groundwork
 from pyro_gpode.building.linear_start import start_from_linear
@@ -163,7 +163,7 @@ def rebuild_own(data: Sequences, source: Any, saved: SavedModel) -> LatentModel:
     if model.scaling.to_dict() != scaling.to_dict() or built.max_step != plan.max_step:
         # It was built before the run was opened, or by hand, so under today's defaults.
         model.scaling = model.likelihood.scaling = scaling
-        model.process.units = state_units(model.plan, scaling)
+        model.process.units = field_units(model.plan, scaling)
         model.solver = solver_of(model.plan, scaling)
     return model
 

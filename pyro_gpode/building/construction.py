@@ -13,7 +13,6 @@ from pyro_gpode.building.settling import clock_of, defaults_for
 from pyro_gpode.data.scaling import Scaling
 from pyro_gpode.errors import UsageError, check_size
 from pyro_gpode.fields.process import FieldProcess
-from pyro_gpode.fields.units import StateUnits
 from pyro_gpode.kernels.base import Sum
 from pyro_gpode.linear.likelihood import LEAST_NOISE
 from pyro_gpode.models import LatentModel
@@ -22,6 +21,7 @@ from pyro_gpode.plan import Plan
 from pyro_gpode.solvers.ode import Solver
 from pyro_gpode.subjects.learned import Learned
 from pyro_gpode.subjects.mechanism import Mechanism
+from pyro_gpode.units import FieldUnits, Units
 
 MOST_INDUCING_VALUES = 16_384
 
@@ -42,7 +42,7 @@ def construct(
     )
     process = FieldProcess(
         _with_hyperparameters(plan, scaling),
-        state_units(plan, scaling),
+        field_units(plan, scaling),
         plan.effects + len(scaling.input_scale[scaling.held]) + clock_of(plan, scaling).size,
         plan.num_inducing,
         plan.num_features if family.draws_functions else 0,
@@ -96,7 +96,7 @@ def solver_of(plan: Plan, scaling: Scaling) -> Solver:
     return Solver(step, plan.solver, plan.backend, clock, ramps=ramps, doses=doses)
 
 
-def state_units(plan: Plan, scaling: Scaling) -> StateUnits:
+def field_units(plan: Plan, scaling: Scaling) -> FieldUnits:
     """Coordinates that are channels have their units. Hidden ones have none."""
     offset = torch.zeros(plan.latent_dim).double()
     scale = torch.ones(plan.latent_dim).double()
@@ -107,12 +107,15 @@ def state_units(plan: Plan, scaling: Scaling) -> StateUnits:
         scale[: len(scaling.scale)] = torch.tensor(scaling.scale)
     if plan.order == 2:
         scale[len(scale) // 2 :] = scale[: len(scale) // 2] / scaling.unit
-    inputs = (
-        torch.tensor(scaling.input_offset[scaling.held]),
-        torch.tensor(scaling.input_scale[scaling.held]),
+    is_curved = plan.decoder == "identity" and not scaling.log
+    inputs = scaling.input_units
+    return FieldUnits(
+        Units(offset, scale, scaling.curve if is_curved else None),
+        Units(inputs.offset[scaling.held], inputs.scale[scaling.held]),
+        scaling.unit,
+        plan.order,
+        plan.effects,
     )
-    curve = scaling.curve if plan.decoder == "identity" else None
-    return StateUnits(offset, scale, *inputs, scaling.unit, plan.order, curve, plan.effects)
 
 
 def device_of(name: object) -> torch.device:

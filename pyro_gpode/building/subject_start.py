@@ -14,7 +14,7 @@ import pyro
 import torch
 from torch import Tensor
 
-from pyro_gpode.building.construction import solver_of, state_units
+from pyro_gpode.building.construction import field_units, solver_of
 from pyro_gpode.building.start import place_inducing_points
 from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import NumericalError
@@ -266,7 +266,7 @@ class _Start:
         sizes = self._paths(point).square().mean(0).sqrt()
         sizes = torch.where(sizes > 1e-20, sizes, 1)
         self.trial.scaling = replace(self.trial.scaling, state_scale=sizes.tolist())
-        self.trial.process.units = state_units(self.trial.plan, self.trial.scaling)
+        self.trial.process.units = field_units(self.trial.plan, self.trial.scaling)
 
     def _arguments(self, point: Point) -> Tensor:
         """What the field sees along the paths."""

@@ -83,7 +83,7 @@ class Candidate:
         """The linear model's AIC in the user's units, so that scales can be compared."""
         assert self.linear is not None
         scaling, data = self.posterior.model.scaling, self.posterior.inference.data
-        slope = np.nanmean(scaling.log_slope(scaling.values(data)[data.observed]))
+        slope = -np.nanmean(scaling.channel_units.log_slope(scaling.values(data)[data.observed]))
         return self.linear.criterion - 2 * self.linear.values * float(slope)
 
     @property

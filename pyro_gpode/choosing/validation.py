@@ -102,7 +102,7 @@ class Validation:
         if posterior.model.plan.likelihood in COUNTS:
             return Score(by_origin, Calibration())  # stretched counts would skip whole numbers
         with np.errstate(all="ignore"):  # padding
-            drawn = scaling.standardize(scaling.select(samples))
+            drawn = scaling.channel_units.to_model(scaling.select(samples))
             errors = (scaling.values(windows) - drawn.mean(0)) / drawn.std(0, ddof=1)
         errors = self.origins.by_rows_ahead(np.where(np.isfinite(errors), errors, np.nan))
         return Score(by_origin, Calibration.of(errors, self.origins.distinct))

@@ -1,17 +1,20 @@
-"""The map between the user's units and the model's."""
+"""The offsets and scales that a run takes from its training data, and stores."""
 
 from __future__ import annotations
 
 import warnings
 from dataclasses import dataclass, field, fields
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pandas as pd
+import torch
+from torch import Tensor
 
-from pyro_gpode.data.curves import Curve
 from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import UsageError
+from pyro_gpode.units import Curve, Logarithm, SignedPower, Units, signed_power_for
 
 COUNT_SHIFT = 0.5
 """Added to counts before their logarithm is taken."""
@@ -43,7 +46,7 @@ class Scaling:
     spacing: float
     unit: float
     power: float = 1.0
-    """If it is not 1, `g` is a `Curve` of this power, with `shift` as its knee."""
+    """If it is not 1, `g` is a `SignedPower` of this power, with `shift` as its knee."""
     channels: list[str] = field(default_factory=list)
     doses: list[str] = field(default_factory=list)
     state_scale: list[float] = field(default_factory=list)
@@ -70,9 +73,9 @@ class Scaling:
         if log or counts:
             _check_logarithm(data, keep, shift)
             y = np.log(y + shift)
-        curve = Curve.of(curved, y) if curved != "plain" else None
+        curve = signed_power_for(curved, y) if curved != "plain" else None
         if curve:
-            y, shift = curve.bend(y), curve.knee
+            y, shift = curve.bend(torch.tensor(y)).numpy(), curve.shift.numpy()
         size = np.nanmax(abs(y), 0)
         scale = np.nanstd(y / size, 0) * size
         if same_units and len(scale):
@@ -111,7 +114,21 @@ class Scaling:
 
     @property
     def curve(self) -> Curve | None:
-        return None if self.power == 1 else Curve(self.power, self.shift)
+        shift = torch.tensor(self.shift)
+        if self.power != 1:
+            return SignedPower(self.power, shift)
+        return Logarithm(shift) if self.log else None
+
+    @cached_property
+    @torch.inference_mode(False)
+    def channel_units(self) -> Units:
+        """Of the modelled channels of vectors."""
+        return Units(torch.tensor(self.offset), torch.tensor(self.scale), self.curve)
+
+    @cached_property
+    @torch.inference_mode(False)
+    def input_units(self) -> Units:
+        return Units(torch.tensor(self.input_offset), torch.tensor(self.input_scale))
 
     @property
     def modelled(self) -> tuple[int, ...]:
@@ -138,7 +155,7 @@ class Scaling:
 
     def warn_of_drops(self, data: Sequences, trained: Sequences) -> None:
         """On a curved scale, a value a little below the training data may lie very far below it."""
-        if not self.curve or data.y.shape[2:] != trained.y.shape[2:]:
+        if self.power == 1 or data.y.shape[2:] != trained.y.shape[2:]:
             return
         far = self.values(data) < np.nanmin(self.values(trained), (0, 1)) - FAR_BELOW
         for channel in np.flatnonzero(self.keep)[far.any((0, 1))]:
@@ -159,32 +176,14 @@ class Scaling:
             return data.y
         if self.log:
             _check_logarithm(data, self.keep, self.shift)
-        return self.standardize(self.select(data.y))
-
-    def standardize(self, y: np.ndarray) -> np.ndarray:
-        """Modelled channels of vectors in the model's units."""
-        if self.curve:
-            y = self.curve.bend(y)
-        elif self.log:
-            y = np.log(y + self.shift)
-        return (y - self.offset) / self.scale
-
-    def log_slope(self, values: np.ndarray) -> np.ndarray:
-        """The logarithm of the derivative of `standardize`, at its results."""
-        bent = values * self.scale + self.offset
-        if self.curve:
-            return self.curve.log_slope(bent) - np.log(self.scale)
-        return -np.log(self.scale) - (bent if self.log else np.zeros_like(bent))
+        return self.channel_units.to_model(self.select(data.y))
 
     def restore(self, values: np.ndarray) -> np.ndarray:
-        """Modelled channels in the user's units."""
+        """The inverse of `values`."""
         if self.is_images:
             return values
-        y = values * self.scale + self.offset
-        if self.curve:
-            return self.curve.straighten(y)
-        with np.errstate(over="ignore"):
-            return np.maximum(np.exp(y) - self.shift, 0) if self.log else y
+        y = self.channel_units.to_user(values)
+        return np.maximum(y, 0) if self.log else y
 
     def with_constants(self, y: np.ndarray, fill: float | None = None) -> np.ndarray:
         """Put the constant channels, or `fill` in their place, back among the modelled ones."""
@@ -201,13 +200,24 @@ class Scaling:
         return (np.fmax.accumulate(data.t, axis=1) - self.origin) / self.unit
 
     def inputs(self, data: Sequences) -> np.ndarray:
-        """The inputs in the model's units: the mean of each, delayed, up to the next row."""
-        u = (held_inputs(data) - self.input_offset) / self.input_scale
-        times = self.times(data)
-        for column in np.flatnonzero(self.delay):
-            for t, values in zip(times, u[..., column], strict=True):
-                values[:] = _delayed(t, values, self.delay[column] / self.unit)
-        return u
+        """`scaled_inputs` of the data's own."""
+        return self.scaled_inputs(
+            torch.tensor(self.times(data)), torch.tensor(held_inputs(data))
+        ).numpy()
+
+    def scaled_inputs(self, t: Tensor, u: Tensor) -> Tensor:
+        """The user's inputs in the model's units: the mean of each, delayed, up to the next row.
+
+        `t` is `(sequence, time)` in the model's units, and `u` is `(sequence, time, input)`.
+        """
+        u = self.input_units.to_model(u)
+        if not self.delay.any():
+            return u
+        delays = (self.delay / self.unit).tolist()
+        columns = zip(u.unbind(-1), delays, strict=True)
+        return torch.stack(
+            [_delayed(t, one, delay) if delay else one for one, delay in columns], -1
+        )
 
     def to_dict(self) -> dict[str, Any]:
         values = {f.name: getattr(self, f.name) for f in fields(self)}
@@ -234,14 +244,15 @@ def held_inputs(data: Sequences) -> np.ndarray:
     return u
 
 
-def _delayed(t: np.ndarray, values: np.ndarray, delay: float) -> np.ndarray:
-    gaps = np.diff(t)
-    integral = np.concatenate([[0], np.cumsum(values[:-1] * gaps)])
-    # Before the record begins, the input is taken to have had its first value.
-    shifted = np.interp(t - delay, t, integral) + values[0] * np.minimum(t - delay - t[0], 0)
-    held = values[np.maximum(np.searchsorted(t, t - delay, side="right") - 1, 0)]
-    np.divide(np.diff(shifted), gaps, out=held[:-1], where=gaps > 0)
-    return held
+def _delayed(t: Tensor, values: Tensor, delay: float) -> Tensor:
+    """Both are `(sequence, time)`. Before its record, an input has its first value."""
+    gaps = t.diff()
+    integral = torch.nn.functional.pad((values[:, :-1] * gaps).cumsum(1), (1, 0))
+    row = (torch.searchsorted(t.contiguous(), t - delay, right=True) - 1).clamp(min=0)
+    held = values.gather(1, row)
+    earlier = integral.gather(1, row) + held * (t - delay - t.gather(1, row))
+    means = torch.where(gaps > 0, earlier.diff() / torch.where(gaps > 0, gaps, 1), held[:, :-1])
+    return torch.cat([means, held[:, -1:]], 1)
 
 
 def _check_logarithm(data: Sequences, keep: np.ndarray, shift: np.ndarray) -> None:

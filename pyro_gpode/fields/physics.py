@@ -13,7 +13,7 @@ from torch.distributions import Distribution
 
 from pyro_gpode.errors import UsageError
 from pyro_gpode.fields.drawn import LEAST_STATE, Function
-from pyro_gpode.fields.units import StateUnits
+from pyro_gpode.units import FieldUnits
 
 
 @dataclass(frozen=True)
@@ -65,18 +65,18 @@ class Physics:
             for name in sorted(self.parameters.keys() - used):
                 raise UsageError(f"No function of the physics takes the parameter {name!r}.")
 
-    def part(self, sites: dict[str, Tensor], units: StateUnits) -> Function:
+    def part(self, sites: dict[str, Tensor], units: FieldUnits) -> Function:
         """The known field, in the model's units, at `(draw,)` or `(draw, row)` parameters."""
         values = {
             name: sites[name].reshape(len(sites[name]), -1)
             for name in _taken(self.function, self.parameters)
         }
-        states = len(units.scale)
+        states = len(units.state)
         outputs = states // units.order
-        to_model = units.time / units.scale[-outputs:]
+        to_model = units.time / units.state.scale[-outputs:]
 
         def rate(x: Tensor) -> Tensor:
-            state = units.to_user(x[..., :states])
+            state = units.state.to_user(x[..., :states])
             if self.positive:  # a stage of the solver may overshoot
                 state = state.clamp(min=LEAST_STATE)
             inputs = units.inputs_to_user(x[..., states + units.effects :])

@@ -15,8 +15,8 @@ from pyro_gpode.fields.physics import Physics
 from pyro_gpode.fields.priors import on_device
 from pyro_gpode.fields.standard import standard_normal
 from pyro_gpode.fields.terms import SparseGP, Term, WeightGP
-from pyro_gpode.fields.units import StateUnits
 from pyro_gpode.kernels import Kernel
+from pyro_gpode.units import FieldUnits
 
 Sites = dict[str, Tensor]
 """Values of the global sites by name, each `(draw, *event)`."""
@@ -33,7 +33,7 @@ class FieldProcess(nn.Module):
     def __init__(
         self,
         kernel: Kernel,
-        units: StateUnits,
+        units: FieldUnits,
         inputs: int,
         num_inducing: int,
         num_features: int,
@@ -44,7 +44,7 @@ class FieldProcess(nn.Module):
         conditional means instead of draws. If `centred`, the mean has a fixed linear part."""
         super().__init__()
         self.like = nn.Buffer(torch.empty(0), persistent=False)  # follows dtype and device
-        states = len(units.scale)
+        states = len(units.state)
         self.units, self.physics, self.num_features = units, physics, num_features
         self.outputs = states // units.order
         self.linear_mean: Tensor | None

@@ -1,6 +1,7 @@
 """Observation models. Each turns the decoder's output, `(..., *event)`, into a distribution."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 import pyro.distributions as dist
@@ -13,6 +14,7 @@ from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import UsageError
 from pyro_gpode.fields.drawn import LEAST_STATE
 from pyro_gpode.solvers.updates import FREEDOM
+from pyro_gpode.units import Logarithm, SignedPower, Units
 
 NOISE_FLOOR = 1e-3
 """The least noise, relative to a channel's spread. Noise-free data would drive it to 0."""
@@ -48,19 +50,20 @@ class Likelihood(nn.Module):
 
     def location_of(self, values: Tensor) -> Tensor:
         """The input that centres it on these values of all channels, in the user's units."""
-        scaling = self.scaling
-        values = values[..., torch.tensor(scaling.keep)]
-        if scaling.log:
-            values = (values + self._shift(values)).clamp(min=LEAST_STATE).log()
-        return (values - values.new_tensor(scaling.offset)) / values.new_tensor(scaling.scale)
+        return self.location_units.to_model(values[..., torch.tensor(self.scaling.keep)])
 
-    def _shift(self, like: Tensor) -> Tensor:
-        return like.new_tensor(self.scaling.shift)
+    @property
+    def location_units(self) -> Units:
+        """Between its input and the value that it is centred on."""
+        units = self.scaling.channel_units
+        if not isinstance(units.curve, Logarithm):
+            return units
+        return replace(units, curve=replace(units.curve, floor=LEAST_STATE))
 
     @property
     def is_curved(self) -> bool:
         """Whether the targets are a nonlinear function of the user's values."""
-        return self.scaling.log or self.scaling.curve is not None
+        return self.scaling.curve is not None
 
     def restore(self, targets: Tensor) -> np.ndarray:
         """Scored values in the user's units."""
@@ -76,7 +79,7 @@ class Likelihood(nn.Module):
 
     def log_jacobian(self, y: np.ndarray) -> np.ndarray | float:
         """What turns a log-density of the targets `y` into one in the user's units."""
-        return 0.0 if self.scaling.is_images else self.scaling.log_slope(y)
+        return 0.0 if self.scaling.is_images else -self.scaling.channel_units.log_slope(y)
 
 
 class Bernoulli(Likelihood):
@@ -114,7 +117,7 @@ class Gaussian(Likelihood):
         return dist.Normal(decoded, self.noise, validate_args=False)
 
     def mean(self, decoded: Tensor) -> np.ndarray:
-        if self.scaling.curve:
+        if isinstance(self.scaling.curve, SignedPower):
             nodes, weights = np.polynomial.hermite_e.hermegauss(QUADRATURE_NODES)
             values = (self.restore(decoded + node * self.noise) for node in nodes.tolist())
             return np.average(list(values), 0, weights)
@@ -151,8 +154,10 @@ class Poisson(Likelihood):
     def forward(self, decoded: Tensor) -> Distribution:
         return dist.Poisson(self.log_rate(decoded).exp(), validate_args=False)
 
-    def _shift(self, like: Tensor) -> Tensor:
-        return like.new_zeros(())  # a rate, unlike a count, needs none
+    @property
+    def location_units(self) -> Units:
+        no_shift = torch.zeros(self.scaling.modelled)  # a rate, unlike a count, needs none
+        return replace(self.scaling.channel_units, curve=Logarithm(no_shift, LEAST_STATE))
 
     def log_rate(self, decoded: Tensor) -> Tensor:
         return (decoded * self.scale + self.offset).clamp(-30, 30)

@@ -79,7 +79,7 @@ def field(result: Result, parts: bool = False, found: Forecast | None = None) ->
     paths = np.median(found.latent, 0)
     points = paths[np.isfinite(paths[..., 0])]
     size = min(2, points.shape[1])
-    margin = 0.3 * np.ptp(points, axis=0) + 0.1 * result.model.process.units.scale.numpy()
+    margin = 0.3 * np.ptp(points, axis=0) + 0.1 * result.model.process.units.state.scale.numpy()
     lines = np.linspace(points.min(0) - margin, points.max(0) + margin, 33).T[:size]
     states = np.tile(points.mean(0), (*[33] * size, 1))
     states[..., :size] = np.stack(np.meshgrid(*lines), -1)

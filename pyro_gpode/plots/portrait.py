@@ -21,14 +21,14 @@ def portrait(result: Result, equilibria: pd.DataFrame | None = None) -> Figure:
     """Over the first two coordinates, with the others at their expectation, and mean inputs."""
     space, size = result._space, min(2, result.plan.latent_dim)
     table = result.equilibria() if equilibria is None else equilibria
-    values = space.natural(space.states)[:, :size]
+    values = space.units.to_user(space.states)[:, :size]
     low, high = values.min(0), values.max(0)
     least = np.where(low > 0, low / 4, -np.inf)  # what is always positive may have a logarithm
     margin = MARGIN * (high - low).clip(1e-9)
     lines = np.linspace(np.maximum(low - margin, least), high + margin, SIDE).T
     grid = np.stack(np.meshgrid(*lines), -1).reshape(-1, size)
     leading = np.nan_to_num(
-        space.modelled(np.pad(grid, [(0, 0), (0, len(space.names) - size)]))[:, :size]
+        space.units.to_model(np.pad(grid, [(0, 0), (0, len(space.names) - size)]))[:, :size]
     )
     states = space.given(space.paths[..., :size], leading).mean(1)
     rates = space.rates(states, space.inputs.mean(0, keepdim=True), DRAWS, 0)[..., :size]

@@ -125,7 +125,7 @@ def forecast(
                 mean = mean + (samples - totals.samples).mean(0)
             spread, unreliable = samples.std(0), unreliable | (ahead > 0)[..., None]
         _smooth(density, unreliable, samples, scaling, scaling.select(data.y))
-    latent = model.process.units.to_user(torch.from_numpy(latent)).numpy()
+    latent = model.process.units.state.to_user(torch.from_numpy(latent)).numpy()
     density[~whole.mask.expand_as(whole.y).cpu().numpy()] = np.nan
     mean, samples = scaling.with_constants(mean), scaling.with_constants(samples)
     spread, density = scaling.with_constants(spread, 0), scaling.with_constants(density, np.nan)
@@ -203,7 +203,7 @@ def _stretched(
     model: LatentModel, calibration: Calibration, samples: np.ndarray, ahead: np.ndarray
 ) -> np.ndarray:
     with np.errstate(all="ignore"):  # padding holds no values yet
-        values = calibration.stretched(model.scaling.standardize(samples), ahead)
+        values = calibration.stretched(model.scaling.channel_units.to_model(samples), ahead)
     return np.where((ahead > 0)[..., None], model.scaling.restore(values), samples)
 
 
@@ -213,10 +213,12 @@ def _smooth(
     rows = (where & ~np.isnan(y)).any(-1)
     if not rows.any():
         return
-    values = scaling.standardize(y[rows])
-    smooth = smooth_log_density(scaling.standardize(samples[:, rows]), values)
+    values = scaling.channel_units.to_model(y[rows])
+    smooth = smooth_log_density(scaling.channel_units.to_model(samples[:, rows]), values)
     usable = where[rows] & np.isfinite(smooth)  # equal samples have no smooth density
-    density[rows] = np.where(usable, smooth + scaling.log_slope(values), density[rows])
+    density[rows] = np.where(
+        usable, smooth - scaling.channel_units.log_slope(values), density[rows]
+    )
 
 
 def located(error: DivergenceError, data: Sequences, top: int) -> DivergenceError:

@@ -35,20 +35,21 @@ class Points:
     ) -> Points:
         model = posterior.model
         units, like = model.process.units, model.process.like
-        points, size = torch.tensor(unmasked(states).astype(float)), len(units.scale)
+        points, size = torch.tensor(unmasked(states).astype(float)), len(units.state)
         given = (
-            units.input_offset if inputs is None else torch.tensor(unmasked(inputs).astype(float))
+            units.inputs.offset if inputs is None else torch.tensor(unmasked(inputs).astype(float))
         )
         count = points.shape[-1] if points.dim() else 0
-        if not 0 < count <= size or given.shape[-1:] != units.input_scale.shape:
+        if not 0 < count <= size or given.shape[-1:] != units.inputs.scale.shape:
             raise UsageError(
-                f"Expected up to {size} states and {len(units.input_scale)} input(s) on the last "
-                "axis."
+                f"Expected up to {size} states and {len(units.inputs)} input(s) on the last axis."
             )
-        z = units.to_model(torch.nn.functional.pad(points, (0, size - count))).reshape(-1, size)
+        z = units.state.to_model(torch.nn.functional.pad(points, (0, size - count))).reshape(
+            -1, size
+        )
         if count < size:
             z[:, count:] = torch.from_numpy(_expected(posterior, z[:, :count].numpy()))
-        u = ((given - units.input_offset) / units.input_scale).expand(*points.shape[:-1], -1)
+        u = units.inputs.to_model(given).expand(*points.shape[:-1], -1)
         when = 0.0 if time is None else (time - model.scaling.origin) / model.scaling.unit
         assert model.solver.clock is not None
         u = model.solver.clock.extend(
@@ -87,7 +88,9 @@ def _expected(posterior: Posterior, leading: np.ndarray) -> np.ndarray:
     data = data.packed((data.observed.cumsum(1) <= MOST_ROWS) & np.isfinite(data.t))
     data = data[: max(1, MOST_ROWS // data.t.shape[1])]
     paths = forecast(posterior, data, None, PATH_DRAWS, 0).latent[:, data.observed]
-    paths = posterior.model.process.units.to_model(torch.from_numpy(paths)).flatten(0, 1).numpy()
+    paths = (
+        posterior.model.process.units.state.to_model(torch.from_numpy(paths)).flatten(0, 1).numpy()
+    )
     known, hidden = np.split(paths, [leading.shape[1]], 1)
     design = np.column_stack([known, np.ones(len(known))])
     weights = np.linalg.lstsq(design, hidden)[0]

@@ -60,7 +60,7 @@ def departures(
         samples[:SAMPLES, rows & np.isfinite(t)],
     )
     with np.errstate(all="ignore"):
-        inside = Region.of(values).holds(scaling.standardize(scaling.select(some)))
+        inside = Region.of(values).holds(scaling.channel_units.to_model(scaling.select(some)))
     if scaling.doses:  # a subject has none of a drug before its first dose
         inside |= (some < np.nanmin(trained.y, (0, 1))).all(-1)
     outside = np.zeros(t.shape, bool)

@@ -53,9 +53,9 @@ def moments(
         )[inside].to(both)
     both[np.isnan(data.t)] = torch.nan
     units = model.process.units
-    mean, slope = both[..., 0, :], units.slope(both[..., 0, :])
+    mean, slope = both[..., 0, :], units.state.log_slope(both[..., 0, :]).exp()
     covariance = both[..., 1:, :] * slope[..., None] * slope[..., None, :]
-    return units.to_user(mean).numpy(), covariance.numpy()
+    return units.state.to_user(mean).numpy(), covariance.numpy()
 
 
 @torch.inference_mode(False)
@@ -87,7 +87,7 @@ def field(
         rates.append(
             torch.cat([drawn(x.expand(drawn.draws, -1, -1), held) for x, held in pieces], 1).cpu()
         )
-    rate = torch.cat(rates) * units.slope(z.double().cpu()) / units.time
+    rate = torch.cat(rates) * units.state.log_slope(z.double().cpu()).exp() / units.time
     return rate[..., :leading].reshape(count, *points.shape).numpy()
 
 
@@ -103,7 +103,7 @@ def diffusion(
     dynamics = posterior.dynamics(posterior.global_sites(_central_sites(posterior)), model)
     assert isinstance(dynamics, SDE)
     rate = dynamics.covariance(z[None], u)[0].expand(len(z), -1, -1).cpu()
-    slope = units.slope(z.double().cpu())
+    slope = units.state.log_slope(z.double().cpu()).exp()
     rate = rate * slope[..., None] * slope[..., None, :] / units.time
     return rate[:, :leading, :leading].reshape(*points.shape, -1).numpy()
 

@@ -19,12 +19,12 @@ class Learned(Population):
 
     def declare(self) -> None:
         units = self.process.units
-        size, doses = len(units.scale), len(self.scaling.doses)
+        size, doses = len(units.state), len(self.scaling.doses)
         self.add_shared("initial_centre", dist.Normal(torch.zeros(size), 2).to_event(1))
         self.vary("initial", "initial_centre", spread_prior(torch.ones(size)))
         if doses:
             self.add_shared("dose_gain", dist.Normal(torch.zeros(doses, size), 1).to_event(2))
-        if doses and (count := len(units.input_scale) + units.effects):
+        if doses and (count := len(units.inputs) + units.effects):
             self.add_shared("dose_modifiers", dist.Normal(torch.zeros(count, doses), 1).to_event(2))
 
     def subject(self, sites: Sites, own: Sites, batch: Batch) -> Subject:
@@ -45,7 +45,7 @@ class Learned(Population):
     def _covariates(self, batch: Batch) -> Tensor:
         """The inputs at the first row, on a scale on which a volume may go as a power of weight."""
         units, first = self.process.units, batch.u[:, 0]
-        knee = KNEE * torch.hypot(units.input_offset, units.input_scale).to(first)
+        knee = KNEE * torch.hypot(units.inputs.offset, units.inputs.scale).to(first)
         return (units.inputs_to_user(first) / knee).asinh() - (
-            units.input_offset.to(first) / knee
+            units.inputs.offset.to(first) / knee
         ).asinh()

@@ -46,12 +46,12 @@ class Mechanism(Population):
             else like.new_full((1, 1), start)
             for name, start in physics.states.items()
         ]
-        state = units.to_model(torch.stack(torch.broadcast_tensors(*starts), -1))
+        state = units.state.to_model(torch.stack(torch.broadcast_tensors(*starts), -1))
         gains, names = None, list(physics.states)
         if doses := self.scaling.doses:
             targets = torch.eye(len(names))[[names.index(physics.doses[name]) for name in doses]]
             amounts = torch.tensor(self.scaling.input_scale[-len(doses) :, None])
-            gains = (targets * amounts / units.scale).to(like)[None, None]
+            gains = (targets * amounts / units.state.scale).to(like)[None, None]
         parameters = {
             name: own[name] if name in physics.varying else sites[name][:, None]
             for name in physics.parameters

@@ -51,7 +51,9 @@ class Subject:
 
     def channels(self, path: Tensor, batch: Batch) -> Tensor:
         """In the user's units, from a path of states that have natural units."""
-        return self.population.channels(self.population.process.units.to_user(path), self, batch)
+        return self.population.channels(
+            self.population.process.units.state.to_user(path), self, batch
+        )
 
 
 class Population:

@@ -63,5 +63,8 @@ def updated(before: Posterior, data: Sequences, progress: bool) -> tuple[Posteri
 def _along_paths(before: Posterior, model: LatentModel, data: Sequences) -> Start:
     """A guide that holds each sequence's states starts where the present fit puts them."""
     latent = torch.from_numpy(forecast(before, data, None, 4, 0).latent.mean(0))
-    states, nothing = model.process.units.to_model(latent).float().nan_to_num(), torch.zeros(0)
+    states, nothing = (
+        model.process.units.state.to_model(latent).float().nan_to_num(),
+        torch.zeros(0),
+    )
     return Start({}, states, None, nothing, nothing, 1.0)

@@ -29,7 +29,11 @@ def cycles(space: Space, inputs: Tensor, count: int, seed: int) -> pd.DataFrame:
     columns = ["found", "period", "period_q05", "period_q95", *amplitudes, "supported"]
     if not space.shows_dynamics or len(space.names) < 2:
         return pd.DataFrame(columns=columns)
-    rates = space.rates(states, space.inputs, 4, seed) / space.slope(states) / space.spread
+    rates = (
+        space.rates(states, space.inputs, 4, seed)
+        / np.exp(space.units.log_slope(states))
+        / space.spread
+    )
     radian = 1 / max(float(np.sqrt(np.square(rates).mean())), 1e-300) / model.process.units.time
     t = torch.linspace(0, RADIANS * radian, TIMES, dtype=torch.float64).to(inputs.device)
     step = max(model.solver.max_step, RADIANS * radian / MOST_STEPS)
@@ -49,7 +53,7 @@ def cycles(space: Space, inputs: Tensor, count: int, seed: int) -> pd.DataFrame:
     if steady.mean() < LEAST_SHARE:
         return pd.DataFrame(columns=columns)
     periods, orbits = periods[steady] * float(t[1]) * model.process.units.time, late[steady, 0]
-    sizes = np.median(np.ptp(space.natural(orbits), axis=1), 0) / 2
+    sizes = np.median(np.ptp(space.units.to_user(orbits), axis=1), 0) / 2
     supported = space.is_near(orbits[:, ::10]).mean() > 0.5
     row = [steady.mean(), *np.percentile(periods, [50, 5, 95]), *sizes, supported]
     return pd.DataFrame([row], columns=columns)
@@ -60,7 +64,7 @@ def with_cycle(space: Space, equilibria: pd.DataFrame, cycle: pd.DataFrame) -> p
     table, columns = equilibria.copy(), cycle.columns.drop("supported")
     table[[f"cycle_{name}" for name in columns]] = np.nan
     if len(cycle) and len(table):
-        places = space.modelled(table[[f"{name}_mean" for name in space.names]].to_numpy())
+        places = space.units.to_model(table[[f"{name}_mean" for name in space.names]].to_numpy())
         central = np.linalg.norm((places - space.states.mean(0)) / space.spread, axis=1).argmin()
         table.iloc[central, -len(columns) :] = cycle[columns].to_numpy(float)[0]
     elif len(cycle):

@@ -51,7 +51,7 @@ def equations(space: Space, degree: int, count: int, seed: int) -> pd.DataFrame:
         some = slice(None, None, len(space.states) // MOST_POINTS + 1)
         states, inputs = space.states[some], space.inputs[some]
         held = space.posterior.model.process.units.inputs_to_user(inputs).double().cpu().numpy()
-        variables = np.hstack([space.natural(states)[:, : len(names)], held])
+        variables = np.hstack([space.units.to_user(states)[:, : len(names)], held])
         terms, design = _monomials(variables, names + space.data.labels.held, degree)
         rates = space.rates(states, inputs, count, seed)
         for place, name in enumerate(names):

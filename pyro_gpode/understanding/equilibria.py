@@ -38,7 +38,7 @@ def steady_inputs(space: Space, inputs: Any) -> Tensor:
     table = input_table(inputs, space.data.labels, scaling.input_offset, 1)
     if table[:, len(space.data.labels.held) :].any():
         raise UsageError("A dose is no steady input. Use simulate for the level under a regimen.")
-    held = ((table - scaling.input_offset) / scaling.input_scale)[:, scaling.held]
+    held = scaling.input_units.to_model(table)[:, scaling.held]
     steady[:, scaling.held] = torch.tensor(held).to(steady)
     return steady
 
@@ -128,7 +128,7 @@ def _matched(
 
 
 def _row(space: Space, places: np.ndarray, modes: np.ndarray, count: int) -> list[Any]:
-    values = space.natural(places)
+    values = space.units.to_user(places)
     summaries = np.column_stack([values.mean(0), *np.percentile(values, [5, 95], axis=0)])
     # Of the modes that overshoot visibly, the one that lasts longest.
     turns = abs(modes.imag) > abs(modes.real) / 2

@@ -152,14 +152,18 @@ def _condition(space: Space, name: str, value: float) -> tuple[np.ndarray, float
     affine = model.decoder.affine() if isinstance(model.decoder, Decoder) else None
     if name in space.names:
         place = space.names.index(name)
-        weights, wanted = np.eye(size)[place], space.modelled(np.full(size, value))[place]
+        weights, wanted = np.eye(size)[place], space.units.to_model(np.full(size, value))[place]
     elif name in channels and affine is not None and not scaling.state_scale:
         place, (matrix, bias) = channels.index(name), (part.cpu().numpy() for part in affine)
         weights = np.pad(matrix[place], (0, size - matrix.shape[1]))
         with np.errstate(all="ignore"):
-            wanted = scaling.standardize(np.full(len(channels), value))[place] - bias[place]
+            wanted = (
+                scaling.channel_units.to_model(np.full(len(channels), value))[place] - bias[place]
+            )
     else:
         raise UsageError(f"There is no state {name!r} to start, only: {', '.join(space.names)}.")
-    if not np.isfinite(wanted) or (value < 0 and getattr(model.plan.physics, "positive", False)):
+    is_logged = scaling.log and not scaling.state_scale and name in channels
+    below_zero = value < 0 and (is_logged or getattr(model.plan.physics, "positive", False))
+    if below_zero or (is_logged and value + scaling.shift[channels.index(name)] <= 0):
         raise UsageError(f"{name} cannot start at {value:g}, since the model keeps it above 0.")
     return weights, wanted

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -15,11 +15,11 @@ from torch import Tensor
 from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.data.uneven import stretches
 from pyro_gpode.fields.drawn import DrawnField
-from pyro_gpode.models.likelihoods import Poisson
 from pyro_gpode.prediction.forecast import forecast, site_chunks
 from pyro_gpode.prediction.points import meaningful_names, state_names
 from pyro_gpode.prediction.posterior import Posterior
 from pyro_gpode.prediction.region import Region
+from pyro_gpode.units import Units
 
 MOST_ROWS, MOST_IMAGE_ROWS, PATH_DRAWS = 2000, 200, 8
 
@@ -63,7 +63,9 @@ class Space:
         """`(draw, row, state)`: the states at its rows, in the model's units."""
         latent = forecast(self.posterior, self.data, None, PATH_DRAWS, 0).latent[:, self._rows]
         return (
-            self.posterior.model.process.units.to_model(torch.from_numpy(latent)).double().numpy()
+            self.posterior.model.process.units.state.to_model(torch.from_numpy(latent))
+            .double()
+            .numpy()
         )
 
     @cached_property
@@ -117,26 +119,16 @@ class Space:
         rates = torch.cat(
             [field(z.expand(field.draws, -1, -1), inputs) for field in self.fields(count, seed)]
         )
-        return rates.cpu().numpy() * self.slope(states) / units.time
+        return rates.cpu().numpy() * np.exp(self.units.log_slope(states)) / units.time
 
-    def natural(self, states: np.ndarray) -> np.ndarray:
-        """From the model's units, with any logarithm undone."""
-        values = self.posterior.model.process.units.to_user(torch.tensor(states).double()).numpy()
-        values[..., : self._logged] = np.exp(values[..., : self._logged]) - self._shift
-        return values
-
-    def modelled(self, values: np.ndarray) -> np.ndarray:
-        """The inverse of `natural`. It is not finite where a logarithm does not exist."""
-        values = np.array(values, float)
-        with np.errstate(all="ignore"):
-            values[..., : self._logged] = np.log(values[..., : self._logged] + self._shift)
-        return self.posterior.model.process.units.to_model(torch.from_numpy(values)).numpy()
-
-    def slope(self, states: np.ndarray) -> np.ndarray:
-        """The derivative of `natural`."""
-        slope = self.posterior.model.process.units.slope(torch.tensor(states).double()).numpy()
-        slope[..., : self._logged] *= self.natural(states)[..., : self._logged] + self._shift
-        return slope
+    @cached_property
+    def units(self) -> Units:
+        """Of the state, with any logarithm undone."""
+        model = self.posterior.model
+        state = model.process.units.state
+        return (
+            replace(state, curve=model.likelihood.location_units.curve) if self._logged else state
+        )
 
     def given(self, known: np.ndarray, wanted: np.ndarray) -> np.ndarray:
         """`(point, neighbour, state)`: the training states nearest to each of `wanted` in the
@@ -158,9 +150,3 @@ class Space:
         model = self.posterior.model
         logged = model.scaling.log and model.plan.decoder == "identity"
         return model.scaling.modelled[0] if logged and not model.scaling.state_scale else 0
-
-    @property
-    def _shift(self) -> np.ndarray:
-        model = self.posterior.model
-        shift = model.scaling.shift[: self._logged]
-        return 0 * shift if isinstance(model.likelihood, Poisson) else shift

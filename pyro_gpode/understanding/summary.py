@@ -89,11 +89,15 @@ def _noise(result: Result) -> str:
         title, levels = "of a measurement", [f"{level:.1%}" for level in noise * scaling.scale]
     else:
         title = "of a measurement"
-        levels = [f"{level:.3g}" for level in noise * np.exp(-scaling.log_slope(0 * noise))]
+        levels = [
+            f"{level:.3g}" for level in noise * np.exp(scaling.channel_units.log_slope(0 * noise))
+        ]
     text = f"{title}, " + _listed([f"{k} {level}" for k, level in zip(names, levels, strict=True)])
     if isinstance(model, GPSDE) and model.filters:
         space = result._space
-        centre = model.process.units.to_user(model.process.like.new_tensor(space.states.mean(0)))
+        centre = model.process.units.state.to_user(
+            model.process.like.new_tensor(space.states.mean(0))
+        )
         rows = np.sqrt(np.diag(result.diffusion(centre.cpu().numpy())) * scaling.spacing)
         shocks = [
             f"{k} {v:.3g}"
