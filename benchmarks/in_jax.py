@@ -16,7 +16,7 @@ from jax.scipy.stats import norm
 from pyro_gpode.data.batch import Batch
 from pyro_gpode.fields.terms import JITTERS
 from pyro_gpode.models import LatentModel
-from pyro_gpode.models.with_guide import ModelAndGuide
+from pyro_gpode.training.fitted import ModelAndGuide
 
 Tree = dict[str, jax.Array]
 Gradient = Callable[[int], float]
@@ -29,7 +29,10 @@ ENCODER = "guide.states.encoder."
 def ode_gradient(fitted: ModelAndGuide, batch: Batch) -> Gradient:
     """The default GP-ODE of vectors with its encoder, on the same batch and parameters."""
     model, plan = fitted.model, fitted.model.plan
-    grid, head = model.solver.grid(batch.t, batch.u), batch.head(plan.context)
+    grid, head = (
+        model.stepper.grid(model.forcing.schedule(batch.t, batch.u)),
+        batch.head(plan.context),
+    )
     steps, ends, y, mask = _arrays(grid.steps, grid.ends, batch.y, batch.mask)
     seen = _arrays(head.y, head.mask.float(), (head.t - head.t[:, :1]).float())
 

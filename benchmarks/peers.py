@@ -66,10 +66,10 @@ def gradients(peer: str, **options: Any) -> Row:
     whole = systems.van_der_pol(0)[0]
     data = whole.packed(whole.context_rows(50))
     posterior = prepared(*pg.build(data, kl_weight=1, **options), data)
-    fitted, trainer = posterior.fitted, Trainer(posterior.fitted, posterior.inference)
+    fitted, trainer = posterior.fitted, Trainer(posterior.fitted, posterior.estimator)
     with seeded(0):
         batch = (
-            posterior.inference.training_batch(1.0) if peer == "jax" else fitted.model.batch(data)
+            posterior.estimator.training_batch(1.0) if peer == "jax" else fitted.model.batch(data)
         )
 
     def ours(seed: int) -> float:

@@ -27,7 +27,7 @@ from pyro_gpode.data.readers import read
 from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import FileInUse, UsageError
 from pyro_gpode.prediction.posterior import Posterior, prepared
-from pyro_gpode.prediction.tuning import with_refit_rows
+from pyro_gpode.prediction.tuning import tune_refit_rows
 from pyro_gpode.result import Result
 from pyro_gpode.runs.checkpoint import checkpoint, reopened
 from pyro_gpode.runs.folder import RunFolder
@@ -102,11 +102,11 @@ def _begun(
     modelled = view.of(trained)
     model, guide, choice = chosen(modelled, options, progress)
     if why:
-        model.plan = model.plan.because(why, follow=options.get("follow", "auto"))
+        model = model.with_plan(model.plan.because(why, follow=options.get("follow", "auto")))
     if model.plan.likelihood == "gaussian" and not trained.is_images:
         warn_of_wild_values(modelled)
     posterior = replace(prepared(model, guide, modelled), calibration=choice.calibration)
-    return Record.of(model, trained, held, choice, view), posterior
+    return Record.of(posterior.model, trained, held, choice, view), posterior
 
 
 def _train(
@@ -116,7 +116,7 @@ def _train(
     folder: RunFolder | None,
     progress: bool,
 ) -> Result:
-    trainer = Trainer(posterior.fitted, posterior.inference)
+    trainer = Trainer(posterior.fitted, posterior.estimator, posterior.model.plan.budget)
     if progress:
         print(posterior.back_end(), file=sys.stderr)
 
@@ -130,7 +130,7 @@ def _train(
             trainer.rehearse()
             folder.create(record, current())
         trainer.run(lambda: _save(folder, current()) if folder else None, interrupted, progress)
-    result = Result(record, with_refit_rows(posterior), trainer.history)
+    result = Result(record, tune_refit_rows(posterior), trainer.history)
     if folder:
         _save(folder, result._checkpoint())
     return result

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from pyro_gpode.data.holdout import Holdout
 from pyro_gpode.data.identity import rows_seen
+from pyro_gpode.data.lead_in import with_lead_in
 from pyro_gpode.data.readers.new_data import read_like
 from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import UsageError
@@ -24,6 +25,7 @@ from pyro_gpode.prediction.metrics import Scores
 from pyro_gpode.prediction.origins import ALL_SEEN, Origins
 from pyro_gpode.prediction.points import state_names
 from pyro_gpode.prediction.posterior import Posterior
+from pyro_gpode.prediction.questions import after_context, from_context, from_prior, rows_after
 from pyro_gpode.prediction.region import departures
 from pyro_gpode.runs.choice import Choice
 from pyro_gpode.runs.record import Record
@@ -91,14 +93,31 @@ class Forecaster:
         seed: int = 0,
         moments: str | None = None,
         prior: bool = False,
+        only_future: bool = False,
     ) -> Forecast:
-        """Posterior predictive samples at the data's times and on to `until`, or the prior's.
+        """Posterior predictive samples at the data's times, in the user's units.
 
-        They are given the first `context` rows that hold a value; by default, all of them.
+        Args:
+            data: Anything that `read` takes. By default the held-out or the training data.
+            context: How many of the rows that hold a value are given, for all sequences or for
+                each. By default all of them.
+            until: A time or a date to go on to, at the data's own spacing.
+            num_samples: By default 200, or 16 for images.
+            seed: Questions with one seed share their draws of the field.
+            moments: For the SDE, another way to draw paths than that of training.
+            prior: Draw from the prior instead.
+            only_future: Leave out the rows up to the last one given. On a long record that saves
+                most of the time and memory.
+
+        Returns:
+            A `Forecast`, with `mean`, `std`, `samples` and `latent`.
+
+        Example:
+            >>> low, high = result.predict(until=30).quantile([0.05, 0.95])
         """
         draws = self._draws(num_samples, seed, moments)
         self._warn_if_fitted(prior)
-        predicted = self._forecast(self._asked(data, until), context, *draws, prior)
+        predicted = self._forecast(self._asked(data, until), context, *draws, prior, only_future)
         return predicted if prior else self._checked_for_region(predicted, ~predicted.given)
 
     def track(
@@ -119,7 +138,8 @@ class Forecaster:
             why = self.plan.reasons["follow"] if self.data.is_images else "it is not of a film"
             raise UsageError(f"This run follows nothing: {why}. --follow objects insists.")
         seen = tracks.encoded(scene, self._asked(data, until).first(context))
-        moved = forecast(self._posterior, seen, None, *self._draws(num_samples, seed, None))
+        question = from_context(self._posterior, seen, None)
+        moved = forecast(self._posterior, question, *self._draws(num_samples, seed, None))
         return tracks.track_table(scene, moved, seed)
 
     def evaluate(
@@ -170,7 +190,7 @@ class Forecaster:
 
         The origins lie after the rows that training saw. If there are none, it warns.
         """
-        windows = Origins.unseen(self._asked(data, None), self.data, self.plan, horizon, origins)
+        windows = Origins.unseen(self._asked(data, None), self.data, self.model, horizon, origins)
         scores = self._scored(windows.windows, windows.context, num_samples, seed, None)
         for sentence in scores.shortcomings():
             warnings.warn(sentence, stacklevel=2)
@@ -211,7 +231,7 @@ class Forecaster:
         return self._scored(data, context, num_samples, seed, moments)
 
     def _usual_context(self, data: Sequences) -> np.ndarray:
-        least = 0 if self.model.population else 1
+        least = 0 if self.model.starts_at_first_row else 1
         return np.minimum(self.plan.context, (data.observed.sum(1) - 1).clip(least))
 
     def _scored(
@@ -237,27 +257,47 @@ class Forecaster:
         seed: int,
         moments: str | None,
         prior: bool = False,
+        only_future: bool = False,
         keep_samples: bool = True,
     ) -> Forecast:
         posterior, scene = self._posterior, self._record.view.scene
+        modelled, modelled_context, lead = data, context, np.zeros(len(data), int)
+        if scene is not None:
+            modelled, modelled_context = tracks.encoded(scene, data.first(context)), None
+        elif self.model.starts_at_first_row:
+            modelled, lead = with_lead_in(data, self.data)
+        given = modelled.context_rows(modelled_context)
+        wanted = np.isfinite(modelled.t) & (np.arange(given.shape[1]) >= lead[:, None])
+        if only_future:
+            wanted &= rows_after(given if scene is None else data.context_rows(context), modelled)
+        if prior:
+            question = from_prior(posterior, modelled)
+        elif only_future and scene is None and given.any(1).all():
+            question = after_context(posterior, modelled, context)
+        else:
+            question = from_context(posterior, modelled, modelled_context)
+        answer = forecast(
+            posterior, question, count, seed, moments, keep_samples or scene is not None
+        )
+        if question.data is modelled and (only_future or lead.any()):
+            answer = answer._only(wanted)
         if scene is None:
-            return forecast(posterior, data, context, count, seed, moments, prior, keep_samples)
-        seen = tracks.encoded(scene, data.first(context))
-        moved = forecast(posterior, seen, None, count, seed, moments, prior)
-        given = data.context_rows(context) & (not prior)
-        return tracks.decoded(scene, moved, data, given, count if keep_samples else 0)
+            return answer
+        frames = data.packed(wanted) if only_future else data
+        given = frames.context_rows(0 if prior or only_future else context)
+        return tracks.decoded(scene, answer, frames, given, count if keep_samples else 0)
 
     def _asked(self, data: Any, until: Any) -> Sequences:
         default = self.holdout.data if self.holdout else self.data
         asked = default if data is None else read_like(data, self.data)
         self.model.scaling.warn_of_drops(asked, self._record.modelled)
-        if data is not None and self.model.scaling.state_scale:
-            _warn_of_late_starts(asked, self.data)
         if until is None:
             return asked
         held = asked.u[..., : len(asked.labels.held)]
         # A subject's covariates stay as they are, and it gets no more doses than the data lists.
-        steady = self.model.population and not (np.nanmax(held, 1) > np.nanmin(held, 1)).any()
+        steady = (
+            self.model.starts_at_first_row and not (np.nanmax(held, 1) > np.nanmin(held, 1)).any()
+        )
         if asked.u.shape[2] and not steady:
             raise UsageError(
                 "--until cannot know the inputs to come. Add rows with times and inputs, and no "
@@ -297,15 +337,3 @@ class Forecaster:
             number("seed", seed, int, 0, 2**32 - 1),
             moments,
         )
-
-
-def _warn_of_late_starts(data: Sequences, trained: Sequences) -> None:
-    began = dict(zip(trained.labels.ids, trained.t[:, 0], strict=True))
-    for name, time in zip(data.labels.ids, data.t[:, 0], strict=True):
-        if time > began.get(name, np.inf):
-            warnings.warn(
-                f"Sequence {name} begins later than in training, and its initial state is put at "
-                "that later row. To go on from the earlier rows, give them too.",
-                stacklevel=1,
-            )
-            return

@@ -4,20 +4,28 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, fields, replace
-from typing import TYPE_CHECKING
 
+from torch import nn
+from torch.distributions import Distribution
+
+from pyro_gpode.fields.physics import Physics
+from pyro_gpode.kernels import Kernel
 from pyro_gpode.settings import Settings
-
-if TYPE_CHECKING:
-    from torch import nn
-    from torch.distributions import Distribution
-
-    from pyro_gpode.fields.physics import Physics
-    from pyro_gpode.kernels import Kernel
 
 ASKED = "asked for"
 USUAL = "the default"
 SAVED = "saved with the run"
+
+
+@dataclass(frozen=True)
+class Budget:
+    """How much one round of training does."""
+
+    steps: int
+    learning_rate: float
+    restarts: int = 1
+    grows_windows: bool = True
+    """False for a model that is fitted already, and needs no short windows to begin with."""
 
 
 @dataclass(frozen=True)
@@ -93,6 +101,10 @@ class Plan:
     @property
     def settings(self) -> Settings:
         return Settings(**{option.name: getattr(self, option.name) for option in fields(Settings)})
+
+    @property
+    def budget(self) -> Budget:
+        return Budget(self.steps, self.learning_rate, self.restarts)
 
     @property
     def starts_linear(self) -> bool:

@@ -24,17 +24,17 @@ from pyro_gpode.prediction.calibration import Calibration
 from pyro_gpode.prediction.forecast import Forecast
 from pyro_gpode.prediction.metrics import Scores
 from pyro_gpode.prediction.nuts import NutsOptions, run_nuts
-from pyro_gpode.prediction.tuning import with_refit_rows
+from pyro_gpode.prediction.tuning import tune_refit_rows
 from pyro_gpode.runs.checkpoint import checkpoint, reopened
 from pyro_gpode.runs.folder import RunFolder
 from pyro_gpode.settings import number
-from pyro_gpode.training.updating import updated
 from pyro_gpode.understanding.cycles import cycles, with_cycle
 from pyro_gpode.understanding.equations import equations, residual_shares
 from pyro_gpode.understanding.equilibria import equilibria, steady_inputs
 from pyro_gpode.understanding.simulation import simulate
 from pyro_gpode.understanding.space import Space
 from pyro_gpode.understanding.summary import small_backtest, summary
+from pyro_gpode.updating import updated
 from pyro_gpode.video import tracks
 
 
@@ -169,15 +169,15 @@ class Result(Forecaster):
 
         After `nuts` it holds each chain's draws once and in order, up to `num_samples` of them.
         """
-        source, chains = self, None if options.get("prior") else self._posterior.chains
+        prior = bool(options.get("prior"))
+        source, chains = self, None if prior else self._posterior.chains
         if chains is not None:
             chains = chains.ordered(self._draws(num_samples or chains.length, seed, None)[0])
             source = replace(self, _posterior=replace(self._posterior, chains=chains))
             num_samples = chains.count * chains.length
         predicted = source.predict(data, num_samples=num_samples, seed=seed, **options)
-        return summaries.to_arviz(
-            predicted, source.parameters(len(predicted.samples), seed), chains
-        )
+        draws = summaries.parameters(source._posterior, len(predicted.samples), seed, prior)
+        return summaries.to_arviz(predicted, draws, chains, prior)
 
     def nuts(
         self,
@@ -226,7 +226,7 @@ class Result(Forecaster):
 
     def _checkpoint(self) -> dict[str, Any]:
         posterior = self._posterior
-        saved = checkpoint(posterior.fitted, self.history, memory=posterior.refit_rows)
+        saved = checkpoint(posterior.fitted, self.history, memory=posterior.estimator.refit_rows)
         if posterior.chains:
             saved |= {"chain": posterior.chains.draws, "divergent": posterior.chains.divergent}
         return saved
@@ -246,5 +246,5 @@ def load(
     posterior = reopened(folder, record, saved, device, **parts)
     stopped_early = saved["trainer"] is not None
     if stopped_early and unfinished:
-        posterior = with_refit_rows(posterior)
+        posterior = tune_refit_rows(posterior)
     return Result(record, posterior, saved["history"], stopped_early and not unfinished)

@@ -107,7 +107,7 @@ class Settings(_Options):
     likelihood: Any = _option("model", "the observation noise", choices=tables.LIKELIHOODS)
     decoder: Any = _option("model", "from position to observation", choices=tables.DECODERS)
     encoder: Any = _option("model", "what the amortized guide runs", choices=tables.ENCODERS)
-    solver: Any = _option("model", "for the ODE", "rk4", choices=("rk4", "dopri5"))
+    solver: Any = _option("model", "for the ODE", "rk4", choices=tables.SOLVERS)
     moments: Any = _option("model", "for the SDE", "cubature", choices=("linearized", "cubature"))
     diffusion: Any = _option(
         "model",

@@ -12,6 +12,10 @@ MODELS = {
     "ode": "pyro_gpode.models.ode:GPODE",
     "sde": "pyro_gpode.models.sde:GPSDE",
 }
+SOLVERS = {
+    "rk4": "pyro_gpode.solvers.steppers:RK4",
+    "dopri5": "pyro_gpode.solvers.steppers:Dopri5",
+}
 LIKELIHOODS = {
     "bernoulli": "pyro_gpode.models.likelihoods:Bernoulli",
     "gaussian": "pyro_gpode.models.likelihoods:Gaussian",
@@ -43,8 +47,8 @@ INDUCING_GUIDES = {
     "full": "pyro_gpode.guides.inducing:Full",
 }
 INFERENCE = {  # in order of preference
-    "subjects": "pyro_gpode.inference.subjects:Subjects",
     "filter": "pyro_gpode.inference.filter:Filter",
+    "subjects": "pyro_gpode.inference.base:Subjects",
     "encoder": "pyro_gpode.inference.encoder:Encoder",
     "laplace": "pyro_gpode.inference.laplace:Laplace",
     "stored": "pyro_gpode.inference.stored:Stored",

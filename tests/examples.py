@@ -8,6 +8,10 @@ import torch
 import pyro_gpode as pg
 from pyro_gpode.data.digits import threes, turning
 from pyro_gpode.fields.process import FieldProcess
+from pyro_gpode.solvers.belief import Belief
+from pyro_gpode.solvers.engine import solve
+from pyro_gpode.solvers.schedule import Schedule
+from pyro_gpode.solvers.system import System
 from pyro_gpode.units import FieldUnits, Units
 
 ROOT = Path(__file__).parents[1]
@@ -42,6 +46,12 @@ def process(prior, states=4, inputs=1, order=1, inducing=5, features=8, dtype=to
         if "lengthscale" in term.logs:
             term.logs["lengthscale"].data.copy_(torch.linspace(0.9, 2.1, states + inputs).log())
     return built
+
+
+def rollout(stepper, field, state, t, u, anchor=None):
+    """The ODE's path through a state that holds at the rows `anchor`, or else at the first."""
+    time = None if anchor is None else t.gather(1, anchor[:, None])[:, 0]
+    return solve(System(field), Belief(state, time=time), Schedule(t, u), stepper).states
 
 
 def prior_sites(built, draws):

@@ -15,7 +15,7 @@ from torch.testing import assert_close
 import pyro_gpode as pg
 from pyro_gpode.inference.windows import Rows
 from pyro_gpode.training.objective import Objective
-from tests.examples import SMALL, images, spirals
+from tests.examples import SMALL, images, rollout, spirals
 
 
 def draws(guide, batch, particles):
@@ -48,7 +48,7 @@ def test_the_elbo_equals_the_papers_three_terms():
         "draw_rbf": torch.randn(particles, *model.process.noise_shapes["draw_rbf"]),
     }
     states = Normal(loc, scale).sample((particles,))
-    path = model.solver.rollout(model.process.field(sites), states, batch.t, batch.u)
+    path = rollout(model.stepper, model.process.field(sites), states, batch.t, batch.u)
     fit = Normal(path[..., :2], model.likelihood.noise).log_prob(batch.y).sum((1, 2, 3))
     expected = [
         fit.mean(),

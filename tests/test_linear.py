@@ -15,7 +15,7 @@ from pyro_gpode.linear.series import Series
 from pyro_gpode.linear.subspace import plain_guess
 from pyro_gpode.plan import Draft
 from pyro_gpode.solvers.grid import Grid
-from pyro_gpode.solvers.ode import Solver
+from pyro_gpode.solvers.schedule import Forcing
 
 
 def ragged():
@@ -30,7 +30,7 @@ def ragged():
 @pytest.mark.parametrize("family", ["gaussian", "student-t"])
 def test_the_likelihoods_gradient_is_its_slope(family):
     data = ragged()
-    series = Series(data.y, data.t, data.u, Solver(0.5, ramps=True), family)
+    series = Series(data.y, data.t, data.u, 0.5, Forcing(ramps=True), family)
     objective = _Objective(series, plain_guess(series, 3))
     point = np.random.default_rng(0).normal(0, 0.3, len(objective.start))
     slope = optimize.approx_fprime(point, lambda x: objective(x)[0], 1e-6)
@@ -39,7 +39,7 @@ def test_the_likelihoods_gradient_is_its_slope(family):
 
 def test_the_penalty_on_growing_and_hasty_modes_has_its_slope():
     data = ragged()
-    series = Series(data.y, data.t, data.u, Solver(0.5), "gaussian")
+    series = Series(data.y, data.t, data.u, 0.5, Forcing(), "gaussian")
     penalty = _Objective(series, plain_guess(series, 3))._penalty
     drift = np.array([[0.01, 4, 0.3], [-3, 0.02, 0], [0.1, 0.2, -0.5]])
     slope = optimize.approx_fprime(drift.ravel(), lambda x: penalty(x.reshape(3, 3))[0], 1e-9)
@@ -66,7 +66,7 @@ def test_a_fourth_order_system_is_found_with_its_modes():
     y = signal.lfilter([0, 1], poles, u)
     y = y / y.std() + 0.03 * rng.normal(size=400)
     series = Series(
-        y[None, :, None], np.arange(400.0)[None], u[None, :, None], Solver(0.5), "gaussian"
+        y[None, :, None], np.arange(400.0)[None], u[None, :, None], 0.5, Forcing(), "gaussian"
     )
     found = search.smallest_good(search.by_size(series)).system
     rates = np.linalg.eigvals(found.drift)

@@ -17,7 +17,7 @@ def gradients():
     fitted, objective = posterior.fitted, Objective(1, list(posterior.fitted.parameters.values()))
     torch.manual_seed(0)
     with fitted.scope():
-        objective.loss_and_grads(fitted.model, fitted.guide, posterior.inference.rows.all)
+        objective.loss_and_grads(fitted.model, fitted.guide, posterior.estimator.rows.all)
     return {name: p.grad for name, p in fitted.parameters.items() if p.grad is not None}
 
 

@@ -6,8 +6,8 @@ from torch.testing import assert_close
 
 import pyro_gpode as pg
 from pyro_gpode.fields.drawn import Affine, DrawnField
-from pyro_gpode.solvers.ode import Solver
-from tests.examples import prior_sites, process
+from pyro_gpode.solvers.steppers import RK4, Dopri5
+from tests.examples import prior_sites, process, rollout
 
 FIRST_ORDER = ["divergence-free", "curl-free", "hamiltonian", "rotation"]
 FUSED = [(prior, 1) for prior in [*FIRST_ORDER, "divergence-free+curl-free+rotation"]] + [
@@ -38,8 +38,8 @@ def test_the_back_ends_agree_in_values_and_every_gradient(prior, order, inputs):
     leaves = [state, *sites.values(), *built.parameters(), *[u] * bool(inputs)]
     found = []
     for backend in BACKENDS:
-        solver = Solver(0.1, backend=backend)
-        path = solver.rollout(built.field(sites), state, t, u, torch.tensor([0, 2, 4]))
+        solver = RK4(0.1, backend=backend)
+        path = rollout(solver, built.field(sites), state, t, u, torch.tensor([0, 2, 4]))
         found.append([path, *torch.autograd.grad((path * weights).sum(), leaves)])
     for reference, fused in zip(*found, strict=True):
         assert (reference - fused).norm() <= 1e-4 * reference.norm()
@@ -52,12 +52,12 @@ def test_the_fused_reverse_pass_passes_gradcheck(prior, order):
     built = process(prior, 2, 1, order, inducing=3, features=3)
     sites, t = prior_sites(built, 2), torch.tensor([[0, 0.2, 0.5]]).double()
 
-    def rollout(state, u, *_):
-        return Solver(0.2, backend="fused").rollout(built.field(sites), state, t, u)
+    def path(state, u, *_):
+        return rollout(RK4(0.2, backend="fused"), built.field(sites), state, t, u)
 
     given = [torch.randn(2, 1, 2).double(), torch.randn(1, 3, 1).double(), *sites.values()]
     leaves = [x.requires_grad_() for x in given] + list(built.parameters())
-    assert torch.autograd.gradcheck(rollout, leaves, fast_mode=True)
+    assert torch.autograd.gradcheck(path, leaves, fast_mode=True)
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
@@ -66,9 +66,7 @@ def test_rk4_converges_at_fourth_order_both_ways_from_the_anchor(backend):
     t = torch.tensor([[0.0, 2, 5]]).double()
     exact = torch.linalg.matrix_exp((t[0, :, None, None] - 2) * matrix).sum(-1)
     paths = [
-        Solver(h, backend=backend).rollout(
-            linear(matrix), state, t, no_inputs(t), torch.tensor([1])
-        )
+        rollout(RK4(h, backend=backend), linear(matrix), state, t, no_inputs(t), torch.tensor([1]))
         for h in (0.2, 0.1)
     ]
     coarse, fine = ((path - exact).abs().max() for path in paths)
@@ -80,8 +78,7 @@ def test_dopri5_agrees_with_fine_fixed_steps():
     field, state = built.field(prior_sites(built, 2)), torch.randn(2, 2, 4).double()
     t = torch.tensor([[0, 0.4, 1], [0, 0.7, 0.7]]).double()
     adaptive, fixed = (
-        solver.rollout(field, state, t, no_inputs(t))
-        for solver in (Solver(1, "dopri5"), Solver(0.01))
+        rollout(solver, field, state, t, no_inputs(t)) for solver in (Dopri5(1), RK4(0.01))
     )
     assert_close(adaptive, fixed, atol=1e-3, rtol=1e-3)
 
@@ -90,8 +87,12 @@ def test_dopri5_agrees_with_fine_fixed_steps():
 def test_a_blow_up_is_reported_with_its_time(backend):
     t = torch.arange(60.0).double()[None]
     with pytest.raises(pg.DivergenceError, match="time index 7"):
-        Solver(0.1, backend=backend).rollout(
-            linear(3 * torch.eye(2)), torch.ones(1, 1, 2), t, no_inputs(t).float()
+        rollout(
+            RK4(0.1, backend=backend),
+            linear(3 * torch.eye(2)),
+            torch.ones(1, 1, 2),
+            t,
+            no_inputs(t).float(),
         )
 
 
@@ -101,6 +102,10 @@ def test_insisting_on_the_fused_back_end_is_refused_where_it_does_not_apply():
 
     built, t = process(Own(), inputs=0), torch.tensor([[0, 1.0]]).double()
     with pytest.raises(pg.UsageError, match="--backend auto"):
-        Solver(1, backend="fused").rollout(
-            built.field(prior_sites(built, 1)), torch.ones(1, 1, 4).double(), t, no_inputs(t)
+        rollout(
+            RK4(1, backend="fused"),
+            built.field(prior_sites(built, 1)),
+            torch.ones(1, 1, 4).double(),
+            t,
+            no_inputs(t),
         )

@@ -9,12 +9,16 @@ from torch.distributions import MultivariateNormal
 from torch.testing import assert_close
 
 import pyro_gpode as pg
-from pyro_gpode.solvers.gp_sde import GPDynamics
+from pyro_gpode.solvers.belief import Belief
+from pyro_gpode.solvers.engine import run_filter, solve
 from pyro_gpode.solvers.moments import Measurement
-from pyro_gpode.solvers.ode import Solver
+from pyro_gpode.solvers.schedule import Schedule
+from pyro_gpode.solvers.sde_steppers import MomentMatching
 from pyro_gpode.solvers.smoother import sample_smoothed, smooth
+from pyro_gpode.solvers.steppers import RK4
+from pyro_gpode.solvers.system import Diffusion, System
 from pyro_gpode.solvers.updates import UPDATES
-from tests.examples import prior_sites, process
+from tests.examples import prior_sites, process, rollout
 
 METHODS = ["linearized", "cubature"]
 EYE = torch.eye(2).double()
@@ -46,11 +50,10 @@ def measurement(y, mask, *parts, family="gaussian"):
     return Measurement(y, mask, mask.any(-1), *shared, family)
 
 
-def dynamics(built, sites, backend, noise, max_step=0.02, time_scale=None, lean=False):
+def system_of(built, sites, noise, time_scale=None, at_mean=False):
     gps, scale = built.at(sites), noise.new_tensor(0.3) if time_scale is None else time_scale
-    solver = Solver(max_step, backend=backend)
     root = noise.diag() if noise.dim() == 1 else noise
-    return GPDynamics(built.field(sites, gps), gps, [None] * len(gps), scale, root, solver, lean)
+    return System(built.field(sites, gps), Diffusion(gps, [None] * len(gps), scale, root, at_mean))
 
 
 @pytest.mark.parametrize("method", METHODS)
@@ -71,10 +74,13 @@ def test_the_filter_and_smoother_equal_gaussian_conditioning(method, backend, dt
     mask[0, 2] = False
     matrix, bias, variance = torch.randn(3, 2).double(), torch.randn(3), 0.1 + torch.rand(3)
     seen = measurement(y.to(dtype), mask, matrix, bias, variance)
-    sde = dynamics(built, sites, backend, NOISE.to(dtype))
-    grid = sde.grid(T[None], torch.zeros(1, len(T), 0, dtype=dtype))
-    found = sde.sweep(
-        EYE.new_zeros(1, 1, 2).to(dtype), EYE[None, None].to(dtype), grid, method, seen
+    sde, stepper = (
+        system_of(built, sites, NOISE.to(dtype)),
+        MomentMatching(0.02, backend, method=method),
+    )
+    start = Belief(torch.zeros(1, 1, 2, dtype=dtype), EYE[None, None].to(dtype))
+    found = run_filter(
+        sde, start, Schedule(T[None], torch.zeros(1, len(T), 0, dtype=dtype)), seen, stepper
     )
 
     prior, rows = joint_covariance(), torch.block_diag(*[matrix] * len(T))[mask.flatten()]
@@ -129,9 +135,13 @@ def test_the_fused_filter_has_the_torch_filters_gradients(method, order, family)
     seen = measurement(y, mask, matrix, bias, variance, family=family)
     leaves, found = [*own, scale, *sites.values(), *built.parameters()], []
     for backend in ("torch", "fused"):
-        sde = dynamics(built, sites, backend, noise, 0.3, scale, lean=family == "student-t")
-        start = torch.zeros(2, 2, 4), torch.eye(4).repeat(2, 2, 1, 1)
-        score = sde.sweep(*start, sde.grid(torch.stack([T, T / 2]), u), method, seen).log_likelihood
+        sde = system_of(built, sites, noise, scale, at_mean=family == "student-t")
+        start = Belief(torch.zeros(2, 2, 4), torch.eye(4).repeat(2, 2, 1, 1))
+        schedule, stepper = (
+            Schedule(torch.stack([T, T / 2]), u),
+            MomentMatching(0.3, backend, method=method),
+        )
+        score = run_filter(sde, start, schedule, seen, stepper).log_likelihood
         found.append([score, *torch.autograd.grad(score.sum(), leaves, materialize_grads=True)])
     for reference, fused in zip(*found, strict=True):
         assert (reference - fused).norm() <= 2e-3 * reference.norm()
@@ -170,10 +180,12 @@ def test_euler_maruyama_agrees_with_torchsde():
 @torch.no_grad()
 def test_the_ode_comes_back_as_the_diffusion_vanishes(method):
     built = process("divergence-free+linear", 2, 0, features=0)
-    sde = dynamics(built, prior_sites(built, 1), "torch", 1e-7 * NOISE, 0.1, NOISE[0] * 0)
+    sde = system_of(built, prior_sites(built, 1), 1e-7 * NOISE, NOISE[0] * 0)
     start, u = torch.ones(1, 1, 2).double(), torch.zeros(1, len(T), 0).double()
-    found = sde.sweep(start, 0 * EYE[None, None], sde.grid(T[None], u), method)
-    assert_close(found.mean, Solver(0.01).rollout(sde.field, start, T[None], u), atol=1e-3, rtol=0)
+    found = solve(
+        sde, Belief(start), Schedule(T[None], u), MomentMatching(0.1, "torch", method=method)
+    )
+    assert_close(found.states, rollout(RK4(0.01), sde.field, start, T[None], u), atol=1e-3, rtol=0)
     assert found.covariance.abs().max() < 1e-8
 
 

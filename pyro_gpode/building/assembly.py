@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +22,6 @@ from pyro_gpode.building.construction import (
     device_of,
     field_units,
     kind_of_subclass,
-    solver_of,
 )
 from pyro_gpode.building.linear_defaults import Groundwork
 from pyro_gpode.building.linear_start import start_from_linear
@@ -38,10 +37,10 @@ from pyro_gpode.guides.joint import JointGuide
 from pyro_gpode.linear.likelihood import Refined
 from pyro_gpode.models import GPODE, LatentModel
 from pyro_gpode.models.own_sites import inspect_edits
-from pyro_gpode.models.with_guide import unsealed
 from pyro_gpode.plan import ASKED, SAVED, Draft, Plan
 from pyro_gpode.randomness import Stream, seeded
 from pyro_gpode.settings import Settings, flag
+from pyro_gpode.training.fitted import unsealed
 
 _OPEN_AFTER_BUILDING = {
     *("model", "guide", "inducing_guide", "moments", "context", "window", "segment"),
@@ -105,10 +104,10 @@ def build_model(data: Sequences, **options: Any) -> LatentModel:
                     f"{flag(name)} is passed over: a population's sites get one joint guide.",
                     stacklevel=1,
                 )
-        model.plan = model.plan.because("a population's sites trade off", guide="joint")
+        model = model.with_plan(model.plan.because("a population's sites trade off", guide="joint"))
     if model.sequence_sites and model.plan.guide == "amortized":
         reason = "an encoder cannot see the sites that each sequence has of its own"
-        model.plan = model.plan.because(reason, guide="per-sequence")
+        model = model.with_plan(model.plan.because(reason, guide="per-sequence"))
     return model
 
 
@@ -155,16 +154,12 @@ def rebuild_own(data: Sequences, source: Any, saved: SavedModel) -> LatentModel:
     plan, scaling = saved.plan, saved.scaling
     with _setting(_reopened, saved):
         model = build_model(data, model=source, device=plan.device, seed=plan.seed)
-    built = model.plan
-    model.plan = Plan.of(
-        built.settings.given(**(vars(plan.settings) | {"prior": None})), plan.reasons
-    )
-    model.solver = replace(model.solver, backend=plan.backend, method=plan.solver)
-    if model.scaling.to_dict() != scaling.to_dict() or built.max_step != plan.max_step:
+    stored = vars(plan.settings) | {"prior": None}
+    model = model.with_plan(Plan.of(model.plan.settings.given(**stored), plan.reasons))
+    if model.scaling.to_dict() != scaling.to_dict():
         # It was built before the run was opened, or by hand, so under today's defaults.
         model.scaling = model.likelihood.scaling = scaling
         model.process.units = field_units(model.plan, scaling)
-        model.solver = solver_of(model.plan, scaling)
     return model
 
 
@@ -203,7 +198,7 @@ def _from_data(
         parameter.copy_(value)
     if model.population is not None and not saved:
         inspect_edits(model, data)
-        start_population(model, data)
+        model = start_population(model, data)
     return model
 
 
@@ -238,7 +233,7 @@ def _adopted(data: Sequences, settings: Settings, options: dict[str, Any]) -> La
     if plan.guide == "shooting" and isinstance(model, GPODE) and not plan.segment:
         plan = plan.because("a quarter of the window", segment=max(2, plan.window // 4))
     refuse_mismatches(data, plan.settings)
-    model.plan, model.solver = plan, replace(model.solver, backend=plan.backend)
+    model = model.with_plan(plan)
     model.supplied = {"model", "guide", "inducing_guide"} - changes.keys()
     return model
 

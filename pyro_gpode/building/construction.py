@@ -9,16 +9,16 @@ from dataclasses import replace
 import torch
 
 from pyro_gpode import kernels, tables
-from pyro_gpode.building.settling import clock_of, defaults_for
+from pyro_gpode.building.settling import defaults_for
 from pyro_gpode.data.scaling import Scaling
 from pyro_gpode.errors import UsageError, check_size
 from pyro_gpode.fields.process import FieldProcess
 from pyro_gpode.kernels.base import Sum
 from pyro_gpode.linear.likelihood import LEAST_NOISE
 from pyro_gpode.models import LatentModel
+from pyro_gpode.models.dynamics import forcing_of
 from pyro_gpode.models.likelihoods import Gaussian
 from pyro_gpode.plan import Plan
-from pyro_gpode.solvers.ode import Solver
 from pyro_gpode.subjects.learned import Learned
 from pyro_gpode.subjects.mechanism import Mechanism
 from pyro_gpode.units import FieldUnits, Units
@@ -43,7 +43,9 @@ def construct(
     process = FieldProcess(
         _with_hyperparameters(plan, scaling),
         field_units(plan, scaling),
-        plan.effects + len(scaling.input_scale[scaling.held]) + clock_of(plan, scaling).size,
+        plan.effects
+        + len(scaling.input_scale[scaling.held])
+        + forcing_of(plan, scaling).clock.size,
         plan.num_inducing,
         plan.num_features if family.draws_functions else 0,
         plan.physics,
@@ -65,7 +67,7 @@ def construct(
         # A prior that is centred on the estimate would shrink to nothing if it were learned.
         for term in process.terms:
             term.logs.requires_grad_(False)
-    model = family(plan, scaling, process, solver_of(plan, scaling), decoder, likelihood, features)
+    model = family(plan, scaling, process, decoder, likelihood, features)
     if plan.physics and plan.physics.states:
         model.population = Mechanism(process, scaling)
     elif scaling.doses or plan.effects or not process.terms:
@@ -88,12 +90,6 @@ def kind_of_subclass(model: object) -> str | None:
             if tables.member(tables.MODELS, name) is base:
                 return name
     raise UsageError(f"{model.__name__} must derive from pg.models.GPODE or pg.models.GPSDE.")
-
-
-def solver_of(plan: Plan, scaling: Scaling) -> Solver:
-    clock, ramps = clock_of(plan, scaling), plan.between_rows == "linear"
-    step, doses = plan.max_step / scaling.unit, len(scaling.doses)
-    return Solver(step, plan.solver, plan.backend, clock, ramps=ramps, doses=doses)
 
 
 def field_units(plan: Plan, scaling: Scaling) -> FieldUnits:

@@ -17,7 +17,7 @@ from pyro_gpode.linear.likelihood import Refined
 from pyro_gpode.linear.series import Series
 from pyro_gpode.plan import Draft
 from pyro_gpode.solvers.grid import Clock
-from pyro_gpode.solvers.ode import Solver
+from pyro_gpode.solvers.schedule import Forcing
 
 STEPS_PER_HARMONIC = 4
 """The clock is held during a step, so its fastest wave needs this many."""
@@ -70,7 +70,7 @@ class LinearDefaults(VectorDefaults):
         if not any(refined.system.size == size for refined in systems):
             systems.append(search.of_size(series, size, iterations))
         guess = next(refined for refined in systems if refined.system.size == size)
-        step = series.solver.max_step
+        step = series.max_step
         if settings.max_step is None and guess.system.fastest_rate <= search.ONE_STEP_RATE:
             step = min(1.0, self._clock_limit(clock))
         draft.default("it follows the linear model's fastest mode", max_step=step * scaling.unit)
@@ -107,9 +107,9 @@ class LinearDefaults(VectorDefaults):
         step = min(0.5, self._clock_limit(clock))
         if settings.max_step is not None:
             step = settings.max_step / scaling.unit
-        solver = Solver(step, clock=clock, ramps=settings.between_rows == "linear")
+        forcing = Forcing(clock, ramps=settings.between_rows == "linear")
         family = "student-t" if settings.likelihood == "student-t" else "gaussian"
-        return Series(y[kept], t[kept], scaling.inputs(self.data)[kept], solver, family)
+        return Series(y[kept], t[kept], scaling.inputs(self.data)[kept], step, forcing, family)
 
     @staticmethod
     def _clock_limit(clock: Clock) -> float:

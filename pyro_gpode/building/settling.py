@@ -23,9 +23,10 @@ from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import MAX_SOLVER_STEPS, UsageError, check_size
 from pyro_gpode.fields.physics import Physics
 from pyro_gpode.linear.likelihood import Refined
+from pyro_gpode.models.dynamics import forcing_of
 from pyro_gpode.plan import USUAL, Draft, Plan
 from pyro_gpode.settings import Settings, flag, number
-from pyro_gpode.solvers.grid import STEPS_REMEDY, Clock
+from pyro_gpode.solvers.grid import STEPS_REMEDY
 from pyro_gpode.tables import COUNTS
 
 DURATIONS = ("period", "delay", "max_step")
@@ -91,7 +92,7 @@ def settle(data: Sequences, draft: Draft, groundwork: Groundwork | None = None) 
 
     survey = _survey(data, defaults, scaling)
     scaling = replace(scaling, delay=_delays(data, asked.delay, scaling, survey))
-    clock = clock_of(asked, scaling)
+    clock = forcing_of(asked, scaling).clock
     if asked.max_step or asked.start != "slopes":
         _check_steps(data, asked.max_step or scaling.spacing)
     linear = (
@@ -121,11 +122,6 @@ def settle(data: Sequences, draft: Draft, groundwork: Groundwork | None = None) 
 
 def defaults_for(images: bool) -> type[Defaults]:
     return ImageDefaults if images else VectorDefaults
-
-
-def clock_of(options: Settings | Plan, scaling: Scaling) -> Clock:
-    span = scaling.span / scaling.unit if options.time_input else None
-    return Clock(span, options.period / scaling.unit if options.period else None, options.harmonics)
 
 
 def in_numbers(data: Sequences, settings: Settings) -> Settings:

@@ -44,8 +44,7 @@ def start_from_data(
         states[:, idle] = IDLE_SPREAD * scattered
         rates[:, idle] = -IDLE_DECAY * states[:, idle]
     batch, index = model.batch(data), (survey.sequences, survey.rows)
-    assert model.solver.clock is not None
-    inputs = model.solver.clock.extend(batch.u[index], batch.t[index])
+    inputs = model.forcing.schedule(batch.t, batch.u).seen[index]
     effects = torch.randn(len(data), model.plan.effects)[survey.sequences]
     x = torch.cat([_tensor(states), effects, inputs], 1)
     place_inducing_points(model, x)

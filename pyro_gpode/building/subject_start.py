@@ -14,14 +14,15 @@ import pyro
 import torch
 from torch import Tensor
 
-from pyro_gpode.building.construction import field_units, solver_of
+from pyro_gpode.building.construction import field_units
+from pyro_gpode.building.mode_search import Search
 from pyro_gpode.building.start import place_inducing_points
 from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import NumericalError
+from pyro_gpode.fields.free_values import at, places_of, size_of
 from pyro_gpode.models import GPSDE, LatentModel
 from pyro_gpode.subjects.mechanism import Mechanism
-from pyro_gpode.subjects.mode import Mode, Point, Search
-from pyro_gpode.subjects.population import at, places_of, size_of
+from pyro_gpode.subjects.mode import Mode, Point
 
 SCREENED, TRIED = 256, 3
 """So many draws of the prior are scored, and the best of them are searched from."""
@@ -46,27 +47,28 @@ IRRELEVANT, MOST_DROPPED = 20, 6
 MOST_POINTS, MATCHING_RIDGE, PROCESS_NOISE = 1000, 1e-2, 0.03
 
 
-def start_population(model: LatentModel, data: Sequences) -> None:
-    """Set the model's parameters, its units and its step, and leave a `Mode` on it."""
-    _settle(model, data, _Start.from_slopes if model.start else _Start.from_mechanism)
+def start_population(model: LatentModel, data: Sequences) -> LatentModel:
+    """The model with its parameters, its units and its step found, and with a `Mode`."""
+    model = _settle(model, data, _Start.from_slopes if model.start else _Start.from_mechanism)
     if isinstance(model, GPSDE) and model.filters:
         model.process_log_noise.data.fill_(math.log(PROCESS_NOISE))
+    return model
 
 
-def restart_population(model: LatentModel, data: Sequences, shared: Tensor) -> None:
+def restart_population(model: LatentModel, data: Sequences, shared: Tensor) -> LatentModel:
     """For more data, from the free values of an earlier fit's global sites."""
-    _settle(model, data, lambda start: start.from_earlier(shared))
+    return _settle(model, data, lambda start: start.from_earlier(shared))
 
 
 @torch.no_grad()
-def _settle(model: LatentModel, data: Sequences, find: Callable[[_Start], Mode]) -> None:
+def _settle(model: LatentModel, data: Sequences, find: Callable[[_Start], Mode]) -> LatentModel:
     with pyro.poutine.block(), pyro.get_param_store().scope(), pyro.validation_enabled(False):
         start = _Start(model, data)
         mode = start.search(set()).narrowed(find(start))
     trial = start.trial
     model.load_state_dict(trial.state_dict())
-    model.plan, model.scaling, model.process.units = trial.plan, trial.scaling, trial.process.units
-    model.solver, model.mode = solver_of(model.plan, model.scaling), mode
+    model.scaling, model.process.units, model.mode = trial.scaling, trial.process.units, mode
+    return model.with_plan(trial.plan)
 
 
 class _Start:
@@ -271,8 +273,7 @@ class _Start:
     def _arguments(self, point: Point) -> Tensor:
         """What the field sees along the paths."""
         trial, batch, real = self.trial, self.batch, torch.tensor(np.isfinite(self.data.t))
-        assert trial.solver.clock is not None
-        inputs = trial.solver.clock.extend(trial.solver.split(batch.u)[0], batch.t)[real]
+        inputs = trial.forcing.schedule(batch.t, batch.u).seen[real]
         place = places_of(self.population.separate).get("effects_deviation", slice(0))
         effects = point.separate[real.nonzero()[:, 0], place]
         x = torch.cat([self._paths(point), effects, inputs], 1)
@@ -280,15 +281,16 @@ class _Start:
 
     def _choose_step(self, point: Point, most: int) -> bool:
         """Halve the step until a finer one changes little. False if that is not reached."""
-        plan, search = self.trial.plan, self.search(set())
+        plan = self.trial.plan
         if plan.solver != "rk4":
             return True
         span = float(np.nanmax(np.nanmax(self.data.t, 1) - self.data.t[:, 0]))
         step = self.widest_step
         while True:
             self._use_step(min(step, self.data.spacing) / 2)
-            finer = search.replayed(point.alone())[0].emission
+            finer = self.search(set()).replayed(point.alone())[0].emission
             self._use_step(step)
+            search = self.search(set())
             error = (search.replayed(point.alone())[0].emission.location - finer.location).square()
             information = finer.slope_and_information(search.batch.y)[1]
             allowed = (STEP_ERROR**2 / information).clamp(min=NEGLIGIBLE_ERROR**2)
@@ -299,6 +301,4 @@ class _Start:
             step /= 2
 
     def _use_step(self, step: float) -> None:
-        trial = self.trial
-        trial.plan = replace(trial.plan, max_step=step)
-        trial.solver = solver_of(trial.plan, trial.scaling).unchecked()
+        self.trial = self.trial.with_plan(replace(self.trial.plan, max_step=step)).unchecked()

@@ -51,7 +51,7 @@ def chosen(
     if fixed or settings.encoder is not None:
         model, guide = build(data, **asked)
         if reason:
-            model.plan = model.plan.because(reason, model=model.plan.model)
+            model = model.with_plan(model.plan.because(reason, model=model.plan.model))
         return model, guide, Choice()
     try:
         winner, choice = _by_evidence(data, asked, progress)
@@ -62,7 +62,7 @@ def chosen(
         return *build(data, **{"model": "sde"} | asked), Choice()
     if progress:
         print(f"Chose {winner.plan.reasons['model']}.", file=sys.stderr)
-    return winner.posterior.model, winner.posterior.fitted.guide, choice
+    return winner.posterior.model.with_plan(winner.plan), winner.posterior.fitted.guide, choice
 
 
 def _implied(data: Sequences, settings: Settings, asked: dict[str, Any]) -> tuple[str | None, str]:

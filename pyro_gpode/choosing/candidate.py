@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -15,9 +15,9 @@ from pyro_gpode.choosing.validation import Score, Validation
 from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import NumericalError
 from pyro_gpode.linear.likelihood import Refined
-from pyro_gpode.plan import ASKED, Draft, Plan
+from pyro_gpode.plan import ASKED, Budget, Draft, Plan
 from pyro_gpode.prediction.posterior import Posterior, prepared
-from pyro_gpode.prediction.tuning import with_refit_rows
+from pyro_gpode.prediction.tuning import tune_refit_rows
 from pyro_gpode.settings import Settings
 from pyro_gpode.training.trainer import Trainer
 
@@ -46,6 +46,8 @@ class Candidate:
     options: dict[str, Any]
     """Those that the choice adds to the user's."""
     posterior: Posterior
+    plan: Plan
+    """The model's, with what the contest has decided about the winner's last training."""
     linear: Refined | None
     score: Score | None = None
 
@@ -68,11 +70,8 @@ class Candidate:
         draft = Draft(Settings().given(**asked, **options), asked)
         draft.reasons |= dict.fromkeys(options, CHOSEN)
         model, linear = build_candidate(data, draft, groundwork)
-        return cls(options, prepared(model, build_guide(model, training), training), linear)
-
-    @property
-    def plan(self) -> Plan:
-        return self.posterior.model.plan
+        posterior = prepared(model, build_guide(model, training), training)
+        return cls(options, posterior, posterior.model.plan, linear)
 
     @property
     def crps(self) -> float:
@@ -82,7 +81,7 @@ class Candidate:
     def criterion(self) -> float:
         """The linear model's AIC in the user's units, so that scales can be compared."""
         assert self.linear is not None
-        scaling, data = self.posterior.model.scaling, self.posterior.inference.data
+        scaling, data = self.posterior.model.scaling, self.posterior.estimator.data
         slope = -np.nanmean(scaling.channel_units.log_slope(scaling.values(data)[data.observed]))
         return self.linear.criterion - 2 * self.linear.values * float(slope)
 
@@ -106,16 +105,11 @@ class Candidate:
 
     def train(self, share: float) -> bool:
         """Go on for this share of the plan's steps. False if training fails."""
-        model, plan = self.posterior.model, self.plan
-        model.plan = replace(plan, steps=math.ceil(share * plan.steps), restarts=1)
+        budget = Budget(math.ceil(share * self.plan.steps), self.plan.learning_rate)
         try:
-            Trainer(self.posterior.fitted, self.posterior.inference).run(
-                lambda: None, lambda: False, False
-            )
+            Trainer(self.posterior.fitted, self.posterior.estimator, budget).run()
         except NumericalError:
             return False
-        finally:
-            model.plan = plan
         return True
 
     def take_field(self, other: Candidate) -> None:
@@ -127,9 +121,7 @@ class Candidate:
         """Training starts each round at its peak rate, which would undo a good fit."""
         if not self.plan.was_asked("learning_rate"):
             reason = "it goes on from a trained candidate"
-            self.posterior.model.plan = self.plan.because(
-                reason, learning_rate=self.plan.learning_rate / SLOWER
-            )
+            self.plan = self.plan.because(reason, learning_rate=self.plan.learning_rate / SLOWER)
 
     def lengthen(self, rows: int) -> None:
         """On a long record, the usual steps would hardly meet its rare large swings."""
@@ -139,14 +131,14 @@ class Candidate:
             # So long a training has time to settle again, and needs the whole rate to get far.
             rate = plan.learning_rate * (1 if plan.was_asked("learning_rate") else SLOWER)
             reason = f"the data has {rows} rows"
-            self.posterior.model.plan = plan.because(reason, steps=steps, learning_rate=rate)
+            self.plan = plan.because(reason, steps=steps, learning_rate=rate)
 
     def validate(self, validation: Validation) -> None:
-        self.score = validation.score(with_refit_rows(self.posterior))
+        self.score = validation.score(tune_refit_rows(self.posterior))
 
     def explained(self, reason: str, horizon: int) -> None:
         """Put the choice's outcome in the plan."""
         plan = self.plan.because(reason, model=self.plan.model)
         if plan.reasons["horizon"] != ASKED:
             plan = plan.because("as far as the rows kept back allow", horizon=horizon)
-        self.posterior.model.plan = plan
+        self.plan = plan

@@ -60,7 +60,7 @@ def safest(data: Sequences, asked: dict[str, Any]) -> tuple[Candidate, str]:
 
 def _expected_fit(candidate: Candidate) -> float:
     """The ELBO without the field's KL term."""
-    fitted, batch = candidate.posterior.fitted, candidate.posterior.inference.rows.all
+    fitted, batch = candidate.posterior.fitted, candidate.posterior.estimator.rows.all
     if not candidate.train(ODE_SHARE):
         return -math.inf
     objective = Objective(PARTICLES, [])

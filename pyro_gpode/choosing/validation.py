@@ -16,6 +16,7 @@ from pyro_gpode.prediction.forecast import forecast
 from pyro_gpode.prediction.metrics import crps, gaussian_crps
 from pyro_gpode.prediction.origins import Origins
 from pyro_gpode.prediction.posterior import Posterior
+from pyro_gpode.prediction.questions import from_context
 from pyro_gpode.tables import COUNTS
 
 KEPT_BACK, MOST_KEPT_BACK = 0.25, 2000
@@ -95,7 +96,8 @@ class Validation:
         windows, scaling = self.origins.windows, posterior.model.scaling
         try:
             seed = posterior.model.plan.seed
-            samples = forecast(posterior, windows, self.origins.context, SAMPLES, seed).samples
+            question = from_context(posterior, windows, self.origins.context)
+            samples = forecast(posterior, question, SAMPLES, seed).samples
         except NumericalError:
             return None
         by_origin = self._by_origin(crps(samples, windows.y))

@@ -86,7 +86,8 @@ def predict(options: Options) -> None:
 
 def _write_forecast(result: Result, data: Any, options: Options) -> None:
     prior, plot = options.get("prior_predictive", False), options.get("plot")
-    predicted = result.predict(data, until=options.get("until"), prior=prior, **_sampling(options))
+    asked = {name: options[name] for name in ("until", "only_future") if name in options}
+    predicted = result.predict(data, prior=prior, **asked, **_sampling(options))
     if "out" in options:
         predicted.save(options["out"])
     if plot and plot.suffix.lower() == ".gif":
@@ -98,7 +99,7 @@ def _write_forecast(result: Result, data: Any, options: Options) -> None:
 
 
 def _write_track(result: Result, data: Any, options: Options) -> None:
-    for name in options.keys() & {"prior_predictive", "moments"}:
+    for name in options.keys() & {"prior_predictive", "moments", "only_future"}:
         raise UsageError(f"{flag(name)} does not apply to a track. Write frames to .npz instead.")
     asked = {name: options[name] for name in ("context", "until", "seed") if name in options}
     track = result.track(data, num_samples=options.get("samples", 200), **asked)

@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 
 from pyro_gpode import __version__
 from pyro_gpode.settings import Reading, Settings, flag
+from pyro_gpode.tables import SOLVERS
 
 _COMMANDS = {
     "fit": "train on DATA, or on the built-in rotating digits, and write a run folder",
@@ -99,6 +100,7 @@ def _add_use(parser: argparse.ArgumentParser, command: str) -> None:
         add("--out", type=Path, metavar="FILE", help=".npz or .csv")
         add("--plot", type=Path, metavar="FILE", help=".png, .pdf or .svg; for images also .gif")
         add("--until", metavar="T", help="go on past the data's times to this time or date")
+        add("--only-future", action="store_true", help="leave out the rows that are given")
         add("--prior-predictive", action="store_true", help="draw from the prior instead")
     add("--samples", type=int, help="default: 200, or 16 for images")
     add("--seed", type=int, help="default: 0")
@@ -127,7 +129,7 @@ def _add_question(parser: argparse.ArgumentParser, command: str) -> None:
 def _add_loading(parser: argparse.ArgumentParser, command: str) -> None:
     add = parser.add_argument
     add("--backend", choices=("auto", "torch", "fused"), help="default: as in training")
-    add("--solver", choices=("rk4", "dopri5"), help="default: as in training")
+    add("--solver", choices=SOLVERS, help="default: as in training")
     add("--device", help="cpu (default) or cuda")
     add("--unfinished", action="store_true", help="use a run whose training was stopped early")
     for name in ("model", "guide"):

@@ -97,7 +97,7 @@ def _sample(result: Result) -> tuple[Sequences, np.ndarray | None]:
     flat = data.flat
     passed = np.zeros(len(data), int) if context is None else (context - MOST_PAST).clip(0)
     counts = np.bincount(flat.owners[flat.observed], minlength=len(data))
-    if result.model.population:
+    if result.model.starts_at_first_row:
         passed[:] = 0  # a subject starts at its first row
     start = np.where(passed, flat.places[flat.observed][counts.cumsum() - counts + passed], 0)
     stop = np.minimum(flat.lengths, start + MOST_ROWS_EACH)
@@ -153,7 +153,7 @@ def shown_forecast(result: Result, scored: Forecast | None = None) -> Forecast:
         context = None if context is None else context[:3]
         return result._scores(data[:3], context, 16 if data.is_images else 100).forecast
     few, images, span = result.data[:3], result.data.is_images, trained_span(result)
-    if result.model.population is None:
+    if not result.model.starts_at_first_row:
         stop = few.flat.lengths
         few = stretches(few, np.arange(len(few)), (stop - MOST_PAST).clip(0), stop)
     until = np.nanmax(few.t) + min(span if images else span / 2, 500 * few.spacing)

@@ -5,16 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pyro
 import torch
 from torch import Tensor
 
 from pyro_gpode.errors import UsageError
-
-if TYPE_CHECKING:
-    from pyro_gpode.subjects.population import Subject
 
 
 @dataclass(frozen=True)
@@ -49,8 +46,8 @@ class Batch:
     """False if the guide can only take all of the sequences at once."""
     stride: int = 1
     """How many rows of the data set lie between two rows here."""
-    subject: Subject | None = None
-    """In a model with a population, what was drawn for each sequence."""
+    parameters: dict[str, Tensor] | None = None
+    """What `sample_subject` drew for each sequence. Such a sequence starts at its first row."""
 
     def __len__(self) -> int:
         return len(self.t)
@@ -63,9 +60,14 @@ class Batch:
     @property
     def start(self) -> Tensor:
         """`(sequence,)`: the first context row, where the initial state is anchored."""
-        if self.subject is not None:
+        if self.parameters is not None:
             return torch.zeros_like(self.lengths)  # doses may come before any measurement
         return self.context.byte().argmax(1)
+
+    @property
+    def last_context_row(self) -> Tensor:
+        """`(sequence,)`; 0 where there is no context."""
+        return (self.context * torch.arange(self.t.shape[1]).to(self.lengths)).amax(1)
 
     @contextmanager
     def plate(self) -> Iterator[None]:
@@ -79,6 +81,10 @@ class Batch:
     def unobserved(self) -> Batch:
         """Keep the context for the guide, and let the model sample `obs`."""
         return replace(self._masked(self.context), scored=False, frames=None)
+
+    def blind(self) -> Batch:
+        """With nothing given and nothing scored, so that the model runs freely."""
+        return replace(self, context=torch.zeros_like(self.context), scored=False)
 
     def require_targets(self, observed: Tensor | None) -> None:
         """Refuse a site `obs` that scores anything but these values."""
@@ -113,6 +119,14 @@ class Batch:
         skipped = rows[..., None] + torch.arange(stride, device=start.device)
         inputs = self.u[sequences[:, None, None], skipped.clamp(max=self.t.shape[1] - 1)]
         return replace(piece, u=inputs.mean(2))
+
+    def between(self, start: Tensor, stop: Tensor) -> Batch:
+        """The rows `start:stop` of each sequence."""
+        return self.cut(torch.arange(len(self)).to(start), start, stop)
+
+    def up_to(self, last: Tensor) -> Batch:
+        """The rows of each sequence up to and including this one."""
+        return self.between(torch.zeros_like(last), last + 1)
 
     def head(self, count: int, stride: int = 1) -> Batch:
         """The first `count` context rows, taking every `stride`-th: an encoder's window."""

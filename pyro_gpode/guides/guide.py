@@ -18,11 +18,11 @@ from pyro_gpode import tables
 from pyro_gpode.data.batch import Batch
 from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import UsageError
+from pyro_gpode.fields.free_values import OwnSite
 from pyro_gpode.guides.inducing import Full, InducingGuide
 from pyro_gpode.guides.own import OwnGuide
 from pyro_gpode.guides.states import StateGuide
 from pyro_gpode.models.base import Gaussians, LatentModel, register
-from pyro_gpode.models.own_sites import OwnSite
 
 
 class FieldGuide(nn.Module):

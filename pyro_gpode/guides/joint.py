@@ -12,11 +12,11 @@ from torch import Tensor, nn
 from pyro_gpode.data.batch import Batch
 from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import UsageError
+from pyro_gpode.fields.free_values import OwnSite, at, places_of, size_of
 from pyro_gpode.guides.guide import Guide
 from pyro_gpode.models.base import LatentModel, register
-from pyro_gpode.models.own_sites import OwnSite
 from pyro_gpode.subjects.mode import Mode
-from pyro_gpode.subjects.population import Population, at, places_of, size_of
+from pyro_gpode.subjects.population import Population
 
 START_SHARE = 0.9
 """Of Laplace's spread, which is too wide where the posterior bends."""

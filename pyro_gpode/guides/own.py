@@ -10,7 +10,7 @@ import pyro.distributions as dist
 import torch
 from torch import Tensor, nn
 
-from pyro_gpode.models.own_sites import OwnSite
+from pyro_gpode.fields.free_values import OwnSite
 
 START_SCALE = 0.05
 """Relative to each prior's spread."""

@@ -13,7 +13,6 @@ from torch import Tensor
 from pyro_gpode.data.batch import Batch
 from pyro_gpode.fields.process import Sites, count_draws
 from pyro_gpode.models import LatentModel
-from pyro_gpode.models.dynamics import Dynamics
 from pyro_gpode.models.replay import replaying
 
 ITERATIONS, SETTLED = 25, 1e-3
@@ -32,9 +31,7 @@ def typical_effects(model: LatentModel) -> Sites:
 
 def draw_effects(model: LatentModel, sites: Sites, batch: Batch, state: Tensor | None) -> Sites:
     """`(draw, sequence, *event)` for each site in the plate. `state` is a first guess."""
-    everyone = torch.arange(len(batch), device=batch.t.device)
-    last = (batch.context * torch.arange(batch.t.shape[1]).to(everyone)).amax(1)
-    context = replace(batch.cut(everyone, 0 * everyone, last + 1), scored=True)
+    context = replace(batch.up_to(batch.last_context_row), scored=True)
     joint = _Joint(model.unchecked(), sites, context)
     size = sum(site.size for site in model.sequence_sites.values())
     free = batch.y.new_zeros(count_draws(sites), len(batch), size)
@@ -77,7 +74,7 @@ class _Joint:
     def cost_and_gradient(self, free: Tensor) -> tuple[Tensor, Tensor]:
         free = free.detach().requires_grad_()
         values, density = self.values(free)
-        with replaying(self.model, self.context, self.sites | values, Dynamics.drift_paths) as run:
+        with replaying(self.model, self.context, self.sites | values, drift_only=True) as run:
             self.model(self.context)
         for site in run.in_plate:
             density = density + site["fn"].log_prob(site["value"])

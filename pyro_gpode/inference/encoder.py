@@ -9,8 +9,8 @@ from pyro_gpode.fields.process import Sites
 from pyro_gpode.inference.laplace import Laplace
 from pyro_gpode.inference.windows import with_short_contexts
 from pyro_gpode.models import LatentModel
-from pyro_gpode.models.base import State
 from pyro_gpode.models.decoders import Identity
+from pyro_gpode.solvers.belief import Belief
 
 
 class Encoder(Laplace):
@@ -29,10 +29,10 @@ class Encoder(Laplace):
             return batch  # even one frame shows the position
         return with_short_contexts(batch, self.model.plan)
 
-    def states(self, sites: Sites, segments: Batch, refit_rows: int) -> State:
+    def states(self, sites: Sites, segments: Batch) -> Belief:
         loc, scale = self.encoder(segments)
-        if not refit_rows:
-            return loc[None], scale[None]
+        if not self.refit_rows:
+            return Belief(loc[None], scale[None].square().diag_embed())
         return self.refitted(sites, segments, loc, torch.zeros_like(segments.lengths).bool())
 
     def refit_rows_to_try(self) -> list[int]:

@@ -8,21 +8,30 @@ from functools import cached_property
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from pyro_gpode.data.batch import Batch
 from pyro_gpode.fields.process import Sites
 from pyro_gpode.guides import Guide
-from pyro_gpode.inference.base import Inference, Key, Pieces
+from pyro_gpode.inference.base import Estimator, Key
 from pyro_gpode.inference.windows import Rows, with_short_contexts
 from pyro_gpode.models import LatentModel
+from pyro_gpode.models.filtering import state_space
+from pyro_gpode.randomness import seeded
+from pyro_gpode.solvers.belief import Belief
+from pyro_gpode.solvers.engine import belief_at
+from pyro_gpode.solvers.steppers import Path
+
+RECENT_ROWS = 500
+"""For the belief at the end of a record, so many rows are filtered under every draw."""
 
 
-class Filter(Inference):
+class Filter(Estimator):
     needs = "the SDE, with a built-in likelihood on a linear decoder of vectors"
 
     @classmethod
     def suits(cls, model: LatentModel, guide: Callable[..., Any]) -> bool:
-        return not model.state_sites and model.population is None
+        return model.filters
 
     @cached_property
     def rows(self) -> Rows:
@@ -45,9 +54,30 @@ class Filter(Inference):
         short = with_short_contexts(batch, plan).context
         return replace(batch, context=torch.where(forecast[:, None], short, batch.context))
 
-    def condition(self, sites: Sites, batch: Batch, key: Key, refit_rows: int) -> list[Pieces]:
-        return [Pieces.whole(batch, None, (*key, 0))]
+    def assimilate(
+        self, sites: Sites, belief: Belief, rows: Batch, key: Key
+    ) -> tuple[Belief, Tensor]:
+        """The belief is a Gaussian under each draw, and the likelihood has the path summed out."""
+        earlier, own = belief if belief.time is not None else None, belief.parameters
+        if earlier is None:
+            own = self.condition(sites, rows, key)[0].belief.parameters
+        with seeded(*key):
+            found = state_space(self.model, rows, self.model.global_sites(sites) | own)
+        sweep = found.filter(rows, earlier)
+        path, schedule = Path(sweep.mean, sweep.covariance), found.dynamics.schedule(rows)
+        return belief_at(path, schedule, rows.lengths - 1, own), sweep.log_likelihood
+
+    def present(self, sites: Sites, rows: Batch, key: Key) -> Belief:
+        """A filter forgets, so one draw of the field serves all of them on the earlier rows."""
+        is_long = rows.lengths.max() > RECENT_ROWS + 1 and rows.lengths.min() > 1
+        if self.model.sequence_sites or not is_long:
+            return super().present(sites, rows, key)
+        split = (rows.lengths - RECENT_ROWS).clamp(min=1)
+        one = {site: values[:1] for site, values in sites.items()}
+        belief = super().present(one, rows.up_to(split - 1), key)
+        return self.assimilate(sites, belief, rows.between(split, rows.lengths), key)[0]
 
     @property
     def _takes_windows(self) -> bool:
-        return isinstance(self.guide, Guide) and not self.model.sequence_sites
+        is_whole = self.model.sequence_sites or self.model.starts_at_first_row
+        return isinstance(self.guide, Guide) and not is_whole

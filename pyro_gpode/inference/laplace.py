@@ -12,7 +12,7 @@ from pyro_gpode.guides import Guide, StateGuide
 from pyro_gpode.inference.segmented import Segmented
 from pyro_gpode.inference.windows import Rows
 from pyro_gpode.models import LatentModel
-from pyro_gpode.models.base import State
+from pyro_gpode.solvers.belief import Belief
 
 BANK_WINDOWS = 64
 
@@ -40,7 +40,7 @@ class Laplace(Segmented):
     def training_batch(self, progress: float) -> Batch:
         return self.rows.growing_windows(self.model.plan, progress)
 
-    def states(self, sites: Sites, segments: Batch, refit_rows: int) -> State:
+    def states(self, sites: Sites, segments: Batch) -> Belief:
         too_short = segments.context.sum(1) < self.model.plan.context
         return self.refitted(sites, segments, self.encoder(segments)[0], too_short)
 

@@ -13,7 +13,6 @@ from torch import Tensor
 from pyro_gpode.data.batch import Batch
 from pyro_gpode.fields.process import Sites, count_draws
 from pyro_gpode.models import LatentModel
-from pyro_gpode.models.dynamics import Dynamics
 from pyro_gpode.models.emission import Emission
 from pyro_gpode.models.replay import replay
 
@@ -58,9 +57,9 @@ class Refit:
         return torch.cat(drawn, 1)
 
     def _draw(self, guess: Tensor, window: Batch, noise: Tensor) -> Tensor:
-        state, everyone = guess, torch.arange(len(window), device=guess.device)
+        state = guess
         for length in self._prefix_lengths(window.t.shape[1]):
-            prefix = window.cut(everyone, 0 * everyone, window.lengths.clamp(max=length))
+            prefix = window.up_to(window.lengths.clamp(max=length) - 1)
             state = self._descend(state, guess, prefix, PREFIX_ITERATIONS)[0]
         state, cost, factor = self._descend(state, guess, window, FINAL_ITERATIONS)
         spread = torch.linalg.solve_triangular(factor.mT, noise.double()[..., None], upper=True)
@@ -133,7 +132,7 @@ class Refit:
         first[:, 0] = True
         tries = _repeated(replace(window, context=first, scored=False), states.shape[1])
         values = self.sites | self.model.as_sites(states.flatten(1, 2))
-        return replay(self.model, tries, values, Dynamics.drift_paths).emission
+        return replay(self.model, tries, values, drift_only=True).emission
 
 
 def _repeated(window: Batch, times: int) -> Batch:

@@ -11,11 +11,11 @@ from torch import Tensor
 
 from pyro_gpode.data.batch import Batch
 from pyro_gpode.fields.process import Sites, count_draws
-from pyro_gpode.inference.base import Inference, Key, Pieces
+from pyro_gpode.inference.base import Estimator, Key, Pieces
 from pyro_gpode.inference.refit import Refit
-from pyro_gpode.models.base import State
 from pyro_gpode.models.replay import Replaying
 from pyro_gpode.randomness import Stream, seeded
+from pyro_gpode.solvers.belief import Belief
 
 BANK_STARTS, BANK_LATER = 32, 96
 """How many states from the training paths' beginnings, and from along them, are first guesses."""
@@ -27,14 +27,14 @@ IMAGE_REFIT_CONTEXTS = 4
 """Frames say so much about the state, and cost so much, that one short length serves."""
 
 
-class Segmented(Inference):
+class Segmented(Estimator):
     """Cuts the context, from its end, into segments of `refit_rows` observed rows.
 
     Each has its own state, and the last runs on into the forecast. A long segment averages noise
     away. A short one follows a system that strays from any one solution.
     """
 
-    def states(self, sites: Sites, segments: Batch, refit_rows: int) -> State:
+    def states(self, sites: Sites, segments: Batch) -> Belief:
         """The state at each segment's first row, `(draw or 1, segment, state)`."""
         raise NotImplementedError
 
@@ -42,10 +42,17 @@ class Segmented(Inference):
         """Training data whose paths give first guesses of states."""
         raise NotImplementedError
 
-    def condition(self, sites: Sites, batch: Batch, key: Key, refit_rows: int) -> list[Pieces]:
-        owner, start, stop, is_last = _segments(batch, refit_rows or self.model.plan.context)
+    def present(self, sites: Sites, rows: Batch, key: Key) -> Belief:
+        """The last segment alone decides it."""
+        if not self.stored_sites:
+            _, start, _, is_last = _segments(rows, self.refit_rows or self.model.plan.context)
+            rows = rows.between(start[is_last], rows.lengths)
+        return super().present(sites, rows, key)
+
+    def initial_states(self, sites: Sites, batch: Batch, key: Key) -> list[Pieces]:
+        owner, start, stop, is_last = _segments(batch, self.refit_rows or self.model.plan.context)
         with seeded(*key, 0):
-            loc, scale = self.states(sites, batch.cut(owner, start, stop), refit_rows)
+            belief = self.states(sites, batch.cut(owner, start, stop))
         # The first segment also runs back to the rows before it, and the last to the very end.
         begin = torch.where(is_last.roll(1), 0, start)
         end = torch.where(is_last, batch.lengths[owner], start.roll(-1))
@@ -55,8 +62,8 @@ class Segmented(Inference):
                 cut = batch.cut(owner[group], begin[group], end[group])
                 rows = torch.arange(cut.t.shape[1], device=owner.device)
                 cut = replace(cut, context=rows == (start - begin)[group, None])
-                state = loc[:, group], scale[:, group]
-                pieces.append(Pieces(cut, state, owner[group], begin[group], (*key, 1, number)))
+                places = owner[group], begin[group]
+                pieces.append(Pieces(cut, belief.select(group), *places, (*key, 1, number)))
         return pieces
 
     def refit_rows_to_try(self) -> list[int]:
@@ -68,7 +75,7 @@ class Segmented(Inference):
 
     def refitted(
         self, sites: Sites, segments: Batch, guess: Tensor, unguessed: Tensor, spread: bool = True
-    ) -> State:
+    ) -> Belief:
         """Laplace's draws around each mode, or without `spread` the modes themselves.
 
         The segments that `unguessed` marks start from the bank instead of from `guess`.
@@ -79,8 +86,7 @@ class Segmented(Inference):
         if unguessed.any():
             short = segments.select(unguessed).head(self.model.plan.context)
             guess[:, unguessed] = refit.best_guess(self._bank, short)
-        state = refit.draw(guess, segments, noise)
-        return state, torch.zeros_like(state)
+        return Belief(refit.draw(guess, segments, noise))
 
     @cached_property
     def _bank(self) -> Tensor:

@@ -13,7 +13,7 @@ from pyro_gpode.guides import MAP
 from pyro_gpode.inference.laplace import Laplace
 from pyro_gpode.inference.segmented import Segmented
 from pyro_gpode.models import LatentModel
-from pyro_gpode.models.base import State
+from pyro_gpode.solvers.belief import Belief
 
 
 class Stored(Segmented):
@@ -35,7 +35,7 @@ class Stored(Segmented):
             self.model.plan, 1 if self.model.plan.segment else progress
         )
 
-    def states(self, sites: Sites, segments: Batch, refit_rows: int) -> State:
+    def states(self, sites: Sites, segments: Batch) -> Belief:
         everyone = torch.ones_like(segments.lengths).bool()
         points = isinstance(getattr(self.guide, "states", None), MAP)
         return self.refitted(sites, segments, segments.y.new_zeros(()), everyone, not points)

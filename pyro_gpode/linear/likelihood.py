@@ -149,7 +149,7 @@ class _Objective:
         series, (modes, vectors) = self.series, np.linalg.eig(drift)
         spread = (DRIVEN_GROWTH if series.u.shape[2] else FREE_GROWTH) / series.span
         growth = modes.real.clip(0) / spread
-        haste = (abs(modes) - FASTEST_PER_STEP / series.solver.max_step).clip(0) / self.error
+        haste = (abs(modes) - FASTEST_PER_STEP / series.max_step).clip(0) / self.error
         if not (growth.any() or haste.any()):
             return 0.0, 0.0
         by_modes = growth / spread + haste / self.error * np.exp(-1j * np.angle(modes))

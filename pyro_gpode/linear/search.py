@@ -64,7 +64,7 @@ def of_size(series: Series, size: int, iterations: int, smaller: Refined | None 
 
 def finished(series: Series, guess: Refined, iterations: int, max_step: float) -> Refined:
     """The system refined on more rows, at the solver step that the SDE will take."""
-    series = replace(series.shortened(FINAL_ROWS), solver=replace(series.solver, max_step=max_step))
+    series = replace(series.shortened(FINAL_ROWS), max_step=max_step)
     final = refine(series, guess.system, min(iterations, FINAL_ITERATIONS))
     if not math.isfinite(final.log_likelihood):
         raise NumericalError("No linear model fits the data. Use --start slopes.")

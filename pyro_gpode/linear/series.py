@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 import torch
 
 from pyro_gpode.solvers.grid import Grid
-from pyro_gpode.solvers.ode import Solver
+from pyro_gpode.solvers.schedule import Forcing
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,8 @@ class Series:
     t: np.ndarray
     """`(sequence, time)`, in typical gaps between rows. Padding repeats the last time."""
     u: np.ndarray
-    solver: Solver
+    max_step: float
+    forcing: Forcing
     family: str
     """Of the observation noise."""
 
@@ -42,12 +43,13 @@ class Series:
         count = min(len(lengths), math.ceil(rows / lengths.clip(max=rows).mean()))
         chosen = np.linspace(0, len(lengths) - 1, count).round().astype(int)[:, None]
         index = chosen, (lengths[chosen] - rows).clip(0) + np.arange(min(rows, self.t.shape[1]))
-        return Series(self.y[index], self.t[index], self.u[index], self.solver, self.family)
+        return replace(self, y=self.y[index], t=self.t[index], u=self.u[index])
 
     @cached_property
     def steps(self) -> Steps:
         """The very steps that the SDE's filter will take, so that the model carries over."""
-        grid = self.solver.grid(torch.tensor(self.t), torch.tensor(self.u), even=True)
+        schedule = self.forcing.schedule(torch.tensor(self.t), torch.tensor(self.u))
+        grid = schedule.grid(self.max_step, even=True)
         return Steps.of(grid, self.y)
 
     @cached_property
@@ -65,7 +67,8 @@ class Series:
             values = np.stack([_interpolated(rows, t, column) for column in y.T], 1)
             values[1:][np.diff(rows) > 1.5] = np.nan
             held = u[(np.searchsorted(t, rows + 1e-6, side="right") - 1).clip(0)]
-            grid = self.solver.unlimited().grid(torch.tensor(rows[None]), torch.tensor(held[None]))
+            schedule = self.forcing.schedule(torch.tensor(rows[None]), torch.tensor(held[None]))
+            grid = schedule.grid(math.inf)
             inputs = grid.inputs[0].numpy()
             sequences.append((values, np.vstack([inputs, np.zeros((1, inputs.shape[1]))])))
         return sequences

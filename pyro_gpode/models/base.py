@@ -7,7 +7,8 @@ import itertools
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, Self
+from functools import partial
+from typing import Any, Self
 
 import numpy as np
 import pyro
@@ -17,33 +18,42 @@ from pyro.poutine.runtime import effectful
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
+from pyro_gpode import tables
 from pyro_gpode.data.batch import Batch
 from pyro_gpode.data.scaling import Scaling
 from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import UsageError
 from pyro_gpode.fields.drawn import DrawnField
+from pyro_gpode.fields.free_values import OwnSite
 from pyro_gpode.fields.priors import on_device
 from pyro_gpode.fields.process import FieldProcess, Sites
 from pyro_gpode.fields.standard import standard_normal
-from pyro_gpode.models.dynamics import Dynamics
+from pyro_gpode.models.dynamics import Dynamics, forcing_of
 from pyro_gpode.models.emission import Decoded
 from pyro_gpode.models.likelihoods import Likelihood
 from pyro_gpode.models.observation import Images, Observation, Vectors
-from pyro_gpode.models.own_sites import OwnSite
 from pyro_gpode.plan import Plan
-from pyro_gpode.solvers.ode import Solver
-
-if TYPE_CHECKING:
-    from pyro_gpode.subjects.mode import Mode
-    from pyro_gpode.subjects.population import Population
+from pyro_gpode.solvers.schedule import Forcing
+from pyro_gpode.solvers.steppers import Stepper
+from pyro_gpode.solvers.system import Diffusion, System
+from pyro_gpode.subjects.mode import Mode
+from pyro_gpode.subjects.population import Population
 
 Gaussians = dict[str, tuple[Tensor, Tensor]]
 """For each inducing site, a mean and a factor of the flattened values' covariance."""
 
-State = tuple[Tensor, Tensor]
-"""The location and scale of a state, each `(draw or 1, sequence, state)`."""
-
 STATE_SITES = ("position", "velocity")
+HOOKS = (
+    "forward",
+    "sample_field",
+    "sample_subject",
+    "sample_state",
+    "field",
+    "dynamics",
+    "decode",
+    "emit",
+)
+"""The methods that a user's subclass may replace."""
 
 _REGISTERED = WeakIdKeyDictionary()
 """The modules' own parameters that have been put in a store of Pyro's."""
@@ -72,21 +82,24 @@ class LatentModel(nn.Module):
     draws_functions = True
     """Whether a field is a whole function from the GP, or its mean given the inducing values."""
 
+    filters = False
+    """Whether a filter integrates the path out."""
+
     path_method: str | None = None
+    checks = True
+    """Whether a path that blows up raises."""
 
     def __init__(
         self,
         plan: Plan,
         scaling: Scaling,
         process: FieldProcess,
-        solver: Solver,
         decoder: nn.Module,
         likelihood: Likelihood,
         features: int,
     ) -> None:
         super().__init__()
-        self.plan = plan
-        self.scaling, self.solver = scaling, solver
+        self._plan, self.scaling = plan, scaling
         self.process, self.decoder, self.likelihood = process, decoder, likelihood
         self.observation: Observation = Images() if scaling.is_images else Vectors()
         self.features = features
@@ -108,13 +121,8 @@ class LatentModel(nn.Module):
         sites = self.sample_field()  # the GP's inducing values, and all else that has a prior
         dynamics = self.dynamics(sites)
         with batch.plate():
-            if self.population is None:
-                state = self.sample_state()
-                path = dynamics.solve(state, batch)
-            else:
-                subject = self.population.sample(sites, batch)  # its state and its own parameters
-                batch = replace(batch, subject=subject)
-                path = subject.solve(dynamics, batch)
+            state, batch = self.sample_subject(sites, batch)
+            path = dynamics.solve(state, batch)
             return self.emit(path, batch)
 
     def sample_field(self, batch: Batch | None = None) -> Sites:
@@ -122,12 +130,22 @@ class LatentModel(nn.Module):
         register(self)
         return self.process.sample()
 
+    def sample_subject(self, sites: Sites, batch: Batch) -> tuple[Tensor, Batch]:
+        """The initial state, and the batch with each sequence's own parameters, if it has any.
+
+        Call it inside the plate.
+        """
+        if self.population is None:
+            return self.sample_state(), batch
+        state, parameters = self.population.sample(sites, batch)
+        return state, replace(batch, parameters=parameters)
+
     def sample_state(self) -> Tensor:
         """The initial state, `(..., sequence, state)`. Call it inside the plate."""
         if self.population is not None:
             raise UsageError(
-                "With named states, doses or effects, the state comes from `population.sample`. "
-                "Follow the second branch of `LatentModel.forward`."
+                "With named states, doses or effects, a sequence has more than a state. Write "
+                "`state, batch = self.sample_subject(sites, batch)`."
             )
         zero = self.process.like.new_zeros(self.process.outputs)
         priors = [standard_normal(zero.shape, zero)] * self.plan.order
@@ -145,7 +163,13 @@ class LatentModel(nn.Module):
 
     def dynamics(self, sites: Sites) -> Dynamics:
         """The equations of motion for each draw."""
-        raise NotImplementedError
+        return Dynamics(self.system(self.field(sites)), self.forcing, self.stepper)
+
+    def system(self, field: DrawnField, diffusion: Diffusion | None = None) -> System:
+        physics, own_physics = self.process.physics, None
+        if physics is not None and physics.varying:
+            own_physics = partial(physics.part, units=self.process.units)
+        return System(field, diffusion, own_physics)
 
     def decode(self, path: Tensor) -> Tensor:
         """The likelihood's input, `(..., *event)`, from the position in `(..., state)`."""
@@ -171,9 +195,30 @@ class LatentModel(nn.Module):
             )
 
     def _located(self, path: Tensor, batch: Batch) -> Tensor:
-        if batch.subject is None or not self.scaling.state_scale:
+        if self.population is None or not self.scaling.state_scale:
             return self.decode(path)
-        return self.likelihood.location_of(batch.subject.channels(path, batch))
+        states = self.process.units.state.to_user(path)
+        return self.likelihood.location_of(self.population.channels(states, batch))
+
+    @property
+    def plan(self) -> Plan:
+        """What was settled. It never changes; `with_plan` gives a model with another."""
+        return self._plan
+
+    @property
+    def forcing(self) -> Forcing:
+        return forcing_of(self.plan, self.scaling)
+
+    @property
+    def stepper(self) -> Stepper:
+        family = tables.member(tables.SOLVERS, self.plan.solver)
+        return family(self.plan.max_step / self.scaling.unit, self.plan.backend, self.checks)
+
+    @property
+    def starts_at_first_row(self) -> bool:
+        """Whether it says how a sequence begins. Such a sequence needs no context, and is never
+        cut. Otherwise any stretch of a sequence is one too, and starts where its context does."""
+        return self.population is not None
 
     @property
     def state_sites(self) -> tuple[str, ...]:
@@ -189,16 +234,23 @@ class LatentModel(nn.Module):
         self, data: Sequences, indices: Any = None, context: int | np.ndarray | None = None
     ) -> Batch:
         """Scaled tensors of all sequences, or of a minibatch. The guide may read `context` rows."""
-        self.scaling.check(data)
-        if self.population is None:  # otherwise a sequence may start at the population's values
+        if not self.starts_at_first_row:
             data.require_values()
             if context is not None and np.any(np.equal(context, 0)):
                 raise UsageError(f"--context is {context}; expected a whole number from 1 up.")
+        batch = self.as_tensors(data, context)
+        return (
+            batch if indices is None else batch.select(torch.as_tensor(indices).to(batch.indices))
+        )
+
+    def as_tensors(self, data: Sequences, context: int | np.ndarray | None = None) -> Batch:
+        """As `batch`, also of sequences that hold no value."""
+        self.scaling.check(data)
         like = self.process.like
         y = self.likelihood.targets(data)
         mask = self.observation.mask(~np.isnan(y))
         given = data.context_rows(context)
-        batch = Batch(
+        return Batch(
             t=torch.tensor(self.scaling.times(data), device=like.device),
             y=torch.tensor(y).nan_to_num_(0).to(like),
             mask=torch.tensor(mask, device=like.device),
@@ -209,9 +261,18 @@ class LatentModel(nn.Module):
             size=len(data),
             source=data.fingerprint,
         )
-        return (
-            batch if indices is None else batch.select(torch.as_tensor(indices, device=like.device))
-        )
+
+    def global_sites(self, sites: Sites) -> Sites:
+        """Without those that have a value for each sequence."""
+        separate = (*STATE_SITES, *self.sequence_sites)
+        return {site: values for site, values in sites.items() if site not in separate}
+
+    def reported(self, draws: Sites) -> Sites:
+        """Draws of the sites for users: with each subject's values beside its deviations."""
+        if self.population is None or not draws.keys() >= self.population.varies.keys():
+            return draws
+        own = self.population.values(draws, {name: draws[name] for name in self.population.varies})
+        return draws | {f"{name}_by_sequence": values for name, values in own.items()}
 
     def use_posterior(self, gaussians: Callable[[], Gaussians | None]) -> None:
         """Learn where the guide's inducing moments are, for a model that integrates them out."""
@@ -234,16 +295,20 @@ class LatentModel(nn.Module):
         model.path_method = method
         return model
 
-    def under_prior(self) -> Self:
-        """The same parameters, with nothing taken from the guide."""
+    def with_plan(self, plan: Plan) -> Self:
+        """The same parameters, under a plan that gives them the same shapes."""
         model = copy.copy(self)
-        model.plan = replace(self.plan, diffusion=self.plan.diffusion and "conditional")
+        model._plan = plan
         return model
 
+    def under_prior(self) -> Self:
+        """The same parameters, with nothing taken from the guide."""
+        return self.with_plan(replace(self.plan, diffusion=self.plan.diffusion and "conditional"))
+
     def unchecked(self) -> Self:
-        """The same parameters, with a solver that lets paths blow up."""
+        """The same parameters, with paths that may blow up."""
         model = copy.copy(self)
-        model.solver = self.solver.unchecked()
+        model.checks = False
         return model
 
 

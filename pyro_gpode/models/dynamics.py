@@ -1,74 +1,87 @@
-"""Dynamics carry initial states along a drawn field."""
+"""What `forward` builds from a draw of the global sites: a system, and the way to solve it."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Self
 
 from pyro.poutine.runtime import effectful
 from torch import Tensor
 
 from pyro_gpode.data.batch import Batch
+from pyro_gpode.data.scaling import Scaling
 from pyro_gpode.fields.drawn import DrawnField, Function
-from pyro_gpode.solvers.ode import Solver
+from pyro_gpode.plan import Plan
+from pyro_gpode.settings import Settings
+from pyro_gpode.solvers import engine
+from pyro_gpode.solvers.belief import Belief
+from pyro_gpode.solvers.grid import Clock
+from pyro_gpode.solvers.schedule import Forcing, Schedule
+from pyro_gpode.solvers.steppers import Stepper
+from pyro_gpode.solvers.system import System
 
 
+@dataclass(frozen=True)
 class Dynamics:
-    """The equations of motion for each draw of the global sites. Subclasses are dataclasses."""
+    """The equations of motion for each draw. As it stands, the ODE `dz/dt = f(z, u)`."""
 
-    field: DrawnField
-    solver: Solver
+    system: System
+    forcing: Forcing
+    stepper: Stepper
+
+    @property
+    def field(self) -> DrawnField:
+        return self.system.field
 
     def solve(self, state: Tensor, batch: Batch) -> Tensor:
         """The path `(..., sequence, time, state)` through `(..., sequence, state)`.
 
-        The state holds at each sequence's first context row. This is a Pyro effect of type
-        `solve`, so a handler such as the filter can see it and stand in for it.
+        The state holds at the row `batch.start`. This is a Pyro effect of type `solve`, so a
+        handler such as the filter can see it and stand in for it.
         """
         return _solve(self, state, batch)
-
-    def integrate(self, state: Tensor, batch: Batch) -> Tensor:
-        """As `solve`, with exactly one leading axis, that of the draws. A subclass gives this."""
-        raise NotImplementedError
-
-    def drift_paths(self, state: Tensor, batch: Batch) -> Tensor:
-        """As `integrate`, along the field alone."""
-        return self.solver.rollout(self.field, state, batch.t, batch.u, batch.start)
-
-    def obstacle(self, like: Tensor) -> str | None:
-        """What keeps it off the compiled back end, if anything does."""
-        return self.solver.obstacle(self.field, like)
 
     def plus(self, name: str, rate: Callable[[Tensor], Tensor]) -> Self:
         """With one more term in the field, in standardized units.
 
         `rate` maps the state followed by the inputs, `(draw, row, input)`, to `(draw, row, state)`.
         """
-        changed: Any = self
-        terms = self.field.terms | {name: (Function(rate),)}
-        return replace(changed, field=replace(self.field, terms=terms))
+        field = replace(self.field, terms=self.field.terms | {name: (Function(rate),)})
+        return replace(self, system=replace(self.system, field=field))
 
-    def _through(self, state: Tensor, batch: Batch) -> Tensor:
+    def schedule(self, batch: Batch) -> Schedule:
+        return self.forcing.schedule(batch.t, batch.u)
+
+    def integrate(self, start: Belief, batch: Batch) -> Tensor:
+        """One path for each draw, `(draw, sequence, time, state)`."""
+        return engine.solve(self.system, start, self.schedule(batch), self.stepper).states
+
+    def along_drift(self) -> Dynamics:
+        """The same equations with no noise in them, and in one piece."""
+        return Dynamics(self.system, self.forcing, self.stepper.for_drift())
+
+    def obstacle(self, like: Tensor) -> str | None:
+        """What keeps it off the compiled back end, if anything does."""
+        return self.stepper.obstacle(self.field, like)
+
+    def through(self, state: Tensor, batch: Batch) -> Tensor:
+        """What `solve` gives where no handler stands in for it."""
         state, leading = by_draw(state, self.field.draws)
-        path = self.integrate(state, batch)
+        path = self.integrate(initial_belief(state, batch), batch)
         return path.reshape(*leading, *path.shape[1:])
-
-
-@dataclass(frozen=True)
-class ODE(Dynamics):
-    """`dz/dt = f(z, u)`."""
-
-    field: DrawnField
-    solver: Solver
-
-    def integrate(self, state: Tensor, batch: Batch) -> Tensor:
-        return self.drift_paths(state, batch)
 
 
 @effectful(type="solve")
 def _solve(dynamics: Dynamics, state: Tensor, batch: Batch) -> Tensor:
-    return dynamics._through(state, batch)
+    return dynamics.through(state, batch)
+
+
+def initial_belief(state: Tensor, batch: Batch) -> Belief:
+    """That `(draw, sequence, state)` holds at the row `batch.start`."""
+    row = batch.start
+    time = batch.t.gather(1, row[:, None])[:, 0] if row.any() else None
+    return Belief(state, time=time, parameters=batch.parameters or {})
 
 
 def by_draw(state: Tensor, draws: int) -> tuple[Tensor, tuple[int, ...]]:
@@ -77,3 +90,10 @@ def by_draw(state: Tensor, draws: int) -> tuple[Tensor, tuple[int, ...]]:
     if len(flat) < draws:
         return flat.expand(draws, -1, -1), (draws,)
     return flat, tuple(state.shape[:-2])
+
+
+def forcing_of(options: Settings | Plan, scaling: Scaling) -> Forcing:
+    span = scaling.span / scaling.unit if options.time_input else None
+    period = float(options.period) / scaling.unit if options.period else None
+    clock = Clock(span, period, options.harmonics or 1)
+    return Forcing(clock, options.between_rows == "linear", len(scaling.doses))

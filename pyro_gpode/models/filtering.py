@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pyro
 import pyro.distributions as dist
@@ -20,33 +20,44 @@ from torch import Tensor
 from torch.distributions import Distribution, Independent, Normal, Poisson, StudentT
 
 from pyro_gpode.data.batch import Batch
-from pyro_gpode.errors import FilterObstacle
-from pyro_gpode.models.base import STATE_SITES
+from pyro_gpode.errors import FilterObstacle, UsageError
+from pyro_gpode.fields.process import Sites
+from pyro_gpode.models.base import STATE_SITES, LatentModel
+from pyro_gpode.models.dynamics import by_draw
 from pyro_gpode.models.emission import emission_at
+from pyro_gpode.models.replay import replaying
+from pyro_gpode.models.sde_dynamics import SDE, StateSpace
+from pyro_gpode.solvers.belief import Belief
 from pyro_gpode.solvers.moments import Measurement
 from pyro_gpode.solvers.updates import FREEDOM
-
-if TYPE_CHECKING:
-    from pyro_gpode.models.sde import GPSDE
-    from pyro_gpode.models.sde_dynamics import SDE
 
 _MARKED_STATE = 0.625
 """Stands for the initial state, so that a change to it shows."""
 
 
-def run_filtered(model: GPSDE, program: Callable[[Batch], Tensor], batch: Batch) -> Tensor:
+def run_filtered(model: LatentModel, program: Callable[[Batch], Tensor], batch: Batch) -> Tensor:
     """Score the batch by the filter or, if it is not scored, go on from its context."""
     if not model.filters or not batch.context.any() or _is_being_filtered():
         return program(batch)
     with _Probe(model, batch) as probe:
         returned = program(batch)
-    if probe.dynamics is None:
+    if probe.found is None:
         return returned  # a program that runs the filter itself
     if batch.scored:
         return batch.y
-    path = probe.dynamics.integrate_from_context(probe.batch)
-    with _Again(probe.dynamics, probe.values, path.reshape(*probe.leading, *path.shape[1:])):
+    path = probe.found.sample_paths(batch)
+    with _Again(probe.values, path.reshape(*probe.leading, *path.shape[1:])):
         return program(batch)
+
+
+def state_space(model: LatentModel, batch: Batch, values: Sites) -> StateSpace:
+    """What the program solves and measures over this batch, at these values of its sites."""
+    batch = replace(batch, scored=False)
+    with replaying(model, batch, values), _Probe(model, batch) as probe:
+        model(batch)
+    if probe.found is None:
+        raise UsageError("The model's forward must get its path from `dynamics.solve`.")
+    return probe.found
 
 
 def probe_states(like: Tensor, size: int, shape: tuple[int, ...] = (1, 1, 1)) -> Tensor:
@@ -99,23 +110,29 @@ class _Pass(Messenger):
 class _Probe(_Pass):
     """The first pass. Sites are sampled here, and a scored batch is scored."""
 
-    def __init__(self, model: GPSDE, batch: Batch) -> None:
+    def __init__(self, model: LatentModel, batch: Batch) -> None:
         super().__init__()
         self.model, self.batch = model, batch
         self.dynamics: SDE | None = None
+        self.initial = Belief()
+        self.found: StateSpace | None = None
         self.leading: tuple[int, ...] = ()
         self.values: dict[str, Tensor] = {}
         self.probing = False
 
     def _pyro_solve(self, message: dict[str, Any]) -> None:
-        self.dynamics, state, solved = message["args"]
-        self.batch = replace(self.batch, subject=solved.subject)
-        if solved.subject is None and not (state == _MARKED_STATE).all():
+        dynamics, state, solved = message["args"]
+        self.dynamics, draws, size = dynamics, dynamics.draws, state.shape[-1]
+        if solved.parameters is not None:  # a subject's initial state is known under each draw
+            self.initial = Belief(by_draw(state, 1)[0], parameters=solved.parameters)
+        elif (state == _MARKED_STATE).all():
+            zero = state.new_zeros(1, len(solved), size)
+            self.initial = Belief(zero, (zero + 1).diag_embed())
+        else:
             self._refuse_start()
-        draws, size = self.dynamics.draws, state.shape[-1]
         self.leading = (draws,) if draws > 1 else ()
         # The built-in program treats all rows alike, so one row of probes serves them all.
-        alike = solved.subject is None and not self.model.edits("forward", "emit")
+        alike = solved.parameters is None and not self.model.edits("forward", "emit")
         shape = (1, 1, 1) if alike else (draws, *self.batch.t.shape)
         self.probes = probe_states(state, size, shape)
         self.probing = True
@@ -147,11 +164,11 @@ class _Probe(_Pass):
             self.batch.require_targets(message["value"])
         emitted = emission_at(message, self.model.likelihood).distribution
         measurement = measurement_of(emitted, self.probes, self.batch)
-        self.dynamics = replace(self.dynamics, measurement=measurement)
+        self.found = StateSpace(self.dynamics, self.initial, measurement)
         if not self.batch.scored:
             message.update(value=self.batch.y, done=True, stop=True)
             return
-        sweep = self.model.sweep(self.dynamics, self.batch, None)
+        sweep = self.found.filter(self.batch)
         leading = self.leading if len(sweep.mean) > 1 else ()
         self.probing = False
         pyro.deterministic("path", sweep.mean.reshape(*leading, *sweep.mean.shape[1:]), 2)
@@ -169,12 +186,12 @@ class _Probe(_Pass):
 class _Again(_Pass):
     """The second pass, along a drawn path. Outer handlers have seen the first pass's sites."""
 
-    def __init__(self, dynamics: SDE, values: dict[str, Tensor], path: Tensor) -> None:
+    def __init__(self, values: dict[str, Tensor], path: Tensor) -> None:
         super().__init__()
-        self.dynamics, self.values, self.path = dynamics, values, path
+        self.values, self.path = values, path
 
     def _pyro_solve(self, message: dict[str, Any]) -> None:
-        message.update(args=(self.dynamics, *message["args"][1:]), value=self.path, done=True)
+        message.update(value=self.path, done=True)
 
     def _pyro_sample(self, message: dict[str, Any]) -> None:
         if message["name"] in self.values:

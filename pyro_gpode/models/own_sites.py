@@ -3,73 +3,23 @@
 from __future__ import annotations
 
 import warnings
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pyro
 import torch
 from pyro.poutine.messenger import Messenger
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor
-from torch.distributions import Distribution, Transform, biject_to
 
 from pyro_gpode.data.batch import Batch
 from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import FilterObstacle, UsageError
-from pyro_gpode.models.dynamics import Dynamics
+from pyro_gpode.fields.free_values import OwnSite
+from pyro_gpode.models.base import HOOKS, LatentModel
 from pyro_gpode.models.replay import replay
 from pyro_gpode.randomness import Stream, seeded
 
-if TYPE_CHECKING:
-    from pyro_gpode.models.base import LatentModel
-
-HOOKS = ("forward", "sample_field", "sample_state", "field", "dynamics", "decode", "emit")
-PRIOR_DRAWS = 201
-QUARTILE_RANGE = 1.349
-"""Of a standard normal. Unlike a standard deviation, it exists for every prior."""
-
 TRIAL_DRAWS = 7
-
-
-@dataclass(frozen=True)
-class OwnSite:
-    """Guides work on its free values: unconstrained, and standardized by its prior."""
-
-    per_sequence: bool
-    transform: Transform
-    """From unconstrained values to the site's own."""
-    centre: Tensor
-    spread: Tensor
-    event_dim: int
-    plate: tuple[str, int] | None
-    """The name and size of a plate of the user's own that it lies in."""
-
-    @classmethod
-    def of(
-        cls, prior: Distribution, per_sequence: bool, plate: tuple[str, int] | None = None
-    ) -> OwnSite:
-        """From draws of the prior, whose batch axis, if it is per sequence, is passed over."""
-        transform = biject_to(prior.support)
-        draws = transform.inv(prior.sample((PRIOR_DRAWS,)))
-        draws = draws[:, 0] if per_sequence and prior.batch_shape else draws
-        low, centre, high = draws.quantile(draws.new_tensor([0.25, 0.5, 0.75]), 0)
-        spread = (high - low) / QUARTILE_RANGE
-        return cls(per_sequence, transform, centre, spread, len(prior.event_shape), plate)
-
-    @property
-    def size(self) -> int:
-        return self.centre.numel()
-
-    def at(self, free: Tensor) -> tuple[Tensor, Tensor]:
-        """The value at `(..., size)`, and the map's log-Jacobian for each of its events."""
-        centre, spread = self.centre.to(free), self.spread.to(free)
-        leading = free.shape[:-2] if self.plate else free.shape[:-1]  # the plate takes that axis
-        unconstrained = centre + spread * free.reshape((*leading, *centre.shape))
-        value = self.transform(unconstrained)
-        events = value.shape[: value.dim() - self.event_dim]
-        curving = self.transform.log_abs_det_jacobian(unconstrained, value).reshape((*events, -1))
-        stretching = spread.log().expand_as(unconstrained).reshape((*events, -1))
-        return value, curving.sum(-1) + stretching.sum(-1)
 
 
 def inspect_edits(model: LatentModel, data: Sequences) -> None:
@@ -179,7 +129,7 @@ def _described(name: str, message: dict[str, Any]) -> OwnSite:
 
 def _takes_draws_together(model: LatentModel, batch: Batch) -> bool:
     """Whether several draws at once give what they give one by one."""
-    blind = replace(batch, context=torch.zeros_like(batch.context), scored=False)
+    blind = batch.blind()
     draws = [pyro.poutine.trace(model).get_trace(blind) for _ in range(TRIAL_DRAWS)]
     names = [name for name in draws[0].stochastic_nodes if name != "obs"]
     names = [name for name in names if not site_is_subsample(draws[0].nodes[name])]
@@ -188,7 +138,7 @@ def _takes_draws_together(model: LatentModel, batch: Batch) -> bool:
     def locations(some: slice, together: bool) -> Tensor:
         model.takes_draws_together = together
         chosen = {name: value[some] for name, value in values.items()}
-        return replay(model, blind, chosen, Dynamics.drift_paths).emission.location
+        return replay(model, blind, chosen, drift_only=True).emission.location
 
     try:
         apart = torch.cat([locations(slice(k, k + 1), False) for k in range(TRIAL_DRAWS)])

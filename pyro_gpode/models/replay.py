@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass, replace
+from typing import Any
 
 import pyro
 from pyro.poutine.messenger import Messenger
@@ -14,13 +14,10 @@ from torch import Tensor
 from pyro_gpode.data.batch import Batch
 from pyro_gpode.errors import UsageError
 from pyro_gpode.fields.process import Sites, count_draws
-from pyro_gpode.models.dynamics import Dynamics, by_draw
+from pyro_gpode.models.base import LatentModel
+from pyro_gpode.models.dynamics import Dynamics, by_draw, initial_belief
 from pyro_gpode.models.emission import Emission, emission_at
-
-if TYPE_CHECKING:
-    from pyro_gpode.models.base import LatentModel
-
-Integrate = Callable[[Dynamics, Tensor, Batch], Tensor]
+from pyro_gpode.solvers.belief import Belief
 
 
 @dataclass(frozen=True)
@@ -30,16 +27,30 @@ class Replay:
     emission: Emission
     dynamics: Dynamics | None
     """None if the program solved its equations by other means."""
+    start: Belief
+    """What the program gave to `solve`."""
+    states: Tensor
+    """What `solve` returned, in the shape of `path`."""
 
 
 def replay(
-    model: LatentModel, batch: Batch, values: Sites, integrate: Integrate | None = None
+    model: LatentModel,
+    batch: Batch,
+    values: Sites,
+    belief: Belief = Belief(),  # noqa: B008 (it is frozen)
+    drift_only: bool = False,
 ) -> Replay:
     """Global `values` are `(draw, *event)`, and those of sequences `(draw, sequence, *event)`.
 
-    Sites that have none are drawn from their priors. `integrate` stands in for the dynamics' own.
+    Sites that have none are drawn from their priors. The belief gives the sequences' own sites, and
+    the state. With `drift_only`, the equations are solved without their noise.
     """
-    with replaying(model, batch, values, integrate) as run:
+    values, start = values | belief.parameters, None
+    if belief.time is not None:
+        start = belief
+    elif belief.mean is not None:  # it is about the initial state, which the program may edit
+        values |= model.as_sites(belief.sample(count_draws(values)))
+    with replaying(model, batch, values, start, drift_only) as run:
         model(batch)
     path = run.solved
     if run.recorded is not None and (path is None or run.recorded.shape[-3:] == path.shape[-3:]):
@@ -50,30 +61,45 @@ def replay(
             "`emit` or by a site named 'obs'."
         )
     emission = run.emission.expanded((count_draws(values), *batch.y.shape))
-    return Replay(path.reshape(-1, *path.shape[-3:]), emission, run.dynamics)
+    solved = path if run.solved is None else run.solved
+    path, solved = (states.reshape(-1, *states.shape[-3:]) for states in (path, solved))
+    return Replay(path, emission, run.dynamics, run.initial, solved)
 
 
 @contextmanager
 def replaying(
-    model: LatentModel, batch: Batch, values: Sites, integrate: Integrate | None = None
+    model: LatentModel,
+    batch: Batch,
+    values: Sites,
+    start: Belief | None = None,
+    drift_only: bool = False,
 ) -> Iterator[Replaying]:
     """Call the model in here. Outer handlers see nothing of it."""
     together = model.takes_draws_together
     with (
         pyro.poutine.block(),
         pyro.plate("draws", count_draws(values), dim=-2) if together else nullcontext(),
-        Replaying(model, batch, values, integrate) as run,
+        Replaying(model, batch, values, start, drift_only) as run,
     ):
         yield run
 
 
 class Replaying(Messenger):
+    """Gives the sites their values. With `start`, the equations are solved from that belief."""
+
     def __init__(
-        self, model: LatentModel, batch: Batch, values: Sites, integrate: Integrate | None = None
+        self,
+        model: LatentModel,
+        batch: Batch,
+        values: Sites,
+        start: Belief | None = None,
+        drift_only: bool = False,
     ) -> None:
         super().__init__()
-        self.model, self.batch, self.values, self.integrate = model, batch, values, integrate
+        self.model, self.batch, self.values = model, batch, values
+        self.start, self.drift_only = start, drift_only
         self.dynamics: Dynamics | None = None
+        self.initial = Belief()
         self.solved: Tensor | None = None
         self.recorded: Tensor | None = None
         self.emission: Emission | None = None
@@ -101,11 +127,17 @@ class Replaying(Messenger):
 
     def _pyro_solve(self, message: dict[str, Any]) -> None:
         dynamics, state, batch = message["args"]
-        self.dynamics = dynamics
-        if self.integrate and not message["done"]:
-            state, leading = by_draw(state, count_draws(self.values))
-            path = self.integrate(dynamics, state, batch)
-            message.update(value=path.reshape(*leading, *path.shape[1:]), done=True)
+        draws = count_draws(self.values) if self.values else 1
+        state, leading = by_draw(state, draws)
+        self.dynamics, self.initial = dynamics, initial_belief(state, batch)
+        if message["done"] or not (self.start or self.drift_only):
+            return
+        start = self.initial
+        if self.start is not None:
+            mean = self.start.state.expand_as(state)
+            start = replace(self.start, mean=mean, parameters=start.parameters)
+        path = (dynamics.along_drift() if self.drift_only else dynamics).integrate(start, batch)
+        message.update(value=path.reshape(*leading, *path.shape[1:]), done=True)
 
     def _pyro_post_solve(self, message: dict[str, Any]) -> None:
         self.solved = message["value"]

@@ -15,14 +15,14 @@ from pyro_gpode.data.batch import Batch
 from pyro_gpode.errors import UsageError
 from pyro_gpode.fields.drawn import DrawnField
 from pyro_gpode.fields.process import Sites, count_draws
-from pyro_gpode.models.base import Gaussians, LatentModel, State
+from pyro_gpode.models.base import Gaussians, LatentModel
 from pyro_gpode.models.decoders import Decoder
-from pyro_gpode.models.filtering import measurement_of, probe_states, run_filtered
+from pyro_gpode.models.filtering import run_filtered
 from pyro_gpode.models.likelihoods import Gaussian, Poisson, StudentT
 from pyro_gpode.models.sde_dynamics import SDE
-from pyro_gpode.solvers.moments import Sweep
-from pyro_gpode.solvers.ode import checked
-from pyro_gpode.solvers.smoother import smooth
+from pyro_gpode.solvers.sde_steppers import EulerMaruyama, GaussianSteps, MomentMatching
+from pyro_gpode.solvers.steppers import Stepper
+from pyro_gpode.solvers.system import Diffusion
 
 LEAST_NOISE = 3e-3
 """Process noise that is always there, in standardized units. It keeps covariances regular."""
@@ -107,11 +107,11 @@ class GPSDE(LatentModel):
     def use_posterior(self, gaussians: Callable[[], Gaussians | None]) -> None:
         self._posterior = gaussians
 
-    def dynamics(self, sites: Sites, conditional: bool = False) -> SDE:
+    def dynamics(self, sites: Sites) -> SDE:
         """The SDE for each draw. The marginal form uses the guide's moments instead."""
         draws = count_draws(sites)
         spreads: list[Tensor | None] = [None] * len(self.process.terms)
-        if self.plan.diffusion == "marginal" and not conditional:
+        if self.plan.diffusion == "marginal":
             gaussians = self._posterior()
             if gaussians is None:
                 raise UsageError(
@@ -125,46 +125,29 @@ class GPSDE(LatentModel):
         noise = self.process_noise.diag()
         if self.shocks is not None:
             noise = torch.cat([noise, self.shocks()], 1)
-        rates = self.log_time_scale.exp(), noise
-        method = self.path_method or self.plan.moments
-        lean, learned = self.plan.starts_linear, self.process.learned
-        return SDE(
-            field, gps, spreads, *rates, self.solver, lean, self, draws, method, learned=learned
+        time_scale, at_mean = self.log_time_scale.exp(), self.plan.starts_linear
+        diffusion = Diffusion(gps, spreads, time_scale, noise, at_mean, self.process.learned)
+        return SDE(self.system(field, diffusion), self.forcing, self.stepper, self._sampler, draws)
+
+    @property
+    def stepper(self) -> MomentMatching:
+        method = (
+            self.plan.moments if self.path_method in (None, "euler-maruyama") else self.path_method
         )
+        max_step = self.plan.max_step / self.scaling.unit
+        return MomentMatching(max_step, self.plan.backend, self.checks, str(method))
+
+    @property
+    def _sampler(self) -> Stepper:
+        moments = self.stepper
+        if self.path_method == "euler-maruyama":
+            return EulerMaruyama(moments.max_step, moments.backend, moments.checks)
+        return GaussianSteps(**vars(moments), in_pairs=self.plan.starts_linear)
 
     def field(self, sites: Sites) -> DrawnField:
         gaussians = self._posterior() if self.plan.diffusion == "marginal" else None
         means = {site: loc[None] for site, (loc, _) in (gaussians or {}).items()}
         return replace(self.process.field(sites | means), draws=count_draws(sites))
-
-    def sweep(
-        self, dynamics: SDE, batch: Batch, state: State | None, method: str | None = None
-    ) -> Sweep:
-        """The moments from `state` at `batch.start` or, without one, the filter over the batch."""
-        method = method or self.plan.moments
-        if state is not None:
-            sweep = dynamics.propagated(batch, *state, method)
-        elif dynamics.measurement is not None:
-            sweep = dynamics.filtered(batch, dynamics.measurement, method)
-        else:
-            probes = probe_states(batch.y, self.plan.latent_dim)
-            measurement = measurement_of(self.likelihood(self.decode(probes)), probes, batch)
-            sweep = dynamics.filtered(batch, measurement, method)
-        if self.solver.checks:
-            checked(sweep.mean + sweep.covariance[..., 0] * 0)
-        return sweep
-
-    def smoothed(
-        self,
-        sites: Sites,
-        batch: Batch,
-        state: State | None,
-        method: str | None = None,
-        dynamics: SDE | None = None,
-    ) -> tuple[Tensor, Tensor]:
-        """The mean and covariance of the state given the context, for each draw."""
-        sweep = self.sweep(dynamics or self.dynamics(sites), batch, state, method)
-        return smooth(sweep) if state is None else (sweep.mean, sweep.covariance)
 
     def _can_filter(self) -> bool:
         linear = isinstance(self.decoder, Decoder) and self.decoder.affine() is not None

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
@@ -13,9 +12,6 @@ from pyro_gpode.data.labels import Labels
 from pyro_gpode.data.outputs import output_file
 from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import UsageError
-
-if TYPE_CHECKING:
-    from pyro_gpode.prediction.forecast import Forecast
 
 QUANTILES = (5, 25, 50, 75, 95)
 
@@ -26,17 +22,6 @@ def check_format(path: Path, images: bool) -> None:
             f"{path} must end in .npz"
             + (", since the forecast is of images." if images else " or .csv.")
         )
-
-
-def to_frame(forecast: Forecast) -> pd.DataFrame:
-    if forecast.data.is_images:
-        raise UsageError("A forecast of images has no table. Use its arrays, or result.track.")
-    data = forecast.data
-    hidden = [k for k, name in enumerate(forecast.state_names) if name not in data.labels.channels]
-    names = data.labels.channels + [forecast.state_names[k] for k in hidden]
-    states = forecast.latent[..., hidden]
-    mean = np.concatenate([forecast.mean, states.mean(0)], -1)
-    return summary_table(data, names, mean, np.concatenate([forecast.samples, states], -1))
 
 
 def summary_table(
@@ -53,18 +38,6 @@ def summary_table(
             (f"{name}_q{q:02}", level[:, c]) for q, level in zip(QUANTILES, levels, strict=True)
         ]
     return pd.concat([*keys, *(pd.Series(values, name=name) for name, values in columns)], axis=1)
-
-
-def save(forecast: Forecast, path: Path) -> None:
-    check_format(path, forecast.data.is_images)
-    if path.suffix.lower() == ".csv":
-        save_table(to_frame(forecast), path, forecast.data.labels)
-        return
-    arrays = {name: getattr(forecast, name) for name in ("t", "mean", "samples", "latent")}
-    if forecast.state_names:
-        arrays["state_names"] = np.array(forecast.state_names)
-    with output_file(path, forecast.data.labels) as file:
-        np.savez(file, **arrays)
 
 
 def save_table(table: pd.DataFrame, path: Path, *sources: Labels) -> None:

@@ -17,9 +17,9 @@ from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import UsageError
 from pyro_gpode.fields.process import Sites
 from pyro_gpode.models import GPSDE, LatentModel
-from pyro_gpode.models.with_guide import ModelAndGuide
 from pyro_gpode.prediction.chains import Chains
 from pyro_gpode.randomness import Stream, seeded
+from pyro_gpode.training.fitted import ModelAndGuide
 
 MOST_WHITENED = 1500
 """Values, past which the Hessian costs more than it saves."""

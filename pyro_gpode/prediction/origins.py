@@ -11,7 +11,7 @@ from pyro_gpode.data.identity import rows_seen
 from pyro_gpode.data.scaling import held_inputs
 from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import UsageError, check_size
-from pyro_gpode.plan import Plan
+from pyro_gpode.models import LatentModel
 from pyro_gpode.settings import number
 
 USUAL_COUNT = 20
@@ -74,13 +74,13 @@ class Origins:
         cls,
         data: Sequences,
         trained: Sequences,
-        plan: Plan,
+        model: LatentModel,
         horizon: int | str | None,
         count: int | None,
         quiet: bool = False,
     ) -> Origins:
         """After the rows that training saw or, with a warning, in the later half if it saw all."""
-        rows, first = data.observed.sum(1), rows_seen(data, trained)
+        plan, rows, first = model.plan, data.observed.sum(1), rows_seen(data, trained)
         if (first == rows).all():
             if not quiet:
                 warnings.warn(ALL_SEEN, stacklevel=3)
@@ -90,7 +90,7 @@ class Origins:
             horizon = max(1, min(plan.horizon, int((rows - first).max()) // 2))
         ahead = number("horizon", trained.in_rows(horizon, "--horizon"), int, 1, 10**7)
         count = number("origins", USUAL_COUNT if count is None else count, int, 1, 10**6)
-        if plan.inference == "subjects":
+        if model.starts_at_first_row:
             return cls.of(data, first, ahead, count, past=None)
         return cls.of(data, first, ahead, count, past=max(plan.window, plan.context))
 

@@ -14,8 +14,8 @@ from pyro_gpode.data.arrays import unmasked
 from pyro_gpode.data.labels import Labels
 from pyro_gpode.errors import UsageError
 from pyro_gpode.models import LatentModel
-from pyro_gpode.prediction.forecast import forecast
 from pyro_gpode.prediction.posterior import Posterior
+from pyro_gpode.prediction.questions import from_context, sample_paths
 
 MOST_ROWS, PATH_DRAWS = 2000, 4
 """Of the training paths, from which hidden coordinates are filled in."""
@@ -51,8 +51,7 @@ class Points:
             z[:, count:] = torch.from_numpy(_expected(posterior, z[:, :count].numpy()))
         u = units.inputs.to_model(given).expand(*points.shape[:-1], -1)
         when = 0.0 if time is None else (time - model.scaling.origin) / model.scaling.unit
-        assert model.solver.clock is not None
-        u = model.solver.clock.extend(
+        u = model.forcing.clock.extend(
             u.reshape(len(z), given.shape[-1]), z.new_full((len(z),), when)
         )
         return cls(z.to(like), u.to(like), tuple(points.shape))
@@ -84,13 +83,11 @@ def _expected(posterior: Posterior, leading: np.ndarray) -> np.ndarray:
 
     A linear regression goes on beyond the data, and near it the neighbours add what that misses.
     """
-    data = posterior.inference.data
+    data = posterior.estimator.data
     data = data.packed((data.observed.cumsum(1) <= MOST_ROWS) & np.isfinite(data.t))
     data = data[: max(1, MOST_ROWS // data.t.shape[1])]
-    paths = forecast(posterior, data, None, PATH_DRAWS, 0).latent[:, data.observed]
-    paths = (
-        posterior.model.process.units.state.to_model(torch.from_numpy(paths)).flatten(0, 1).numpy()
-    )
+    drawn = sample_paths(posterior, from_context(posterior, data, None), PATH_DRAWS, 0).states
+    paths = drawn.double().cpu()[:, data.observed].flatten(0, 1).numpy()
     known, hidden = np.split(paths, [leading.shape[1]], 1)
     design = np.column_stack([known, np.ones(len(known))])
     weights = np.linalg.lstsq(design, hidden)[0]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -15,13 +16,16 @@ from pyro_gpode.fields.process import Sites
 from pyro_gpode.guides.guide import FieldGuide
 from pyro_gpode.inference.base import Pieces
 from pyro_gpode.models import GPSDE
+from pyro_gpode.models.filtering import state_space
 from pyro_gpode.models.replay import replay
-from pyro_gpode.models.sde_dynamics import SDE
 from pyro_gpode.prediction.chains import Chains
-from pyro_gpode.prediction.forecast import Forecast, located, site_chunks
+from pyro_gpode.prediction.forecast import Forecast
 from pyro_gpode.prediction.points import Points
 from pyro_gpode.prediction.posterior import Posterior
+from pyro_gpode.prediction.questions import located
 from pyro_gpode.randomness import Stream, seeded
+from pyro_gpode.solvers.engine import solve
+from pyro_gpode.solvers.smoother import smooth
 
 
 @torch.inference_mode(False)
@@ -37,16 +41,16 @@ def moments(
         "Ask for fewer times.",
     )
     batch = model.batch(data, context=context).unobserved()
-    if model.population is not None:
-        raise UsageError("With named states or doses, take the moments of a forecast's `latent`.")
+    if model.starts_at_first_row and model.sequence_sites:
+        raise UsageError("Where subjects differ, take the moments of a forecast's `latent`.")
     size = model.plan.latent_dim
     both = torch.zeros(*data.t.shape, 1 + size, size, dtype=torch.float64)
-    sites, groups = posterior.condition(_central_sites(posterior), batch, (0, Stream.FORECAST))
-    for pieces in groups:
+    sites = _central_sites(posterior)
+    for pieces in posterior.condition(sites, batch, (0, Stream.FORECAST)):
         try:
-            mean, covariance = _smoothed(posterior, model, sites, pieces, method)
+            mean, covariance = _moments_of(posterior, model.drawing_by(method), sites, pieces)
         except DivergenceError as error:
-            raise located(pieces.located(error), data, 0) from None
+            raise located(pieces.located(error), data) from None
         inside, outside = pieces.places()
         both[outside[0].cpu(), outside[1].cpu()] = torch.cat(
             [mean[0, ..., None, :], covariance[0]], -2
@@ -76,9 +80,9 @@ def field(
     units, points = model.process.units, Points.of(posterior, states, inputs, time)
     z, u, leading = points.states, points.inputs, points.shape[-1]
     rates = []
-    for _, sites in site_chunks(posterior, count, seed, prior):
+    for _, sites in posterior.site_chunks(count, seed, prior):
         # Whatever the diffusion, this shows the doubt about the drift.
-        drawn = posterior.dynamics(posterior.global_sites(sites), model.under_prior()).field
+        drawn = posterior.dynamics(sites, model.under_prior()).field
         if term is not None:
             if term.replace("-", "_") not in drawn.terms:
                 raise UsageError(f"The field has no term {term!r}, only {', '.join(drawn.terms)}.")
@@ -100,9 +104,9 @@ def diffusion(
     assert isinstance(model, GPSDE)
     units, points = model.process.units, Points.of(posterior, states, inputs, time)
     z, u, leading = points.states, points.inputs, points.shape[-1]
-    dynamics = posterior.dynamics(posterior.global_sites(_central_sites(posterior)), model)
-    assert isinstance(dynamics, SDE)
-    rate = dynamics.covariance(z[None], u)[0].expand(len(z), -1, -1).cpu()
+    spread = posterior.dynamics(_central_sites(posterior), model).system.diffusion
+    assert spread is not None
+    rate = spread.covariance(z[None], u)[0].expand(len(z), -1, -1).cpu()
     slope = units.state.log_slope(z.double().cpu()).exp()
     rate = rate * slope[..., None] * slope[..., None, :] / units.time
     return rate[:, :leading, :leading].reshape(*points.shape, -1).numpy()
@@ -110,20 +114,21 @@ def diffusion(
 
 @torch.inference_mode(False)
 @torch.no_grad()
-def parameters(posterior: Posterior, count: int, seed: int) -> dict[str, np.ndarray]:
+def parameters(
+    posterior: Posterior, count: int, seed: int, prior: bool = False
+) -> dict[str, np.ndarray]:
     hidden = (*posterior.model.process.noise_shapes, *posterior.model.state_sites)
     chunks = [
         {site: values for site, values in sites.items() if site not in hidden}
-        for _, sites in site_chunks(posterior, count, seed, False)
+        for _, sites in posterior.site_chunks(count, seed, prior)
     ]
     draws = {site: torch.cat([chunk[site] for chunk in chunks]) for site in chunks[0]}
-    if (population := posterior.model.population) is not None:
-        own = population.values(draws, {name: draws[name] for name in population.varies})
-        draws |= {f"{name}_by_sequence": values for name, values in own.items()}
-    return {site: values.cpu().numpy() for site, values in draws.items()}
+    return {site: values.cpu().numpy() for site, values in posterior.model.reported(draws).items()}
 
 
-def to_arviz(forecast: Forecast, draws: dict[str, np.ndarray], chains: Chains | None) -> Any:
+def to_arviz(
+    forecast: Forecast, draws: dict[str, np.ndarray], chains: Chains | None, prior: bool
+) -> Any:
     try:
         import arviz
     except ImportError:
@@ -137,10 +142,10 @@ def to_arviz(forecast: Forecast, draws: dict[str, np.ndarray], chains: Chains | 
     def by_chain(values: np.ndarray) -> np.ndarray:
         return values.reshape(chains.count if chains else 1, -1, *values.shape[1:])
 
-    posterior = draws | {"path": forecast.latent}
+    kind, latent = "prior" if prior else "posterior", draws | {"path": forecast.latent}
     groups = {
-        "posterior": {name: by_chain(values) for name, values in posterior.items()},
-        "posterior_predictive": {"obs": by_chain(forecast.samples)},
+        kind: {name: by_chain(values) for name, values in latent.items()},
+        f"{kind}_predictive": {"obs": by_chain(forecast.samples)},
         "observed_data": {"obs": forecast.data.y},
         "constant_data": {"t": forecast.t},
     }
@@ -161,16 +166,20 @@ def to_arviz(forecast: Forecast, draws: dict[str, np.ndarray], chains: Chains | 
     return arviz.from_dict(groups, **axes)
 
 
-def _smoothed(
-    posterior: Posterior, model: GPSDE, sites: Sites, pieces: Pieces, method: str | None
+def _moments_of(
+    posterior: Posterior, model: GPSDE, sites: Sites, pieces: Pieces
 ) -> tuple[Tensor, Tensor]:
+    """Given the context: by the smoother, or else from the belief about the initial state."""
+    sites, batch, belief = model.global_sites(sites), pieces.batch, pieces.belief
     with posterior.fitted.scope(), seeded(*pieces.key):
-        if not (model.own_sites or model.edits("forward", "emit")):
-            return model.smoothed(sites, pieces.batch, pieces.state, method)
-        state = model.as_sites(pieces.state[0]) if pieces.state else {}
-        dynamics = replay(model, pieces.batch, sites | state | pieces.effects).dynamics
-        assert dynamics is None or isinstance(dynamics, SDE)
-        return model.smoothed(sites, pieces.batch, pieces.state, method, dynamics)
+        if model.filters:
+            return smooth(state_space(model, batch, sites | belief.parameters).filter(batch))
+        run = replay(model, batch, sites, replace(belief, covariance=None), drift_only=True)
+        assert run.dynamics is not None
+        start, dynamics = replace(run.start, covariance=belief.covariance), run.dynamics
+        path = solve(dynamics.system, start, dynamics.schedule(batch), dynamics.stepper)
+    assert path.covariance is not None
+    return path.states, path.covariance
 
 
 def _central_sites(posterior: Posterior) -> Sites:

@@ -22,13 +22,13 @@ NEAR_TIE = 1.1
 
 
 @torch.no_grad()
-def with_refit_rows(posterior: Posterior) -> Posterior:
+def tune_refit_rows(posterior: Posterior) -> Posterior:
     """With the length of segment that forecasts the training data best."""
-    lengths, rows = posterior.inference.refit_rows_to_try(), posterior.inference.rows
+    lengths, rows = posterior.estimator.refit_rows_to_try(), posterior.estimator.rows
     if posterior.model.sequence_sites:
         return posterior  # such a context is never cut
     if len(lengths) == 1 and (posterior.model.scaling.is_images or not lengths[0]):
-        return replace(posterior, refit_rows=lengths[0])
+        return posterior.with_refit_rows(lengths[0])
     longest = max(lengths)
     ahead = max(1, min(longest // 2, rows.longest // 3))
     given = min(longest, rows.longest - ahead)
@@ -42,18 +42,19 @@ def with_refit_rows(posterior: Posterior) -> Posterior:
         sites = posterior.sites(min(TRIAL_DRAWS, posterior.draws_at_once))
     batch = replace(batch, context=batch.context & (batch.context.cumsum(1) <= given), source="")
     errors = {
-        length: _error(replace(posterior, refit_rows=length), sites, batch)
+        length: _error(posterior.with_refit_rows(length), sites, batch)
         for length in {min(length, given) for length in lengths}
     }
     best = max(k for k, error in errors.items() if error <= NEAR_TIE * min(errors.values()))
-    return replace(posterior, refit_rows=longest if best == given else best)
+    return posterior.with_refit_rows(longest if best == given else best)
 
 
 def _error(posterior: Posterior, sites: Sites, batch: Batch) -> float:
     model, mean = posterior.model, torch.zeros_like(batch.y)
     key = model.plan.seed, Stream.TRIAL_FORECASTS
     try:
-        for _, pieces, run in posterior.replays(sites, batch.unobserved(), key):
+        groups = posterior.condition(sites, batch.unobserved(), key)
+        for _, pieces, run in posterior.replays(model, sites, groups):
             inside, outside = pieces.places()
             mean[outside] += run.emission.standardized().sum(0)[inside] / count_draws(sites)
     except DivergenceError:

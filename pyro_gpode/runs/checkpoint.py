@@ -8,12 +8,12 @@ from typing import Any
 from torch import Tensor
 
 from pyro_gpode.errors import UsageError
-from pyro_gpode.models.with_guide import ModelAndGuide
 from pyro_gpode.prediction.calibration import Calibration
 from pyro_gpode.prediction.chains import Chains
 from pyro_gpode.prediction.posterior import Posterior, prepared
 from pyro_gpode.runs.folder import SETTINGS, RunFolder
 from pyro_gpode.runs.record import Record
+from pyro_gpode.training.fitted import ModelAndGuide
 
 
 def checkpoint(fitted: ModelAndGuide, history: Tensor, **rest: Any) -> dict[str, Any]:
@@ -40,5 +40,5 @@ def reopened(
         draws = {site: values.to(device) for site, values in saved["chain"].items()}
         chains = Chains(draws, saved["divergent"])
     calibration = Calibration() if chains else record.choice.calibration
-    refit_rows = saved["memory"] or 0
-    return replace(posterior, refit_rows=refit_rows, chains=chains, calibration=calibration)
+    posterior = posterior.with_refit_rows(saved["memory"] or 0)
+    return replace(posterior, chains=chains, calibration=calibration)

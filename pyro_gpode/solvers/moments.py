@@ -15,7 +15,6 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from pyro_gpode.data.batch import Batch
 from pyro_gpode.solvers.grid import Grid
 from pyro_gpode.solvers.updates import UPDATES
 
@@ -62,13 +61,25 @@ class Measurement:
     def draws(self) -> int:
         return len(self.matrix)
 
-    def of(self, batch: Batch) -> Measurement:
-        """The same measurement of a batch that holds the first times of its rows."""
-        times = slice(batch.t.shape[1])
+    def of(self, y: Tensor, mask: Tensor, used: Tensor) -> Measurement:
+        """The same measurement of other values, at the first times of its rows."""
+        times = slice(y.shape[1])
         matrix, bias, variance = (
             part[:, :, times] for part in (self.matrix, self.bias, self.variance)
         )
-        return Measurement(batch.y, batch.mask, batch.context, matrix, bias, variance, self.family)
+        return Measurement(y, mask, used, matrix, bias, variance, self.family)
+
+    def after_empty_row(self) -> Measurement:
+        """With one more time in front, at which nothing is measured."""
+        y, mask, used = (
+            torch.cat([torch.zeros_like(part[:, :1]), part], 1)
+            for part in (self.y, self.mask, self.used)
+        )
+        matrix, bias, variance = (
+            torch.cat([part[:, :, :1], part], 2) if part.shape[2] > 1 else part
+            for part in (self.matrix, self.bias, self.variance)
+        )
+        return Measurement(y, mask, used, matrix, bias, variance, self.family)
 
     def at(self, k: int) -> tuple[Tensor, ...]:
         """The matrix, bias and variance at one time."""

@@ -15,61 +15,28 @@ _ADAPTIVE = {"max_num_steps": 2000, "norm": lambda error: error.abs().max()}
 
 
 def integrate(
-    field: DrawnField, state: Tensor, steps: Tensor, inputs: Tensor, method: str = "rk4"
-) -> Tensor:
-    """The state before the first step and after each: `(draw, row, step + 1, state)`.
-
-    torchdiffeq has one time grid for a whole batch. So step j runs from j to j + 1 in the
-    solver's time, and the field is multiplied by each row's own step length.
-    """
-    lengths, held = steps.T[..., None].unbind(), inputs.unbind(1)
-
-    def rate(index: int, _: Tensor, z: Tensor) -> Tensor:
-        return lengths[index] * field(z, held[index])
-
-    if method == "rk4":
-        calls = iter(range(4 * len(lengths)))
-        times = torch.arange(len(lengths) + 1).to(state)
-        path = odeint(lambda s, z: rate(next(calls) // 4, s, z), state, times, method="rk4")
-        return path.movedim(0, 2)
-    states, unit = [state], torch.tensor([0.0, 1.0]).to(state)
-    for index in range(len(lengths)):
-        try:
-            ends = odeint(
-                partial(rate, index),
-                states[-1],
-                unit,
-                rtol=1e-5,
-                atol=1e-6,
-                method=method,
-                options=_ADAPTIVE,
-            )
-        except AssertionError as error:
-            raise DivergenceError(
-                f"{method} could not finish solver step {index + 1}: the field is stiff or "
-                "blows up there. Use --solver rk4, or a prior without a linear part."
-            ) from error
-        states.append(ends[-1])
-    return torch.stack(states, 2)
-
-
-def integrate_by_step(
     field: DrawnField,
     state: Tensor,
     steps: Tensor,
     inputs: Tensor,
-    kicks: Tensor | None,
-    method: str,
+    kicks: Tensor | None = None,
+    method: str = "rk4",
 ) -> Tensor:
-    """As `integrate`, with `kicks`, `(draw, row, step, state)`, given just before each step, and
-    a positive state stopped at 0 after it."""
-    states, moves = [state], [] if kicks is None else kicks.unbind(2)
-    for j, (length, held) in enumerate(zip(steps.T[..., None], inputs.unbind(1), strict=True)):
+    """The state before the first step and after each: `(draw, row, step + 1, state)`.
+
+    `kicks`, `(draw, row, step, state)`, are given just before each step, and a positive state is
+    stopped at 0 after it.
+    """
+    lengths, held = steps.T[..., None].unbind(), inputs.unbind(1)
+    if method == "rk4" and kicks is None and not field.positive:
+        return _in_one_call(field, state, lengths, held)
+    states, moves = [state], () if kicks is None else kicks.unbind(2)
+    for j, (length, u) in enumerate(zip(lengths, held, strict=True)):
         state = state + moves[j] if moves else state
         if method == "rk4":
-            state = rk4_step(partial(field, inputs=held), state, length)
+            state = rk4_step(partial(field, inputs=u), state, length)
         else:
-            state = integrate(field, state, length, held[:, None], method)[:, :, 1]
+            state = _adaptive_step(partial(field, inputs=u), state, length, method, j)
         state = state.clamp(min=LEAST_STATE) if field.positive else state
         states.append(state)
     return torch.stack(states, 2)
@@ -81,3 +48,39 @@ def rk4_step(rate: Callable[[Tensor], Tensor], z: Tensor, h: Tensor) -> Tensor:
     k2 = h * rate(z + k1 / 3)
     k3 = h * rate(z + k2 - k1 / 3)
     return z + (k1 + 3 * (k2 + k3) + h * rate(z + k1 - k2 + k3)) / 8
+
+
+def _in_one_call(
+    field: DrawnField, state: Tensor, lengths: tuple[Tensor, ...], held: tuple[Tensor, ...]
+) -> Tensor:
+    """torchdiffeq has one time grid for a whole batch. So step j runs from j to j + 1 in the
+    solver's time, and the field is multiplied by each row's own step length."""
+    calls = iter(range(4 * len(lengths)))
+
+    def rate(_: Tensor, z: Tensor) -> Tensor:
+        step = next(calls) // 4  # the time would not say, since a step ends where the next begins
+        return lengths[step] * field(z, held[step])
+
+    times = torch.arange(len(lengths) + 1).to(state)
+    return odeint(rate, state, times, method="rk4").movedim(0, 2)
+
+
+def _adaptive_step(
+    rate: Callable[[Tensor], Tensor], state: Tensor, length: Tensor, method: str, number: int
+) -> Tensor:
+    unit, tolerances = torch.tensor([0.0, 1.0]).to(state), {"rtol": 1e-5, "atol": 1e-6}
+    try:
+        ends = odeint(
+            lambda _, z: length * rate(z),
+            state,
+            unit,
+            method=method,
+            options=_ADAPTIVE,
+            **tolerances,
+        )
+    except AssertionError as error:
+        raise DivergenceError(
+            f"{method} could not finish solver step {number + 1}: the field is stiff or blows up "
+            "there. Use --solver rk4, or a prior without a linear part."
+        ) from error
+    return ends[-1]

@@ -16,10 +16,11 @@ from torch import Tensor
 from pyro_gpode.errors import UsageError
 from pyro_gpode.fields.drawn import row_jacobian
 from pyro_gpode.settings import number
+from pyro_gpode.solvers.engine import refuse_blow_up
 from pyro_gpode.solvers.grid import Grid
-from pyro_gpode.solvers.moments import Dynamics, sweep
-from pyro_gpode.solvers.ode import checked
+from pyro_gpode.solvers.moments import sweep
 from pyro_gpode.solvers.reference import rk4_step
+from pyro_gpode.solvers.sde_steppers import euler_maruyama_steps
 
 __all__ = ["Moments", "euler_maruyama", "moments"]
 
@@ -57,8 +58,9 @@ def moments(
     found = sweep(
         _Given(drift, diffusion, jacobian), mean.reshape(1, -1, size), start, grid, method
     )
+    refuse_blow_up(found.mean)
     return Moments(
-        checked(found.mean).reshape(*lead, -1, size),
+        found.mean.reshape(*lead, -1, size),
         found.covariance.reshape(*lead, -1, size, size),
     )
 
@@ -68,28 +70,9 @@ def euler_maruyama(
 ) -> Tensor:
     """One path `(..., time, state)` from each `(..., state)`."""
     size, grid = state.shape[-1], _grid(state, t, max_step)
-    path = simulate(_Given(drift, diffusion), state.reshape(1, -1, size), grid)
-    return checked(path).reshape(*state.shape[:-1], -1, size)
-
-
-def simulate(dynamics: Dynamics, state: Tensor, grid: Grid, kicks: Tensor | None = None) -> Tensor:
-    """Euler-Maruyama paths `(draw, row, time, state)`. Only the steps that end a time are kept."""
-    wanted, kept = grid.ends.unique(), [state]
-    stops = set(wanted.tolist())
-    for j, (h, u) in enumerate(zip(grid.steps.T[..., None], grid.inputs.unbind(1), strict=True)):
-        if kicks is not None:
-            state = state + kicks[:, :, j]
-        root = dynamics.root(state, u)
-        noise = torch.randn(
-            *state.shape[:2], root.shape[-1], dtype=state.dtype, device=state.device
-        )
-        shock = noise @ root[:, 0].mT if root.shape[1] == 1 else (root @ noise[..., None])[..., 0]
-        state = state + h * dynamics.drift(state, u) + h.sqrt() * shock
-        if j + 1 in stops:
-            kept.append(state)
-    return Grid(
-        grid.steps, grid.inputs, torch.searchsorted(wanted, grid.ends.contiguous())
-    ).at_times(torch.stack(kept, 2))
+    path = euler_maruyama_steps(_Given(drift, diffusion), state.reshape(1, -1, size), grid)
+    refuse_blow_up(path)
+    return path.reshape(*state.shape[:-1], -1, size)
 
 
 def _grid(state: Tensor, t: Tensor, max_step: float, even: bool = False) -> Grid:

@@ -25,12 +25,12 @@ def sample_smoothed(sweep: Sweep, draws: int) -> Tensor:
     return _recur(last, gains.flip(2), (offsets + noise[:, :, :-1]).flip(2)).flip(2).to(sweep.mean)
 
 
-def sample_forward(sweep: Sweep, draws: int) -> Tensor:
-    """Paths of the Gauss-Markov process that has the moments of a sweep without observations."""
-    covariance, slopes = sweep.covariance.double(), sweep.transition[:, :, 1:].double()
+def sample_forward(mean: Tensor, covariance: Tensor, transition: Tensor) -> Tensor:
+    """Paths of the Gauss-Markov process that has these moments, `(draw, row, time, ...)`."""
+    covariance, slopes = covariance.double(), transition[:, :, 1:].double()
     fresh = covariance[:, :, 1:] - slopes @ covariance[:, :, :-1] @ slopes.mT
-    noise = _scaled(torch.cat([covariance[:, :, :1], fresh], 2), draws)
-    return sweep.mean + _recur(noise[:, :, 0], slopes, noise[:, :, 1:]).to(sweep.mean)
+    noise = _scaled(torch.cat([covariance[:, :, :1], fresh], 2), len(mean))
+    return mean + _recur(noise[:, :, 0], slopes, noise[:, :, 1:]).to(mean)
 
 
 def path_noise(draws: int, rows: int, times: int, size: int) -> Tensor:

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from pyro_gpode.data.batch import Batch
 from pyro_gpode.fields.process import Sites
-from pyro_gpode.subjects.population import Population, Subject, spread_prior
+from pyro_gpode.solvers.system import DOSE_GAINS
+from pyro_gpode.subjects.population import Population, spread_prior
 
 KNEE = 0.1
 """Above this share of its usual size, a covariate acts on a dose through its logarithm."""
@@ -27,17 +28,18 @@ class Learned(Population):
         if doses and (count := len(units.inputs) + units.effects):
             self.add_shared("dose_modifiers", dist.Normal(torch.zeros(count, doses), 1).to_event(2))
 
-    def subject(self, sites: Sites, own: Sites, batch: Batch) -> Subject:
-        effects = own.get("effects")
-        gains = sites["dose_gain"][:, None] if self.scaling.doses else None
-        if gains is not None and "dose_modifiers" in sites:
+    def begin(self, sites: Sites, own: Sites, batch: Batch) -> tuple[Tensor, Sites]:
+        if not self.scaling.doses:
+            return own["initial"], {}
+        gains = sites["dose_gain"][:, None]
+        if "dose_modifiers" in sites:
             traits = self._covariates(batch)[None]
-            if effects is not None:
+            if (effects := own.get("effects")) is not None:
                 traits = torch.cat([traits.expand(len(effects), -1, -1), effects], -1)
             gains = gains * (traits @ sites["dose_modifiers"]).exp()[..., None]
-        return Subject(self, own["initial"], gains, effects)
+        return own["initial"], {DOSE_GAINS: gains}
 
-    def channels(self, states: Tensor, subject: Subject, batch: Batch) -> Tensor:
+    def channels(self, states: Tensor, batch: Batch) -> Tensor:
         channels = states.new_zeros(*states.shape[:-1], len(self.scaling.keep))
         channels[..., torch.tensor(self.scaling.keep)] = states[..., : self.scaling.modelled[0]]
         return channels

@@ -10,9 +10,11 @@ from torch.distributions import Distribution, constraints
 
 from pyro_gpode.data.batch import Batch
 from pyro_gpode.errors import UsageError
+from pyro_gpode.fields.free_values import described
 from pyro_gpode.fields.physics import Physics
 from pyro_gpode.fields.process import Sites
-from pyro_gpode.subjects.population import Population, Subject, described, spread_prior
+from pyro_gpode.solvers.system import DOSE_GAINS
+from pyro_gpode.subjects.population import Population, spread_prior
 
 
 class Mechanism(Population):
@@ -38,7 +40,7 @@ class Mechanism(Population):
                     raise UsageError(f"The spread of {name!r} needs a positive prior.")
             self.vary(name, name, spread)
 
-    def subject(self, sites: Sites, own: Sites, batch: Batch) -> Subject:
+    def begin(self, sites: Sites, own: Sites, batch: Batch) -> tuple[Tensor, Sites]:
         physics, like, units = self.physics, self.process.like, self.process.units
         starts = [
             own[f"initial_{name}"]
@@ -47,26 +49,26 @@ class Mechanism(Population):
             for name, start in physics.states.items()
         ]
         state = units.state.to_model(torch.stack(torch.broadcast_tensors(*starts), -1))
-        gains, names = None, list(physics.states)
-        if doses := self.scaling.doses:
-            targets = torch.eye(len(names))[[names.index(physics.doses[name]) for name in doses]]
-            amounts = torch.tensor(self.scaling.input_scale[-len(doses) :, None])
-            gains = (targets * amounts / units.state.scale).to(like)[None, None]
         parameters = {
             name: own[name] if name in physics.varying else sites[name][:, None]
             for name in physics.parameters
         }
-        effects = own["effects"] if units.effects else None
-        return Subject(self, state, gains, effects, parameters)
+        if doses := self.scaling.doses:
+            names = list(physics.states)
+            targets = torch.eye(len(names))[[names.index(physics.doses[name]) for name in doses]]
+            amounts = torch.tensor(self.scaling.input_scale[-len(doses) :, None])
+            parameters[DOSE_GAINS] = (targets * amounts / units.state.scale).to(like)[None, None]
+        return state, parameters
 
-    def channels(self, states: Tensor, subject: Subject, batch: Batch) -> Tensor:
+    def channels(self, states: Tensor, batch: Batch) -> Tensor:
         physics, channels = self.physics, self.scaling.channels
         if physics.observe is None:
             return states[..., [list(physics.states).index(name) for name in channels]]
         inputs = self.process.units.inputs_to_user(batch.u).expand(*states.shape[:-1], -1)
         parameters = {
             name: value[..., None] if states.dim() > 3 else value[0, :, None]
-            for name, value in subject.parameters.items()
+            for name, value in (batch.parameters or {}).items()
+            if name in physics.parameters
         }
         return physics.observed(states, inputs, parameters, len(channels))
 

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, field, replace
-from typing import Any
 
 import pyro
 import pyro.distributions as dist
@@ -15,49 +13,18 @@ from torch.distributions import Distribution
 from pyro_gpode.data.batch import Batch
 from pyro_gpode.data.scaling import Scaling
 from pyro_gpode.errors import UsageError
-from pyro_gpode.fields.drawn import LEAST_STATE
+from pyro_gpode.fields.free_values import described, places_of, size_of
 from pyro_gpode.fields.priors import on_device
 from pyro_gpode.fields.process import FieldProcess, Sites, count_draws
 from pyro_gpode.fields.standard import standard_normal
-from pyro_gpode.models.dynamics import Dynamics
-from pyro_gpode.models.own_sites import OwnSite
-from pyro_gpode.randomness import Stream, seeded
+from pyro_gpode.solvers.system import EFFECTS
 
 USUAL_SPREAD = 0.3
 """The prior median of a spread between subjects. For a positive parameter it is about 30%."""
 
 
-@dataclass(frozen=True)
-class Subject:
-    """What was drawn for a batch's sequences. The first two axes are `(draw, sequence)`."""
-
-    population: Population
-    state: Tensor
-    gains: Tensor | None
-    effects: Tensor | None
-    parameters: Sites = field(default_factory=dict)
-    """Those of the physics. One that does not vary has a second axis of 1."""
-
-    def solve(self, dynamics: Dynamics, batch: Batch) -> Tensor:
-        """The path from the first row, under each sequence's own equations and doses."""
-        process, terms = self.population.process, dict(dynamics.field.terms)
-        if process.physics and process.physics.varying:
-            terms["physics"] = (process.physics.part(self.parameters, process.units),)
-        own: Any = dynamics
-        drawn = replace(dynamics.field, terms=terms, gains=self.gains, effects=self.effects)
-        state = self.state if len(self.state) > 1 else self.state[0]
-        path = replace(own, field=drawn).solve(state, batch)
-        return path.clamp(min=LEAST_STATE) if drawn.positive else path
-
-    def channels(self, path: Tensor, batch: Batch) -> Tensor:
-        """In the user's units, from a path of states that have natural units."""
-        return self.population.channels(
-            self.population.process.units.state.to_user(path), self, batch
-        )
-
-
 class Population:
-    """A subclass declares its sites and gives `subject` and `channels`.
+    """A subclass declares its sites and gives `begin` and `channels`.
 
     A number that varies is `centre + spread * deviation`. The deviation is a standard normal site
     in the plate, the spread is a global site, and the centre is another or 0.
@@ -84,22 +51,29 @@ class Population:
     def declare(self) -> None:
         raise NotImplementedError
 
-    def subject(self, sites: Sites, own: Sites, batch: Batch) -> Subject:
-        """From the global sites, and the values of those in the plate."""
+    def begin(self, sites: Sites, own: Sites, batch: Batch) -> tuple[Tensor, Sites]:
+        """The initial state and the parameters, each `(draw or 1, sequence or 1, ...)`.
+
+        They follow from the global sites, and from the values of those in the plate.
+        """
         raise NotImplementedError
 
-    def channels(self, states: Tensor, subject: Subject, batch: Batch) -> Tensor:
+    def channels(self, states: Tensor, batch: Batch) -> Tensor:
+        """From a path in the user's units, and the batch's `parameters`."""
         raise NotImplementedError
 
-    def sample(self, sites: Sites, batch: Batch) -> Subject:
-        """Call it inside the plate."""
+    def sample(self, sites: Sites, batch: Batch) -> tuple[Tensor, Sites]:
+        """Each subject's initial state and its parameters. Call it inside the plate."""
         own, like = {}, self.process.like
         for name, prior in self.priors.items():
             value = pyro.sample(name, on_device(prior, like.device)).to(like)
             own[name] = value.reshape(-1, len(batch), *prior.event_shape)
-        subject = self.subject(sites, self.values(sites, own), batch)
-        draws = max(count_draws(sites), len(subject.state))
-        return replace(subject, state=subject.state.expand(draws, len(batch), -1))
+        own = self.values(sites, own)
+        state, parameters = self.begin(sites, own, batch)
+        if self.process.units.effects:
+            parameters[EFFECTS] = own["effects"]
+        state = state.expand(max(count_draws(sites), len(state)), len(batch), -1)
+        return state if len(state) > 1 else state[0], parameters
 
     def values(self, sites: Sites, own: Sites) -> Sites:
         """The sites in the plate, with what each deviation stands for in its place."""
@@ -144,30 +118,3 @@ class Population:
 
 def spread_prior(scale: Tensor) -> Distribution:
     return dist.LogNormal(scale.log() + math.log(USUAL_SPREAD), 1.0).to_event(scale.dim())
-
-
-def size_of(sites: dict[str, OwnSite]) -> int:
-    return sum(site.size for site in sites.values())
-
-
-def places_of(sites: dict[str, OwnSite]) -> dict[str, slice]:
-    """Where each site lies in the vector of their free values."""
-    places, start = {}, 0
-    for name, site in sites.items():
-        places[name], start = slice(start, start + site.size), start + site.size
-    return places
-
-
-def at(sites: dict[str, OwnSite], free: Tensor) -> Sites:
-    return {name: sites[name].at(free[..., place])[0] for name, place in places_of(sites).items()}
-
-
-def described(prior: Distribution, per_sequence: bool) -> OwnSite:
-    """Exactly, for the priors that are normal on their unconstrained scale."""
-    with seeded(0, Stream.FIRST_CALL):
-        site = OwnSite.of(prior, per_sequence)
-    while isinstance(prior, torch.distributions.Independent):
-        prior = prior.base_dist
-    if isinstance(prior, torch.distributions.Normal | torch.distributions.LogNormal):
-        return replace(site, centre=prior.loc.clone(), spread=prior.scale.clone())
-    return site

@@ -15,9 +15,10 @@ from tqdm import tqdm
 
 from pyro_gpode.data.batch import Batch
 from pyro_gpode.errors import NumericalError
-from pyro_gpode.inference.base import Inference
-from pyro_gpode.models.with_guide import ModelAndGuide
+from pyro_gpode.inference.base import Estimator
+from pyro_gpode.plan import Budget
 from pyro_gpode.randomness import Stream, seeded
+from pyro_gpode.training.fitted import ModelAndGuide
 from pyro_gpode.training.objective import TERMS, Objective, Training
 from pyro_gpode.training.optimizer import GuardedAdam
 
@@ -33,22 +34,21 @@ MOST_RETREATS = 4
 class Trainer:
     """`done` counts steps over all restarts; `state` is all that a later run needs to go on."""
 
-    def __init__(self, fitted: ModelAndGuide, inference: Inference, grown: bool = False) -> None:
-        """If `grown`, the model is fitted already and needs no short windows to begin with."""
-        self.grown = grown
-        self.fitted, self.inference, self.plan = fitted, inference, fitted.model.plan
+    def __init__(self, fitted: ModelAndGuide, estimator: Estimator, budget: Budget) -> None:
+        self.fitted, self.estimator, self.budget = fitted, estimator, budget
+        self.plan = fitted.model.plan
         trained = {k: v for k, v in fitted.parameters.items() if v.requires_grad}
         self.objective = Objective(
             self.plan.particles, list(trained.values()), fitted.model.takes_draws_together
         )
         self.optimizer = GuardedAdam(
-            trained, self.plan.learning_rate, lambda: math.isfinite(sum(self.objective.terms))
+            trained, self.budget.learning_rate, lambda: math.isfinite(sum(self.objective.terms))
         )
         handler = Training(self._field_sites(), self.plan.kl_weight)
         self.svi = SVI(handler(fitted.model), handler(fitted.guide), self.optimizer, self.objective)
-        self.trial_steps = int(TRIAL * self.plan.steps) if self.plan.restarts > 1 else 0
-        self.total = self.plan.steps + (self.plan.restarts - 1) * self.trial_steps
-        self.history = torch.full((self.plan.steps, len(TERMS)), math.nan)
+        self.trial_steps = int(TRIAL * self.budget.steps) if self.budget.restarts > 1 else 0
+        self.total = self.budget.steps + (self.budget.restarts - 1) * self.trial_steps
+        self.history = torch.full((self.budget.steps, len(TERMS)), math.nan)
         self.done = self.failures = self.retreats = 0
         # `good` is the last snapshot that a finite step was taken from.
         self.kept: dict[str, Any] = {"good": self._snapshot()}
@@ -56,7 +56,10 @@ class Trainer:
             self.kept["first"] = self.kept["good"]
 
     def run(
-        self, checkpoint: Callable[[], None], interrupted: Callable[[], bool], progress: bool
+        self,
+        checkpoint: Callable[[], None] = lambda: None,
+        interrupted: Callable[[], bool] = lambda: False,
+        progress: bool = False,
     ) -> None:
         """Train to the end, calling `checkpoint` at least every twentieth of the way."""
         every = max(1, self.total // 20)
@@ -96,11 +99,11 @@ class Trainer:
     def step(self, keep: bool = False) -> float:
         """One step of SVI. A bad one changes no parameter."""
         trial = self.done // self.trial_steps if self.trial_steps else 0
-        index = self.done - min(trial, self.plan.restarts - 1) * self.trial_steps
+        index = self.done - min(trial, self.budget.restarts - 1) * self.trial_steps
         before = self._snapshot() if keep else None
-        self.optimizer.schedule(index / self.plan.steps, 0.3**self.retreats)
+        self.optimizer.schedule(index / self.budget.steps, 0.3**self.retreats)
         with seeded(self.plan.seed, Stream.TRAINING, index, self.retreats), self.fitted.scope():
-            self.svi.step(self._batch(index / self.plan.steps))
+            self.svi.step(self._batch(index / self.budget.steps))
         terms = torch.tensor(self.objective.terms)
         self.history[index] = terms if self.optimizer.stepped else math.nan
         self.failures = 0 if self.optimizer.stepped else self.failures + 1
@@ -135,7 +138,7 @@ class Trainer:
         return process.event_shapes.keys() - process.hyperpriors.keys()
 
     def _batch(self, progress: float) -> Batch:
-        batch = self.inference.training_batch(1.0 if self.grown else progress)
+        batch = self.estimator.training_batch(progress if self.budget.grows_windows else 1.0)
         return self.fitted.model.observation.for_training(batch)
 
     def _end_trial(self, trial: int) -> None:
@@ -144,7 +147,7 @@ class Trainer:
         elbo = float((recent[:, 0] - recent[:, 1:].sum(1)).nan_to_num(-1e30).median())
         if "best" not in self.kept or elbo > self.kept["best"]["elbo"]:
             self.kept["best"] = self._snapshot() | {"elbo": elbo, "history": self.history.clone()}
-        if trial + 1 == self.plan.restarts:
+        if trial + 1 == self.budget.restarts:
             self.history = self.kept["best"]["history"]
             self._return_to(self.kept["best"])
         else:
@@ -153,7 +156,7 @@ class Trainer:
                 for name, value in self.fitted.parameters.items():
                     if ".inducing." in name and name.endswith(".loc"):
                         value.add_(0.3 * torch.randn_like(value))
-        rest = {} if trial + 1 == self.plan.restarts else self.kept
+        rest = {} if trial + 1 == self.budget.restarts else self.kept
         self.kept = rest | {"good": self._snapshot()}
 
     def _snapshot(self) -> dict[str, Any]:

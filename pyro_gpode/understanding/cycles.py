@@ -9,7 +9,10 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from pyro_gpode.solvers.ode import Solver
+from pyro_gpode.solvers.belief import Belief
+from pyro_gpode.solvers.engine import solve
+from pyro_gpode.solvers.schedule import Schedule
+from pyro_gpode.solvers.steppers import RK4
 from pyro_gpode.understanding.equilibria import LEAST_SHARE
 from pyro_gpode.understanding.space import Space
 
@@ -36,16 +39,19 @@ def cycles(space: Space, inputs: Tensor, count: int, seed: int) -> pd.DataFrame:
     )
     radian = 1 / max(float(np.sqrt(np.square(rates).mean())), 1e-300) / model.process.units.time
     t = torch.linspace(0, RADIANS * radian, TIMES, dtype=torch.float64).to(inputs.device)
-    step = max(model.solver.max_step, RADIANS * radian / MOST_STEPS)
+    step = max(model.stepper.max_step, RADIANS * radian / MOST_STEPS)
     distances = np.linalg.norm((states - states.mean(0)) / space.spread, axis=1)
     usual = states[np.argsort(distances)[len(states) * 3 // 4]]
     starts = torch.tensor(
         np.stack([usual, states.mean(0) + INNER_START * (usual - states.mean(0))])
     )
-    solver, held = Solver(step, checks=False), inputs.expand(2, TIMES, -1)
+    stepper = RK4(step, checks=False)  # fixed steps let a draw blow up without ending the others
+    start, steady_run = (
+        Belief(starts.to(inputs)[None]),
+        Schedule(t.expand(2, -1), inputs.expand(2, TIMES, -1)),
+    )
     paths = [
-        solver.rollout(field, starts.to(inputs).expand(field.draws, -1, -1), t.expand(2, -1), held)
-        for field in space.fields(count, seed)
+        solve(system, start, steady_run, stepper).states for system in space.systems(count, seed)
     ]
     late = torch.cat(paths)[:, :, TIMES // 2 :].double().cpu().numpy()
     periods = np.array([_period(*(pair / space.spread)) for pair in late])

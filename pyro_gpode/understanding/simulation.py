@@ -5,52 +5,22 @@ from __future__ import annotations
 import math
 import numbers
 import warnings
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
-from torch import Tensor
 
-from pyro_gpode.data.batch import Batch
 from pyro_gpode.data.labels import Labels
+from pyro_gpode.data.scaling import held_inputs
 from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import UsageError
-from pyro_gpode.fields.process import Sites, count_draws
-from pyro_gpode.inference.base import Key, Pieces
 from pyro_gpode.models.decoders import Decoder
-from pyro_gpode.models.dynamics import Dynamics
-from pyro_gpode.models.replay import Replay, replay
 from pyro_gpode.prediction.forecast import Forecast, forecast
-from pyro_gpode.prediction.posterior import Posterior
-from pyro_gpode.randomness import seeded
+from pyro_gpode.prediction.questions import from_state
 from pyro_gpode.understanding.space import Space
-
-
-@dataclass(frozen=True)
-class _Started(Posterior):
-    """It runs the model's own `forward`, with stated states handed to its solver."""
-
-    starts: Tensor | None = field(default=None, kw_only=True)
-    """`(sample, 1, state)`. Without them, the model's own initial states stand."""
-
-    def replays(
-        self, sites: Sites, batch: Batch, key: Key, moments: str | None = None, prior: bool = False
-    ) -> Iterator[tuple[slice, Pieces, Replay]]:
-        shared, (_, _, first_draw, _) = self.global_sites(sites), key
-        count = count_draws(shared)
-
-        def integrate(dynamics: Dynamics, state: Tensor, batch: Batch) -> Tensor:
-            if self.starts is not None:
-                state = self.starts[first_draw : first_draw + count]
-            return dynamics.integrate(state, batch)
-
-        blind = replace(batch, context=torch.zeros_like(batch.context))
-        with seeded(*key), self.fitted.scope():
-            run = replay(self.model, blind, shared, integrate)
-        yield slice(0, count), Pieces.whole(blind, None, key), run
 
 
 @torch.inference_mode(False)
@@ -65,20 +35,10 @@ def simulate(space: Space, start: Any, times: Any, inputs: Any, count: int, seed
         raise UsageError("times must be finite and rise.")
     u = input_table(inputs, labels, posterior.model.scaling.input_offset, len(t))
     starts = _starts(space, _stated(space, start), count, seed)
-    y = np.full((1, len(t), *trained.y.shape[2:]), np.nan)
-    # Nothing reads this row. It marks the start, from which the spread's correction counts.
-    y[0, 0] = trained.y[trained.observed][0]
-    like = posterior.model.process.like
-    started = _Started(
-        posterior.fitted,
-        posterior.inference,
-        chains=posterior.chains,
-        calibration=posterior.calibration,
-        starts=None if starts is None else torch.tensor(starts[:, None]).to(like),
-    )
-    drawn = forecast(started, Sequences(y, t, u[None], labels), None, count, seed)
-    empty = Sequences(np.full_like(y, np.nan), t, u[None], labels)
-    return replace(drawn, data=empty, given=empty.observed, log_density=empty.y)
+    empty = Sequences(np.full((1, len(t), *trained.y.shape[2:]), np.nan), t, u[None], labels)
+    states = None if starts is None else torch.tensor(starts[:, None])
+    question = from_state(posterior, empty, states, torch.tensor(held_inputs(empty)))
+    return forecast(posterior, question, count, seed)
 
 
 def input_table(inputs: Any, labels: Labels, means: np.ndarray, rows: int) -> np.ndarray:
@@ -128,7 +88,7 @@ def _stated(space: Space, start: Any) -> dict[str, float]:
 def _starts(space: Space, stated: dict[str, float], count: int, seed: int) -> np.ndarray | None:
     """`(sample, state)` in the model's units, with what is left out drawn given the rest."""
     model = space.posterior.model
-    if not stated and model.population is not None:
+    if not stated and model.starts_at_first_row:
         return None
     if not stated:
         raise UsageError(f"Give a start for some of: {', '.join(space.names)}.")

@@ -15,10 +15,11 @@ from torch import Tensor
 from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.data.uneven import stretches
 from pyro_gpode.fields.drawn import DrawnField
-from pyro_gpode.prediction.forecast import forecast, site_chunks
 from pyro_gpode.prediction.points import meaningful_names, state_names
 from pyro_gpode.prediction.posterior import Posterior
+from pyro_gpode.prediction.questions import from_context, sample_paths
 from pyro_gpode.prediction.region import Region
+from pyro_gpode.solvers.system import System
 from pyro_gpode.units import Units
 
 MOST_ROWS, MOST_IMAGE_ROWS, PATH_DRAWS = 2000, 200, 8
@@ -48,7 +49,7 @@ class Space:
     @cached_property
     def data(self) -> Sequences:
         """A bounded part of the training data."""
-        data = self.posterior.inference.data
+        data = self.posterior.estimator.data
         most = MOST_IMAGE_ROWS if data.is_images else MOST_ROWS
         lengths = np.isfinite(data.t).sum(1)
         if lengths.sum() <= most:
@@ -61,12 +62,11 @@ class Space:
     @cached_property
     def paths(self) -> np.ndarray:
         """`(draw, row, state)`: the states at its rows, in the model's units."""
-        latent = forecast(self.posterior, self.data, None, PATH_DRAWS, 0).latent[:, self._rows]
-        return (
-            self.posterior.model.process.units.state.to_model(torch.from_numpy(latent))
-            .double()
-            .numpy()
-        )
+        with torch.no_grad():
+            paths = sample_paths(
+                self.posterior, from_context(self.posterior, self.data, None), PATH_DRAWS, 0
+            )
+        return paths.states.double().cpu().numpy()[:, self._rows]
 
     @cached_property
     def states(self) -> np.ndarray:
@@ -77,8 +77,7 @@ class Space:
         """`(row, input)`: what the field sees at those rows besides the state."""
         model = self.posterior.model
         batch = model.batch(self.data)
-        assert model.solver.clock is not None
-        return model.solver.clock.extend(model.solver.split(batch.u)[0], batch.t)[self._rows]
+        return model.forcing.schedule(batch.t, batch.u).seen[self._rows]
 
     @cached_property
     def spread(self) -> np.ndarray:
@@ -104,13 +103,14 @@ class Space:
                     chances.append(stats.pearsonr(*pairs).pvalue)
         return bool(chances and min(chances) * len(chances) < CHANCE)
 
-    def fields(self, count: int, seed: int) -> Iterator[DrawnField]:
-        """The draws, a few at a time. For a population they are those of its typical subject."""
+    def systems(self, count: int, seed: int) -> Iterator[System]:
+        """The draws, a few at a time. Where sequences differ, they are those of a typical one."""
         posterior = self.posterior
-        for _, sites in site_chunks(posterior, count, seed, False):
-            yield posterior.dynamics(
-                posterior.global_sites(sites), posterior.model.under_prior()
-            ).field
+        for _, sites in posterior.site_chunks(count, seed):
+            yield posterior.dynamics(sites, posterior.model.under_prior()).system
+
+    def fields(self, count: int, seed: int) -> Iterator[DrawnField]:
+        return (system.field for system in self.systems(count, seed))
 
     @torch.no_grad()
     def rates(self, states: np.ndarray, inputs: Tensor, count: int, seed: int) -> np.ndarray:
@@ -142,7 +142,8 @@ class Space:
 
     @property
     def _rows(self) -> np.ndarray:
-        return np.isfinite(self.data.t) if self.posterior.model.population else self.data.observed
+        is_whole = self.posterior.model.starts_at_first_row
+        return np.isfinite(self.data.t) if is_whole else self.data.observed
 
     @property
     def _logged(self) -> int:

@@ -44,7 +44,7 @@ def small_backtest(result: Result) -> tuple[Scores, bool]:
     data = result._asked(None, None)
     seen = bool((rows_seen(data, result.data) == data.observed.sum(1)).all())
     count, samples = (MOST_IMAGE_ORIGINS, 8) if data.is_images else (ORIGINS, SAMPLES)
-    origins = Origins.unseen(data, result.data, result.plan, None, count, quiet=True)
+    origins = Origins.unseen(data, result.data, result.model, None, count, quiet=True)
     return result._scored(origins.windows, origins.context, samples, 0, None), seen
 
 

@@ -15,8 +15,7 @@ from torch import Tensor, nn
 from pyro_gpode.data.batch import Batch
 from pyro_gpode.errors import UsageError
 from pyro_gpode.exclusion import exclusively
-from pyro_gpode.models.base import LatentModel
-from pyro_gpode.models.own_sites import HOOKS
+from pyro_gpode.models.base import HOOKS, LatentModel
 from pyro_gpode.randomness import Stream, seeded
 
 _SEALED = "belongs_to_a_result"

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -13,12 +12,12 @@ from pyro_gpode.building.subject_start import restart_population
 from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.guides import PerSequence
 from pyro_gpode.guides.joint import JointGuide, SharedGuide
-from pyro_gpode.models import LatentModel
 from pyro_gpode.models.base import Start
-from pyro_gpode.models.with_guide import unsealed
-from pyro_gpode.prediction.forecast import forecast
+from pyro_gpode.plan import Budget
 from pyro_gpode.prediction.posterior import Posterior, prepared
+from pyro_gpode.prediction.questions import from_context, sample_paths
 from pyro_gpode.randomness import Stream, seeded
+from pyro_gpode.training.fitted import unsealed
 from pyro_gpode.training.trainer import Trainer
 
 STEP_SHARE, RATE_SHARE = 0.15, 0.25
@@ -40,31 +39,28 @@ def updated(before: Posterior, data: Sequences, progress: bool) -> tuple[Posteri
     steps, rate = share * plan.steps, RATE_SHARE * plan.learning_rate
     if isinstance(old_guide, JointGuide) and isinstance(old_guide.field, SharedGuide):
         with seeded(plan.seed, Stream.MODEL):
-            restart_population(model, data, old_guide.field.free(old_guide.field.loc).detach())
+            model = restart_population(
+                model, data, old_guide.field.free(old_guide.field.loc).detach()
+            )
         kept = {name: value for name, value in kept.items() if name.startswith("store.")}
         steps, rate = POPULATION_STEP_SHARE * plan.steps, plan.learning_rate
     elif isinstance(getattr(old_guide, "states", None), PerSequence):
-        model.start = _along_paths(before, model, data)
+        model.start = _along_paths(before, data)
         del kept["guide.states.loc"]
     posterior = prepared(model, build_guide(model, data), data)
     fresh = posterior.fitted.state()
     posterior.fitted.restore(
         fresh | {k: v for k, v in kept.items() if k in fresh and fresh[k].shape == v.shape}
     )
-    plan = model.plan
-    model.plan = replace(plan, steps=math.ceil(steps), learning_rate=rate, restarts=1)
-    trainer = Trainer(posterior.fitted, posterior.inference, grown=True)
-    trainer.run(lambda: None, lambda: False, progress)
-    model.plan = plan
-    carried = replace(posterior, refit_rows=before.refit_rows)
-    return carried, trainer.history
+    budget = Budget(math.ceil(steps), rate, grows_windows=False)
+    trainer = Trainer(posterior.fitted, posterior.estimator, budget)
+    trainer.run(progress=progress)
+    return posterior.with_refit_rows(before.estimator.refit_rows), trainer.history
 
 
-def _along_paths(before: Posterior, model: LatentModel, data: Sequences) -> Start:
+@torch.no_grad()
+def _along_paths(before: Posterior, data: Sequences) -> Start:
     """A guide that holds each sequence's states starts where the present fit puts them."""
-    latent = torch.from_numpy(forecast(before, data, None, 4, 0).latent.mean(0))
-    states, nothing = (
-        model.process.units.state.to_model(latent).float().nan_to_num(),
-        torch.zeros(0),
-    )
+    states = sample_paths(before, from_context(before, data, None), 4, 0).states.mean(0)
+    states, nothing = states.float().cpu().nan_to_num(), torch.zeros(0)
     return Start({}, states, None, nothing, nothing, 1.0)

@@ -1,0 +1,33 @@
+"""For models that say how a sequence begins: a known sequence begins where it did in training."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from pyro_gpode.data.identity import match_rows, split_rows, tolerances
+from pyro_gpode.data.sequences import FlatRows, Sequences
+from pyro_gpode.data.uneven import of_rows
+
+
+def with_lead_in(data: Sequences, trained: Sequences) -> tuple[Sequences, np.ndarray]:
+    """The data with the times, inputs and doses that training had before it, and how many rows
+    that adds to each sequence. A sequence whose values disagree with training's is a new one."""
+    added = np.zeros(len(data), int)
+    began = dict(zip(trained.labels.ids, trained.t[:, 0], strict=True))
+    is_late = data.t[:, 0] > [began.get(name, np.inf) for name in data.labels.ids]
+    layouts = [(rows.y.shape[2:], rows.u.shape[2]) for rows in (data, trained)]
+    if not is_late.any() or layouts[0] != layouts[1]:
+        return data, added
+    known = dict(zip(trained.labels.ids, split_rows(trained), strict=True))
+    sequences, tolerance = split_rows(data), tolerances(trained, data)
+    for place in np.flatnonzero(is_late):
+        old, new = known[data.labels.ids[place]], sequences[place]
+        match = match_rows(old, new, tolerance)
+        if match.measured.any() and not match.is_copy:
+            continue
+        count = added[place] = min([np.sum(old.t < new.t[0]), *match.old[match.agrees]])
+        earlier = np.full_like(old.y[:count], np.nan), old.t[:count], old.u[:count]
+        y, t, u = (np.concatenate(parts) for parts in zip(earlier, new, strict=False))
+        sequences[place] = FlatRows(y, t, u, new.lengths + count)
+    y, t, u, lengths = (np.concatenate(parts) for parts in zip(*sequences, strict=True))
+    return of_rows(FlatRows(y, t, u, lengths), data.labels), added

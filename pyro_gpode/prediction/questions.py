@@ -1,0 +1,166 @@
+"""What a posterior can be asked to run. Questions differ only in the beliefs they start from."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pyro_gpode.data.batch import Batch
+from pyro_gpode.data.sequences import Sequences
+from pyro_gpode.errors import DivergenceError, UsageError
+from pyro_gpode.fields.process import Sites
+from pyro_gpode.inference.base import Key, Pieces
+from pyro_gpode.models.replay import Replay
+from pyro_gpode.prediction.posterior import Posterior
+from pyro_gpode.randomness import Stream
+from pyro_gpode.solvers.belief import Belief
+
+SEQUENCES_AT_ONCE = 64
+
+
+@dataclass(frozen=True)
+class Question:
+    data: Sequences
+    """The rows to answer for."""
+    batch: Batch
+    """The same rows as tensors."""
+    begin: Callable[[Sites, slice, slice, Key], list[Pieces]]
+    """From some draws of the sites, their numbers and some sequences, to the pieces to run."""
+    given: np.ndarray
+    """`(sequence, time)`: those of the rows that the answer may know."""
+    known_until: np.ndarray
+    """`(sequence,)`: the time from which the answer is a forecast; minus infinity for none."""
+    prior: bool = False
+
+
+def from_context(
+    posterior: Posterior, data: Sequences, context: int | np.ndarray | None
+) -> Question:
+    """All rows, given the first `context` that hold a value."""
+    whole, given = posterior.model.batch(data, context=context), data.context_rows(context)
+
+    def begin(sites: Sites, _: slice, sequences: slice, key: Key) -> list[Pieces]:
+        return posterior.condition(sites, whole.select(sequences).unobserved(), key)
+
+    return Question(data, whole, begin, given, np.where(given, data.t, -np.inf).max(1))
+
+
+def after_context(
+    posterior: Posterior, data: Sequences, context: int | np.ndarray | None
+) -> Question:
+    """The rows after the context, from the belief at its end. Each sequence needs a context."""
+    everything = from_context(posterior, data, context)
+    whole, last = everything.batch, everything.batch.last_context_row
+    future = whole.between(last + 1, whole.lengths).blind()
+
+    @torch.no_grad()
+    def begin(sites: Sites, _: slice, sequences: slice, key: Key) -> list[Pieces]:
+        past = whole.select(sequences).up_to(last[sequences]).unobserved()
+        with posterior.fitted.scope():
+            belief = posterior.estimator.present(sites, past, key)
+        return [Pieces.whole(future.select(sequences), belief, (*key, 3))]
+
+    later = data.packed(rows_after(everything.given, data))
+    return Question(later, future, begin, np.zeros(later.t.shape, bool), everything.known_until)
+
+
+def from_prior(posterior: Posterior, data: Sequences) -> Question:
+    """All rows, under the prior of the field and of the initial state."""
+    whole = posterior.model.batch(data)
+
+    def begin(_: Sites, __: slice, sequences: slice, key: Key) -> list[Pieces]:
+        return [Pieces.whole(whole.select(sequences).blind(), Belief(), key)]
+
+    nothing = np.zeros(data.t.shape, bool)
+    return Question(data, whole, begin, nothing, np.full(len(data), -np.inf), prior=True)
+
+
+def from_state(
+    posterior: Posterior, data: Sequences, states: Tensor | None, inputs: Tensor
+) -> Question:
+    """The rows of `data` from `states` at the first, under `inputs` in place of the data's own.
+
+    `states` is `(draw or 1, sequence, state)` in the model's units, or None for the model's own
+    initial state. `inputs` is `(sequence, time, input)` in the user's units.
+    """
+    model = posterior.model
+    batch = model.as_tensors(data).blind()
+    batch = replace(batch, u=model.scaling.scaled_inputs(batch.t, inputs.to(batch.t)).to(batch.y))
+    belief = Belief() if states is None else Belief(states.to(batch.y), time=batch.t[:, 0])
+
+    def begin(_: Sites, draws: slice, sequences: slice, key: Key) -> list[Pieces]:
+        return [Pieces.whole(batch.select(sequences), belief.select(sequences, draws), key)]
+
+    return Question(data, batch, begin, np.zeros(data.t.shape, bool), data.t[:, 0])
+
+
+def rows_after(given: np.ndarray, data: Sequences) -> np.ndarray:
+    """`(sequence, time)`: the rows that come after the last given one."""
+    later = (given[:, ::-1].cumsum(1)[:, ::-1] == 0) & np.isfinite(data.t)
+    for sequence in np.flatnonzero(~later.any(1)):
+        raise UsageError(
+            f"Sequence {data.labels.ids[sequence]} has no row after those given, so only_future "
+            "leaves nothing. Give --until or --context, or add rows with no values."
+        )
+    return later
+
+
+def replays(
+    posterior: Posterior, question: Question, count: int, seed: int, moments: str | None = None
+) -> Iterator[tuple[slice, Pieces, Replay]]:
+    """The model's runs, each with the numbers of its draws and with its place among the rows."""
+    model = posterior.model.drawing_by(moments)
+    model = model.under_prior() if question.prior else model
+    for draws, sites in posterior.site_chunks(count, seed, question.prior):
+        for top in range(0, len(question.data), SEQUENCES_AT_ONCE):
+            key = seed, Stream.FORECAST, draws.start, top
+            groups = question.begin(sites, draws, slice(top, top + SEQUENCES_AT_ONCE), key)
+            groups = [replace(pieces, sequences=pieces.sequences + top) for pieces in groups]
+            for some, pieces, run in posterior.replays(model, sites, groups):
+                yield slice(draws.start + some.start, draws.start + some.stop), pieces, run
+
+
+class Paths(NamedTuple):
+    states: Tensor
+    """`(draw, sequence, time, state)`, in the model's units."""
+    values: Tensor | None
+    """`(draw, sequence, time, channel)`: the modelled channels of vectors, before measurement noise
+    and in the user's units."""
+
+
+@torch.inference_mode(False)
+def sample_paths(posterior: Posterior, question: Question, count: int, seed: int) -> Paths:
+    """As tensors. An ODE's are differentiable in the states and inputs of `from_state`."""
+    model, batch = posterior.model, question.batch
+    states = batch.y.new_zeros(count, *batch.t.shape, model.plan.latent_dim)
+    values = None if model.scaling.is_images else batch.y.new_zeros(count, *batch.y.shape)
+    try:
+        for draws, pieces, run in replays(posterior, question, count, seed):
+            inside, outside = pieces.places()
+            states[draws, *outside] = run.path[:, *inside]
+            if values is not None:
+                location = run.emission.standardized()[:, *inside]
+                values[draws, *outside] = model.likelihood.location_units.to_user(location)
+    except DivergenceError as error:
+        raise located(error, question.data) from None
+    return Paths(states, values)
+
+
+def located(error: DivergenceError, data: Sequences) -> DivergenceError:
+    """The error in the user's terms."""
+    if error.row is None or error.column is None:
+        return error
+    times = data.t[error.row, : error.column + 1]
+    time = data.labels.shown(times[np.isfinite(times)][-1:])[0]
+    return DivergenceError(
+        f"The forecast of sequence {data.labels.ids[error.row]} diverges at time {time}: a drawn "
+        "field carries the state off to infinity. Forecast to an earlier time, train for longer, "
+        "or use a prior without a linear part, such as rbf.",
+        error.row,
+        error.column,
+    )

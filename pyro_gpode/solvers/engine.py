@@ -1,0 +1,84 @@
+"""The two things that are done with a system: run it from a belief, and filter rows through it."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from pyro_gpode.errors import DivergenceError
+from pyro_gpode.fields.drawn import LEAST_STATE
+from pyro_gpode.solvers.belief import Belief
+from pyro_gpode.solvers.moments import Measurement, Sweep
+from pyro_gpode.solvers.schedule import Schedule
+from pyro_gpode.solvers.sde_steppers import MomentMatching
+from pyro_gpode.solvers.steppers import Path, Stepper
+from pyro_gpode.solvers.system import System
+
+BLOW_UP = 1e8
+"""A standardized state past this size counts as diverged."""
+
+
+def solve(system: System, start: Belief, schedule: Schedule, stepper: Stepper) -> Path:
+    """The path through `start`, at each row of the schedule.
+
+    Rows before the belief's time follow the rate back from it. An ODE's path is differentiable in
+    the system, the start and the inputs.
+    """
+    system = system.given(start.parameters)
+    if start.last_row is not None:
+        longer = stepper.advance(system, start, start.last_row.followed_by(schedule))
+        path = Path._make(None if part is None else part[:, :, 1:] for part in longer)
+    elif start.time is None:
+        path = stepper.advance(system, start, schedule)
+    else:
+        path = stepper.advance(system, start, schedule.onward_from(start.time))
+        if (is_earlier := schedule.t < start.time[:, None]).any():
+            first, backward = Belief(path.states[:, :, 0]), schedule.backward_from(start.time)
+            past = stepper.for_drift().advance(system, first, backward).states.flip(2)
+            path = path._replace(states=torch.where(is_earlier[..., None], past, path.states))
+    if stepper.checks:
+        refuse_blow_up(path.states, path.covariance)
+    if system.field.positive:
+        path = path._replace(states=path.states.clamp(min=LEAST_STATE))
+    return path
+
+
+def run_filter(
+    system: System,
+    start: Belief,
+    schedule: Schedule,
+    measurement: Measurement,
+    stepper: MomentMatching,
+) -> Sweep:
+    """The state at each row given the measurements up to it, and their log-likelihood.
+
+    `start` holds at the first row, before its measurement, or else comes from earlier rows.
+    """
+    system = system.given(start.parameters)
+    if start.last_row is not None:
+        schedule, measurement = start.last_row.followed_by(schedule), measurement.after_empty_row()
+    sweep = stepper.sweep(system, start, schedule.grid(stepper.max_step, even=True), measurement)
+    if start.last_row is not None:
+        sweep = Sweep(sweep.log_likelihood, *(part[:, :, 1:] for part in sweep[1:]))
+    if stepper.checks:
+        refuse_blow_up(sweep.mean, sweep.covariance)
+    return sweep
+
+
+def belief_at(path: Path, schedule: Schedule, row: Tensor, parameters: dict[str, Tensor]) -> Belief:
+    """At one row of each sequence. Later rows can be solved, or filtered, from it."""
+    index, last_row = (slice(None), torch.arange(len(row)).to(row), row), schedule.at_row(row)
+    covariance = None if path.covariance is None else path.covariance[index]
+    return Belief(path.states[index], covariance, last_row.t[:, 0], parameters, last_row)
+
+
+def refuse_blow_up(states: Tensor, covariance: Tensor | None = None) -> None:
+    """Say where `(draw, sequence, time, state)` first leaves the finite numbers, if it does."""
+    sizes = states.detach().abs()
+    if covariance is not None:
+        sizes = sizes + 0 * covariance.detach()[..., 0]  # which is NaN where that is not finite
+    if not sizes.max() < BLOW_UP:
+        column, row = (~(sizes < BLOW_UP)).any(-1).any(0).T.nonzero()[0].tolist()
+        raise DivergenceError(
+            f"The rollout of row {row} blew up at time index {column}.", row, column
+        )

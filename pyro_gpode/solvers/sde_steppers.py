@@ -1,0 +1,168 @@
+"""Steppers for a system with a diffusion: its Gaussian moments, or sample paths."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from pyro_gpode.fields.terms import SMOOTHNESS, SparseGP
+from pyro_gpode.solvers import moments
+from pyro_gpode.solvers.belief import Belief
+from pyro_gpode.solvers.grid import Grid
+from pyro_gpode.solvers.moments import Measurement, Sweep, factor
+from pyro_gpode.solvers.reference import rk4_step
+from pyro_gpode.solvers.schedule import Schedule
+from pyro_gpode.solvers.smoother import path_noise
+from pyro_gpode.solvers.steppers import Path, Stepper
+from pyro_gpode.solvers.system import Diffusion, System
+
+EULER_SUBSTEPS = 32
+"""Euler's method spirals outward, by a share of the step in each radian, so it needs many."""
+
+
+@dataclass(frozen=True)
+class MomentMatching(Stepper):
+    """The mean and covariance of the state, as a Gaussian's."""
+
+    method: str = "cubature"
+
+    def advance(self, system: System, start: Belief, schedule: Schedule) -> Path:
+        sweep = self.sweep(system, start, schedule.grid(self.max_step, even=True))
+        return Path(sweep.mean, sweep.covariance, sweep.transition)
+
+    def sweep(
+        self,
+        system: System,
+        start: Belief,
+        grid: Grid,
+        measurement: Measurement | None = None,
+        noise: Tensor | None = None,
+    ) -> Sweep:
+        """As `moments.sweep`. With one radial term, the conditional filter is compiled."""
+        field, diffusion = system.field, _diffusion_of(system)
+        mean, covariance = start.moments(max(field.draws, measurement.draws if measurement else 1))
+        kicks = field.kicks(grid.doses, len(mean))
+        passage = mean, covariance, grid, self.method, measurement, noise, diffusion.at_mean, kicks
+        is_covered = (measurement is not None or noise is not None) and not unusual(diffusion)
+        if is_covered and self.fuses(field, mean):
+            from pyro_gpode.solvers.fused.filter import fused_sweep  # Numba is slow to import
+
+            root = diffusion.noise.double()
+            return fused_sweep(
+                field, _sparse(diffusion), diffusion.time_scale, root @ root.T, *passage
+            )
+        return moments.sweep(_Stepped(system, self), *passage)
+
+
+@dataclass(frozen=True)
+class GaussianSteps(MomentMatching):
+    """Sample paths that are Gaussian over two steps at most, and so can take any shape."""
+
+    in_pairs: bool = False
+    """Whether they take the filter's own steps, which keeps a field that was fitted at those exact.
+    Otherwise they take steps of half the length, and are drawn after each."""
+
+    def advance(self, system: System, start: Belief, schedule: Schedule) -> Path:
+        state = start.sample(system.field.draws)
+        if self.in_pairs:
+            stops, wanted = schedule.grid(self.max_step, even=True).in_pairs()
+        else:
+            grid = schedule.grid(self.max_step / 2)
+            every = torch.arange(grid.steps.shape[1] + 1).to(grid.ends).repeat(len(grid.ends), 1)
+            stops, wanted = replace(grid, ends=every), grid.ends
+        sequences, times = stops.ends.shape
+        noise = path_noise(len(state), sequences, times, state.shape[-1]).to(state)
+        states = self.sweep(system, Belief(state), stops, noise=noise).mean
+        return Path(replace(stops, ends=wanted).at_times(states))
+
+
+class EulerMaruyama(Stepper):
+    def advance(self, system: System, start: Belief, schedule: Schedule) -> Path:
+        state, grid = (
+            start.sample(system.field.draws),
+            schedule.grid(self.max_step / EULER_SUBSTEPS),
+        )
+        kicks = system.field.kicks(grid.doses, len(state))
+        return Path(euler_maruyama_steps(_Stepped(system, self), state, grid, kicks))
+
+
+def euler_maruyama_steps(
+    dynamics: moments.Dynamics, state: Tensor, grid: Grid, kicks: Tensor | None = None
+) -> Tensor:
+    """Paths `(draw, row, time, state)`. Only the steps that end a time are kept."""
+    wanted, kept = grid.ends.unique(), [state]
+    stops = set(wanted.tolist())
+    for j, (h, u) in enumerate(zip(grid.steps.T[..., None], grid.inputs.unbind(1), strict=True)):
+        if kicks is not None:
+            state = state + kicks[:, :, j]
+        root = dynamics.root(state, u)
+        noise = state.new_empty(*state.shape[:2], root.shape[-1]).normal_()
+        shock = noise @ root[:, 0].mT if root.shape[1] == 1 else (root @ noise[..., None])[..., 0]
+        state = state + h * dynamics.drift(state, u) + h.sqrt() * shock
+        if j + 1 in stops:
+            kept.append(state)
+    among_kept = torch.searchsorted(wanted, grid.ends.contiguous())
+    return replace(grid, ends=among_kept).at_times(torch.stack(kept, 2))
+
+
+def unusual(diffusion: Diffusion) -> str | None:
+    """What the compiled filter does not cover about this diffusion, if anything."""
+    if any(spread is not None for spread in diffusion.spreads):
+        return "--diffusion marginal"
+    sparse = _sparse(diffusion)
+    if len(sparse) > 1 or any(type(gp.kernel) not in SMOOTHNESS for gp in sparse):
+        return "an SDE's prior that is more than one RBF or Matern term and linear ones"
+    return None
+
+
+def _sparse(diffusion: Diffusion) -> list[SparseGP]:
+    return [gp for gp in diffusion.gps if isinstance(gp, SparseGP)]
+
+
+def _diffusion_of(system: System) -> Diffusion:
+    assert system.diffusion is not None
+    return system.diffusion
+
+
+@dataclass(frozen=True)
+class _Stepped:
+    """A system as `moments.Dynamics`, whose steps of the drift are compiled where they can be."""
+
+    system: System
+    stepper: Stepper
+
+    def drift(self, z: Tensor, u: Tensor) -> Tensor:
+        return self.system.field(z, u)
+
+    def jacobian(self, z: Tensor, u: Tensor) -> Tensor:
+        return self.system.field.jacobian(z, u)
+
+    def covariance(self, z: Tensor, u: Tensor) -> Tensor:
+        return _diffusion_of(self.system).covariance(z, u)
+
+    def root(self, z: Tensor, u: Tensor) -> Tensor:
+        return factor(self.covariance(z, u))
+
+    def flow(self, z: Tensor, u: Tensor, h: Tensor) -> Tensor:
+        field = self.system.field
+        if self._fused_steps is None:
+            return rk4_step(lambda state: field(state, u), z, h[:, None])
+        # Several states may share one draw of the field, and are then just more rows.
+        copies = len(z) // field.draws
+        rows = z.reshape(field.draws, -1, z.shape[-1])
+        ends = self._fused_steps(rows, h.repeat(copies)[:, None], u.repeat(copies, 1)[:, None])
+        return ends[:, :, 1].reshape(z.shape)
+
+    @cached_property
+    def _fused_steps(self) -> Callable[[Tensor, Tensor, Tensor], Tensor] | None:
+        field, diffusion = self.system.field, _diffusion_of(self.system)
+        like = diffusion.noise.new_empty(field.draws, 1, len(diffusion.noise) * field.order)
+        if not self.stepper.fuses(field, like):
+            return None
+        from pyro_gpode.solvers.fused.rk4 import integrator
+
+        return integrator(field, like, diffusion.gps[0].inputs - like.shape[-1])

@@ -1,0 +1,62 @@
+"""The equations of motion, for one or many draws: `dz = rate(z, u) dt + L(z, u) dB`, and jumps."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from torch import Tensor
+from torch.nn.functional import pad
+
+from pyro_gpode.fields.drawn import DrawnField, Part, with_inputs
+from pyro_gpode.fields.terms import SparseGP, WeightGP
+
+DOSE_GAINS, EFFECTS = "gains of the doses", "effects on the field"
+"""Among a sequence's own parameters, which cannot clash with a function's argument names."""
+
+
+@dataclass(frozen=True)
+class Diffusion:
+    """`L L^T = time_scale * Cov f(z) + noise noise^T`. At order 2 it acts on the velocity."""
+
+    gps: list[SparseGP | WeightGP]
+    spreads: list[Tensor | None]
+    """For each term, a factor of its whitened values' covariance; None where they are given."""
+    time_scale: Tensor
+    noise: Tensor
+    """`(output, source)`."""
+    at_mean: bool = False
+    """Whether a Gaussian state takes it at its mean alone, which is three times as fast."""
+    learned: Tensor | None = None
+    """`(GP output, state)`, if only some of the rates have a GP."""
+
+    def covariance(self, z: Tensor, u: Tensor) -> Tensor:
+        """`L L^T` at the states `(draw, row, state)` and the inputs `(row, input)`."""
+        x, total = with_inputs(z, u), (self.noise @ self.noise.T)[None, None]
+        for gp, spread in zip(self.gps, self.spreads, strict=True):
+            doubt = gp.covariance(x, spread)
+            if self.learned is not None:
+                doubt = self.learned.T @ doubt @ self.learned
+            total = total + self.time_scale * doubt
+        lead = z.shape[-1] - len(self.noise)
+        return pad(total, (lead, 0, lead, 0))
+
+
+@dataclass(frozen=True)
+class System:
+    field: DrawnField
+    """The rate, with the jump that each dose makes."""
+    diffusion: Diffusion | None = None
+    own_physics: Callable[[dict[str, Tensor]], Part] | None = None
+    """If sequences differ in their physics, that term of the field at their own parameters."""
+
+    def given(self, parameters: dict[str, Tensor]) -> System:
+        """The equations of the sequences with these parameters, and not of the typical one."""
+        if not parameters:
+            return self
+        terms = self.field.terms
+        if self.own_physics is not None:
+            terms = terms | {"physics": (self.own_physics(parameters),)}
+        effects = parameters.get(EFFECTS, self.field.effects)
+        field = replace(self.field, terms=terms, gains=parameters.get(DOSE_GAINS), effects=effects)
+        return System(field, self.diffusion)
