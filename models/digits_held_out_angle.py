@@ -21,7 +21,7 @@ class QuarterTurns(Conv):
     """It draws from a turned state, and turns the picture back."""
 
     def forward(self, position: Tensor) -> Tensor:
-        if torch.is_grad_enabled():  # in training each row takes one of the four ways
+        if self.training:  # each row takes one of the four ways
             parts = position.tensor_split(4)
             first = int(torch.randint(4, ()))
             return torch.cat([self.turned(part, first + k) for k, part in enumerate(parts)])

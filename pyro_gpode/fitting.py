@@ -26,13 +26,14 @@ from pyro_gpode.data.outliers import warn_of_wild_values
 from pyro_gpode.data.readers import read
 from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import FileInUse, UsageError
+from pyro_gpode.plan import ASKED, SAVED
 from pyro_gpode.prediction.posterior import Posterior, prepared
 from pyro_gpode.prediction.tuning import tune_refit_rows
 from pyro_gpode.result import Result
 from pyro_gpode.runs.checkpoint import checkpoint, reopened
 from pyro_gpode.runs.folder import RunFolder
 from pyro_gpode.runs.record import Record, plain
-from pyro_gpode.settings import Settings, flag
+from pyro_gpode.settings import Settings, flag, without_defaults
 from pyro_gpode.solvers.fused.runtime import announcing_compilation
 from pyro_gpode.training.ranks import any_rank, join, ranks
 from pyro_gpode.training.trainer import Trainer
@@ -83,7 +84,7 @@ def fit(
         if writes:
             writes.check_free(overwrite)
         with writes.being_replaced() if writes else nullcontext():
-            record, posterior = _begun(data, holdout, options, progress)
+            record, posterior = _begun(data, holdout, without_defaults(options), progress)
             return _train(record, posterior, None, writes, progress)
 
 
@@ -190,7 +191,10 @@ def _check_same(
             )
     given = in_numbers(record.data, Settings().given(**options))
     for name in sorted(options.keys() - {"device", *record.own}):
-        if options[name] == "auto":
+        is_default = name not in without_defaults({name: options[name]})
+        if options[name] == "auto" or (
+            is_default and record.reasons.get(name, ASKED) not in (ASKED, SAVED)
+        ):
             continue  # the run keeps what was chosen
         now, before = plain(name, getattr(given, name)), record.settings[name]
         if name == "model":

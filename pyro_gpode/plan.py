@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, fields, replace
+from typing import Any, cast
 
 from torch import nn
 from torch.distributions import Distribution
@@ -127,7 +128,12 @@ class Draft:
         self.settings = settings
         self.reasons = dict.fromkeys(asked, ASKED)
 
-    def default(self, reason: str, **values: object) -> None:
+    @property
+    def filled(self) -> Plan:
+        """The settings with a plan's types, for reading the options that are decided already."""
+        return cast(Plan, self.settings)
+
+    def default(self, reason: str, **values: Any) -> None:
         """Give these values to the options that are still open."""
         for name, value in values.items():
             if getattr(self.settings, name) is None and value is not None:

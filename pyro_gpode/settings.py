@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import datetime
 import difflib
 import math
 import numbers
@@ -13,6 +14,12 @@ from typing import Any, Self
 
 from pyro_gpode import tables
 from pyro_gpode.errors import MAX_FRAMES, UsageError
+
+Duration = float | str | datetime.timedelta
+"""A number in the data's unit of time or, for dates, a length such as `24h`."""
+
+Part = str | Any
+"""The name of a built-in part, or an object of the user's own. Its classes need torch."""
 
 
 def _option(
@@ -83,104 +90,116 @@ class _Options:
 class Settings(_Options):
     """What the user asks of `fit` and `build`. None leaves an option to the `Plan`."""
 
-    model: Any = _option(
+    model: Part = _option(
         "model",
         "auto chooses by forecasts; or a .py file with build_model(data)",
         "auto",
         choices=tables.MODELS,
     )
-    guide: Any = _option(
+    guide: Part = _option(
         "model",
         "for initial states; or a .py file with build_guide(model, data)",
         "amortized",
         choices=tables.GUIDES,
     )
-    inducing_guide: Any = _option(
+    inducing_guide: Part = _option(
         "model", "for inducing values", "mean-field", choices=tables.INDUCING_GUIDES
     )
-    prior: Any = _option(
+    prior: Part | None = _option(
         "model",
         "rbf, matern32, matern52, divergence-free, curl-free, hamiltonian, linear, rotation, "
         "gyroscopic, or a sum such as rbf+linear; none leaves the physics alone",
     )
-    order: Any = _option("model", "2 makes the field an acceleration", kind=int, choices=(1, 2))
-    likelihood: Any = _option("model", "the observation noise", choices=tables.LIKELIHOODS)
-    decoder: Any = _option("model", "from position to observation", choices=tables.DECODERS)
-    encoder: Any = _option("model", "what the amortized guide runs", choices=tables.ENCODERS)
-    solver: Any = _option("model", "for the ODE", "rk4", choices=tables.SOLVERS)
-    moments: Any = _option("model", "for the SDE", "cubature", choices=("linearized", "cubature"))
-    diffusion: Any = _option(
+    order: int | None = _option(
+        "model", "2 makes the field an acceleration", kind=int, choices=(1, 2)
+    )
+    likelihood: Part | None = _option("model", "the observation noise", choices=tables.LIKELIHOODS)
+    decoder: Part | None = _option("model", "from position to observation", choices=tables.DECODERS)
+    encoder: Part | None = _option(
+        "model", "what the amortized guide runs", choices=tables.ENCODERS
+    )
+    solver: str = _option("model", "for the ODE", "rk4", choices=tables.SOLVERS)
+    moments: str = _option("model", "for the SDE", "cubature", choices=("linearized", "cubature"))
+    diffusion: str | None = _option(
         "model",
         "the SDE's GP covariance: given the inducing values, or over them as in the paper",
         choices=("conditional", "marginal"),
     )
-    inference: Any = _option(
+    inference: str = _option(
         "model", "how a context gives the state", "auto", choices=tables.INFERENCE
     )
-    start: Any = _option(
+    start: str | None = _option(
         "model",
         "the SDE's first field: a linear model, with or without a GP, or a fit to slopes",
         choices=("linear", "linear-only", "slopes"),
     )
-    follow: Any = _option(
+    follow: str = _option(
         "model",
         "what stands for a film's frames: objects' places, an angle, or image features",
         "auto",
         choices=("objects", "angle", "features"),
     )
-    effects: Any = _count(
+    effects: int | None = _count(
         "model", "learned numbers for each sequence, which the field sees", 16, least=0
     )
     physics: Any = _option("model", "known equations, as the GP's mean", kind=None)
     state_prior: Any = _option("model", "a distribution for the initial position", kind=None)
 
-    log: Any = _option("data", "model the logarithm of positive quantities", False, kind=bool)
-    same_units: Any = _option(
+    log: bool = _option("data", "model the logarithm of positive quantities", False, kind=bool)
+    same_units: bool = _option(
         "data", "give all channels one scale and noise level", False, kind=bool
     )
-    time_input: Any = _option("data", "let the field change with time", False, kind=bool)
-    period: Any = _option(
+    time_input: bool = _option("data", "let the field change with time", False, kind=bool)
+    period: Duration | None = _option(
         "data", "let the field see the phase of time in this period, as 12 or 24h"
     )
-    scale: Any = _option(
+    scale: str | None = _option(
         "data", "the scale on which channels are modelled", choices=("plain", "sqrt", "log")
     )
-    between_rows: Any = _option("data", "how inputs go from row to row", choices=("hold", "linear"))
-    harmonics: Any = _count("data", "multiples of the period's phase that the field sees", 24)
-    delay: Any = _option("data", "how long inputs take to act (default: estimated)")
+    between_rows: str | None = _option(
+        "data", "how inputs go from row to row", choices=("hold", "linear")
+    )
+    harmonics: int | None = _count(
+        "data", "multiples of the period's phase that the field sees", 24
+    )
+    delay: Duration | None = _option("data", "how long inputs take to act (default: estimated)")
 
-    latent_dim: Any = _count("sizes", "the whole state, velocity included", 256)
-    num_inducing: Any = _count("sizes", "inducing points for each kernel", 2048)
-    num_features: Any = _count("sizes", "Fourier features for each kernel", 65536)
-    width: Any = _count("sizes", "hidden units of the networks", 8192)
-    lengthscale: Any = _positive("sizes", "starting lengthscale, in standardized units")
-    variance: Any = _positive("sizes", "starting kernel variance, in standardized units")
-    max_step: Any = _option("sizes", "the longest solver step, in the data's time unit")
-    context: Any = _count(
+    latent_dim: int | None = _count("sizes", "the whole state, velocity included", 256)
+    num_inducing: int | None = _count("sizes", "inducing points for each kernel", 2048)
+    num_features: int | None = _count("sizes", "Fourier features for each kernel", 65536)
+    width: int | None = _count("sizes", "hidden units of the networks", 8192)
+    lengthscale: float | None = _positive("sizes", "starting lengthscale, in standardized units")
+    variance: float | None = _positive("sizes", "starting kernel variance, in standardized units")
+    max_step: Duration | None = _option("sizes", "the longest solver step, in the data's time unit")
+    context: int | None = _count(
         "sizes", "rows that the encoder reads and that evaluation is given", 10**6
     )
-    window: Any = _count("sizes", "rows in the longest training window", 10**7, least=2)
-    segment: Any = _count("sizes", "rows in a segment of the shooting guide", 10**7)
-    stride: Any = _count("sizes", "training windows take every so many rows", 10**6)
+    window: int | None = _count("sizes", "rows in the longest training window", 10**7, least=2)
+    segment: int | None = _count("sizes", "rows in a segment of the shooting guide", 10**7)
+    stride: int | None = _count("sizes", "training windows take every so many rows", 10**6)
 
-    steps: Any = _count("training", "optimizer steps", 10**8)
-    batch_size: Any = _count("training", "windows or sequences in a step", 10**6)
-    learning_rate: Any = _positive("training", "Adam's peak rate for the GP; networks get a fifth")
-    kl_weight: Any = _positive("training", "on the field's KL term (default: 1, less on tiny data)")
-    particles: Any = _count("training", "draws for each gradient", 1024)
-    restarts: Any = _count("training", "short trials, of which the best goes on", 100)
-    seed: Any = _count("training", "for every random choice", 2**32 - 1, default=0, least=0)
-    forecast_share: Any = _option(
+    steps: int | None = _count("training", "optimizer steps", 10**8)
+    batch_size: int | None = _count("training", "windows or sequences in a step", 10**6)
+    learning_rate: float | None = _positive(
+        "training", "Adam's peak rate for the GP; networks get a fifth"
+    )
+    kl_weight: float | None = _positive(
+        "training", "on the field's KL term (default: 1, less on tiny data)"
+    )
+    particles: int | None = _count("training", "draws for each gradient", 1024)
+    restarts: int | None = _count("training", "short trials, of which the best goes on", 100)
+    seed: int = _count("training", "for every random choice", 2**32 - 1, default=0, least=0)
+    forecast_share: float | None = _option(
         "training",
         "of the filter's windows, those scored as forecasts and not row by row",
         kind=float,
         bounds=(0, 1),
     )
-    horizon: Any = _option(
+    horizon: int | str | None = _option(
         "training", "how far ahead you care about: rows, or for dates a duration"
     )
-    backend: Any = _option("training", "for rollouts", "auto", choices=("auto", "torch", "fused"))
-    device: Any = _option("training", "cpu or cuda", "cpu")
+    backend: str = _option("training", "for rollouts", "auto", choices=("auto", "torch", "fused"))
+    device: str = _option("training", "cpu or cuda", "cpu")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -193,31 +212,45 @@ class Reading(_Options):
     )
     columns: Any = _option("tables", "the channels, as A,B (default: all that look like data)")
     inputs: Any = _option("tables", "controls and covariates, as U,V")
-    dt: Any = _positive("tables", "the time between rows or frames, where the data has no times")
-    separator: Any = _option("tables", "one character, tab or space (default: detected)")
-    decimal: Any = _option("tables", "the decimal mark (default: detected)", choices=(".", ","))
-    date_format: Any = _option("tables", "as for strptime, where day and month are in doubt")
-    skip_rows: Any = _count("tables", "lines to pass over at the top", 10**9, least=0)
-    sheet: Any = _option("tables", "the name of the workbook's sheet, if several hold numbers")
-    encoding: Any = _option("tables", "of a text file, such as cp1252 or utf-16 (default: utf-8)")
+    dt: float | None = _positive(
+        "tables", "the time between rows or frames, where the data has no times"
+    )
+    separator: str | None = _option("tables", "one character, tab or space (default: detected)")
+    decimal: str | None = _option(
+        "tables", "the decimal mark (default: detected)", choices=(".", ",")
+    )
+    date_format: str | None = _option("tables", "as for strptime, where day and month are in doubt")
+    skip_rows: int | None = _count("tables", "lines to pass over at the top", 10**9, least=0)
+    sheet: str | None = _option(
+        "tables", "the name of the workbook's sheet, if several hold numbers"
+    )
+    encoding: str | None = _option(
+        "tables", "of a text file, such as cp1252 or utf-16 (default: utf-8)"
+    )
     doses: Any = _option("tables", "amounts that are added at an instant, as AMT")
-    ignore: Any = _option("tables", "columns to leave out, as A,B")
-    missing: Any = _option("tables", "codes for a missing value, as --missing=-999,ND; or none")
-    repeats: Any = _option(
+    ignore: str | list[str] | None = _option("tables", "columns to leave out, as A,B")
+    missing: str | list[str] | None = _option(
+        "tables", "codes for a missing value, as --missing=-999,ND; or none"
+    )
+    repeats: str | None = _option(
         "tables",
         "where the time starts again: repeated measurements, or a new sequence",
         choices=("pool", "split"),
     )
-    timezone: Any = _option("tables", "of the dates that state none, as Europe/Berlin")
+    timezone: str | None = _option("tables", "of the dates that state none, as Europe/Berlin")
 
-    axes: Any = _option(
+    axes: str | None = _option(
         "arrays", "their order, as NTC or THWC: N sequence, T time, C channel, H height, W width"
     )
-    size: Any = _option("frames", "pixels along the longer side (default: at most 64)", kind=int)
-    colour: Any = _option("frames", "keep colour, also where grey would do", False, kind=bool)
-    levels: Any = _option("frames", "the pixel values of black and white, as 0,4095")
-    frames: Any = _count("frames", "read only so many frames of a film", MAX_FRAMES)
-    plane: Any = _count("frames", "which channel or slice of a TIFF stack, from 1", 10**6)
+    size: int | list[int] | tuple[int, int] | None = _option(
+        "frames", "pixels along the longer side (default: at most 64)", kind=int
+    )
+    colour: bool = _option("frames", "keep colour, also where grey would do", False, kind=bool)
+    levels: str | list[str] | None = _option(
+        "frames", "the pixel values of black and white, as 0,4095"
+    )
+    frames: int | None = _count("frames", "read only so many frames of a film", MAX_FRAMES)
+    plane: int | None = _count("frames", "which channel or slice of a TIFF stack, from 1", 10**6)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -251,6 +284,21 @@ PARTS = (
     "state_prior",
 )
 """The options that take an object of the user's own."""
+
+
+def without_defaults(options: dict[str, Any]) -> dict[str, Any]:
+    """Without the options that only spell out their default, and so ask for nothing.
+
+    A model of the user's own has its own values, which these options would replace.
+    """
+    model = options.get("model")
+    is_own = not (model is None or isinstance(model, type) or model in ("auto", *tables.MODELS))
+    defaults = {} if is_own else vars(Settings())
+    return {
+        name: value
+        for name, value in options.items()
+        if value is not None and not (isinstance(value, str | int) and value == defaults.get(name))
+    }
 
 
 def flag(name: str) -> str:

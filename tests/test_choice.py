@@ -96,7 +96,7 @@ def test_origins_lie_after_the_training_rows_and_keep_the_gaps():
 @pytest.mark.parametrize(
     ("options", "expected"),
     [
-        ({"guide": "amortized"}, {"model": "ode"}),
+        ({"guide": "map"}, {"model": "ode"}),
         ({"solver": "dopri5"}, {"model": "ode"}),
         ({"model": "sde", "variance": 1.0}, {"start": "linear", "variance": 1.0}),
         ({"prior": "rbf"}, {"model": "ode", "prior": "rbf"}),
@@ -107,6 +107,15 @@ def test_explicit_options_are_obeyed(options, expected):
     result = pg.fit(spirals(1, 30), steps=2, progress=False, **options)
     assert vars(result.plan).items() >= expected.items()
     assert pg.build(spirals())[0].plan.model == "ode"
+
+
+def test_options_that_spell_out_their_defaults_change_nothing():
+    defaults = {name: value for name, value in vars(pg.Settings()).items() if value is not None}
+    plain, spelled = (
+        pg.fit(spirals(1, 90), steps=2, progress=False, **given) for given in ({}, defaults)
+    )
+    assert defaults["guide"] == "amortized" and plain.choice.scores
+    assert (plain.plan, plain.choice) == (spelled.plan, spelled.choice)
 
 
 def test_data_too_short_to_tell_gets_the_safest_model():
@@ -173,7 +182,8 @@ def test_the_choice_takes_many_channels_and_inputs_that_are_seldom_written():
     u = np.full((1, 90, 1), np.nan)
     u[0, [0, 80], 0] = 0, 1
     wide = pg.Sequences(data.y @ rng.normal(size=(2, 8)) + rng.normal(0, 0.1, (1, 90, 8)), u=u)
-    assert pg.fit(wide, steps=2, progress=False).choice.scores
+    scores = pg.fit(wide, steps=2, progress=False).choice.scores
+    assert scores.keys() - {"autoregression"} and np.isfinite(list(scores.values())).all()
     windows = Origins.of(wide, np.array([78]), horizon=12, count=1, past=4).windows
     assert_array_equal(windows.u[0, :, 0], windows.t[0] >= 80)
 

@@ -13,6 +13,7 @@ from pyro_gpode.linear import search
 from pyro_gpode.linear.likelihood import _Objective
 from pyro_gpode.linear.series import Series
 from pyro_gpode.linear.subspace import plain_guess
+from pyro_gpode.models.filtering import state_space
 from pyro_gpode.plan import Draft
 from pyro_gpode.solvers.grid import Grid
 from pyro_gpode.solvers.schedule import Forcing
@@ -53,8 +54,8 @@ def test_the_sde_starts_as_the_very_model_that_was_identified():
     model, identified = build_candidate(data, Draft(settings, ()), Groundwork())
     with torch.no_grad():
         sites = {site: value[None] for site, value in model.start.inducing.items()}
-        dynamics = model.dynamics(sites)
-        filtered = model.sweep(dynamics, model.batch(data), None).log_likelihood.sum()
+        batch = model.batch(data)
+        filtered = state_space(model, batch, sites).filter(batch).log_likelihood.sum()
     assert filtered.item() == pytest.approx(identified.log_likelihood, abs=0.3)
 
 

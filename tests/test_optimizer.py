@@ -3,8 +3,7 @@ import copy
 import torch
 
 from pyro_gpode.training.optimizer import GuardedAdam
-
-ROTATED, PLAIN = "guide.field.inducing.term.loc", "guide.other"
+from pyro_gpode.training.tensors import INDUCING_MEAN, PLAIN
 
 
 def narrow_valley():
@@ -25,24 +24,24 @@ def descend(optimizer, value, loss, steps, total):
         optimizer([value])
 
 
-def started(name):
+def started(role):
     value = torch.zeros(12, 2, requires_grad=True)
-    return GuardedAdam({name: value}, 0.03, lambda: True), value
+    return GuardedAdam({value: role}, 0.03, lambda: True), value
 
 
 def test_rotated_steps_reach_the_floor_of_a_valley_in_which_adam_crawls():
     (loss, best), distances = narrow_valley(), {}
-    for name in (ROTATED, PLAIN):
-        optimizer, value = started(name)
+    for role in (INDUCING_MEAN, PLAIN):
+        optimizer, value = started(role)
         descend(optimizer, value, loss, range(300), 300)
-        distances[name] = (value - best).norm() / best.norm()
-    assert distances[ROTATED] < 0.02
+        distances[role] = (value - best).norm() / best.norm()
+    assert distances[INDUCING_MEAN] < 0.02
     assert distances[PLAIN] > 0.2
 
 
 def test_a_restored_optimizer_goes_on_exactly():
     loss, _ = narrow_valley()
-    (first, value), (second, other) = started(ROTATED), started(ROTATED)
+    (first, value), (second, other) = started(INDUCING_MEAN), started(INDUCING_MEAN)
     descend(first, value, loss, range(13), 40)
     second.set_state(copy.deepcopy(first.get_state()))
     other.data.copy_(value)
@@ -52,6 +51,6 @@ def test_a_restored_optimizer_goes_on_exactly():
 
 
 def test_a_matrix_without_a_gradient_stays_where_it_is():
-    optimizer, value = started(ROTATED)
+    optimizer, value = started(INDUCING_MEAN)
     descend(optimizer, value, lambda value: 0 * value.sum(), range(3), 3)
     assert not value.any()

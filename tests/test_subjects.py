@@ -127,8 +127,9 @@ def test_a_linear_population_gets_its_exact_posterior(method):
 
 @pytest.mark.filterwarnings("ignore:The NUTS chains")
 def test_nuts_runs_on_doses_and_subjects(population):
-    sampled = population.nuts(4, 4, 2, progress=False, num_chains=1)
-    assert sampled.parameters(4)["volume"].mean() == pytest.approx(10, rel=0.05)
+    sampled = population.nuts(4, 8, 2, progress=False, num_chains=1)
+    volumes = sampled.parameters(32)["volume"]
+    assert volumes.mean() == pytest.approx(10, rel=0.05) and len(np.unique(volumes)) > 1
     assert np.isfinite(sampled.predict(table([0.3]), context=1, num_samples=2).mean).all()
 
 

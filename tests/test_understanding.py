@@ -102,6 +102,7 @@ def test_an_update_takes_new_rows_or_all_and_leaves_the_old_result_alone(options
     assert whole.data.fingerprint == tail.data.fingerprint == data.fingerprint
     np.testing.assert_array_equal(old.predict(num_samples=2).samples, before)
     np.testing.assert_allclose(whole.field([1, 0]).mean(0), old.field([1, 0]).mean(0), atol=0.1)
+    assert len(whole.history) and not np.allclose(whole.field([1, 0]), old.field([1, 0]), atol=1e-4)
     tail.save(tmp_path / "run")
     loaded = pg.load(tmp_path / "run").predict(num_samples=2).samples
     np.testing.assert_array_equal(loaded, whole.predict(num_samples=2).samples)

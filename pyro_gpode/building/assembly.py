@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import runpy
 import sys
 import warnings
@@ -36,10 +35,11 @@ from pyro_gpode.guides import Guide, StateGuide
 from pyro_gpode.guides.joint import JointGuide
 from pyro_gpode.linear.likelihood import Refined
 from pyro_gpode.models import GPODE, LatentModel
+from pyro_gpode.models.own_modules import adopted, refuse_probabilities
 from pyro_gpode.models.own_sites import inspect_edits
 from pyro_gpode.plan import ASKED, SAVED, Draft, Plan
 from pyro_gpode.randomness import Stream, seeded
-from pyro_gpode.settings import Settings, flag
+from pyro_gpode.settings import Settings, flag, without_defaults
 from pyro_gpode.training.fitted import unsealed
 
 _OPEN_AFTER_BUILDING = {
@@ -78,15 +78,16 @@ def build_model(data: Sequences, **options: Any) -> LatentModel:
         raise UsageError(
             f"The data is a {type(data).__name__}. Pass it through pg.read or pg.Sequences."
         )
-    options = {name: value for name, value in options.items() if value is not None}
+    seed = options.get("seed")
+    options = without_defaults(options)
     given = [name for name in ("model", "guide") if isinstance(options.get(name), nn.Module)]
     options |= dict(zip(given, unsealed(*(options[name] for name in given)), strict=True))
     if options.get("model", "auto") == "auto":
         options["model"] = "ode"  # choosing takes training, which is for `fit`
-    settings = Settings(seed=_default_seed.get()).given(**options)
+    settings = Settings(seed=_default_seed.get() if seed is None else seed).given(**options)
     with seeded(settings.seed, Stream.MODEL):
         if kind := kind_of_subclass(settings.model):
-            model = _from_data(data, settings.given(model=kind), options, settings.model)
+            model = _from_data(data, settings.given(model=kind), options, options["model"])
         elif isinstance(settings.model, str) and settings.model in tables.MODELS:
             model = _from_data(data, settings, options)
         else:
@@ -166,9 +167,8 @@ def rebuild_own(data: Sequences, source: Any, saved: SavedModel) -> LatentModel:
 def _from_data(
     data: Sequences, settings: Settings, options: dict[str, Any], subclass: type | None = None
 ) -> LatentModel:
-    # Training changes a module in place, and the caller's should stay as it is.
     copies = {
-        name: copy.deepcopy(value)
+        name: adopted(value, name)
         for name, value in options.items()
         if isinstance(value, nn.Module) and name != "guide"
     }
@@ -186,6 +186,8 @@ def _from_data(
         model = construct(settled.plan, saved.scaling, saved.features, subclass)
     else:
         model = construct(settled.plan, settled.scaling, features, subclass)
+    if data.is_images and "decoder" in copies and not saved:
+        refuse_probabilities(model.decoder, model.process.outputs)
     frozen = [
         (value, value.clone())
         for value in model.parameters()

@@ -77,13 +77,13 @@ class Defaults:
         reason = f"the data turns a radian in {rows_per_radian:g} rows"
         typical = int(np.median(self.data.observed.sum(1)))
         limit = self.step_limit(survey)
-        if draft.settings.period:
-            limit = min(limit, draft.settings.period / spacing / STEPS_PER_PERIOD)
+        if draft.filled.period:
+            limit = min(limit, draft.filled.period / spacing / STEPS_PER_PERIOD)
         if limit < 1:
             limit = 1 / math.ceil(1 / limit)  # a whole number of steps to a row
         stride = min(int(rows_per_radian / ROWS_KEPT_PER_RADIAN), typical // LEAST_ROWS_KEPT)
         draft.default(reason, max_step=spacing * limit, stride=max(1, stride))
-        stride = draft.settings.stride
+        stride = draft.filled.stride
         context = int(np.clip(round(CONTEXT_RADIANS * rows_per_radian / stride), *CONTEXT_ROWS))
         context = min(context, max(typical // stride // 4, 1))  # leave most rows to forecast
         window = int(np.clip(round(WINDOW_RADIANS * rows_per_radian / stride), *WINDOW_ROWS))

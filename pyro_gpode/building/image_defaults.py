@@ -39,15 +39,15 @@ class ImageDefaults(Defaults):
             self._size_from_features(survey.features.count, hidden, least=2)
         else:
             draft.default("as in the paper", order=1)
-            order = draft.settings.order
+            order = draft.filled.order
             frames = 1 if order == 1 else PAPER_VELOCITY_FRAMES
             draft.default("as in the paper", latent_dim=PAPER_POSITIONS * order, context=frames)
-        if draft.settings.order == 1 and draft.settings.latent_dim > 1:
+        if draft.filled.order == 1 and draft.filled.latent_dim > 1:
             draft.default("its motion repeats without fading", prior="divergence-free+rotation")
         if (
             draft.settings.encoder == "conv"
-            and draft.settings.order == 2
-            and draft.settings.latent_dim > 2
+            and draft.filled.order == 2
+            and draft.filled.latent_dim > 2
         ):
             # Beside steady circling, any other acceleration adds up to a drift within a few turns.
             draft.default("its motion repeats without fading", prior="gyroscopic")

@@ -64,7 +64,7 @@ class LinearDefaults(VectorDefaults):
                 systems += search.by_size(series, iterations)
             size = search.best_of(systems).system.size
             draft.default("a linear model of this size has the best AIC", latent_dim=size)
-        size = draft.settings.latent_dim
+        size = draft.filled.latent_dim
         if size < series.channels:
             raise UsageError("--start linear needs a state for each channel. Raise --latent-dim.")
         if not any(refined.system.size == size for refined in systems):
@@ -79,7 +79,7 @@ class LinearDefaults(VectorDefaults):
     def choose_times(self, survey: Survey, spacing: float) -> None:
         draft = self.draft
         typical = int(np.median(self.data.observed.sum(1)))
-        context = min(max(ROWS_PER_STATE * draft.settings.latent_dim, 8), max(typical // 4, 1))
+        context = min(max(ROWS_PER_STATE * draft.filled.latent_dim, 8), max(typical // 4, 1))
         window = int(np.clip(round(14 * survey.rows_per_radian), LEAST_WINDOW, 128))
         draft.default("the filter needs a few rows for each state", context=context)
         draft.default("a window holds about two cycles", window=window, stride=1)
@@ -89,8 +89,8 @@ class LinearDefaults(VectorDefaults):
         if draft.settings.start == "linear-only":
             reason = "only doubt about the linear model is left to learn"
             draft.default(reason, num_inducing=4, steps=140, forecast_share=0.0)
-        work = draft.settings.latent_dim * max(1, self.data.spacing / draft.settings.max_step)
-        batch = max(4, int(ROWS_PER_STEP * min(1, FULL_WORK / work)) // draft.settings.window)
+        work = draft.filled.latent_dim * max(1, self.data.spacing / draft.filled.max_step)
+        batch = max(4, int(ROWS_PER_STEP * min(1, FULL_WORK / work)) // draft.filled.window)
         reason = "the linear start leaves the GP little to learn"
         draft.default(reason, num_inducing=32, particles=1, batch_size=batch)
         draft.default(reason, steps=400, learning_rate=0.03)
@@ -106,7 +106,7 @@ class LinearDefaults(VectorDefaults):
         kept = present.any(1), slice(np.flatnonzero(present.any(0))[-1] + 1)
         step = min(0.5, self._clock_limit(clock))
         if settings.max_step is not None:
-            step = settings.max_step / scaling.unit
+            step = self.draft.filled.max_step / scaling.unit
         forcing = Forcing(clock, ramps=settings.between_rows == "linear")
         family = "student-t" if settings.likelihood == "student-t" else "gaussian"
         return Series(y[kept], t[kept], scaling.inputs(self.data)[kept], step, forcing, family)

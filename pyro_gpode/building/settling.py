@@ -64,19 +64,19 @@ def settle(data: Sequences, draft: Draft, groundwork: Groundwork | None = None) 
     draft.settings = in_numbers(data, draft.settings)
     draft.default("usual for this kind of data", likelihood=defaults_for(data.is_images).likelihood)
     draft.default(USUAL, start="slopes", scale="plain", between_rows="hold", harmonics=1)
-    asked = draft.settings
-    refuse_mismatches(data, asked)
+    refuse_mismatches(data, draft.settings)
+    asked = draft.filled
     if asked.between_rows == "linear":
         draft.default("inputs run straight from each row to the next", stride=1)
     if asked.likelihood == "student-t" and not data.is_images:
         data = without_wild_values(data)  # they would set the scales, and spoil every first guess
     counts = asked.likelihood in COUNTS
     scaling = Scaling.of(data, asked.log, counts, asked.same_units, asked.scale)
-    if population_cause(data, asked):
+    if population_cause(data, draft.settings):
         subject_defaults.choose_effort(data, draft)
     if natural:
         scaling = subject_defaults.in_natural_units(data, draft, scaling)
-        _check_steps(data, draft.settings.max_step)
+        _check_steps(data, draft.filled.max_step)
         return Settled(draft.plan(), scaling, None, np.zeros((0, 0)))
     draft.default(USUAL, effects=0)
     if physics and scaling.log:
@@ -102,19 +102,19 @@ def settle(data: Sequences, draft: Draft, groundwork: Groundwork | None = None) 
     hidden_slopes = survey.hidden_slopes(inputs.numpy())
     defaults.choose_state(survey, hidden_slopes.shape[1])
     for term in defaults.terms:
-        term.check(draft.settings.latent_dim, draft.settings.order)
+        term.check(draft.filled.latent_dim, draft.filled.order)
     if draft.settings.decoder == "identity":
         structured = _keeping_structure(scaling, defaults)
         if structured is not scaling:
             scaling, survey = structured, _survey(data, defaults, structured)
 
     defaults.choose_times(survey, scaling.unit)
-    _check_steps(data, draft.settings.max_step)
+    _check_steps(data, draft.filled.max_step)
     defaults.choose_effort()
     draft.default("single steps show the noise, and forecasts the drift", forecast_share=0.5)
     if data.u.shape[2]:
-        draft.default("inputs allow a long free run", horizon=2 * draft.settings.window)
-    draft.default("about one cycle", horizon=max(LEAST_HORIZON, draft.settings.window // 2))
+        draft.default("inputs allow a long free run", horizon=2 * draft.filled.window)
+    draft.default("about one cycle", horizon=max(LEAST_HORIZON, draft.filled.window // 2))
     if linear is None:  # a linear model counts time in rows
         scaling = replace(scaling, unit=scaling.unit * survey.rows_per_radian)
     return Settled(draft.plan(), scaling, survey, hidden_slopes, linear)
@@ -165,5 +165,5 @@ def _keeping_structure(scaling: Scaling, defaults: Defaults) -> Scaling:
     if not any(term.shift_invariant for term in defaults.terms):
         offset, scale = np.zeros_like(offset), np.hypot(offset, scale)
     for term in defaults.terms:
-        scale = term.channel_scales(scale, defaults.draft.settings.latent_dim)
+        scale = term.channel_scales(scale, defaults.draft.filled.latent_dim)
     return scaling if scale is scaling.scale else replace(scaling, offset=offset, scale=scale)

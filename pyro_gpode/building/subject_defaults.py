@@ -55,7 +55,7 @@ def in_natural_units(data: Sequences, draft: Draft, scaling: Scaling) -> Scaling
             draft.default("subjects differ in what a dose does, and for how long", effects=2)
         draft.default("a dose may pass through a hidden state", latent_dim=len(sizes) + 1)
         draft.default("its linear part goes on beyond the data", prior="rbf+linear")
-        if draft.settings.latent_dim < len(sizes):
+        if draft.filled.latent_dim < len(sizes):
             raise UsageError("Doses need a state for each channel. Raise --latent-dim.")
     rows = int(np.median(data.observed.sum(1)))
     draft.default(
@@ -80,5 +80,5 @@ def in_natural_units(data: Sequences, draft: Draft, scaling: Scaling) -> Scaling
         unit=span / UNITS_IN_A_SEQUENCE,
         channels=labels.channels,
         doses=labels.doses,
-        state_scale=sizes + [1.0] * (draft.settings.latent_dim - len(sizes)),
+        state_scale=sizes + [1.0] * (draft.filled.latent_dim - len(sizes)),
     )

@@ -21,6 +21,7 @@ from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import NumericalError
 from pyro_gpode.fields.free_values import at, places_of, size_of
 from pyro_gpode.models import GPSDE, LatentModel
+from pyro_gpode.models.own_modules import copied
 from pyro_gpode.subjects.mechanism import Mechanism
 from pyro_gpode.subjects.mode import Mode, Point
 
@@ -73,7 +74,7 @@ def _settle(model: LatentModel, data: Sequences, find: Callable[[_Start], Mode])
 
 class _Start:
     def __init__(self, model: LatentModel, data: Sequences) -> None:
-        self.trial = copy.deepcopy(model).double().requires_grad_(False)
+        self.trial = copied(model)[0].double().eval().requires_grad_(False)
         assert self.trial.population is not None
         self.population, self.data = self.trial.population, data
         self.batch, self.widest_step = self.trial.batch(data), model.plan.max_step

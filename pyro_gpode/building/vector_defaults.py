@@ -79,7 +79,7 @@ class VectorDefaults(Defaults):
         weight = float(np.clip(values / ENOUGH_VALUES, LEAST_KL_WEIGHT, 1))
         draft.default(f"the data has {values} values", kl_weight=weight)
         coupled = any(isinstance(term, StructuredKernel) for term in self.terms)
-        coordinates = settings.latent_dim + self.data.u.shape[2]
+        coordinates = draft.filled.latent_dim + self.data.u.shape[2]
         most = MOST_INDUCING // 2 if coupled else MOST_INDUCING
         reason = f"the field has {coordinates} argument(s)"
         draft.default(reason, num_inducing=min(INDUCING_PER_COORDINATE * coordinates, most))

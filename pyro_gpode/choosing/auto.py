@@ -40,7 +40,7 @@ def chosen(
     settings = Settings().given(**options)
     if settings.model not in ("auto", "sde"):
         return *build(data, **options), Choice()
-    asked = {name: value for name, value in options.items() if value != "auto"}
+    asked = dict(options)
     reason = None
     if settings.model == "auto":
         kind, reason = _implied(data, settings, asked)

@@ -84,7 +84,7 @@ class ConvEncoder(nn.Module):
         plan = model.plan
         several = [plan.context > 1] if plan.order == 1 else [False, True]
         sizes = model.scaling.modelled, model.process.outputs, plan.width
-        self.parts = nn.ModuleList(_FrameReader(*sizes, reads) for reads in several)
+        self.parts = nn.ModuleList(FrameReader(*sizes, reads) for reads in several)
 
     def forward(
         self, values: Tensor, mask: Tensor, times: Tensor, inputs: Tensor
@@ -94,7 +94,7 @@ class ConvEncoder(nn.Module):
         return loc, _scale(log_scale)
 
 
-class _FrameReader(nn.Module):
+class FrameReader(nn.Module):
     def __init__(self, event: tuple[int, ...], outputs: int, width: int, several: bool) -> None:
         super().__init__()
         self.shape = depth, rows, columns = math.prod(event[:-2]), *event[-2:]

@@ -168,10 +168,12 @@ def autoguide(
     options = {"init_loc_fn": init_to_value(values=values, fallback=init_to_median)} | options
     if states is not None:
         return Guide(model, data, states, field=family(hidden(model.sample_field), **options))
-    return _WithNoise(family(hidden(model), **options), model.process.sample_noise)
+    return WithNoise(family(hidden(model), **options), model.process.sample_noise)
 
 
-class _WithNoise(nn.Module):
+class WithNoise(nn.Module):
+    """An autoguide over all latent sites, and the prior draws' noise that it is kept off."""
+
     def __init__(self, guide: nn.Module, sample_noise: Callable[[], Any]) -> None:
         super().__init__()
         self.guide, self.sample_noise = guide, sample_noise

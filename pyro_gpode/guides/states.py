@@ -56,7 +56,14 @@ class Amortized(StateGuide):
         # Training windows come thinned already.
         window = batch.head(self.rows, max(1, self.stride // batch.stride))
         times = (window.t - window.t[:, :1]).to(window.y)
-        return self.encoder(self.standardized(window.y) * window.mask, window.mask, times, window.u)
+        values = self.standardized(window.y) * window.mask
+        loc, scale = self.encoder(values, window.mask, times, window.u)
+        if (scale < 0).any():
+            raise UsageError(
+                "The encoder returned a negative scale. It has to return a standard deviation, "
+                "such as (log_variance / 2).exp(), and not its logarithm."
+            )
+        return loc, scale
 
 
 class PerSequence(StateGuide):

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Self
 
+from pyro.ops.provenance import ProvenanceTensor, get_provenance, track_provenance
 from pyro.poutine.runtime import effectful
 from torch import Tensor
 
@@ -13,7 +14,6 @@ from pyro_gpode.data.batch import Batch
 from pyro_gpode.data.scaling import Scaling
 from pyro_gpode.fields.drawn import DrawnField, Function
 from pyro_gpode.plan import Plan
-from pyro_gpode.settings import Settings
 from pyro_gpode.solvers import engine
 from pyro_gpode.solvers.belief import Belief
 from pyro_gpode.solvers.grid import Clock
@@ -68,8 +68,26 @@ class Dynamics:
     def through(self, state: Tensor, batch: Batch) -> Tensor:
         """What `solve` gives where no handler stands in for it."""
         state, leading = by_draw(state, self.field.draws)
-        path = self.integrate(initial_belief(state, batch), batch)
+        start = initial_belief(state, batch)
+        path = self.with_sources(self.integrate(start, batch), start, batch)
         return path.reshape(*leading, *path.shape[1:])
+
+    def with_sources(self, value: Tensor, start: Belief, batch: Batch) -> Tensor:
+        """For `pyro.render_model`, marked with the sites that it follows from.
+
+        Pyro finds a model's graph by marks on its tensors, and both back ends drop those.
+        """
+        held = (tensor for part in self.field.parts for tensor in vars(part).values())
+        if not any(
+            isinstance(x, ProvenanceTensor) for x in (start.mean, *start.parameters.values(), *held)
+        ):
+            return value
+        field = self.system.given(start.parameters).field
+        rate = field(
+            start.state.expand(max(field.draws, len(start.state)), -1, -1),
+            self.schedule(batch).seen[:, 0],
+        )
+        return track_provenance(value, get_provenance([rate, start.parameters]))
 
 
 @effectful(type="solve")
@@ -92,8 +110,8 @@ def by_draw(state: Tensor, draws: int) -> tuple[Tensor, tuple[int, ...]]:
     return flat, tuple(state.shape[:-2])
 
 
-def forcing_of(options: Settings | Plan, scaling: Scaling) -> Forcing:
-    span = scaling.span / scaling.unit if options.time_input else None
-    period = float(options.period) / scaling.unit if options.period else None
-    clock = Clock(span, period, options.harmonics or 1)
-    return Forcing(clock, options.between_rows == "linear", len(scaling.doses))
+def forcing_of(plan: Plan, scaling: Scaling) -> Forcing:
+    span = scaling.span / scaling.unit if plan.time_input else None
+    period = plan.period / scaling.unit if plan.period else None
+    clock = Clock(span, period, plan.harmonics)
+    return Forcing(clock, plan.between_rows == "linear", len(scaling.doses))

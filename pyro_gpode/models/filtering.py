@@ -169,11 +169,15 @@ class _Probe(_Pass):
             message.update(value=self.batch.y, done=True, stop=True)
             return
         sweep = self.found.filter(self.batch)
+        mean, log_likelihood = (
+            self.dynamics.with_sources(part, self.initial, self.batch)
+            for part in (sweep.mean, sweep.log_likelihood)
+        )
         leading = self.leading if len(sweep.mean) > 1 else ()
         self.probing = False
-        pyro.deterministic("path", sweep.mean.reshape(*leading, *sweep.mean.shape[1:]), 2)
+        pyro.deterministic("path", mean.reshape(*leading, *mean.shape[1:]), 2)
         self.probing = True
-        factor = dist.Unit(sweep.log_likelihood.reshape(*leading, -1))
+        factor = dist.Unit(log_likelihood.reshape(*leading, -1))
         message.update(fn=factor, value=factor.sample(), infer={"is_auxiliary": True})
 
     def _refuse_start(self) -> None:

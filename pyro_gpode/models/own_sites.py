@@ -16,6 +16,7 @@ from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import FilterObstacle, UsageError
 from pyro_gpode.fields.free_values import OwnSite
 from pyro_gpode.models.base import HOOKS, LatentModel
+from pyro_gpode.models.own_modules import evaluating
 from pyro_gpode.models.replay import replay
 from pyro_gpode.randomness import Stream, seeded
 
@@ -40,6 +41,7 @@ def _inspect(model: LatentModel, everything: Batch) -> None:
     trial = model.under_prior().unchecked()
     with (
         torch.no_grad(),
+        evaluating(trial),
         seeded(0, Stream.FIRST_CALL),
         pyro.poutine.block(),
         pyro.get_param_store().scope(),

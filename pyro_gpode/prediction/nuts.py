@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -17,6 +16,7 @@ from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import UsageError
 from pyro_gpode.fields.process import Sites
 from pyro_gpode.models import GPSDE, LatentModel
+from pyro_gpode.models.own_modules import copied
 from pyro_gpode.prediction.chains import Chains
 from pyro_gpode.randomness import Stream, seeded
 from pyro_gpode.training.fitted import ModelAndGuide
@@ -45,7 +45,7 @@ class NutsOptions:
 def run_nuts(fitted: ModelAndGuide, data: Sequences, options: NutsOptions) -> Chains:
     """Chains over the whole data set in float64, each from its own draw of the guide."""
     _refuse_inexact(fitted.model)
-    model = copy.deepcopy(fitted.model).double().requires_grad_(False).unchecked()
+    model = copied(fitted.model)[0].double().requires_grad_(False).unchecked()
     names = [*model.process.event_shapes, *model.state_sites, *model.own_sites]
     chains = []
     for chain in range(options.chains):

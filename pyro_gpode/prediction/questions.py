@@ -133,9 +133,14 @@ class Paths(NamedTuple):
     and in the user's units."""
 
 
-@torch.inference_mode(False)
 def sample_paths(posterior: Posterior, question: Question, count: int, seed: int) -> Paths:
     """As tensors. An ODE's are differentiable in the states and inputs of `from_state`."""
+    differentiable = torch.is_grad_enabled()  # leaving inference mode would switch it on
+    with torch.inference_mode(False), torch.set_grad_enabled(differentiable):
+        return _sample_paths(posterior, question, count, seed)
+
+
+def _sample_paths(posterior: Posterior, question: Question, count: int, seed: int) -> Paths:
     model, batch = posterior.model, question.batch
     states = batch.y.new_zeros(count, *batch.t.shape, model.plan.latent_dim)
     values = None if model.scaling.is_images else batch.y.new_zeros(count, *batch.y.shape)

@@ -7,6 +7,8 @@ from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import Any
 
+from torch import nn
+
 from pyro_gpode import kernels, tables
 from pyro_gpode.building.assembly import SavedModel, build_guide, rebuild_own
 from pyro_gpode.building.construction import construct, device_of, kind_of_subclass
@@ -16,6 +18,7 @@ from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import UsageError
 from pyro_gpode.kernels.base import Sum
 from pyro_gpode.models import LatentModel
+from pyro_gpode.models.own_modules import adopted
 from pyro_gpode.models.own_sites import inspect_edits
 from pyro_gpode.plan import SAVED, Plan
 from pyro_gpode.randomness import Stream, seeded
@@ -102,7 +105,7 @@ class Record:
             for k, v in self.settings.items()
         }
         stored |= (
-            {name: parts[name] for name in self.own if name != "model"}
+            {name: _as_own(name, parts[name]) for name in self.own if name != "model"}
             | changed
             | {"device": device}
         )
@@ -146,6 +149,11 @@ def plain(name: str, value: Any) -> Any:
     if name in ("model", "guide") and str(value).endswith(".py"):
         return None
     return value if isinstance(value, str | int | float) else None
+
+
+def _as_own(name: str, part: Any) -> Any:
+    """The saved parameters go into a copy of a network, as training's did."""
+    return adopted(part, name) if isinstance(part, nn.Module) and name != "guide" else part
 
 
 def _kernel(terms: list[dict[str, Any]]) -> kernels.Kernel:

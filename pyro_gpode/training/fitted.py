@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -16,7 +15,9 @@ from pyro_gpode.data.batch import Batch
 from pyro_gpode.errors import UsageError
 from pyro_gpode.exclusion import exclusively
 from pyro_gpode.models.base import HOOKS, LatentModel
+from pyro_gpode.models.own_modules import copied, start_training
 from pyro_gpode.randomness import Stream, seeded
+from pyro_gpode.training.tensors import PLAIN, Stored, stored_tensors
 
 _SEALED = "belongs_to_a_result"
 
@@ -27,18 +28,39 @@ class ModelAndGuide:
     def __init__(self, model: LatentModel, guide: Callable[..., Any], example: Batch) -> None:
         self.model, self.guide = model, guide
         self._store: Any = None
+        self._modules: dict[str, nn.Module] = {"model": model.eval()}
+        if isinstance(guide, nn.Module):
+            self._modules["guide"] = guide.eval()
         with self.scope(), seeded(model.plan.seed, Stream.FIRST_CALL):
             guide(example)  # autoguides and plain functions make their parameters on first use
             if model.edits(*HOOKS):  # and so may an edited model
                 with torch.no_grad():
                     model.unchecked()(example.head(2))
             stored = dict(pyro.get_param_store().named_parameters())
-        modules = {"model": model} | ({"guide": guide} if isinstance(guide, nn.Module) else {})
-        named = [(f"{k}.{n}", p) for k, m in modules.items() for n, p in m.named_parameters()]
-        named += [(f"store.{name}", value) for name, value in sorted(stored.items())]
-        unique = {id(value): (name, value) for name, value in reversed(named)}
-        self.parameters: dict[str, Tensor] = dict(reversed(unique.values()))
-        self.buffers = {f"{k}.{n}": b for k, m in modules.items() for n, b in m.named_buffers()}
+        found = [
+            entry for key, part in self._modules.items() for entry in stored_tensors(part, key)
+        ]
+        self.buffers = {
+            key: tensor for key, tensor, _ in found if not isinstance(tensor, nn.Parameter)
+        }
+        found = [entry for entry in found if entry.key not in self.buffers]
+        found += [Stored(f"store.{name}", value, PLAIN) for name, value in sorted(stored.items())]
+        unique: dict[int, Stored] = {}
+        for entry in found:
+            unique.setdefault(id(entry.tensor), entry)
+        self.parameters = {entry.key: entry.tensor for entry in unique.values()}
+        self.roles = {entry.key: entry.role for entry in unique.values()}
+
+    @contextmanager
+    def training(self) -> Iterator[None]:
+        """Outside this, networks run in evaluation mode."""
+        try:
+            for module in self._modules.values():
+                start_training(module)
+            yield
+        finally:
+            for module in self._modules.values():
+                module.eval()
 
     @contextmanager
     def scope(self) -> Iterator[None]:
@@ -71,6 +93,8 @@ class ModelAndGuide:
                     "Give the same model and guide as in training."
                 )
             tensors[name].copy_(state[name])
+        # A checkpoint lists Adam's moments in the order of its parameters.
+        self.parameters = {name: tensors[name] for name in state if name in self.parameters}
 
     def seal(self) -> None:
         """Mark the parameters as a result's. `unsealed` then keeps later fits off them."""
@@ -88,7 +112,8 @@ def unsealed(*modules: Any) -> tuple[Any, ...]:
             "This autoguide belongs to a result, and Pyro cannot copy it. Give the function that "
             "builds it instead."
         )
-    return copy.deepcopy(modules)
+    copies = iter(copied(*given))
+    return tuple(next(copies) if isinstance(module, nn.Module) else module for module in modules)
 
 
 @contextmanager

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.optim.adam import adam
 
 from pyro_gpode.training import rotated
+from pyro_gpode.training.tensors import Role
 
 ROTATED_RATE = 3.0
 """Steps along the gradients' own axes do not add up in the stiffest one, so they can be longer."""
@@ -30,20 +31,22 @@ _ADAM: dict[str, Any] = {
 
 
 class GuardedAdam(PyroOptim):
-    """One Adam over named parameters, for `SVI`. After each call, `stepped` says if it moved."""
+    """One Adam for `SVI`, by the parameters' roles. After a call, `stepped` says if it moved."""
 
     def __init__(
-        self, parameters: dict[str, Tensor], rate: float, loss_is_finite: Callable[[], bool]
+        self, parameters: dict[Tensor, Role], rate: float, loss_is_finite: Callable[[], bool]
     ) -> None:
         self.parameters, self.rate, self.loss_is_finite = (
-            list(parameters.values()),
+            list(parameters),
             rate,
             loss_is_finite,
         )
         self.groups: dict[float, list[Tensor]] = {}
-        for name, parameter in parameters.items():
-            self.groups.setdefault(_relative_rate(name), []).append(parameter)
-        self.matrices = {value for name, value in parameters.items() if _is_rotated(name, value)}
+        for parameter, role in parameters.items():
+            self.groups.setdefault(role.rate, []).append(parameter)
+        self.matrices = {
+            value for value, role in parameters.items() if role.rotated and _can_rotate(value)
+        }
         self.moments = {
             parameter: self._no_moments(parameter)
             for members in self.groups.values()
@@ -83,7 +86,10 @@ class GuardedAdam(PyroOptim):
     def set_state(self, state: dict[str, Any]) -> None:
         for index, (parameter, moments) in enumerate(self.moments.items()):
             saved = state["adam"]["state"].get(index, {})
-            if saved.keys() != moments.keys():  # it had no gradient yet, or release 1 wrote it
+            shapes = [
+                {name: value.shape for name, value in own.items()} for own in (saved, moments)
+            ]
+            if shapes[0] != shapes[1]:  # it had no gradient yet, or was trained in another way
                 saved = self._no_moments(parameter)
             for name, value in moments.items():
                 value.copy_(saved[name])
@@ -116,18 +122,7 @@ class GuardedAdam(PyroOptim):
         }
 
 
-def _is_rotated(name: str, parameter: Tensor) -> bool:
-    """The means of inducing values, and an encoder's weights. A decoder would overfit by it."""
+def _can_rotate(parameter: Tensor) -> bool:
     if parameter.dim() < 2 or not parameter.numel():
         return False
-    is_mean = ".inducing." in name and name.endswith(".loc")
-    is_weight = ".encoder." in name and name.endswith(".weight")
-    return (is_mean or is_weight) and min(parameter.flatten(1).shape) <= rotated.LONGEST_SIDE
-
-
-def _relative_rate(name: str) -> float:
-    if ".decoder." in name or ".encoder." in name:
-        return 0.2
-    if ".logs." in name or name.endswith(("log_scale", "log_noise", "log_time_scale")):
-        return 2.0  # logarithms have far to go
-    return 0.5 if name.endswith(".lower") or ".couplings." in name else 1.0
+    return min(parameter.flatten(1).shape) <= rotated.LONGEST_SIDE

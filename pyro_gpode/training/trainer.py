@@ -21,6 +21,7 @@ from pyro_gpode.randomness import Stream, seeded
 from pyro_gpode.training.fitted import ModelAndGuide
 from pyro_gpode.training.objective import TERMS, Objective, Training
 from pyro_gpode.training.optimizer import GuardedAdam
+from pyro_gpode.training.tensors import INDUCING_MEAN
 
 TRIAL = 0.3
 """The share of the steps that each restart gets before the best one is chosen."""
@@ -37,9 +38,13 @@ class Trainer:
     def __init__(self, fitted: ModelAndGuide, estimator: Estimator, budget: Budget) -> None:
         self.fitted, self.estimator, self.budget = fitted, estimator, budget
         self.plan = fitted.model.plan
-        trained = {k: v for k, v in fitted.parameters.items() if v.requires_grad}
+        trained = {
+            value: fitted.roles[key]
+            for key, value in fitted.parameters.items()
+            if value.requires_grad
+        }
         self.objective = Objective(
-            self.plan.particles, list(trained.values()), fitted.model.takes_draws_together
+            self.plan.particles, list(trained), fitted.model.takes_draws_together
         )
         self.optimizer = GuardedAdam(
             trained, self.budget.learning_rate, lambda: math.isfinite(sum(self.objective.terms))
@@ -63,13 +68,14 @@ class Trainer:
     ) -> None:
         """Train to the end, calling `checkpoint` at least every twentieth of the way."""
         every = max(1, self.total // 20)
-        with tqdm(
+        bar = tqdm(
             total=self.total,
             initial=self.done,
             disable=not progress,
             unit="step",
             mininterval=0.3 if sys.stderr.isatty() else 5,
-        ) as bar:
+        )
+        with bar, self.fitted.training():
             while self.done < self.total:
                 try:
                     loss = self.step(keep=self.done % every == 0)
@@ -154,7 +160,7 @@ class Trainer:
             self._return_to(self.kept["first"])
             with seeded(self.plan.seed, Stream.RESTART, trial), torch.no_grad():
                 for name, value in self.fitted.parameters.items():
-                    if ".inducing." in name and name.endswith(".loc"):
+                    if self.fitted.roles[name] is INDUCING_MEAN:
                         value.add_(0.3 * torch.randn_like(value))
         rest = {} if trial + 1 == self.budget.restarts else self.kept
         self.kept = rest | {"good": self._snapshot()}
