@@ -5,6 +5,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -27,10 +28,12 @@ from pyro_gpode.prediction.points import state_names
 from pyro_gpode.prediction.posterior import Posterior
 from pyro_gpode.prediction.questions import after_context, from_context, from_prior, rows_after
 from pyro_gpode.prediction.region import departures
-from pyro_gpode.runs.choice import Choice
-from pyro_gpode.runs.record import Record
+from pyro_gpode.runs.record import Choice, Record
 from pyro_gpode.settings import number
 from pyro_gpode.video import tracks
+
+SMALL_BACKTEST = {"vectors": (10, 64), "images": (4, 8)}
+"""The origins and samples of the backtest in a summary."""
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -233,6 +236,15 @@ class Forecaster:
     def _usual_context(self, data: Sequences) -> np.ndarray:
         least = 0 if self.model.starts_at_first_row else 1
         return np.minimum(self.plan.context, (data.observed.sum(1) - 1).clip(least))
+
+    @cached_property
+    def _backtest(self) -> tuple[Scores, bool]:
+        """The scores from a few origins, and whether training saw those rows."""
+        data = self._asked(None, None)
+        seen = bool((rows_seen(data, self.data) == data.observed.sum(1)).all())
+        count, samples = SMALL_BACKTEST["images" if data.is_images else "vectors"]
+        origins = Origins.unseen(data, self.data, self.model, None, count, quiet=True)
+        return self._scored(origins.windows, origins.context, samples, 0, None), seen
 
     def _scored(
         self,

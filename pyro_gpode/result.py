@@ -22,18 +22,17 @@ from pyro_gpode.models import GPSDE
 from pyro_gpode.prediction import summaries
 from pyro_gpode.prediction.calibration import Calibration
 from pyro_gpode.prediction.forecast import Forecast
-from pyro_gpode.prediction.metrics import Scores
 from pyro_gpode.prediction.nuts import NutsOptions, run_nuts
 from pyro_gpode.prediction.tuning import tune_refit_rows
 from pyro_gpode.runs.checkpoint import checkpoint, reopened
 from pyro_gpode.runs.folder import RunFolder
 from pyro_gpode.settings import number
+from pyro_gpode.summary import summary
 from pyro_gpode.understanding.cycles import cycles, with_cycle
 from pyro_gpode.understanding.equations import equations, residual_shares
 from pyro_gpode.understanding.equilibria import equilibria, steady_inputs
 from pyro_gpode.understanding.simulation import simulate
 from pyro_gpode.understanding.space import Space
-from pyro_gpode.understanding.summary import small_backtest, summary
 from pyro_gpode.updating import updated
 from pyro_gpode.video import tracks
 
@@ -47,7 +46,7 @@ class Result(Forecaster):
 
     def summary(self) -> str:
         """One screen: the data, the model and why, noise, parameters, a backtest and warnings."""
-        return summary(self)
+        return summary(self, self._space)
 
     def simulate(
         self, start: Any, times: Any, inputs: Any = None, num_samples: int = 200, seed: int = 0
@@ -219,10 +218,6 @@ class Result(Forecaster):
     @cached_property
     def _space(self) -> Space:
         return Space(self._posterior)
-
-    @cached_property
-    def _backtest(self) -> tuple[Scores, bool]:
-        return small_backtest(self)
 
     def _checkpoint(self) -> dict[str, Any]:
         posterior = self._posterior

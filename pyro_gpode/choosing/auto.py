@@ -22,7 +22,7 @@ from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import NumericalError
 from pyro_gpode.models import LatentModel
 from pyro_gpode.plan import Draft
-from pyro_gpode.runs.choice import Choice
+from pyro_gpode.runs.record import Choice
 from pyro_gpode.settings import Settings, flag
 
 ODE_OPTIONS = ("guide", "encoder", "segment", "num_features", "stride")

@@ -14,7 +14,7 @@ from pyro_gpode.choosing.validation import Validation
 from pyro_gpode.choosing.variants import LIKELIER, may_ramp, variants
 from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import NumericalError
-from pyro_gpode.runs.choice import Choice
+from pyro_gpode.runs.record import Choice
 
 CLEAR, SURE = 0.5, 2.0
 """Standard errors by which a candidate must beat a simpler or likelier one, and a safer one."""

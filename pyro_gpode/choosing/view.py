@@ -9,7 +9,7 @@ from pyro_gpode.building.refusals import population_cause
 from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.data.uneven import Cuts
 from pyro_gpode.errors import UsageError
-from pyro_gpode.runs.view import View
+from pyro_gpode.runs.record import View
 from pyro_gpode.settings import Settings, flag
 from pyro_gpode.video.finding import find_scene
 

@@ -24,8 +24,8 @@ from pyro_gpode.prediction import export
 from pyro_gpode.result import Result, load
 from pyro_gpode.runs.folder import FIGURES, RunFolder
 from pyro_gpode.settings import Reading, flag, number
+from pyro_gpode.summary import description
 from pyro_gpode.training.ranks import leave, ranks
-from pyro_gpode.understanding.summary import description
 
 Options = dict[str, Any]
 

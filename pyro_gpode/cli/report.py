@@ -20,7 +20,7 @@ from pyro_gpode.prediction.metrics import Scores
 from pyro_gpode.prediction.verdict import BASELINES
 from pyro_gpode.result import Result
 from pyro_gpode.runs.folder import FIGURES, METRICS, RunFolder
-from pyro_gpode.understanding.summary import description
+from pyro_gpode.summary import description
 
 MOST_ROWS, MOST_PIXELS = 4000, 200_000
 """Vectors are scored on so many rows at most, and training images on so many pixels or three

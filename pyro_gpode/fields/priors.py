@@ -1,15 +1,54 @@
-"""A user's prior on the model's device. `Module.to` does not reach into a distribution."""
+"""The priors of sites: the standard normal for most, and users' own on the model's device."""
+
+from __future__ import annotations
 
 import copy
+import math
+from functools import lru_cache
 from typing import Any
 
+import pyro.distributions as dist
 import torch
 from torch import Tensor
 from torch.distributions import Distribution, Transform
 
 
+def standard_normal(event: tuple[int, ...], like: Tensor) -> dist.Independent:
+    return _shared((), tuple(event), like.dtype, like.device)
+
+
+class _Standard(dist.Independent):
+    """As `Normal(0, 1).to_event()`, without the arithmetic on its zeros and ones."""
+
+    def expand(self, batch_shape: tuple[int, ...], _instance: None = None) -> dist.Independent:
+        zero = self.base_dist.loc
+        return _shared(tuple(batch_shape), tuple(self.event_shape), zero.dtype, zero.device)
+
+    def rsample(self, sample_shape: tuple[int, ...] = ()) -> Tensor:
+        return self.base_dist.loc.new_empty(self.shape(torch.Size(sample_shape))).normal_()
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        flat = value.flatten(-len(self.event_shape))
+        density = -0.5 * (torch.linalg.vecdot(flat, flat) + flat.shape[-1] * math.log(2 * math.pi))
+        if density.shape == self.batch_shape:
+            return density
+        return density + density.new_zeros(self.batch_shape)
+
+
+@lru_cache(maxsize=256)
+@torch.inference_mode(False)
+def _shared(
+    batch: tuple[int, ...], event: tuple[int, ...], dtype: torch.dtype, device: torch.device
+) -> dist.Independent:
+    zero = torch.zeros((), dtype=dtype, device=device).expand(*batch, *event)
+    return _Standard(dist.Normal(zero, 1.0, validate_args=False), len(event), validate_args=False)
+
+
 def on_device(part: Any, device: torch.device) -> Any:
-    """The distribution itself on the CPU, and otherwise a copy with its tensors moved."""
+    """A user's prior itself on the CPU, and otherwise a copy with its tensors moved.
+
+    `Module.to` does not reach into a distribution.
+    """
     if device.type == "cpu":
         return part
     if isinstance(part, Tensor):

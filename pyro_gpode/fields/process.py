@@ -12,8 +12,7 @@ from torch.distributions import Distribution
 from pyro_gpode.errors import UsageError
 from pyro_gpode.fields.drawn import Affine, DrawnField, spread_over
 from pyro_gpode.fields.physics import Physics
-from pyro_gpode.fields.priors import on_device
-from pyro_gpode.fields.standard import standard_normal
+from pyro_gpode.fields.priors import on_device, standard_normal
 from pyro_gpode.fields.terms import SparseGP, Term, WeightGP
 from pyro_gpode.kernels import Kernel
 from pyro_gpode.units import FieldUnits

@@ -25,9 +25,8 @@ from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import UsageError
 from pyro_gpode.fields.drawn import DrawnField
 from pyro_gpode.fields.free_values import OwnSite
-from pyro_gpode.fields.priors import on_device
+from pyro_gpode.fields.priors import on_device, standard_normal
 from pyro_gpode.fields.process import FieldProcess, Sites
-from pyro_gpode.fields.standard import standard_normal
 from pyro_gpode.models.dynamics import Dynamics, forcing_of
 from pyro_gpode.models.emission import Decoded
 from pyro_gpode.models.likelihoods import Likelihood

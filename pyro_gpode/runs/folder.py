@@ -27,11 +27,9 @@ from pyro_gpode.data.sequences import FlatRows, Sequences
 from pyro_gpode.data.uneven import Cuts, Uneven
 from pyro_gpode.errors import MAX_VALUES, UsageError, check_size
 from pyro_gpode.files import guards_of, replacing, writing
-from pyro_gpode.runs.choice import Choice
 from pyro_gpode.runs.directory import Directory
 from pyro_gpode.runs.migrations import migrated
-from pyro_gpode.runs.record import Record
-from pyro_gpode.runs.view import View
+from pyro_gpode.runs.record import Choice, Record, View
 from pyro_gpode.video.scenes import as_arrays, from_arrays
 
 FORMAT = 3

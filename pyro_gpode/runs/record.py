@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from functools import cached_property
 from typing import Any
 
@@ -15,16 +15,44 @@ from pyro_gpode.building.construction import construct, device_of, kind_of_subcl
 from pyro_gpode.data.holdout import Holdout
 from pyro_gpode.data.scaling import Scaling
 from pyro_gpode.data.sequences import Sequences
+from pyro_gpode.data.uneven import Cuts
 from pyro_gpode.errors import UsageError
 from pyro_gpode.kernels.base import Sum
 from pyro_gpode.models import LatentModel
 from pyro_gpode.models.own_modules import adopted
 from pyro_gpode.models.own_sites import inspect_edits
 from pyro_gpode.plan import SAVED, Plan
+from pyro_gpode.prediction.calibration import Calibration
 from pyro_gpode.randomness import Stream, seeded
-from pyro_gpode.runs.choice import Choice
-from pyro_gpode.runs.view import View
 from pyro_gpode.settings import PARTS, Settings
+from pyro_gpode.video.scenes import Scene
+from pyro_gpode.video.tracks import encoded
+
+
+@dataclass(frozen=True)
+class Choice:
+    """What the choice of model found."""
+
+    scores: dict[str, float] = field(default_factory=dict)
+    """Each candidate's CRPS on the rows kept back, in standard deviations of the data."""
+    calibration: Calibration = Calibration()
+
+    @classmethod
+    def from_dict(cls, values: dict[str, Any]) -> Choice:
+        scores = {str(name): float(score) for name, score in values["scores"].items()}
+        calibration = Calibration(**{k: float(v) for k, v in values["calibration"].items()})
+        return cls(scores, calibration)
+
+
+@dataclass(frozen=True)
+class View:
+    """The way from a run's data to what its model trains on."""
+
+    cuts: Cuts = Cuts()
+    scene: Scene | None = None
+
+    def of(self, data: Sequences) -> Sequences:
+        return encoded(self.scene, data) if self.scene else self.cuts.applied(data)
 
 
 @dataclass(frozen=True)

@@ -14,9 +14,8 @@ from pyro_gpode.data.batch import Batch
 from pyro_gpode.data.scaling import Scaling
 from pyro_gpode.errors import UsageError
 from pyro_gpode.fields.free_values import described, places_of, size_of
-from pyro_gpode.fields.priors import on_device
+from pyro_gpode.fields.priors import on_device, standard_normal
 from pyro_gpode.fields.process import FieldProcess, Sites, count_draws
-from pyro_gpode.fields.standard import standard_normal
 from pyro_gpode.solvers.system import EFFECTS
 
 USUAL_SPREAD = 0.3

@@ -3,32 +3,34 @@
 from __future__ import annotations
 
 import textwrap
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from pyro_gpode.choosing.contest import BASELINE_WINS
-from pyro_gpode.data.identity import rows_seen
 from pyro_gpode.errors import NumericalError, UsageError
+from pyro_gpode.forecaster import Forecaster
 from pyro_gpode.models import GPSDE
 from pyro_gpode.models.likelihoods import Gaussian, NegativeBinomial
 from pyro_gpode.plan import ASKED, SAVED
+from pyro_gpode.prediction import summaries
 from pyro_gpode.prediction.metrics import Scores
-from pyro_gpode.prediction.origins import Origins
 from pyro_gpode.prediction.verdict import BASELINES
+from pyro_gpode.understanding.equations import residual_shares
+from pyro_gpode.understanding.space import Space
 
-if TYPE_CHECKING:
-    from pyro_gpode.result import Result
-
-WIDTH, MOST_LISTED, ORIGINS, SAMPLES = 100, 6, 10, 64
-MOST_PARAMETERS, MOST_IMAGE_ORIGINS = 10, 4
+WIDTH = 100
+MOST_LISTED = 6
+MOST_PARAMETERS = 10
+PARAMETER_DRAWS = 400
+SHARE_DRAWS = 32
 UNFINISHED = "Training has not finished. fit --resume finishes it."
 MUCH_RESIDUAL = 0.3
 """A GP with this share of a rate is no longer a correction to the physics."""
 
 
-def description(result: Result) -> dict[str, Any]:
+def description(result: Forecaster) -> dict[str, Any]:
     plan = result.plan
     return {
         "model": plan.model,
@@ -39,16 +41,7 @@ def description(result: Result) -> dict[str, Any]:
     }
 
 
-def small_backtest(result: Result) -> tuple[Scores, bool]:
-    """The scores from a few origins, and whether training saw those rows."""
-    data = result._asked(None, None)
-    seen = bool((rows_seen(data, result.data) == data.observed.sum(1)).all())
-    count, samples = (MOST_IMAGE_ORIGINS, 8) if data.is_images else (ORIGINS, SAMPLES)
-    origins = Origins.unseen(data, result.data, result.model, None, count, quiet=True)
-    return result._scored(origins.windows, origins.context, samples, 0, None), seen
-
-
-def summary(result: Result) -> str:
+def summary(result: Forecaster, space: Space) -> str:
     if result._unfinished:
         return _wrapped(f"Data: {result.data.describe()}") + f"\nWarning: {UNFINISHED}"
     plan, cautions = result.plan, _cautions(result)
@@ -58,10 +51,12 @@ def summary(result: Result) -> str:
         parts["Why"] = plan.reasons["model"]
     if result.data.is_images:
         parts["Film"] = plan.reasons["follow"]
-    parts["Noise"] = _noise(result)
+    if delays := _delays(result):
+        parts["Delays"] = _listed(delays)
+    parts["Noise"] = _noise(result, space)
     try:
         if plan.physics and result.model.process.terms:
-            shares = result.residual_shares()
+            shares = residual_shares(space, SHARE_DRAWS, 0)
             parts["GP's share"] = _listed([f"{name} {share:.0%}" for name, share in shares.items()])
             if large := [name for name, share in shares.items() if share > MUCH_RESIDUAL]:
                 cautions.append(f"The GP carries much of the rate of {', '.join(large)}.")
@@ -76,7 +71,13 @@ def summary(result: Result) -> str:
     return "\n".join(lines + [_wrapped(f"Warning: {text}") for text in cautions])
 
 
-def _noise(result: Result) -> str:
+def _delays(result: Forecaster) -> list[str]:
+    scaling = result.model.scaling
+    delays = zip(result.data.labels.inputs, scaling.delay / scaling.spacing, strict=False)
+    return [f"{name} acts after {rows:.3g} row(s)" for name, rows in delays if rows]
+
+
+def _noise(result: Forecaster, space: Space) -> str:
     model, likelihood = result.model, result.model.likelihood
     scaling = model.scaling
     if scaling.is_images or not isinstance(likelihood, Gaussian | NegativeBinomial):
@@ -94,11 +95,11 @@ def _noise(result: Result) -> str:
         ]
     text = f"{title}, " + _listed([f"{k} {level}" for k, level in zip(names, levels, strict=True)])
     if isinstance(model, GPSDE) and model.filters:
-        space = result._space
         centre = model.process.units.state.to_user(
             model.process.like.new_tensor(space.states.mean(0))
         )
-        rows = np.sqrt(np.diag(result.diffusion(centre.cpu().numpy())) * scaling.spacing)
+        diffusion = summaries.diffusion(result._posterior, centre.cpu().numpy(), None, None)
+        rows = np.sqrt(np.diag(diffusion) * scaling.spacing)
         shocks = [
             f"{k} {v:.3g}"
             for k, v in zip(result.state_names[: space.meaningful], rows, strict=False)
@@ -107,9 +108,9 @@ def _noise(result: Result) -> str:
     return text
 
 
-def _parameter_lines(result: Result) -> list[str]:
+def _parameter_lines(result: Forecaster) -> list[str]:
     rows = {}
-    for name, draws in result.parameters(400).items():
+    for name, draws in summaries.parameters(result._posterior, PARAMETER_DRAWS, 0).items():
         internal = name.startswith("inducing_") or name.endswith(("_deviation", "_by_sequence"))
         if not internal and draws[0].size == 1:
             rows[name] = np.percentile(draws, [50, 5, 95])
@@ -128,7 +129,7 @@ def _backtest_lines(scores: Scores, seen: bool) -> list[str]:
     return [f"Backtest up to {scores.ahead.max()} row(s) ahead, on {where}:", _indented(table)]
 
 
-def _cautions(result: Result) -> list[str]:
+def _cautions(result: Forecaster) -> list[str]:
     cautions, model, scores = [], result.model, dict(result.choice.scores)
     baseline = scores.pop("autoregression", np.inf)
     if scores and min(scores.values()) > BASELINE_WINS * baseline:
