@@ -42,7 +42,7 @@ def held_out_angle(trial: Trial) -> Row:
     rng = np.random.default_rng(trial.seed)
     for sequence in y:
         sequence[[3, *rng.choice(np.delete(np.arange(TURN), [0, 3]), 4, replace=False)]] = np.nan
-    result = trial.fit(pg.Sequences(y), "digits_held_out_angle")
+    result = trial.fit(pg.Sequences(y), "benchmarks/presets/digits_held_out_angle")
     return errors(result.predict(test[:, :4], context=1, num_samples=16), test[:, 3], 3)
 
 
@@ -62,14 +62,14 @@ def sde(method: str, trial: Trial) -> Row:
 
 CASES: dict[str, Case] = {
     "default": turns,
-    "frozen-vae": partial(turns, file="digits_frozen_vae"),
-    "rbf": partial(turns, file="digits_rbf"),
-    "second-order": partial(turns, file="digits_second_order"),
-    "divergence-free": partial(turns, file="digits_divergence_free"),
+    "frozen-vae": partial(turns, file="benchmarks/presets/digits_frozen_vae"),
+    "rbf": partial(turns, file="benchmarks/presets/digits_rbf"),
+    "second-order": partial(turns, file="benchmarks/presets/digits_second_order"),
+    "divergence-free": partial(turns, file="benchmarks/presets/digits_divergence_free"),
     "variance-0.7": partial(turns, variance=0.7),
     "upright": partial(turns, upright=True),
     "order-2": partial(turns, order=2),
-    "large": partial(turns, file="digits_large"),
+    "large": partial(turns, file="models/digits_large"),
     "held-out-angle": held_out_angle,
     "sde-cubature": partial(sde, "cubature"),
     "sde-linearized": partial(sde, "linearized"),

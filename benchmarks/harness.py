@@ -28,8 +28,8 @@ class Trial:
     verbose: bool = False
 
     def fit(self, data: pg.Sequences, file: str | None = None, **options: Any) -> pg.Result:
-        """`file` names a model in `models/`."""
-        options |= {"model": ROOT / "models" / f"{file}.py"} if file else {}
+        """`file` is the path of a model file, from the repository's root and without `.py`."""
+        options |= {"model": ROOT / f"{file}.py"} if file else {}
         options |= {"steps": self.steps} if self.steps else {}
         return pg.fit(data, seed=self.seed, progress=self.verbose, **options)
 

@@ -26,7 +26,7 @@ def small_system(file: str, trial: Trial, **options: Any) -> Row:
 
 def hegde(subject: str, frames: int, trial: Trial) -> Row:
     arrays = np.load(trial.data / "mocap" / f"mocap{subject}.npz")
-    result = trial.fit(pg.Sequences(arrays["train"][:, :frames]), "mocap_ode")
+    result = trial.fit(pg.Sequences(arrays["train"][:, :frames]), "benchmarks/presets/mocap_ode")
     return errors(result.predict(arrays["test"], context=1, num_samples=128), arrays["test"])
 
 
@@ -94,8 +94,8 @@ CASES: dict[str, Case] = {
     "fitzhugh-nagumo": partial(small_system, "fhn_interpolation_small", model="ode"),
     "mocap-09": partial(hegde, "09", 100),
     "mocap-35": partial(hegde, "35", 250),
-    "walking-3": partial(walking, "mocap_sde_wide", 3, 300),
-    "walking-100": partial(walking, "mocap_sde", 100, 200),
+    "walking-3": partial(walking, "benchmarks/presets/mocap_sde_wide", 3, 300),
+    "walking-100": partial(walking, "benchmarks/presets/mocap_sde", 100, 200),
     "walking-3-default": partial(walking, None, 3, 300),
     "tanks": tanks,
     "silverbox": silverbox,
@@ -103,8 +103,8 @@ CASES: dict[str, Case] = {
         silverbox, start="linear", latent_dim=5, between_rows="linear", steps=3000
     ),
     "pendulum": pendulum,
-    "drifters-helmholtz": partial(drifters, "drifters_helmholtz"),
-    "drifters-rbf": partial(drifters, "drifters_rbf"),
+    "drifters-helmholtz": partial(drifters, "benchmarks/presets/drifters_helmholtz"),
+    "drifters-rbf": partial(drifters, "benchmarks/presets/drifters_rbf"),
     "lynx-hudson-bay": partial(table, "lynx_hare/hudson-bay-lynx-hare.csv"),
     "lynx-long": partial(table, "lynx_hare/Hare_Lynx.csv"),
     "chemostat-1": _chemostat("C1"),

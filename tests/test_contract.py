@@ -16,7 +16,7 @@ def auto(family, **options):
 
 
 GUIDES = {name: name for name in ("amortized", "per-sequence", "map", "shooting")}
-GUIDES |= {path.stem: path for path in sorted((ROOT / "guides").glob("*.py"))}
+GUIDES |= {"auto-field": auto(autoguide.AutoLowRankMultivariateNormal, states="amortized", rank=2)}
 GUIDES |= {"auto-normal": auto(autoguide.AutoNormal, init_scale=0.01)}
 GUIDES |= {"auto-full": auto(autoguide.AutoMultivariateNormal, init_scale=0.01)}
 
@@ -47,7 +47,7 @@ def test_the_sde_with_every_prior(prior, tmp_path):
 
 @pytest.mark.parametrize("kind", ["ode", "sde"])
 @pytest.mark.parametrize("name", list(GUIDES)[4:])
-def test_guides_from_files_and_from_pyro(name, kind, tmp_path):
+def test_guides_from_pyro(name, kind, tmp_path):
     options = QUICK | {"guide": GUIDES[name], "model": kind, "particles": 2}
     keeps_the_contract(spirals(rows=10), tmp_path, ["guide"], **options)
 
@@ -71,14 +71,33 @@ def test_images(options, tmp_path):
     keeps_the_contract(images(), tmp_path, encoder="conv", **QUICK | options)
 
 
-@pytest.mark.parametrize("path", sorted((ROOT / "models").glob("*.py")), ids=lambda p: p.stem)
-def test_model_files(path, tmp_path):
-    data = images(3, 6) if path.stem.startswith("digits") else spirals(rows=6)
-    keeps_the_contract(data, tmp_path, ["model"], model=path, steps=2, batch_size=2, progress=False)
+def files_in(folder):
+    paths = sorted((ROOT / folder).glob("*.py"))
+    return [pytest.param(path, id=path.stem) for path in paths]
+
+
+def data_for(model):
+    return images(3, 6) if model.stem.startswith("digits") else spirals(rows=6)
+
+
+BRIEF = {"steps": 2, "batch_size": 2, "particles": 1, "progress": False}
+
+
+@pytest.mark.parametrize("guide", files_in("guides"))
+@pytest.mark.parametrize("model", files_in("models"))
+def test_every_model_file_with_every_guide_file(model, guide, tmp_path):
+    parts = {"model": model, "guide": guide}
+    keeps_the_contract(data_for(model), tmp_path, parts, **parts | BRIEF)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model", files_in("benchmarks/presets"))
+def test_the_benchmarks_presets(model, tmp_path):
+    keeps_the_contract(data_for(model), tmp_path, ["model"], model=model, **BRIEF)
 
 
 def test_the_seed_reaches_a_model_file():
-    path, data = ROOT / "models" / "digits_rbf.py", images()
+    path, data = ROOT / "models" / "digits_gp_ode.py", images()
     first, second = (pg.build_model(data, model=path, seed=s).decoder.out.weight for s in (0, 1))
     assert not torch.equal(first, second)
 

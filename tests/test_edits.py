@@ -248,14 +248,20 @@ def test_a_guide_that_leaves_a_site_out_is_refused():
 
 
 @pytest.mark.parametrize(
-    ("file", "make", "kind"), [("digits_gp_ode", images, "ode"), ("gp_sde", spirals, "sde")]
+    ("file", "make", "kind", "order"),
+    [
+        ("digits_gp_ode", images, "ode", 1),
+        ("gp_ode", spirals, "ode", 1),
+        ("gp_ode_second_order", spirals, "ode", 2),
+        ("gp_sde", spirals, "sde", 1),
+    ],
 )
-def test_the_written_out_models_are_the_built_in_ones(file, make, kind):
+def test_the_written_out_models_are_the_built_in_ones(file, make, kind, order):
     written, built_in = (
-        pg.fit(make(), model=model, steps=3, progress=False, **options)
+        pg.fit(make(), model=model, steps=3, learning_rate=0.02, progress=False, **options)
         for model, options in (
             (ROOT / f"models/{file}.py", {}),
-            (kind, {"start": "slopes", "order": 1}),
+            (kind, {"start": "slopes", "order": order}),
         )
     )
     assert_allclose(written.history, built_in.history, rtol=1e-3)
