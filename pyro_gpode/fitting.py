@@ -52,8 +52,24 @@ def fit(
 ) -> Result:
     """Fit a model to `Sequences`, to anything that `read` takes, or to the built-in digits.
 
-    `options` are the fields of `Settings`, and the data decides those that are left out. With
-    `out`, checkpoints go to that folder, and `resume` goes on from the last of them.
+    Args:
+        data: The sequences or their source. With none, the rotating digits.
+        out: A folder for the run, which gets checkpoints along the way.
+        holdout: What to keep out of training, as a share or a count: `0.2`, `"tail:50"` or
+            `"sequences:3"`.
+        resume: Go on from the last checkpoint in `out`.
+        overwrite: Replace the run in `out`.
+        progress: Print what is read and chosen, and a progress bar.
+        **options: The fields of `Settings`, which `pyro-gpode fit --help` describes. The data
+            decides those that are left out. The usual ones are `model` (`"ode"`, `"sde"`, a class
+            or a file), `guide`, `prior`, `physics`, `likelihood`, `latent_dim`, `period` and
+            `horizon`, `steps` and `seed`. Lengths of time are in the data's unit.
+
+    Returns:
+        A `Result`. Print it for a summary; `result.plan.reasons` explains each setting.
+
+    Example:
+        >>> result = pg.fit("pendulum.csv", holdout=0.2, prior="hamiltonian")
     """
     options = {name: value for name, value in options.items() if value is not None}
     settings = Settings().given(**options)

@@ -159,6 +159,14 @@ class Forecaster:
 
         Rows that training saw are part of the context, unless it saw them all. It warns then,
         when a baseline wins, or when the intervals do not hold.
+
+        Args:
+            data, context, num_samples, seed, moments: As for `predict`.
+            by_horizon: Add the error at each number of rows ahead.
+
+        Returns:
+            `mse`, `nll`, `crps` and `coverage90` in the user's units, and under `trivial` the same
+            for each baseline.
         """
         asked = self._asked(data, None)
         seen, rows = rows_seen(asked, self.data), asked.observed.sum(1)
@@ -192,6 +200,11 @@ class Forecaster:
         """As `evaluate`, over forecasts of `horizon` rows from several origins, and by horizon.
 
         The origins lie after the rows that training saw. If there are none, it warns.
+
+        Args:
+            data, num_samples, seed: As for `predict`.
+            horizon: A number of rows or, for dates, a duration such as `"24h"`.
+            origins: The most forecasts to make.
         """
         windows = Origins.unseen(self._asked(data, None), self.data, self.model, horizon, origins)
         scores = self._scored(windows.windows, windows.context, num_samples, seed, None)

@@ -53,8 +53,15 @@ class Result(Forecaster):
     ) -> Forecast:
         """Paths from `start`, a dict of states by name, which holds at the first of the `times`.
 
-        States that are left out are drawn given the others. `inputs` gives each input or dose by
-        name, as one number or one for each time. Scenarios with one seed share their draws.
+        Args:
+            start: In the user's units. States that are left out are drawn given the others.
+            times: Numbers in the data's unit, or dates.
+            inputs: Each input or dose by name, as one number or one for each time.
+            num_samples: How many paths to draw.
+            seed: Scenarios with one seed share their draws.
+
+        Example:
+            >>> result.simulate({"angle": 1.0}, np.linspace(0, 10, 50), {"torque": 0.2}).mean
         """
         count, seed, _ = self._draws(num_samples, seed, None)
         drawn = simulate(self._space, start, times, inputs, count, seed)
@@ -233,8 +240,12 @@ def load(
 ) -> Result:
     """Open a run folder. Parts of your own, such as `model=` or `guide=`, are given again.
 
-    `backend` and `solver` may differ from those of training. A run whose training was stopped
-    early opens, but gives answers only with `unfinished=True`.
+    Args:
+        path: The folder that `fit(out=)` or `save` wrote.
+        device: `"cpu"` or `"cuda"`, whichever the run was trained on.
+        unfinished: Let a run whose training was stopped early give answers.
+        **parts: Your own objects or files, under the options that they were given as. `backend`
+            and `solver` may differ from those of training.
     """
     folder = RunFolder(Path(path))
     record, saved = folder.read()
