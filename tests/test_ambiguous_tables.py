@@ -11,6 +11,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import pyro_gpode as pg
+from pyro_gpode.data.readers.new_data import read_like
 
 pytestmark = pytest.mark.filterwarnings("ignore:No time column", "ignore:.*duplicate time")
 
@@ -58,6 +59,33 @@ REFUSED = {
         (4, 24, 1, 96),
         {"sequence": "id"},
     ),
+    "crossed labels": (
+        PLAIN.assign(t=K // 6, strain=K % 2, flask=np.array([*"abc"])[K // 2 % 3]),
+        {"sequence": "strain,flask"},
+        (6, 4, 1, 24),
+    ),
+    "places": (
+        PLAIN.assign(t=K // 4, lat=50 + K % 2 / 4, lon=8 + K // 2 % 2 / 4),
+        {"sequence": "lat,lon"},
+        (4, 6, 1, 24),
+    ),
+    "nodes in turn": (
+        PLAIN.assign(v=WAVE + 9 * (K % 3), node=K % 3),
+        {"sequence": "node"},
+        (3, 8, 1, 24),
+    ),
+    "a measured clock": (
+        PLAIN.assign(t=DAYS, sunrise=[f"07:{59 - k}" for k in K]),
+        {"time": "t"},
+        (1, 24, 1, 24),
+    ),
+    "a code among zeros": (PLAIN.assign(v=-999 * (K > 20)), {"missing": "-999"}, (1, 24, 1, 21)),
+    "the only negative value": (
+        PLAIN.assign(v=np.where(K > 20, -99, 40 * K)),
+        {"missing": "-99"},
+        (1, 24, 1, 21),
+    ),
+    "a code for no dose": (dosing(AMT=[100, -99, -99, -99] * 2), {"missing": "-99"}, (2, 4, 1, 6)),
     "two runs": (TWICE, {"repeats": "split"}, (2, 24, 1, 48)),
     "measured twice": (TWICE, {"repeats": "pool"}, (1, 48, 1, 48)),
     "two runs at other times": (
@@ -181,6 +209,8 @@ def test_what_is_left_of_the_row_numbers_is_not_the_time(name, tmp_path):
         ("weekday", DAYS.day_name(), "not numbers"),
         ("note", np.where(K % 5, "", "checked"), "not numbers"),
         ("hours", JUMBLED, None),
+        ("verr", abs(WAVE), "stated error of v"),
+        ("vse", abs(WAVE), None),
         ("step", K // 6 % 2, None),
     ],
 )
@@ -211,6 +241,70 @@ def test_totals_and_units_are_no_data(text, options, tmp_path):
     assert_allclose([data.t[0], data.y[0, :, 0]], [K, WAVE + 2])
 
 
+@pytest.mark.parametrize("times", [K[:8], DAYS[:8]])
+def test_a_last_value_that_happens_to_be_the_sum_is_data(times):
+    assert pg.read(pd.DataFrame({"time": times, "cases": [0, 1, 1, 0, 1, 1, 1, 5]})).y.size == 8
+
+
+def test_a_part_of_the_date_that_comes_round_names_no_series():
+    months = pd.date_range("2021", periods=96, freq="MS")
+    table = pd.DataFrame({"date": months, "month": months.month, "v": np.sin(months.month)})
+    assert pg.read(table).labels.channels == ["v"]
+
+
+def test_a_clock_beside_text_does_not_hide_the_separator(tmp_path):
+    table = PLAIN.assign(t=pd.date_range("2021", periods=24, freq="min"), status="OK")
+    assert pg.read(saved(table, tmp_path)).fingerprint == pg.read(table).fingerprint
+
+
+def test_a_run_settles_a_doubtful_decimal_mark_but_not_a_proven_one(tmp_path):
+    def read(text, trained=None):
+        (tmp_path / "a.csv").write_text("t;v\n" + text)
+        return read_like(tmp_path / "a.csv", trained) if trained else pg.read(tmp_path / "a.csv")
+
+    trained = read("0;1.200,5\n1;1.300,0\n")
+    assert read("2;1.450\n3;1.457\n", trained).y.ravel().tolist() == [1450, 1457]
+    assert read("2;1450.5\n3;1457\n", trained).y.ravel().tolist() == [1450.5, 1457]
+
+
+def test_an_accent_names_one_sequence_however_it_is_stored():
+    assert len(pg.read(PLAIN.assign(site=["\u00e9"] * 12 + ["e\u0301"] * 12), sequence="site")) == 1
+
+
+def every(frequency):
+    return pd.date_range("2020-12-21", periods=24, freq=frequency)
+
+
+@pytest.mark.parametrize(
+    ("times", "columns", "time"),
+    [
+        (every("D"), {"YEAR": "%Y", "MO": "%m", "DY": "%d"}, None),
+        (every("D"), {"a": "%Y", "b": "%m", "c": "%d"}, "a,b,c"),
+        (every("D"), {"YEAR": "%Y", "DOY": "%j"}, None),
+        (every("7D"), {"year": "%G", "week": "%V"}, None),
+        (every("MS"), {"Year": "%Y", "Month": "%b"}, None),
+        (every("6h"), {"date": "%Y-%m-%d", "hr": "%H"}, None),
+        (every("90min"), {"date": "%Y%m%d", "time": "%H%M"}, "date,time"),
+    ],
+)
+def test_a_date_in_several_columns(times, columns, time, tmp_path):
+    table = pd.DataFrame({name: times.strftime(form) for name, form in columns.items()})
+    data = pg.read(saved(table.assign(v=WAVE), tmp_path), time=time)
+    assert data.labels.channels == ["v"] and (data.labels.shown(data.t[0]) == times).all()
+
+
+@pytest.mark.parametrize(
+    ("columns", "gap"),
+    [
+        ({"day": K // 4, "hour": K % 4 * 6}, 0.25),
+        ({"date": DAYS[K // 4], "hour": K % 4 * 6 + 6}, 6 * 3600),
+        ({"year": 2000 + K // 4, "quarter": K % 4 + 1}, 91.25 * 86400),
+    ],
+)
+def test_parts_of_a_time_add_up(columns, gap):
+    assert_allclose(np.diff(pg.read(pd.DataFrame(columns).assign(v=WAVE)).t), gap, rtol=0.02)
+
+
 @pytest.mark.parametrize(("start", "form"), [("11:00", "%I:%M:%S"), ("22:00", "%H:%M:%S")])
 def test_clock_times_keep_the_files_order(start, form):
     clock = pd.date_range(f"2020-01-01 {start}", periods=24, freq="10min")
@@ -232,6 +326,8 @@ def test_offsets_that_change_go_on_changing(zone, tmp_path):
         (dosing(EVID=[101, 0, 0, 0] * 2), {}),
         (dosing(EVID=[4, 0, 0, 0] * 2), {}),
         (dosing(), {"columns": "DV"}),
+        (dosing(BLQ="N", EXCLUDE=["", "No"] * 4), {}),
+        (pd.concat([dosing(EVID=[1, 0, 0, 0] * 2), dosing(ID="Total", EVID=2, AMT=200)[:1]]), {}),
         (
             dosing(MDV=[1, 0, 0, 0] * 2).rename(columns={"DV": "CONC"}).replace({"CONC": {0: 7}}),
             {"doses": "AMT", "sequence": "ID"},

@@ -8,6 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import pyro_gpode as pg
 from pyro_gpode.data.identity import rows_seen
 from pyro_gpode.data.merging import merged
+from pyro_gpode.data.readers.new_data import read_like
 from tests.examples import QUICK, images, spirals
 
 T = np.arange(60) / 3
@@ -33,6 +34,35 @@ def test_a_copy_is_known_and_joins_without_doubling_a_row(name):
     joined, expected = merged(TRAINED, pg.read(table)), table.combine_first(TABLE[:40])
     assert_allclose(joined.y[0, :, 0], expected.x)
     assert_allclose(joined.t[0], expected.t, atol=0.01)
+
+
+@pytest.mark.parametrize("coarse", [lambda t: (t * 3.5).round() / 3.5, lambda t: t - 0.3])
+def test_coarse_times_are_known_by_their_values(coarse):
+    copy = pg.read(TABLE.assign(t=coarse(T)))
+    assert rows_seen(copy, TRAINED).tolist() == [40] and merged(TRAINED, copy).t.shape == (1, 60)
+
+
+def test_a_blank_erases_nothing():
+    blanks = pg.read(TABLE.assign(x=TABLE.x.where(TABLE.index >= 40))[30:])
+    assert_array_equal(merged(TRAINED, blanks).y[0, :, 0], TABLE.x)
+
+
+def test_later_rows_without_times_do_not_replace_the_first():
+    y = TABLE[["x"]].to_numpy()
+    for later in (pg.read(y[50:]), pg.read(TABLE[50:].assign(t=T[:10] - 9))):
+        with pytest.raises(pg.UsageError, match="give later rows their times"):
+            merged(pg.read(y[:50]), later)
+
+
+def test_a_name_is_known_as_a_number_and_as_a_file(tmp_path):
+    old = pg.read(TABLE.assign(id=np.repeat(["001", "002"], 30)), sequence="id")
+    new = read_like(TABLE.assign(id=np.repeat([1.0, 2.0], 30)), old)
+    assert merged(old, new).labels.ids == ["001", "002"]
+    files = [tmp_path / f"{name}.csv" for name in "abc"]
+    for start, file in zip((0, 20, 40), files, strict=True):
+        TABLE[start : start + 20].to_csv(file, index=False)
+    old = pg.read(files[:2])
+    assert [merged(old, read_like(f, old)).labels.ids for f in files[1:]] == [[*"ab"], [*"abc"]]
 
 
 def test_other_sequences_at_the_same_times_are_new():

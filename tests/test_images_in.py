@@ -6,6 +6,7 @@ import subprocess
 import imageio.v3 as iio
 import imageio_ffmpeg
 import numpy as np
+import pandas as pd
 import pytest
 import scipy.io
 import tifffile
@@ -114,6 +115,19 @@ KEPT_AS = {
     "dated names": lambda f: save_stills(
         GREY, f / "a", [f"2021-03-01_12-{k // 6:02}-{k % 6}0.png" for k in range(14)]
     ),
+    "clock names": lambda f: save_stills(
+        GREY, f / "a", [f"cam_{11 + k // 6}{k % 6}0.png" for k in range(14)]
+    ),
+    "day first": lambda f: save_stills(
+        GREY, f / "a", pd.date_range("2021-01-25", periods=14).strftime("%d-%m-%Y.png")
+    ),
+    "elapsed names": lambda f: save_stills(
+        GREY, f / "a", [f"A1_{k // 6:02}d{k % 6 * 4:02}h00m.png" for k in range(14)]
+    ),
+    "a counter that wraps": lambda f: save_stills(
+        GREY, f / "a", [f"IMG_{(9992 + k) % 9999 + 1:04}.png" for k in range(14)]
+    ),
+    "OME without axes": saved_by(lambda a, path: tifffile.imwrite(path, a), "a.ome.tif", GREY),
     "GIF": lambda f: save_pages(GREY, f / "a.gif", duration=40),
     "GIF at 60 a second": lambda f: save_pages(GREY, f / "a.gif", duration=([20, 10, 20] * 5)[:14]),
     "APNG": lambda f: save_pages(GREY, f / "a.apng", duration=40),
@@ -171,8 +185,18 @@ def stack(folder, axes, **options):
 
 
 ROWS = np.sin(np.arange(60) / 3).reshape(30, 2)
+PHASES = np.random.default_rng(0).uniform(0, 6.28, 40)
+LONG = np.sin(np.arange(200)[:, None] / 5 + PHASES)
+BATCH = LONG.reshape(200, 20, 2)
 REFUSED = {
     "channels first": (lambda _: ROWS.T, {"axes": "CT"}, ROWS),
+    "time first": (lambda _: BATCH, {"axes": "TNC"}, BATCH[:, 0]),
+    "many channels first": (lambda _: LONG.T, {"axes": "CT"}, LONG),
+    "two channels": (
+        lambda _: np.stack([GREY] * 2, 1),
+        {"axes": "TCHW"},
+        np.stack([GREY] * 2, 1) / 255,
+    ),
     "wide rows": (lambda _: np.tile(ROWS, 4).tolist(), {"axes": "TC"}, np.tile(ROWS, 4)),
     "another name": (lambda f: archive(f, a=ROWS, b=ROWS), {"columns": "a"}, ROWS),
     "a rising array": (lambda f: archive(f, y=ROWS, secs=np.arange(30)), {"time": "secs"}, ROWS),
@@ -201,6 +225,63 @@ def test_the_named_option_settles_a_refusal(name, tmp_path):
     data = pg.read(source, **remedy)
     assert_allclose(data.y[0], expected, atol=1e-6)
     assert option == "dt" or read_like(source, data).fingerprint == data.fingerprint
+
+
+def test_a_noisy_film_is_not_taken_for_vectors():
+    film = 1000 + 100 * disc(30) + np.random.default_rng(0).normal(0, 50, (30, 24, 32))
+    with pytest.raises(pg.UsageError, match="--axes THW"):
+        pg.read(film)
+    assert pg.read(film, axes="THW", levels=(800, 1300)).is_images
+
+
+def test_a_fourth_channel_is_opacity_only_where_it_can_be():
+    padded = np.concatenate([COLOUR, 0 * COLOUR[..., :1]], -1)
+    batches = list(torch.tensor(COLOUR).permute(0, 3, 1, 2)[:, None])
+    for same in (padded, batches):
+        assert_array_equal(pg.read(same).y, pg.read(COLOUR).y)
+    for count in (2, 4):
+        assert pg.read(np.stack([GREY] * count, -1).astype(np.uint16) * 16).y.shape[2] == count
+
+
+def test_new_frames_are_put_on_a_faint_runs_scale_or_refused():
+    faint = (100 + 20 * disc()).astype(np.uint8)
+    trained = pg.read(faint)
+    for same in (faint / 255, trained.y):
+        assert_allclose(read_like(same, trained).y, trained.y, atol=1e-5)
+    with pytest.raises(pg.UsageError, match="--levels=125,145"):
+        read_like(faint + 25, trained)
+    assert_array_equal(read_like(faint + 25, trained, levels="125,145").y, trained.y)
+
+
+def test_stacks_and_dated_stills_come_to_the_runs_rate(tmp_path):
+    def imagej(gap):
+        metadata = {"axes": "TYX", "finterval": gap, "tunit": "min"}
+        tifffile.imwrite(tmp_path / "a.tif", GREY, imagej=True, metadata=metadata)
+        return tmp_path / "a.tif"
+
+    def ome(gap):
+        tifffile.imwrite(
+            tmp_path / "a.ome.tif", GREY, metadata={"axes": "TYX", "TimeIncrement": 60 * gap}
+        )
+        return tmp_path / "a.ome.tif"
+
+    def stills(gap):
+        return save_stills(
+            GREY, tmp_path / "a", [f"2021020112{gap * k:02}00.png" for k in range(14)]
+        )
+
+    trained = pg.read(imagej(1))
+    for source in (imagej, ome, stills):
+        assert_allclose(read_like(source(2), trained).t, 2 * trained.t)
+
+
+def test_single_values_are_no_times_and_dicts_can_be_rows():
+    assert pg.read({"y": ROWS, "date": "2021-01-01", "epoch": 3}).y.shape == (1, 30, 2)
+    with pytest.raises(pg.UsageError, match="--dt"):
+        pg.read({"y": ROWS, "t": 0.1})
+    assert_array_equal(
+        pg.read([{"t": k, "a": a, "b": b} for k, (a, b) in enumerate(ROWS)]).y[0], ROWS
+    )
 
 
 def test_dt_beside_times_is_refused(tmp_path):

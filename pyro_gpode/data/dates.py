@@ -22,7 +22,8 @@ WEEK = re.compile(r"(\d{4})-?W(\d\d?)", re.I)
 DATE = re.compile(
     rf"(?:\d{{1,4}}([-/.])\d\d?\1\d{{1,4}}|\d{{4}}[-/]\d\d?$|\d+:\d\d|"
     rf"\d\d?[-/]\d{{4}}$|\d{{4}}[- ]{_MONTH}|\d{{4}}[- ]?[QWM]\d|Q[1-4][- ]?\d{{4}}|"
-    rf"(?:\w+,? )?(?:\d\d?[- ])?{_MONTH}\.?[- ]\d).*",
+    rf"(?:\w+,? )?(?:\d\d?[- ])?{_MONTH}\.?[- ]\d)"
+    r"(?:[^,;|\t]|, |,\d+(?![.,\d]))*",  # the rest, unless it runs on into other cells
     re.I,
 )
 _SHORT_DAYS = [

@@ -19,6 +19,9 @@ NEAR = 0.25
 ROUNDING = 0.005
 """Of a channel's spread: what a copy may differ by, even if its digits do not show rounding."""
 
+LEAST_COARSE_COPY = 4
+"""So many rows have to agree before times that are further off count as rounded."""
+
 MOST_DECIMALS, FEATURES, PROBES = 8, 8, 16
 
 
@@ -60,20 +63,31 @@ def tolerances(old: Sequences, new: Sequences) -> np.ndarray:
 
 def match_rows(old: FlatRows, new: FlatRows, tolerance: np.ndarray, doses: int = 0) -> Match:
     """A sample, and a dose of each kind, are different rows even at one time."""
-    snapped = _snapped(new.t, old.t)
+    match = _match_at(_snapped(new.t, old.t), old, new, tolerance, doses)
+    coarse = (_match_at(t, old, new, tolerance, doses) for t in _before_rounding(new.t, old.t))
+    copies = [match] if match.is_copy else []
+    copies += [m for m in coarse if m.is_copy and m.agrees.sum() >= LEAST_COARSE_COPY]
+    if copies:
+        return max(copies, key=lambda copy: copy.agrees.sum())
+    # Otherwise a time that is only near an old one is a new time.
+    exact = np.isclose(old.t[match.old], new.t[match.new], rtol=1e-13, atol=0) | match.agrees
+    return Match(
+        match.old[exact], match.new[exact], match.measured[exact], match.agrees[exact], match.chance
+    )
+
+
+def _match_at(
+    times: np.ndarray, old: FlatRows, new: FlatRows, tolerance: np.ndarray, doses: int
+) -> Match:
+    """With the new rows taken to be at these times."""
     places = {key: place for place, key in enumerate(_keys(old.t, old, doses))}
-    pairs = [(places[key], k) for k, key in enumerate(_keys(snapped, new, doses)) if key in places]
+    pairs = [(places[key], k) for k, key in enumerate(_keys(times, new, doses)) if key in places]
     in_old, in_new = np.array(pairs, int).reshape(-1, 2).T
     before, after = _features(old.y[in_old]), _features(new.y[in_new])
     measured, agrees = _compared(before, after, tolerance)
     shifted = _compared(np.roll(before, len(before) // 2, 0), after, tolerance)[1]
     chance = float(shifted.sum() / measured.sum()) if measured.sum() > 2 else 0.0
-    match = Match(in_old, in_new, measured, agrees, chance)
-    if match.is_copy:
-        return match
-    # Otherwise a time that is only near an old one is a new time.
-    exact = np.isclose(old.t[in_old], new.t[in_new], rtol=1e-13, atol=0) | agrees
-    return Match(in_old[exact], in_new[exact], measured[exact], agrees[exact], chance)
+    return Match(in_old, in_new, measured, agrees, chance)
 
 
 def rows_seen(data: Sequences, trained: Sequences) -> np.ndarray:
@@ -99,7 +113,7 @@ def _likely_originals(data: Sequences, trained: Sequences, tolerance: np.ndarray
 
     def points(rows: FlatRows, which: np.ndarray) -> np.ndarray:
         values = np.nan_to_num(_features(rows.y[which]) / tolerance)[:, :FEATURES]
-        return np.column_stack([rows.t[which] / (NEAR * spacing), values.clip(-1e15, 1e15)])
+        return np.column_stack([rows.t[which] / spacing, values.clip(-1e15, 1e15)])
 
     by_name = {name: place for place, name in enumerate(trained.labels.ids)}
     candidates = [{by_name[name]} if name in by_name else set() for name in data.labels.ids]
@@ -139,6 +153,20 @@ def _snapped(times: np.ndarray, known: np.ndarray) -> np.ndarray:
     room = np.minimum(_room(grid)[nearest], _room(own)[np.searchsorted(own, times)])
     is_near = abs(grid[nearest] - times) < NEAR * room
     return np.where(is_near, grid[nearest], times)
+
+
+def _before_rounding(times: np.ndarray, known: np.ndarray) -> list[np.ndarray]:
+    """The known times that these would be if they were rounded, or cut, by up to a whole gap."""
+    grid = np.unique(known)
+    if len(grid) < 2 or np.isin(times[times <= grid[-1]], grid).all():
+        return []
+    gap = np.median(np.diff(grid))
+    nearest = grid[KDTree(grid[:, None]).query(times[:, None])[1]]
+    following = grid[np.searchsorted(grid, times).clip(max=len(grid) - 1)]
+    return [
+        np.where(abs(nearest - times) <= gap / 2, nearest, times),
+        np.where((times <= following) & (following < times + gap), following, times),
+    ]
 
 
 def _room(times: np.ndarray) -> np.ndarray:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+from collections.abc import Collection
 from dataclasses import replace
 
 import numpy as np
@@ -25,6 +27,8 @@ def merged(old: Sequences, new: Sequences, revised: bool = False) -> Sequences:
     sequences, added = _by_name(old), _by_name(new)
     if len(old) == len(new) == 1 and not (old.labels.sequence and new.labels.sequence):
         added = dict(zip(sequences, added.values(), strict=True))  # a lone sequence needs no name
+    renamed = {_known_name(name, sequences): rows for name, rows in added.items()}
+    added = renamed if len(renamed) == len(added) else added
     tolerance = tolerances(old, new)
     for name, rows in added.items():
         if name in sequences:
@@ -34,12 +38,18 @@ def merged(old: Sequences, new: Sequences, revised: bool = False) -> Sequences:
             ):
                 raise UsageError(
                     f"Sequence {name} has other values at times that training saw. Give "
-                    "revised=True if they are corrections, or give a new sequence its own name."
+                    "revised=True if they are corrections. Otherwise give later rows their times, "
+                    "or a new sequence its own name."
                 )
             rows = _joined(sequences[name], rows, match)
         sequences[name] = rows
     y, t, u, lengths = (np.concatenate(parts) for parts in zip(*sequences.values(), strict=True))
-    labels = replace(old.labels, ids=list(sequences), keys=old.labels.keys | new.labels.keys)
+    keys = new.labels.keys | old.labels.keys
+    labels = replace(
+        old.labels,
+        ids=list(sequences),
+        keys={name: keys[name] for name in sequences if name in keys},
+    )
     return of_rows(FlatRows(y, t, u, lengths), labels.guarded_by(new.labels.guards))
 
 
@@ -49,23 +59,39 @@ def _by_name(data: Sequences) -> dict[str, FlatRows]:
     return dict(zip(data.labels.ids, split_rows(data), strict=True))
 
 
+def _known_name(name: str, known: Collection[str]) -> str:
+    """Spreadsheets turn the name `001` into `1`, and pandas turns that into `1.0`."""
+    if name in known:
+        return name
+    alike = [other for other in known if _as_number(other) == _as_number(name)]
+    return alike[0] if len(alike) == 1 else name
+
+
+def _as_number(name: str) -> str:
+    return re.sub(r"(?<![^/])0*(\d+)(\.0+)?(?![^/])", r"\1", name)
+
+
 def _continues(old: FlatRows, new: FlatRows, match: Match, is_named: bool) -> bool:
     """Whether the new rows plainly belong to the old sequence."""
     if not match.measured.any():
         # Without names, rows that fall among the old ones more likely belong to another sequence.
         are_late = new.t[new.observed] >= old.t[old.observed].max(initial=-np.inf)
-        return is_named or are_late.all() or (~are_late).sum() <= old.observed.sum() / 4
+        fill_gaps = (~are_late).sum() <= old.observed.sum() / 4 and new.t[0] >= old.t[0]
+        return is_named or are_late.all() or fill_gaps
     changed = match.measured & ~match.agrees
-    if changed.sum() <= old.observed.sum() / 2:
+    # Rows that come without times start at the first time, whichever rows they are.
+    start_again = old.observed.argmax() in match.old[changed] and not (is_named or match.is_copy)
+    if changed.sum() <= old.observed.sum() / 2 and not start_again:
         return True
     before, after = (np.ma.masked_invalid(y) for y in (old.y[match.old], new.y[match.new]))
     return bool(((after - before) ** 2).mean(0).sum() < SMALL_REVISION**2 * before.var(0).sum())
 
 
 def _joined(old: FlatRows, new: FlatRows, match: Match) -> FlatRows:
-    """A known row keeps its time, which its copy may have rounded."""
+    """A known row keeps its time, which its copy may have rounded, and the values that it lacks."""
     y, u = old.y.copy(), old.u.copy()
-    y[match.old], u[match.old] = new.y[match.new], new.u[match.new]
+    for kept, revision in ((y, new.y[match.new]), (u, new.u[match.new])):
+        kept[match.old] = np.where(np.isnan(revision), kept[match.old], revision)
     fresh = np.setdiff1d(np.arange(len(new.t)), match.new)
     t = np.concatenate([old.t, new.t[fresh]])
     order = np.argsort(t, kind="stable")

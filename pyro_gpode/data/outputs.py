@@ -43,7 +43,7 @@ def check_output(path: Path, *sources: Labels) -> None:
 
 
 def _is_data_table(path: Path, sources: tuple[Labels, ...]) -> bool:
-    """Any rows, unless they are those of a forecast that was not itself used as data."""
+    """Any text, unless it is a forecast that was not itself used as data."""
     try:
         top = pd.read_csv(path, nrows=1, encoding_errors="replace")
     except pd.errors.EmptyDataError:
@@ -52,12 +52,12 @@ def _is_data_table(path: Path, sources: tuple[Labels, ...]) -> bool:
         return True
     is_forecast = all(top.columns.str.endswith(ending).any() for ending in FORECAST_COLUMNS)
     was_read = any(labels.channels and set(labels.channels) <= set(top) for labels in sources)
-    return len(top) > 0 and (was_read or not is_forecast)
+    return was_read or not is_forecast
 
 
 def _is_data_archive(path: Path, sources: tuple[Labels, ...]) -> bool:
     if not zipfile.is_zipfile(path):
-        return False
+        return path.stat().st_size > 0
     with zipfile.ZipFile(path) as archive:
         names = set(archive.namelist())
     was_read = any(

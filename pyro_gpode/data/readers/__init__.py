@@ -53,6 +53,8 @@ def read_with(source: Any, reading: Reading, trained: Sequences | None) -> Seque
     parts = [next(films) if isinstance(part, Clips) else part for part in reader.parts]
     parts = [in_zone(part, reading.timezone) for part in parts]
     data = parts[0] if len(parts) == 1 else _joined(parts, _shortest_names(reader.names))
+    if len(data) == 1 and len(reader.files) and trained is not None and len(trained) > 1:
+        data = _named_as_in(trained, data, reader.names[0])
     data = without_codes(data, data.labels.reading.get("missing"), trained)
     return data.with_labels(data.labels.guarded_by(guards_of(reader.files)))
 
@@ -64,6 +66,15 @@ def in_zone(data: Sequences, zone: str | None) -> Sequences:
     flat = data.flat
     t = zones.localized(flat.t, flat.owners, zone)
     return of_rows(flat._replace(t=t), replace(data.labels, timezone=zone))
+
+
+def _named_as_in(trained: Sequences, data: Sequences, path: Path) -> Sequences:
+    """A lone file keeps its name where the run's sequences are named by their files."""
+    if trained.labels.sequence or data.labels.sequence:
+        return data
+    whole = "/" + path.with_name(path.stem or "0").as_posix()
+    known = [name for name in trained.labels.ids if whole.endswith("/" + name)]
+    return data.with_labels(replace(data.labels, ids=[max(known, key=len, default=path.stem)]))
 
 
 def _shortest_names(paths: list[Path]) -> list[str]:

@@ -43,14 +43,13 @@ def named_arrays(content: Mapping[Any, Any], reading: Reading) -> Arrays:
             raise UsageError(f"--{option} has to name one of the arrays {', '.join(entries)}.")
         return entries[free.pop(free.index(names[0]))] if names else None
 
-    t = take(
-        "time",
-        ["t"]
-        if "t" in free
-        else [
-            name for name in free if is_time_name(name) and name not in names_in(reading.columns)
-        ],
-    )
+    timed = [name for name in free if is_time_name(name) and name not in names_in(reading.columns)]
+    timed = [
+        name for name in timed if isinstance(entries[name], list) or np.ndim(entries[name])
+    ]  # not a note of the day or the epoch
+    t = take("time", ["t"] if "t" in free else timed)
+    if t is not None and not (isinstance(t, list) or np.ndim(t)):
+        raise UsageError("The times are one value. Give one for each row, or give --dt instead.")
     u = take("inputs", ["u"] if "u" in free and len(free) > 1 and reading.columns != "u" else [])
     y = take("columns", ["y"] if "y" in free else list(free) if len(free) == 1 else [])
     if y is None:
@@ -134,7 +133,10 @@ def _clips(
         kind = "uint8"
     if size != (height, width):
         y = np.stack([[pixels.shrunk(frame, size) for frame in film] for film in y])
-    has_alpha = axes.endswith("C") and y.shape[2] == 4
+    # A microscope's four channels have more than 8 bits.
+    has_alpha = axes.endswith("C") and y.shape[2] == 4 and kind != "integer"
+    if has_alpha and not y[:, :, 3].any():  # it only pads each pixel to four bytes
+        y, has_alpha = y[:, :, :3], False
     channels = (y.shape[2] - has_alpha,) if "C" in axes else ()
     labels = replace(labels, frame_size=[width, height])
     return Clips(y, labels, kind, arrays.t, arrays.u, has_alpha=has_alpha, channels=channels)

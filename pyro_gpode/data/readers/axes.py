@@ -20,7 +20,7 @@ LEAST_SIDE = 8
 FEW_ROWS, MANY_MORE_CHANNELS = 12, 4
 """So few rows, with so many times as many channels, are probably the channels."""
 
-SMOOTH, DISORDERED = 0.6, 0.85
+SMOOTH, DISORDERED, FAINT_ORDER = 0.6, 0.85, 0.97
 """Bounds on `_roughness`."""
 
 MOST_SAMPLED = 48
@@ -67,7 +67,11 @@ def infer_axes(array: np.ndarray, event: tuple[int, ...] | None, time_axes: list
 def _two_axes(array: np.ndarray, event: tuple[int, ...] | None) -> list[str]:
     if event is not None:
         return ["HW" if len(event) > 1 else "TC"]
-    return ["CT", "NT", "TC"] if _looks_transposed(*array.shape) else ["TC"]
+    rows, columns = array.shape
+    runs_across = columns >= MANY_MORE_CHANNELS * rows > FEW_ROWS and _is_time(
+        array, 1, rather_than=0
+    )
+    return ["CT", "NT", "TC"] if runs_across or _looks_transposed(rows, columns) else ["TC"]
 
 
 def _three_axes(array: np.ndarray, event: tuple[int, ...] | None) -> list[str]:
@@ -84,13 +88,15 @@ def _three_axes(array: np.ndarray, event: tuple[int, ...] | None) -> list[str]:
         films = _with_time_last(array, "THW")
         if is_bytes and is_picture:
             return films
-        if is_bytes or is_picture or _holds_pixels(array):
+        if is_bytes or is_picture or _holds_pixels(array) or _is_noisy_film(array):
             return [*films, "NTC"]
     is_short_film = min(first, rows) >= 2 * LEAST_SIDE > columns > max(COLOURS) and _holds_pixels(
         array
     )
     if is_short_film and max(_roughness(array, 0), _roughness(array, 1)) < SMOOTH:
         return ["HWT", "NTC"] if _roughness(array, 2) < DISORDERED else ["NTC"]
+    if first >= 2 * LEAST_SIDE and rows > 1 and _is_time(array, 0, rather_than=1):
+        return ["TNC", "NTC"]  # as ODE solvers return a batch of paths
     return ["NCT", "NTC"] if _looks_transposed(rows, columns) else ["NTC"]
 
 
@@ -101,6 +107,10 @@ def _four_axes(array: np.ndarray, event: tuple[int, ...] | None) -> list[str]:
         return ["NTHW" if is_narrow_run else "THWC"]
     if event is not None and len(event) == 3 and second == event[0]:
         return ["TCHW"]
+    if columns == 2 and min(second, rows) >= LEAST_SIDE:
+        return ["THWC"]
+    if second == 2 and first > max(COLOURS) and event is None:
+        return ["TCHW", "NTHW"]
     if rows == 3 and min(first, second) >= LEAST_SIDE:
         return ["HWCT", "NTHW"]
     if second in (1, 3) and first > max(COLOURS):
@@ -141,6 +151,20 @@ def _with_time_last(array: np.ndarray, axes: str) -> list[str]:
     first, middle, last = (film.mean(others).std() for others in ((1, 2), (0, 2), (0, 1)))
     is_last = 3 * last < min(first, middle) or (sides[0] == sides[1] and last < first)
     return [axes, axes.replace("THW", "HWT")] if is_last else [axes]
+
+
+def _is_time(array: np.ndarray, axis: int, rather_than: int) -> bool:
+    return _roughness(array, axis) < SMOOTH / 2 and _roughness(array, rather_than) > SMOOTH
+
+
+def _is_noisy_film(array: np.ndarray) -> bool:
+    """Under noise little order is left, but it is as much down a picture as across it."""
+    time, down, across = (_roughness(array, axis) for axis in range(3))
+    return (
+        len(array) >= LEAST_SIDE
+        and max(time, down, across) < FAINT_ORDER
+        and abs(down - across) < 0.1
+    )
 
 
 def _looks_transposed(rows: int, channels: int) -> bool:

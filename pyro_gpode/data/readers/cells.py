@@ -70,38 +70,46 @@ def _share_matching(column: pd.Series, *patterns: re.Pattern[str]) -> float:
     return float(np.mean(matches)) if matches else 0.0
 
 
-def decimal_mark(columns: list[pd.Series], separator: str) -> str:
-    """The mark that the cells prove. `1,234` proves nothing; `0,5` and `1,234.5` do."""
+def proven_mark(columns: list[pd.Series]) -> str | None:
+    """The decimal mark that the cells prove. `1,234` proves nothing; `0,5` and `1,234.5` do."""
     proofs: dict[str, str] = {}
-    doubtful = None
-    for column in (present(c) for c in columns if c.dtype == object):
-        marked = column[[("," in c or "." in c) for c in column]]
-        for line, cell in marked.iloc[:: len(marked) // 5000 + 1].items():
+    for column in columns:
+        for line, cell in _marked(column).items():
             fits = [mark for mark, pattern in NUMBER.items() if pattern.fullmatch(cell)]
-            where = f"{cell!r} in line {line}"
             if len(fits) == 1:
-                proofs.setdefault(fits[0], where)
-            elif fits:
-                # Among whole numbers, or against custom, the mark may group thousands.
-                usual = ("," in cell) == (separator == ";")
-                if ("," in cell or separator == ";") and (
-                    len(marked) < len(column) or ("," in cell and not usual)
-                ):
-                    doubtful = where
-                proofs.setdefault("likely", "," if "," in cell else ".")
-    if "." in proofs and "," in proofs:
+                proofs.setdefault(fits[0], f"{cell!r} in line {line}")
+    if len(proofs) > 1:
         raise UsageError(
             f"{proofs['.']} has a decimal point, but {proofs[',']} has a decimal comma. Use one of "
             "them throughout."
         )
-    if proven := proofs.keys() & {".", ","}:
-        return proven.pop()
-    if doubtful:
-        raise UsageError(
-            f"{doubtful} could hold decimals or thousands. Name the decimal mark: --decimal . or "
-            "--decimal ,"
-        )
-    return proofs.get("likely", ".")
+    return next(iter(proofs), None)
+
+
+def likely_mark(columns: list[pd.Series], separator: str) -> str:
+    """For cells that prove none."""
+    marks = []
+    for column in columns:
+        marked = _marked(column)
+        has_whole_numbers = len(marked) and not present(column).str.contains("[.,]").all()
+        for line, cell in marked[[bool(NUMBER["."].fullmatch(cell)) for cell in marked]].items():
+            marks.append(mark := "," if "," in cell else ".")
+            # Among whole numbers, or against custom, the mark may group thousands.
+            may_group = mark == "," or separator == ";"
+            if may_group and (has_whole_numbers or (mark == "," and separator != ";")):
+                raise UsageError(
+                    f"{cell!r} in line {line} could hold decimals or thousands. Name the decimal "
+                    "mark: --decimal . or --decimal ,"
+                )
+    return marks[0] if marks else "."
+
+
+def _marked(column: pd.Series) -> pd.Series:
+    """A sample of the cells that have a point or a comma."""
+    if column.dtype != object:
+        return pd.Series(dtype=object)
+    marked = column[[("," in cell or "." in cell) for cell in column]]
+    return marked.iloc[:: len(marked) // (10 * MOST_SAMPLED) + 1]
 
 
 def numbers(column: pd.Series, mark: str) -> np.ndarray:

@@ -28,14 +28,11 @@ def without_codes(data: Sequences, missing: object, trained: Sequences | None) -
     words = names_in(missing)
     if data.is_images or NO_CODES in words:
         return data
-    flat, held = data.flat, len(data.labels.held)
-    codes = np.array([float(word) for word in words if cells.NUMBER["."].fullmatch(word)])
-    if len(codes):
-        y, u = (
-            np.where(_is_among(part, codes), np.nan, part) for part in (flat.y, flat.u[:, :held])
-        )
-        flat = flat._replace(y=y, u=np.hstack([u, flat.u[:, held:]]))
-        data = of_rows(flat, data.labels)
+    if words:
+        flat = data.flat
+        y, u = (np.where(is_listed(part, words), np.nan, part) for part in (flat.y, flat.u))
+        u[:, len(data.labels.held) :] = np.nan_to_num(u[:, len(data.labels.held) :])  # no dose
+        data = of_rows(flat._replace(y=y, u=u), data.labels)
     known = _columns(trained) if trained is not None and not trained.is_images else {}
     for name, column in _columns(data).items():
         code = _code_in(column, known.get(name, np.zeros(0)))
@@ -48,13 +45,14 @@ def without_codes(data: Sequences, missing: object, trained: Sequences | None) -
     return data
 
 
-def _is_among(values: np.ndarray, codes: np.ndarray) -> np.ndarray:
+def is_listed(values: np.ndarray, missing: object) -> np.ndarray:
     """Within the rounding of single precision, in which the values may have been stored."""
+    codes = np.array([float(w) for w in names_in(missing) if cells.NUMBER["."].fullmatch(w)])
     return np.isclose(values[..., None], codes, rtol=1e-6, atol=0).any(-1)
 
 
 def _columns(data: Sequences) -> dict[str, np.ndarray]:
-    names, flat = [*data.labels.channels, *data.labels.held], data.flat
+    names, flat = [*data.labels.channels, *data.labels.inputs], data.flat
     return dict(zip(names, [*flat.y.T, *flat.u.T], strict=False))
 
 
@@ -66,6 +64,8 @@ def _code_in(column: np.ndarray, known: np.ndarray) -> float | None:
     if not suspects:
         return None
     others = np.union1d(np.setdiff1d(values, suspects), known[~np.isnan(known)])
+    if suspects[0] <= -99 and not (others < 0).any():
+        return float(suspects[0])  # nothing else is negative
     for code in suspects if len(others) > 1 else []:
         # A lone 99 may well be a measurement, so it has to lie further out than a -999.
         reach = np.ptp(others) / (1 if np.sum(column == code) == 1 and abs(code) < 100 else 2)

@@ -8,7 +8,7 @@ from typing import Any
 import pandas as pd
 from natsort import natsorted
 
-from pyro_gpode.data.readers import cells
+from pyro_gpode.data.readers import cells, codes
 from pyro_gpode.errors import UsageError
 from pyro_gpode.settings import Reading, names_in
 
@@ -24,6 +24,7 @@ ROUTES = ("CMT", "ADM", "ADMID", "ROUTE")
 OUTPUTS = ("DVID", "YTYPE", "OBSID", "CMT")
 """The first of these that the table has says which output a row measures."""
 COMMENTS = ("C", "IGNORE", "EXCLUDE", "EXCL")
+UNSET = ("0", "0.0", "FALSE", "F", "NO", "N")
 FLAGS = {"MDV", "EVID", *UNHONOURED, *CENSORED, *ROUTES, *OUTPUTS}
 
 MEASUREMENT, DOSE, OTHER, RESET, RESET_AND_DOSE = range(5)
@@ -59,7 +60,9 @@ def apply_flags(frame: pd.DataFrame, reading: Reading) -> Events:
     free = {name: column for name, column in known.items() if name not in declared}
     frame, left_out = _without_comments(frame, free)
     flags = {name: frame[column] for name, column in free.items() if name in FLAGS}
-    doses = [_is_set(frame[known[name]]) for name in _capitals(reading.doses) if name in known]
+    amounts = [known[name] for name in _capitals(reading.doses) if name in known]
+    frame = frame.assign(**{name: _without_codes(frame[name], reading) for name in amounts})
+    doses = [_is_set(frame[name]) for name in amounts]
     if "DV" in known:
         reading = reading.otherwise(sequence=known.get("ID"))
     unmeasured = pd.Series(False, frame.index)
@@ -91,12 +94,16 @@ def _without_comments(
     left_out = {}
     for name in (free[word] for word in COMMENTS if word in free):
         marks = cells.present(frame[name]).astype(str).str.upper()
-        marks = marks[~marks.isin(["0", "0.0", "FALSE"])]
+        marks = marks[~marks.isin(UNSET)]
         is_flag = marks.isin(["1", "1.0", "TRUE"]).all() or not cells.is_numeric(frame[name])
         if is_flag and len(marks) < len(frame):
             frame = frame.drop(index=marks.index, columns=name)
             left_out[name] = f"a flag, with the {len(marks)} row(s) that it marks"
     return frame, left_out
+
+
+def _without_codes(amounts: pd.Series, reading: Reading) -> pd.Series:
+    return cells.blanked(amounts, codes.is_listed(_numbers(amounts).to_numpy(), reading.missing))
 
 
 def _refuse_unhonoured(
@@ -124,13 +131,13 @@ def _resets(
     """Check `EVID`, and find its resets. One in a subject's first row has nothing to reset."""
     if "EVID" not in flags:
         return pd.Index([])
-    codes = _numbers(flags["EVID"])
-    events = codes.mask(codes.isin(CLASSIC_BOLUS), DOSE)
+    written = _numbers(flags["EVID"])
+    events = written.mask(written.isin(CLASSIC_BOLUS), DOSE)
     if (unknown := ~events.isin(range(RESET_AND_DOSE + 1))).any():
         why = f"line {unknown.idxmax()} is neither 0 to 4, nor a bolus such as 101"
     elif any(not events[rows].isin([DOSE, RESET_AND_DOSE]).all() for rows in doses):
         why = "it is not a dose in every row with an amount"
-    elif any(codes[rows & (codes != events)].nunique() > 1 for rows in doses):
+    elif any(written[rows & (written != events)].nunique() > 1 for rows in doses):
         why = "its doses go by several routes. Give each route its own column in --doses"
     elif not doses and (dosed := events.isin([DOSE, RESET_AND_DOSE])).any():
         why = f"line {dosed.idxmax()} is a dose. Name the column of amounts in --doses"
@@ -180,8 +187,10 @@ def _capitals(option: Any) -> list[str]:
 
 
 def _numbers(column: pd.Series) -> pd.Series:
-    """0 where a cell is empty, and NaN where it is no number."""
-    return cells.rough_numbers(cells.present(column)).reindex(column.index, fill_value=0)
+    """0 where a cell is empty or says no, and NaN where it is no number."""
+    filled = cells.present(column)
+    filled = filled[~filled.astype(str).str.upper().isin(UNSET)]
+    return cells.rough_numbers(filled).reindex(column.index, fill_value=0)
 
 
 def _is_set(column: pd.Series) -> pd.Series:

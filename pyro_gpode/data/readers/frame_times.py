@@ -3,19 +3,28 @@
 from __future__ import annotations
 
 import re
+from itertools import combinations_with_replacement
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 from natsort import natsorted, ns
 
 from pyro_gpode.data import dates
+from pyro_gpode.data.calendar import DAY
 from pyro_gpode.errors import UsageError
 
 JITTER = 0.34
 """Of the usual gap. A frame that comes less early or late than this is taken to be on time."""
 
 RARE = 0.2
+
+SHORT_FORMATS = ((4, "%H%M"), (8, "%d%m%Y"), (8, "%m%d%Y"))
+"""Digits that a counter could have too. They are times only if that spaces them more evenly."""
+
+LAST_PHOTO = 9999
+"""A camera's counter goes on at 1 from here."""
 
 
 def in_usual_gaps(stamps: np.ndarray, resolution: float) -> tuple[np.ndarray, float | None]:
@@ -35,43 +44,59 @@ def in_usual_gaps(stamps: np.ndarray, resolution: float) -> tuple[np.ndarray, fl
     return np.concatenate([[0], counts.cumsum()]), gap
 
 
-def by_name(files: list[Path], evenly: bool) -> tuple[list[Path], np.ndarray]:
-    """The files in order, with their times in usual gaps.
+class Numbering(NamedTuple):
+    numbers: np.ndarray
+    are_seconds: bool = False
+
+
+def by_name(files: list[Path], evenly: bool) -> tuple[list[Path], np.ndarray, float | None]:
+    """The files in order, their times in usual gaps, and that gap in seconds if the names say it.
 
     If the names do not say when the frames were taken, `evenly` allows taking them as even.
     """
     stems, count = pd.Series([file.stem for file in files], dtype=object), len(files)
+    in_turn = np.arange(count, dtype=float)
     if count < 2 or not stems.str.contains(r"\d").any():
-        return files, np.arange(count, dtype=float)
-    readings = [numbers for numbers in _numberings(stems) if len(np.unique(numbers)) == count]
+        return files, in_turn, None
+    readings = [found for found in _numberings(stems) if len(np.unique(found.numbers)) == count]
     if not readings:
         if evenly:
-            return natsorted(files, lambda file: file.stem, alg=ns.IGNORECASE), np.arange(
-                count, dtype=float
-            )
+            return natsorted(files, lambda file: file.stem, alg=ns.IGNORECASE), in_turn, None
         raise UsageError(
             f"No one number in names such as {files[0].name} and {files[-1].name} counts the "
             "frames. Give each film its own folder, or --dt if they are one film, evenly spaced."
         )
-    numbers = min(readings, key=lambda numbers: _unevenness(numbers))
+    numbers, are_seconds = min(readings, key=lambda found: _unevenness(found.numbers))
     order = np.argsort(numbers)
-    return [files[place] for place in order], in_usual_gaps(numbers[order], 0)[0]
+    ticks, gap = in_usual_gaps(numbers[order], 0)
+    return [files[place] for place in order], ticks, gap if are_seconds else None
 
 
-def _numberings(stems: pd.Series) -> list[np.ndarray]:
-    """Each way to take one number from every name: a whole one, a decimal, or a date."""
-    numberings = []
+def _numberings(stems: pd.Series) -> list[Numbering]:
+    """Each way to take one number from every name. Of two that are as even, the first counts."""
+    dated, plain, possible = [], [], []
+    durations = stems.str.extract(r"(\d+)d(\d+)h(\d+)m").astype(float)
+    if durations.notna().all(axis=None):
+        dated.append(durations.to_numpy() @ [DAY, 3600, 60])
     for pattern in (r"\d+", r"(?:(?<![A-Za-z\d])-(?=\d+\.))?\d+(?:\.\d+)?"):
         fields = pd.DataFrame([re.findall(pattern, stem) for stem in stems], dtype=object)
         whole = [fields[place] for place in fields if fields[place].notna().all()]
-        numberings += [field.to_numpy(float) for field in whole]
+        counts = [field.to_numpy(float) for field in whole]
+        plain += counts
+        plain += [
+            np.where(k < LAST_PHOTO / 2, k + LAST_PHOTO, k) for k in counts if k.max() == LAST_PHOTO
+        ]
         # A date may be spread over several fields, as in 2021-03-01_12-00-59.
-        for first in range(len(whole)):
-            for last in range(first, len(whole)):
-                digits = sum(whole[first + 1 : last + 1], whole[first]).astype(object)
-                if form := dates.compact_format(digits):
-                    numberings.append(dates.seconds(dates.parse(digits, form)[0]))
-    return numberings
+        for first, last in combinations_with_replacement(range(len(whole)), 2):
+            digits = sum(whole[first + 1 : last + 1], whole[first]).astype(object)
+            if form := dates.compact_format(digits):
+                dated.append(dates.seconds(dates.parse(digits, form)[0]))
+            for length, form in SHORT_FORMATS:
+                times = pd.to_datetime(digits, format=form, errors="coerce")
+                if (digits.str.len() == length).all() and times.notna().all():
+                    possible.append(dates.seconds(times))
+    kinds = (dated, True), (plain, False), (possible, True)
+    return [Numbering(numbers, are_seconds) for found, are_seconds in kinds for numbers in found]
 
 
 def _unevenness(numbers: np.ndarray) -> float:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 import struct
 import warnings
 from collections.abc import Iterable, Iterator
@@ -10,6 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import tifffile
 from PIL import Image, ImageOps
 
@@ -34,6 +36,7 @@ PICTURES = (
 )
 _FORMATS = ["PNG", "JPEG", "BMP", "TIFF", "WEBP", "PPM", "GIF"]
 _DAMAGE = (OSError, EOFError, LookupError, TypeError, ValueError, SyntaxError, struct.error)
+MOST_CHANNELS = 8
 GIF_TICK, OTHER_TICK = 0.01, 0.001
 """In seconds: what animations round their frames' durations to."""
 
@@ -53,7 +56,7 @@ def read_film(path: Path, reading: Reading, like: Model | None) -> Clips:
 
 def read_stills(files: list[Path], reading: Reading, like: Model | None) -> Clips:
     """One film from files that each hold a frame."""
-    files, ticks = frame_times.by_name(files, evenly=bool(reading.dt))
+    files, ticks, interval = frame_times.by_name(files, evenly=bool(reading.dt))
     files, ticks = files[: reading.frames], ticks[: reading.frames]
     with _opened(files[0]) as first:
         pixels.check_declared(len(files), *first.size)
@@ -68,7 +71,7 @@ def read_stills(files: list[Path], reading: Reading, like: Model | None) -> Clip
                     )
                 yield frame
 
-    return _timed(_collected(stills(), reading, like), ticks, None, reading)
+    return _timed(_collected(stills(), reading, like), ticks, interval, reading)
 
 
 def is_still(path: Path) -> bool:
@@ -149,13 +152,13 @@ def _pages(path: Path, reading: Reading, stamps: list[float]) -> Iterator[np.nda
     with _opened(path) as file:
         places = _places(path, file, reading)[: reading.frames]
         pixels.check_declared(len(places), *file.size)
-        clock = 0.0
+        clock, interval = 0.0, _tiff_interval(path) if file.format == "TIFF" else 0.0
         for place in places:
             file.seek(place)
             pixels.check_declared(len(places), *file.size)  # a later frame may enlarge a GIF
             image = ImageOps.exif_transpose(file)
             stamps.append(clock)
-            clock += (file.info.get("duration") or 0) / 1000
+            clock += interval or (file.info.get("duration") or 0) / 1000
             yield as_array(image)
 
 
@@ -184,8 +187,10 @@ def _tiff_places(path: Path, pages: int, plane: int | None) -> list[int]:
             axes, shape = "R" + axes, (len(series), *shape)
     if max(declared, math.prod(shape)) > pages:
         raise UsageError(f"{path.name} is cut short: it holds only {pages} of its pages.")
-    # ImageJ calls the pages of a plain stack slices.
+    # ImageJ calls the pages of a plain stack slices, and tifffile calls them channels.
     time = next((axes.index(letter) for letter in "TZIQ" if letter in axes), None)
+    if axes == "C" and plane is None and shape[0] > MOST_CHANNELS:
+        time = 0
     grid = np.arange(math.prod(shape)).reshape(shape)
     planes = (
         grid.reshape(1, -1) if time is None else np.moveaxis(grid, time, 0).reshape(shape[time], -1)
@@ -197,6 +202,17 @@ def _tiff_places(path: Path, pages: int, plane: int | None) -> list[int]:
             f"with --plane, from 1 to {count}."
         )
     return planes[:, (plane or 1) - 1].tolist()
+
+
+def _tiff_interval(path: Path) -> float:
+    """The seconds between frames that ImageJ or OME state, or 0."""
+    with tifffile.TiffFile(path) as stack:
+        imagej, ome = stack.imagej_metadata or {}, stack.ome_metadata or ""
+    stated = dict(re.findall(r'(TimeIncrement(?:Unit)?)="([^"]*)"', ome))
+    length = imagej.get("finterval") or stated.get("TimeIncrement", 0)
+    unit = imagej.get("tunit") or stated.get("TimeIncrementUnit", "s")
+    seconds = pd.to_timedelta(f"{float(length):f} {unit}", errors="coerce") / pd.Timedelta("1s")
+    return float(np.nan_to_num(seconds))
 
 
 def as_array(image: Image.Image) -> np.ndarray:

@@ -31,6 +31,9 @@ BIT_DEPTHS = (8, 10, 12, 14, 16)
 FAINT = 0.1
 """Frames that use less of their range are stretched to all of it."""
 
+MOST_CLIPPED = 0.5
+"""Of the range from black to white: how far past it new frames may go, as noise does."""
+
 LEAST_KEPT = 0.25
 """Grey, or a white ground, has to keep this share of the contrast of what moves."""
 
@@ -136,20 +139,41 @@ def _levels(
     """For each type of pixel, the values of black and white."""
     levels = {}
     for kind in {part.pixel_type for part in parts}:
+        pixels = [p.y[:, :, :-1] if p.has_alpha else p.y for p in parts if p.pixel_type == kind]
+        low, high = (
+            float(f.reduce([f.reduce(y, None) for y in pixels])) for f in (np.fmin, np.fmax)
+        )
         if reading.levels is not None:
             levels[kind] = _given_levels(reading.levels)
-        elif trained is not None and kind in trained.labels.levels and kind != "float":
-            levels[kind] = trained.labels.levels[kind]
+        elif trained is None:
+            levels[kind] = _own_levels(kind, low, high, may_stretch=True)
         else:
-            pixels = [p.y[:, :, :-1] if p.has_alpha else p.y for p in parts if p.pixel_type == kind]
-            low, high = (
-                float(f.reduce([f.reduce(y, None) for y in pixels])) for f in (np.fmin, np.fmax)
-            )
-            if kind == "float" and trained is not None and "levels" in trained.labels.reading:
-                levels[kind] = _given_levels(trained.labels.reading["levels"])
-            else:
-                levels[kind] = _own_levels(kind, low, high, may_stretch=trained is None)
+            levels[kind] = _levels_of_run(trained.labels, kind, low, high)
     return levels
+
+
+def _levels_of_run(run: Labels, kind: str, low: float, high: float) -> list[float]:
+    """Those that put new frames, whose pixels have this range, on the scale of the run's."""
+
+    def holds(black: float, white: float) -> bool:
+        margin = MOST_CLIPPED * (white - black)
+        return not (low < black - margin or high > white + margin)
+
+    if "levels" in run.reading and kind in ("float", *run.levels):
+        return _given_levels(run.reading["levels"])
+    if kind == "float" and "uint8" in run.levels:
+        as_floats = [level / 255 for level in run.levels["uint8"]]
+        if holds(*as_floats):
+            return as_floats
+    if kind == "float" or kind not in run.levels:
+        return _own_levels(kind, low, high, may_stretch=False)
+    black, white = run.levels[kind]
+    if not holds(black, white):
+        raise UsageError(
+            f"These frames range from {low:g} to {high:g}, but in the run's {black:g} is black and "
+            f"{white:g} white. Say which values match those, as in --levels={low:g},{high:g}."
+        )
+    return [black, white]
 
 
 def _given_levels(option: Any) -> list[float]:

@@ -7,9 +7,11 @@ import re
 import numpy as np
 import pandas as pd
 
+from pyro_gpode.data.dates import DATE
 from pyro_gpode.data.readers import cells
 from pyro_gpode.data.readers.table import UNNAMED_FIRST
-from pyro_gpode.data.readers.times import COUNTER_NAME, DATE_PARTS, is_time_name, runs_one_way
+from pyro_gpode.data.readers.time_parts import DATE_PARTS
+from pyro_gpode.data.readers.times import COUNTER_NAME, is_time_name, runs_one_way
 from pyro_gpode.errors import UsageError
 
 IDENTIFIER = re.compile(
@@ -25,6 +27,13 @@ SUMMARY = re.compile(r"(?i)((grand |sub)?totals?|sum|average|mean|median):?")
 MOSTLY_DISTINCT = 0.9
 
 
+def labelled_total(frame: pd.DataFrame) -> pd.Index:
+    """The last line, if it alone begins with a word such as `Total`."""
+    first = frame.iloc[:, 0]
+    is_total = SUMMARY.fullmatch(str(first.iloc[-1])) and (first == first.iloc[-1]).sum() == 1
+    return frame.index[-1:] if is_total else frame.index[:0]
+
+
 def summary_rows(frame: pd.DataFrame, time: str | None, keys: list[str]) -> pd.Index:
     """The lines that sum up others: they say so in place of a time or a name, or they add up."""
     text = [name for name in frame if frame[name].dtype == object]
@@ -36,7 +45,10 @@ def summary_rows(frame: pd.DataFrame, time: str | None, keys: list[str]) -> pd.I
         else:
             labels = frame[name] if name == time else frame.loc[timeless, name]
         lines = lines.union(labels.index[labels.str.fullmatch(SUMMARY).astype(bool)])
-    if len(frame) > 4 and _last_row_adds_up(frame.drop(columns=[*keys, *filter(None, [time])])):
+    # A row with a time of its own is data, also if its values happen to be the sum of the others.
+    is_dated = time and DATE.fullmatch(str(frame[time].iloc[-1]))
+    summed = sorted(frame.columns.drop(keys), key=lambda name: name != time)
+    if len(frame) > 4 and not is_dated and _last_row_adds_up(frame[summed]):
         lines = lines.union(frame.index[-1:])
     return lines
 
@@ -97,10 +109,11 @@ def _is_part_of(dates: pd.DatetimeIndex | None, name: str, values: np.ndarray) -
 
 
 def _stated_error(name: str, names: list[str]) -> str | None:
-    for other in names:
-        quoted = re.escape(re.sub(r"(?i)[ _.](mean|avg)$", "", other))
-        if re.fullmatch(rf"{quoted}[ _.]?{_ERROR}|{_ERROR}[ _.]{quoted}", name, re.I):
-            return f"the stated error of {other}; the noise is learned"
+    if marked := re.fullmatch(rf"(.+?)(?:[ _.]{_ERROR}|err|error)|{_ERROR}[ _.](.+)", name, re.I):
+        for other in names:
+            measured = re.sub(r"(?i)[ _.](mean|avg)$", "", other)
+            if measured.casefold() == (marked[1] or marked[2]).casefold():
+                return f"the stated error of {other}; the noise is learned"
     if re.fullmatch(_ERROR, name, re.I):
         raise UsageError(
             f"Column {name} may state the error of the others, and the noise is learned. Give "

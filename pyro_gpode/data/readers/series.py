@@ -12,6 +12,7 @@ import pandas as pd
 from pyro_gpode.data.calendar import DAY
 from pyro_gpode.data.readers import cells
 from pyro_gpode.data.readers.roles import IDENTIFIER
+from pyro_gpode.data.readers.time_parts import part_named
 from pyro_gpode.errors import UsageError
 
 SERIES_NAME = re.compile(
@@ -22,6 +23,9 @@ SERIES_NAME = re.compile(
 JUMP, LONE_JUMP, MANY_CHANGES = 2.0, 4.0, 10
 """Values come from several series if they change `JUMP` times more where a label changes than
 under one label. With few such places, chance is ruled out only by the larger factor."""
+
+COMPLETE = 0.9
+"""A design holds in this share of the rows, though some are missing."""
 
 LEAST_RUN = 4
 """Shorter runs of rising times come about by shuffling."""
@@ -44,11 +48,16 @@ def refuse_labels_of_series(
             groups <= len(rows) / 4 and not (cells.rough_numbers(column) % 1).any()
         )
         is_called_so = bool(IDENTIFIER.fullmatch(name) or (is_code and SERIES_NAME.fullmatch(name)))
+        is_polled = is_code and not part_named(str(name)) and _takes_turns(labelled)
         if _times_start_again(labelled, is_text or is_called_so):
             why = f"The times start again for each {name}, so the table holds several sequences"
         elif is_called_so and (is_code or groups < len(rows) / 2):
             why = f"Column {name} seems to name several series"
-        elif is_text and _values_jump(labelled) and not (are_dates and _is_weekday(labelled)):
+        elif (
+            (is_text or is_polled)
+            and _values_jump(labelled)
+            and not (are_dates and _is_weekday(labelled))
+        ):
             why = f"The values jump where {name} changes, so it may name several series"
         else:
             continue
@@ -57,6 +66,32 @@ def refuse_labels_of_series(
             f"{why}. Give --sequence {','.join([*keys, name])} to keep them apart, or --ignore "
             f"{name} if they are one{as_channel}. Different quantities need a column each."
         )
+
+
+def refuse_crossed_labels(candidates: pd.DataFrame, rows: pd.DataFrame, keys: list[str]) -> None:
+    """Refuse columns with the same few values at every time, as treatments and replicates have."""
+    times = rows.groupby(["owner", "t"]).ngroup()
+    if times.duplicated().mean() < 1 / 3 or times.nunique() < LEAST_RUN:
+        return
+    labels = []
+    for name, column in candidates.loc[rows.index].items():
+        values = pd.Series(pd.factorize(column)[0], rows.index)
+        in_sequence = values.groupby(rows.owner).transform("nunique")
+        is_complete = values.groupby(times).transform("nunique") == in_sequence
+        if (is_complete & (in_sequence > 1)).mean() > COMPLETE:
+            labels.append(str(name))
+    if labels:
+        raise UsageError(
+            f"The times repeat for each {' and '.join(labels)}, so the table holds several "
+            f"sequences. Give --sequence {','.join([*keys, *labels])} to keep them apart, or "
+            f"--ignore {','.join(labels)} if they are one."
+        )
+
+
+def _takes_turns(rows: pd.DataFrame) -> bool:
+    """Whether the labels come round in a fixed order, as the nodes that one logger polls do."""
+    earlier = rows.groupby("owner").label.shift(rows.label.nunique())
+    return bool((earlier == rows.label)[earlier.notna()].mean() > COMPLETE)
 
 
 def _times_start_again(rows: pd.DataFrame, is_label: bool) -> bool:
@@ -93,16 +128,18 @@ def refuse_restarts(rows: pd.DataFrame, are_dates: bool) -> None:
     goes_back = (rows.groupby("owner").t.diff() < 0).groupby(rows.owner).transform("any")
     for _, sequence in rows[goes_back].groupby("owner"):
         t = sequence.t if (sequence.t.diff() < 0).mean() <= 0.5 else -sequence.t
-        runs = [run for _, run in t.groupby((t.diff() < 0).cumsum())]
+        starts = np.flatnonzero(t.diff() < 0)
+        runs = np.split(t.to_numpy(), starts)
         are_long = len(t) >= LEAST_RUN * len(runs)
-        for before, after in pairwise(runs):
-            shared = len(np.intersect1d(before, after))
-            inside = min(
-                before.between(after.min(), after.max()).sum(),
-                after.between(before.min(), before.max()).sum(),
-            )
+        for start, (before, after) in zip(starts, pairwise(runs), strict=True):
+            shared = len(set(before) & set(after))
+            inside = min(_count_within(before, after), _count_within(after, before))
             if shared > 1 or (are_long and inside >= LEAST_RUN - 1):
-                raise restart_error(after.index[0], are_dates)
+                raise restart_error(t.index[start], are_dates)
+
+
+def _count_within(times: np.ndarray, rising: np.ndarray) -> int:
+    return int(((times >= rising[0]) & (times <= rising[-1])).sum())
 
 
 def refuse_repeated_doses(rows: pd.DataFrame, dosed: np.ndarray) -> None:

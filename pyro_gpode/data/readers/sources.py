@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from natsort import natsorted, ns
 from PIL import Image
 
@@ -127,6 +128,9 @@ class Reader:
         if all(map(_is_number, items)):
             self._add_arrays(Arrays(unmasked(items)), name)
             return
+        if all(map(_is_record, items)):
+            self.add(pd.DataFrame(items), name)
+            return
         if all(isinstance(item, str | os.PathLike) for item in items):
             if len(items) > 1 and all(
                 Path(item).is_file() and frames.is_still(Path(item)) for item in items[:2]
@@ -163,6 +167,8 @@ class Reader:
                 f"The list could hold {count} rows of {length} channels, or {count} sequences of "
                 f'{length} rows. Give axes="TC" for the first, or axes="NT".'
             )
+        if event is None and stack.ndim == 5 and stack.shape[1:3] in ((1, 1), (1, 3)):
+            return "TNCHW"  # each frame comes as a batch of one, as networks give them
         is_one_vector_sequence = stack.ndim == 4 and stack.shape[-1] < LEAST_SIDE
         if stack.ndim > 5 or (stack.shape[1] == 1 and (stack.ndim == 5 or is_one_vector_sequence)):
             return None  # each item has an axis of sequences of its own
@@ -238,7 +244,7 @@ class Reader:
         axes = None if stack is None else self._axes_of_rows(stack, files)
         if not axes or axes[0] != "T":
             return False
-        files, ticks = frame_times.by_name(files, evenly=bool(self.given.dt))
+        files, ticks, _ = frame_times.by_name(files, evenly=bool(self.given.dt))
         self.files += files
         self._add_arrays(Arrays(np.stack([loaded[path] for path in files])), folder, axes)
         if isinstance(part := self.parts[-1], Clips):
@@ -254,6 +260,11 @@ def _entries(folder: Path) -> list[Path]:
 
 def _is_number(item: Any) -> bool:
     return item is None or isinstance(item, numbers.Real) or getattr(item, "shape", None) == ()
+
+
+def _is_record(item: Any) -> bool:
+    """One row of a table, as a dict."""
+    return isinstance(item, Mapping) and all(map(pd.api.types.is_scalar, item.values()))
 
 
 def _is_array(item: Any) -> bool:

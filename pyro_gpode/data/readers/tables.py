@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from pyro_gpode.data.labels import Labels
-from pyro_gpode.data.readers import cells, dosing, roles, series, times
+from pyro_gpode.data.readers import cells, dosing, roles, series, time_parts, times
 from pyro_gpode.data.readers.table import Table
 from pyro_gpode.data.sequences import FlatRows, Sequences
 from pyro_gpode.data.uneven import of_rows
@@ -27,18 +27,24 @@ def sequences(table: Table, reading: Reading) -> Sequences:
     if table.frame.empty:
         raise UsageError("The table has no rows.")
     frame, left_out = _without_ignored(table.frame, reading)
-    events = dosing.apply_flags(frame, reading)
+    totals = roles.labelled_total(frame)  # its flags are sums too
+    events = dosing.apply_flags(frame.drop(totals), reading)
     reading = _resolved(events.frame, events.reading)
     frame, reading, summaries = _with_time(replace(table, frame=events.frame), reading)
-    left_out |= events.left_out | {f"line {line}": "a row of totals" for line in summaries}
+    left_out |= events.left_out | {
+        f"line {line}": "a row of totals" for line in summaries.union(totals)
+    }
     time, keys, doses = (reading.time or [None])[0], reading.sequence or [], reading.doses or []
     inputs = [name for name in reading.inputs or [] if name != time] + doses
     others = [name for name in frame if name not in (time, *keys, *inputs)]
     numeric = reading.columns or [name for name in others if cells.is_numeric(frame[name])]
     timed = [time] if time and not cells.is_dates(frame[time]) else []
-    mark = reading.decimal or cells.decimal_mark(
-        [frame[name] for name in numeric + inputs + timed], table.separator
-    )
+    written = [frame[name] for name in numeric + inputs + timed]
+    reading = reading.given(decimal=cells.proven_mark(written))  # a run keeps it for cases of doubt
+    mark = reading.decimal or cells.likely_mark(written, table.separator)
+    for name in keys:  # systems differ in how they store a letter with an accent
+        if frame[name].dtype == object:
+            frame[name] = frame[name].str.normalize("NFC").astype(object)
     owner, labels = _owners(frame, keys), Labels(inputs=inputs, doses=doses, time=time or "t")
     if time:
         t, labels, reading = times.read_times(frame[time], mark, owner, labels, reading)
@@ -169,7 +175,9 @@ def _with_time(table: Table, reading: Reading) -> tuple[pd.DataFrame, Reading, p
     if frame.empty:
         raise UsageError("The table has no rows.")
     if len(names) > 1:
-        frame = frame.assign(**{names[0]: times.joined(frame, names)}).drop(columns=names[1:])
+        frame = frame.assign(
+            **{names[0]: time_parts.joined(frame, names, reading.date_format)}
+        ).drop(columns=names[1:])
     return frame, replace(reading, time=names or None), summaries
 
 
@@ -225,6 +233,11 @@ def _check_sequences(
     reading: Reading,
 ) -> None:
     """Refuse rows that may belong to other sequences than they were given."""
+    # A column with nearly a value for each row names no series, and is not worth the checks.
+    is_detailed = unassigned.nunique() > len(rows) / 4
+    unassigned = unassigned.drop(
+        columns=[k for k in channels if is_detailed.get(k) and (channels[k] % 1 > 0).any()]
+    )
     by_detail = sorted(channels, key=lambda name: -len(np.unique(channels[name])))
     measured = {
         name: rows.assign(value=channels[name]).dropna() for name in by_detail[:CHANNELS_CHECKED]
@@ -232,6 +245,7 @@ def _check_sequences(
     for name, some in measured.items():
         candidates = unassigned.drop(columns=name, errors="ignore")
         series.refuse_labels_of_series(candidates, some, reading.sequence or [], labels.dates)
+        series.refuse_crossed_labels(candidates, some, reading.sequence or [])
     if reading.repeats:
         return
     for some in measured.values():

@@ -1,4 +1,4 @@
-"""Find a table's time: one column, or a date and a time in several."""
+"""Find a table's time, and read it as numbers."""
 
 from __future__ import annotations
 
@@ -13,14 +13,13 @@ from pyro_gpode.data import dates, zones
 from pyro_gpode.data.arrays import as_times
 from pyro_gpode.data.calendar import DAY
 from pyro_gpode.data.labels import Labels
-from pyro_gpode.data.readers import cells
+from pyro_gpode.data.readers import cells, time_parts
 from pyro_gpode.data.readers.header import TIME_NAME, TIME_UNIT
 from pyro_gpode.data.readers.table import UNNAMED_FIRST, Table
+from pyro_gpode.data.readers.time_parts import is_clock
 from pyro_gpode.errors import UsageError
 from pyro_gpode.settings import Reading
 
-CLOCK = r"\d+:\d\d(?::\d\d(?:[.,]\d+)?)?"
-DATE_PARTS = ("year", "month", "day", "hour", "minute", "second")
 COUNTER_NAME = re.compile(
     r"(index|idx|frame|step|sample|record|cycle)([ _.]?(no|number|nr))?", re.I
 )
@@ -48,7 +47,7 @@ def time_columns(table: Table, owner: np.ndarray, reading: Reading) -> list[str]
     keys, inputs = reading.sequence or [], reading.inputs or []
     taken = [table.index, *keys, *(reading.columns or []), *(reading.doses or [])]
     free = [name for name in frame if name not in taken]
-    parts = _time_parts(frame, [name for name in free if name not in inputs])
+    parts = time_parts.find(frame, [name for name in free if name not in inputs], keys)
     if parts and names == parts[:1] and frame.duplicated([*names, *keys]).any():
         return parts  # the date alone does not tell the rows apart
     if names:
@@ -75,32 +74,13 @@ def time_columns(table: Table, owner: np.ndarray, reading: Reading) -> list[str]
     return []
 
 
-def _time_parts(frame: pd.DataFrame, free: list[str]) -> list[str]:
-    """A date and a clock; a date and its hour; or a year, a month and so on."""
-    by_word = {name.casefold(): name for name in free if cells.is_numeric(frame[name])}
-
-    def leading(words: tuple[str, ...]) -> list[str]:
-        count = [word in by_word for word in (*words, "")].index(False)
-        return [by_word[word] for word in words[:count]]
-
-    dated = [name for name in free if cells.is_dates(frame[name])]
-    clocks = [name for name in dated if _is_clock(frame[name], r"( ?[AaPp][Mm])?")]
-    days = [name for name in dated if not frame[name].astype(str).str.contains(r"\d:\d\d").any()]
-    if len(days) == 1 and len(clocks) == len(dated) - 1:
-        has_hours = not clocks and frame[days[0]].duplicated().any()
-        rest = leading(DATE_PARTS[3:]) if has_hours else clocks
-        return [*days, *rest] if len(rest) == 1 or (has_hours and rest) else []
-    parts = leading(DATE_PARTS)
-    return parts if len(parts) > 1 and not dated else []
-
-
 def _likely_times(table: Table, free: list[str], owner: np.ndarray) -> list[str]:
     """Dates, and the columns that both are called a time and behave like one."""
     frame = table.frame
     dated = [name for name in free if cells.is_dates(frame[name])]
     named = [name for name in free if name not in dated and _is_called_time(table, name)]
     if dated:  # a year or a week beside a date only repeats a part of it
-        named = [name for name in named if name.casefold() not in (*DATE_PARTS, "week")]
+        named = [name for name in named if not time_parts.part_named(name)]
     return dated + [name for name in named if _behaves_like_time(frame, name, owner)]
 
 
@@ -186,28 +166,6 @@ def _may_be_time(table: Table, name: str, numeric: list[str]) -> bool:
     return name in numeric[:2] or bool((steps > 0).all() or COUNTER_NAME.fullmatch(name))
 
 
-def joined(frame: pd.DataFrame, names: list[str]) -> pd.Series:
-    """One column of times from several."""
-    words = [name.casefold() for name in names]
-    parts = {
-        word: cells.numbers(frame[name], ".")
-        for word, name in zip(words, names, strict=True)
-        if word in DATE_PARTS and cells.is_numeric(frame[name])
-    }
-    is_whole = len(parts) == len(names)
-    if parts:
-        known = {"year": 2000, "month": 1, "day": 1} | parts
-        times = pd.to_datetime(pd.DataFrame(known, frame.index), errors="coerce")
-        wrong = times.isna() if is_whole else times.dt.dayofyear != 1
-        dates.refuse(frame[names[0]], wrong, f"with {', '.join(names[1:])} is not a date")
-        if is_whole:
-            return times.rename(names[0])
-        clock = times.dt.strftime("%H:%M:%S").to_frame()
-    else:
-        clock = frame[names[1:]].astype(str)
-    return frame[names[0]].astype(str).str.cat(clock, " ").astype(object).rename(names[0])
-
-
 def read_times(
     column: pd.Series, mark: str, owner: np.ndarray, labels: Labels, reading: Reading
 ) -> tuple[np.ndarray, Labels, Reading]:
@@ -242,7 +200,7 @@ def _parsed(
             labels = replace(labels, time_type="integer" if whole else None)
             return cells.numbers(column, mark), labels, reading
         text = digits
-    if not reading.date_format and _is_clock(text):
+    if not reading.date_format and is_clock(text):
         why = "could be hours or minutes. Give --date-format %H:%M or %M:%S"
         dates.refuse(text, text.str.count(":") < 2, why)
         lengths = pd.to_timedelta(text.str.replace(",", "."), errors="coerce")
@@ -257,9 +215,7 @@ def _parsed(
 def _unwrapped(column: pd.Series, t: np.ndarray, owner: np.ndarray, reading: Reading) -> np.ndarray:
     """Clock times with no date go round at midnight, and on a 12-hour clock at one o'clock."""
     form = reading.date_format
-    has_no_date = (
-        "%" in form and not re.search("%[djbBmVUWYy]", form) if form else _is_clock(column)
-    )
+    has_no_date = "%" in form and not re.search("%[djbBmVUWYy]", form) if form else is_clock(column)
     if not has_no_date or np.ptp(t) >= DAY or reading.repeats:
         return t
     changes = pd.Series(t).groupby(owner).diff()
@@ -282,9 +238,3 @@ def _unwrapped(column: pd.Series, t: np.ndarray, owner: np.ndarray, reading: Rea
         dates.refuse(column, falls.set_axis(column.index), why)
     turns = forward * falls.groupby(owner).cumsum()
     return t + period * (turns - turns.groupby(owner).transform("min")).to_numpy()
-
-
-def _is_clock(column: pd.Series, ending: str = "") -> bool:
-    return column.dtype == object and bool(
-        cells.present(column).str.fullmatch(CLOCK + ending).all()
-    )
