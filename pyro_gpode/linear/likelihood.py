@@ -8,8 +8,9 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import optimize
 
-from pyro_gpode.linear.series import Series, Steps
+from pyro_gpode.linear.series import Series
 from pyro_gpode.linear.system import LinearSystem
+from pyro_gpode.solvers.linear_steps import LinearSteps
 from pyro_gpode.solvers.updates import FAMILIES
 
 Array = np.ndarray
@@ -119,7 +120,7 @@ class _Objective:
         steps, (drift, forcing, root, noise) = self.series.steps, self.parts(point)
         if not np.isfinite(drift).all():
             return math.inf, np.zeros_like(point)
-        stepped = _Stepped(steps, drift, forcing, root)
+        stepped = LinearSteps(steps.lengths, steps.early_shares, drift, forcing, root)
         table = np.column_stack([np.eye(len(noise), self.guess.size + 1), noise**2])
         model = stepped.transitions, stepped.responses, stepped.noises, table
         gradients = tuple(np.zeros(part.shape) for part in model)
@@ -155,38 +156,3 @@ class _Objective:
         by_modes = growth / spread + haste / self.error * np.exp(-1j * np.angle(modes))
         gradient = (vectors * by_modes @ np.linalg.pinv(vectors)).real.T
         return float(growth @ growth + haste @ haste) / 2, gradient
-
-
-class _Stepped:
-    """What each kind of RK4 step does to a linear system: the exponential's first five terms."""
-
-    def __init__(self, steps: Steps, drift: Array, forcing: Array, root: Array) -> None:
-        self.forcing, self.root, identity = forcing, root, np.eye(len(drift))
-        self.lengths = steps.lengths[:, None, None]
-        self.early = self.lengths * steps.early_shares[:, None, None]
-        self.scaled = self.lengths * drift
-        self.horner = [identity / 24]
-        for coefficient in (1 / 6, 1 / 2, 1, 1):
-            self.horner.append(coefficient * identity + self.scaled @ self.horner[-1])
-        self.held, self.transitions = self.horner[-2:]
-        self.responses = self.lengths * self.held @ forcing
-        self.carried = self.transitions @ root
-        late = (self.lengths - self.early) * (root @ root.T)
-        self.noises = self.early * self.carried @ self.carried.mT + late
-
-    def pull_back(
-        self, by_transitions: Array, by_responses: Array, by_noises: Array
-    ) -> tuple[Array, Array, Array]:
-        """The gradients by the drift, the forcing and the root."""
-        by_carried = 2 * self.early * by_noises @ self.carried
-        by_root = 2 * (self.lengths - self.early) * by_noises @ self.root
-        by_root += self.transitions.mT @ by_carried
-        by_term = by_transitions + by_carried @ self.root.T
-        by_scaled = np.zeros_like(self.scaled)
-        for inner in reversed(self.horner[:-1]):
-            by_scaled += by_term @ inner.mT
-            by_term = self.scaled.mT @ by_term
-            if inner is self.held:
-                by_term += self.lengths * by_responses @ self.forcing.T
-        by_forcing = self.lengths * self.held.mT @ by_responses
-        return (self.lengths * by_scaled).sum(0), by_forcing.sum(0), by_root.sum(0)
