@@ -340,6 +340,12 @@ def test_a_dosing_table_reads_alike_however_it_is_flagged(changed, options, tmp_
     assert data.fingerprint == clean.fingerprint
 
 
+def test_a_dosing_table_may_list_its_doses_first():
+    table = dosing(TIME=[0, 1, 2, 4, 0, 1.5, 3, 4], AMT=[100, 0, 50, 0] * 2)
+    doses_first = table.sort_values(["ID", "AMT"], ascending=[True, False])
+    assert pg.read(doses_first).fingerprint == pg.read(table).fingerprint
+
+
 def test_monolix_names_the_outputs_by_ytype():
     assert pg.read(dosing(YTYPE=[0, 1, 2, 1] * 2)).labels.channels == ["DV1", "DV2"]
 

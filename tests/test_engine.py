@@ -4,6 +4,7 @@ from dataclasses import replace
 from itertools import pairwise
 
 import numpy as np
+import pyro.distributions as dist
 import pytest
 import torch
 from numpy.testing import assert_allclose, assert_array_equal
@@ -139,3 +140,20 @@ def test_a_known_subject_starts_where_it_did_in_training():
     assert_allclose(forecast.mean.ravel(), late.DV, atol=0.3)
     future = result.predict(frame, context=0, num_samples=2, only_future=True)
     assert future.t.shape == result.data.t.shape
+
+
+def test_later_rows_with_no_name_may_be_another_sequence_and_are_refused():
+    t = np.arange(8.0)
+    y = 10 * np.exp(-0.2 * t)[None, :, None]
+    physics = pg.Physics(
+        lambda z, u, k: -k[..., None] * z, {"k": dist.LogNormal(-1.0, 1.0)}, states={"y0": 10.0}
+    )
+    result = pg.fit(pg.Sequences(y[:, :5], t[:5]), physics=physics, prior="none", **BRIEF)
+    with pytest.raises(pg.UsageError, match="give the earlier rows too"):
+        result.predict(pg.Sequences(y[:, 5:], t[5:]))
+    for rows, expected in (
+        (pg.Sequences(y, t), y),
+        (pg.Sequences(y[:, :3], t[:3]), y[:, :3]),
+        (pg.Sequences(np.nan * y[:, 5:], t[5:]), y[:, 5:]),
+    ):
+        assert_allclose(result.predict(rows, num_samples=50).mean, expected, rtol=0.15)

@@ -112,7 +112,7 @@ def test_new_rows_never_overwrite_other_values_unasked():
     with pytest.raises(pg.UsageError, match="other values at times that training saw"):
         merged(spirals(seed=0), spirals(seed=1))
     with pytest.raises(pg.UsageError, match="revised=True"):
-        merged(spirals(), pg.Sequences(spirals().y, spirals().t + 0.1))
+        merged(spirals(), pg.Sequences(spirals(seed=1).y, spirals().t + 0.1))
 
 
 def test_a_short_clean_decay_is_not_white_noise():

@@ -7,6 +7,7 @@ import numpy as np
 from pyro_gpode.data.identity import match_rows, split_rows, tolerances
 from pyro_gpode.data.sequences import FlatRows, Sequences
 from pyro_gpode.data.uneven import of_rows
+from pyro_gpode.errors import UsageError
 
 
 def with_lead_in(data: Sequences, trained: Sequences) -> tuple[Sequences, np.ndarray]:
@@ -25,6 +26,13 @@ def with_lead_in(data: Sequences, trained: Sequences) -> tuple[Sequences, np.nda
         match = match_rows(old, new, tolerance)
         if match.measured.any() and not match.is_copy:
             continue
+        is_named = data.labels.sequence or not data.labels.ids[place].isdigit()
+        if not is_named and new.observed.any() and not match.measured.any():
+            raise UsageError(
+                "These rows begin later than the training data, and have no name. If they go on "
+                "from it, give the earlier rows too. If they are a new sequence, count their time "
+                "from the same start as in training, or name it with --sequence."
+            )
         count = added[place] = min([np.sum(old.t < new.t[0]), *match.old[match.agrees]])
         earlier = np.full_like(old.y[:count], np.nan), old.t[:count], old.u[:count]
         y, t, u = (np.concatenate(parts) for parts in zip(earlier, new, strict=False))

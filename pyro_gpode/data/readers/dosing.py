@@ -65,6 +65,9 @@ def apply_flags(frame: pd.DataFrame, reading: Reading) -> Events:
     doses = [_is_set(frame[name]) for name in amounts]
     if "DV" in known:
         reading = reading.otherwise(sequence=known.get("ID"))
+        # Doses are often listed before the samples, so the order of the rows says nothing.
+        if not reading.dt and not any(cells.is_dates(frame[name]) for name in frame):
+            reading = reading.otherwise(time=free.get("TIME"))
     unmeasured = pd.Series(False, frame.index)
     for name in flags.keys() & {"MDV", "EVID"}:
         unmeasured |= _is_set(flags[name])
