@@ -161,3 +161,11 @@ def test_the_arviz_export_has_named_axes(fitted):
         "channel",
     )
     assert exported.posterior["inducing_rbf"].shape == (1, 5, 6, 2)
+
+
+def test_the_crps_is_its_definition_and_survives_a_huge_sample():
+    samples, truth = np.random.default_rng(0).normal(size=(9, 4)), np.array([0, 1, -5, 5.0])
+    pairs = abs(samples[:, None] - samples).sum((0, 1)) / (9 * 8)
+    np.testing.assert_allclose(crps(samples, truth), abs(samples - truth).mean(0) - pairs / 2)
+    large, huge = (crps(np.vstack([samples, [size] * 4]), truth) for size in (10, 1e90))
+    np.testing.assert_allclose(huge, large)

@@ -21,9 +21,13 @@ _LEAST_PROBABILITY = 1e-3
 
 def crps(samples: np.ndarray, truth: np.ndarray) -> np.ndarray:
     """`E|X - y| - E|X - X'| / 2` for each value, unbiased for a finite number of samples."""
-    count = len(samples)
-    ranks = (2 * np.arange(count) - count + 1) / max(1, count * (count - 1))
-    return abs(samples - truth).mean(0) - np.tensordot(ranks, np.sort(samples, 0), 1)
+    count, errors = len(samples), np.sort(samples, 0) - truth
+    if count == 1:
+        return abs(errors[0])
+    # Summed sample by sample, no term is negative, so a huge sample cancels nothing.
+    below = np.arange(count, dtype=errors.dtype).reshape(-1, *[1] * (errors.ndim - 1))
+    further_out = np.where(errors > 0, count - 1 - below, below)
+    return (abs(errors) * further_out).sum(0) * 2 / (count * (count - 1))
 
 
 def gaussian_crps(mean: np.ndarray, variance: np.ndarray, truth: np.ndarray) -> np.ndarray:
