@@ -112,6 +112,7 @@ REFUSED = {
     ),
     "dt beside times": (PLAIN, {"ignore": "t"}, (1, 24, 1, 24), {"dt": 2}),
     "nines": (with_code(-999), {"missing": "-999"}, (1, 24, 1, 21)),
+    "a maker's code": (with_code(-127), {"missing": "-127"}, (1, 24, 1, 21)),
     "a buoy's code": (with_code(99.0), {"missing": "99"}, (1, 24, 1, 21)),
     "a fill value": (with_code(9.96921e36), {"missing": "9.96921e36"}, (1, 24, 1, 21)),
     "a true 99": (with_code(99.0), {"missing": "none"}, (1, 24, 1, 24)),
@@ -326,6 +327,7 @@ def test_offsets_that_change_go_on_changing(zone, tmp_path):
         (dosing(EVID=[101, 0, 0, 0] * 2), {}),
         (dosing(EVID=[4, 0, 0, 0] * 2), {}),
         (dosing(), {"columns": "DV"}),
+        (dosing(C=[0] * 4 + [1] * 4), {}),
         (dosing(BLQ="N", EXCLUDE=["", "No"] * 4), {}),
         (pd.concat([dosing(EVID=[1, 0, 0, 0] * 2), dosing(ID="Total", EVID=2, AMT=200)[:1]]), {}),
         (

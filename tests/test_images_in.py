@@ -284,6 +284,13 @@ def test_single_values_are_no_times_and_dicts_can_be_rows():
     )
 
 
+def test_a_pair_of_times_and_values_is_not_two_sequences():
+    t, y = np.arange(30) / 4, ROWS[:, 0]
+    with pytest.raises(pg.UsageError, match="times and values"):
+        pg.read((t, y))
+    assert len(pg.read({"t": t, "y": y})) == 1 and len(pg.read([t, y])) == 2
+
+
 def test_dt_beside_times_is_refused(tmp_path):
     with pytest.raises(pg.UsageError, match="--dt is for data with no times"):
         pg.read(archive(tmp_path, y=ROWS, t=np.arange(30)), dt=2)

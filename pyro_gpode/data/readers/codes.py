@@ -18,6 +18,9 @@ CODE = re.compile(r"-?9{2,}(\.9+|\.25)?|-[5-8]9{3,}|-?(7{4,}|8{3,})|-9\.99+|-?32
 HUGE = 1e20
 """The fill values of NetCDF and of many instruments are at least so large."""
 
+MANY_VALUES = 10
+"""With fewer distinct values, a column may just switch between levels."""
+
 NO_CODES = "none"
 EXTREMES = 4
 """How many of a column's lowest and highest values could be codes."""
@@ -61,6 +64,9 @@ def _code_in(column: np.ndarray, known: np.ndarray) -> float | None:
     values = np.unique(column[~np.isnan(column)])
     extremes = np.union1d(values[:EXTREMES], values[-EXTREMES:])
     suspects = [v for v in extremes if abs(v) >= HUGE or CODE.fullmatch(f"{v:.7g}")]
+    usual = np.union1d(values, known[~np.isnan(known)])
+    if len(usual) > MANY_VALUES and _is_repeated_far_below(column, usual):
+        return float(usual[0])
     if not suspects:
         return None
     others = np.union1d(np.setdiff1d(values, suspects), known[~np.isnan(known)])
@@ -72,3 +78,10 @@ def _code_in(column: np.ndarray, known: np.ndarray) -> float | None:
         if abs(others - code).min() > reach:
             return float(code)
     return None
+
+
+def _is_repeated_far_below(column: np.ndarray, values: np.ndarray) -> bool:
+    """Makers have codes of their own, such as -127. A wild measurement does not come twice."""
+    lowest, others = values[0], values[1:]
+    is_far = others[0] - lowest > 2 * np.ptp(others)
+    return bool(lowest <= -99 and is_far and np.sum(column == lowest) > 1)

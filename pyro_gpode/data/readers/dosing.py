@@ -98,7 +98,10 @@ def _without_comments(
     for name in (free[word] for word in COMMENTS if word in free):
         marks = cells.present(frame[name]).astype(str).str.upper()
         marks = marks[~marks.isin(UNSET)]
-        is_flag = marks.isin(["1", "1.0", "TRUE"]).all() or not cells.is_numeric(frame[name])
+        # A `C` of zeros and ones is more likely a covariate.
+        is_flag = (
+            name.upper() != "C" and marks.isin(["1", "1.0", "TRUE"]).all()
+        ) or not cells.is_numeric(frame[name])
         if is_flag and len(marks) < len(frame):
             frame = frame.drop(index=marks.index, columns=name)
             left_out[name] = f"a flag, with the {len(marks)} row(s) that it marks"

@@ -140,6 +140,11 @@ class Reader:
                 )
         elif all(item is None or _is_array(item) for item in items):
             values = [None if item is None else _as_array(item) for item in items]
+            if isinstance(items, tuple) and _are_times_and_values(values):
+                raise UsageError(
+                    'This pair may be times and values. Give {"t": t, "y": y} if it is, or a list '
+                    "if these are two sequences."
+                )
             stack = _stacked(values)
             if stack is not None and (axes := self._axes_of_rows(stack, items)):
                 self._add_arrays(Arrays(stack), name, axes)
@@ -260,6 +265,13 @@ def _entries(folder: Path) -> list[Path]:
 
 def _is_number(item: Any) -> bool:
     return item is None or isinstance(item, numbers.Real) or getattr(item, "shape", None) == ()
+
+
+def _are_times_and_values(arrays: list[Any]) -> bool:
+    if len(arrays) != 2 or any(array is None for array in arrays):
+        return False
+    is_rising = [a.ndim == 1 and len(a) > 2 and bool((a[1:] > a[:-1]).all()) for a in arrays]
+    return sum(is_rising) == 1 and len(arrays[0]) == len(arrays[1])
 
 
 def _is_record(item: Any) -> bool:
