@@ -22,6 +22,7 @@ DAYS = pd.date_range("2021-03-01", periods=24)
 JUMBLED = np.random.default_rng(1).uniform(20, 90, 24).round(1)
 TWICE = pd.concat([PLAIN, PLAIN.assign(v=-WAVE)], ignore_index=True)
 AUTUMN = pd.date_range("2021-10-31", periods=24, freq="10min", tz="Europe/Berlin")
+HOURLY = pd.date_range("2021-11-06 18:00", periods=24, freq="h", tz="America/Chicago")
 
 
 def two_series(key, names, shift, level):
@@ -98,6 +99,21 @@ REFUSED = {
         {"timezone": "Europe/Berlin"},
         (1, 24, 1, 24),
     ),
+    "an hour shown twice": (
+        PLAIN.assign(t=HOURLY.tz_localize(None)),
+        {"timezone": "America/Chicago"},
+        (1, 24, 1, 24),
+    ),
+    "steps within epochs": (
+        pd.DataFrame({"epoch": K // 4, "step": 10 * K, "v": JUMBLED}),
+        {"time": "step"},
+        (1, 24, 1, 24),
+    ),
+    "seconds cut off": (
+        pd.DataFrame({"t": np.arange(60) // 6, "v": np.sin(np.arange(60) / 20).round(3)}),
+        {"repeats": "pool"},
+        (1, 60, 1, 60),
+    ),
     "mornings": (
         PLAIN.assign(t=[f"{9 + k % 12 // 6:02}:{k % 6}0:00" for k in K]),
         {"repeats": "split"},
@@ -161,6 +177,22 @@ def test_the_named_option_settles_a_refusal(name, tmp_path):
         assert pg.read(source, **data.labels.reading).fingerprint == data.fingerprint
 
 
+def test_joined_tables_with_no_time_are_not_taken_for_one_series(tmp_path):
+    parts = [pd.DataFrame({"v": WAVE, "w": JUMBLED}), pd.DataFrame({"v": -WAVE, "w": JUMBLED})]
+    pd.concat(parts).to_csv(tmp_path / "a.csv")
+    for source in (pd.concat(parts), tmp_path / "a.csv"):
+        with pytest.raises(pg.UsageError, match="row numbers start again"):
+            pg.read(source, dt=1)
+    assert pg.read(parts).y.shape == (2, 24, 2)
+    assert pg.read(pd.concat(parts, ignore_index=True)).y.shape == (1, 48, 2)
+
+
+def test_replicates_are_repeated_measurements():
+    t = np.repeat(np.arange(40), 3)
+    values = np.sin(t / 5) + 0.1 * np.random.default_rng(0).normal(size=len(t))
+    assert pg.read(pd.DataFrame({"t": t, "v": values})).y.shape == (1, 120, 1)
+
+
 def test_doses_by_two_routes_need_a_column_each():
     table = dosing(ADM=[1, 0, 0, 0, 2, 0, 0, 0])
     with pytest.raises(pg.UsageError, match=r"ADM.*own column in --doses"):
@@ -195,7 +227,7 @@ def test_what_is_left_of_the_row_numbers_is_not_the_time(name, tmp_path):
     kept.to_csv(tmp_path / "a.csv")
     for source in (kept, tmp_path / "a.csv"):
         with pytest.raises(pg.UsageError, match=f"--time {name}"):
-            pg.read(source)
+            pg.read(source, dt=1)
         data = pg.read(source, time=name)
         assert data.labels.channels == ["v"] and (data.t[0] == kept[name]).all()
 

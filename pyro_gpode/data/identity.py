@@ -6,6 +6,8 @@ none and a second study numbers its subjects from 1 again. So the values have a 
 
 from __future__ import annotations
 
+import re
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -42,6 +44,23 @@ class Match:
     def is_copy(self) -> bool:
         compared = self.measured.sum()
         return bool(compared and self.agrees.sum() >= compared * (1 + self.chance) / 2)
+
+
+def known_name(name: str, known: Collection[str]) -> str:
+    """Spreadsheets turn the name `001` into `1`, and pandas turns that into `1.0`."""
+    if name in known:
+        return name
+    alike = [other for other in known if _as_number(other) == _as_number(name)]
+    return alike[0] if len(alike) == 1 else name
+
+
+def _as_number(name: str) -> str:
+    return re.sub(r"(?<![^/])0*(\d+)(\.0+)?(?![^/])", r"\1", name)
+
+
+def joined_rows(sequences: Iterable[FlatRows]) -> FlatRows:
+    """The inverse of `split_rows`."""
+    return FlatRows(*(np.concatenate(parts) for parts in zip(*sequences, strict=True)))
 
 
 def split_rows(data: Sequences) -> list[FlatRows]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from pyro_gpode.data.identity import match_rows, split_rows, tolerances
+from pyro_gpode.data.identity import joined_rows, known_name, match_rows, split_rows, tolerances
 from pyro_gpode.data.sequences import FlatRows, Sequences
 from pyro_gpode.data.uneven import of_rows
 from pyro_gpode.errors import UsageError
@@ -15,14 +15,15 @@ def with_lead_in(data: Sequences, trained: Sequences) -> tuple[Sequences, np.nda
     that adds to each sequence. A sequence whose values disagree with training's is a new one."""
     added = np.zeros(len(data), int)
     began = dict(zip(trained.labels.ids, trained.t[:, 0], strict=True))
-    is_late = data.t[:, 0] > [began.get(name, np.inf) for name in data.labels.ids]
+    names = [known_name(name, began) for name in data.labels.ids]
+    is_late = data.t[:, 0] > [began.get(name, np.inf) for name in names]
     layouts = [(rows.y.shape[2:], rows.u.shape[2]) for rows in (data, trained)]
     if not is_late.any() or layouts[0] != layouts[1]:
         return data, added
     known = dict(zip(trained.labels.ids, split_rows(trained), strict=True))
     sequences, tolerance = split_rows(data), tolerances(trained, data)
     for place in np.flatnonzero(is_late):
-        old, new = known[data.labels.ids[place]], sequences[place]
+        old, new = known[names[place]], sequences[place]
         match = match_rows(old, new, tolerance)
         if match.measured.any() and not match.is_copy:
             continue
@@ -37,5 +38,4 @@ def with_lead_in(data: Sequences, trained: Sequences) -> tuple[Sequences, np.nda
         earlier = np.full_like(old.y[:count], np.nan), old.t[:count], old.u[:count]
         y, t, u = (np.concatenate(parts) for parts in zip(earlier, new, strict=False))
         sequences[place] = FlatRows(y, t, u, new.lengths + count)
-    y, t, u, lengths = (np.concatenate(parts) for parts in zip(*sequences, strict=True))
-    return of_rows(FlatRows(y, t, u, lengths), data.labels), added
+    return of_rows(joined_rows(sequences), data.labels), added

@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
-import re
-from collections.abc import Collection
 from dataclasses import replace
 
 import numpy as np
 
-from pyro_gpode.data.identity import Match, match_rows, split_rows, tolerances
+from pyro_gpode.data.identity import (
+    Match,
+    joined_rows,
+    known_name,
+    match_rows,
+    split_rows,
+    tolerances,
+)
 from pyro_gpode.data.sequences import FlatRows, Sequences
 from pyro_gpode.data.uneven import of_rows
 from pyro_gpode.errors import UsageError
@@ -27,7 +32,7 @@ def merged(old: Sequences, new: Sequences, revised: bool = False) -> Sequences:
     sequences, added = _by_name(old), _by_name(new)
     if len(old) == len(new) == 1 and not (old.labels.sequence and new.labels.sequence):
         added = dict(zip(sequences, added.values(), strict=True))  # a lone sequence needs no name
-    renamed = {_known_name(name, sequences): rows for name, rows in added.items()}
+    renamed = {known_name(name, sequences): rows for name, rows in added.items()}
     added = renamed if len(renamed) == len(added) else added
     tolerance = tolerances(old, new)
     for name, rows in added.items():
@@ -43,32 +48,19 @@ def merged(old: Sequences, new: Sequences, revised: bool = False) -> Sequences:
                 )
             rows = _joined(sequences[name], rows, match)
         sequences[name] = rows
-    y, t, u, lengths = (np.concatenate(parts) for parts in zip(*sequences.values(), strict=True))
     keys = new.labels.keys | old.labels.keys
     labels = replace(
         old.labels,
         ids=list(sequences),
         keys={name: keys[name] for name in sequences if name in keys},
     )
-    return of_rows(FlatRows(y, t, u, lengths), labels.guarded_by(new.labels.guards))
+    return of_rows(joined_rows(sequences.values()), labels.guarded_by(new.labels.guards))
 
 
 def _by_name(data: Sequences) -> dict[str, FlatRows]:
     if len(set(data.labels.ids)) < len(data):
         raise UsageError("Two sequences have the same name, so new rows cannot be matched to them.")
     return dict(zip(data.labels.ids, split_rows(data), strict=True))
-
-
-def _known_name(name: str, known: Collection[str]) -> str:
-    """Spreadsheets turn the name `001` into `1`, and pandas turns that into `1.0`."""
-    if name in known:
-        return name
-    alike = [other for other in known if _as_number(other) == _as_number(name)]
-    return alike[0] if len(alike) == 1 else name
-
-
-def _as_number(name: str) -> str:
-    return re.sub(r"(?<![^/])0*(\d+)(\.0+)?(?![^/])", r"\1", name)
 
 
 def _continues(old: FlatRows, new: FlatRows, match: Match, is_named: bool) -> bool:

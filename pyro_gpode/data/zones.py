@@ -80,6 +80,15 @@ def localized(t: np.ndarray, owner: np.ndarray, zone: str) -> np.ndarray:
     return instants
 
 
+def may_be_repeated_hours(t: np.ndarray) -> bool:
+    """Whether there is a zone whose clocks show each of these times twice."""
+    clocks = _as_dates(t).to_pydatetime()
+    return any(
+        all(zone.utcoffset(clock) > zone.utcoffset(clock.replace(fold=1)) for clock in clocks)  # type: ignore[operator]
+        for zone in map(zoneinfo.ZoneInfo, zoneinfo.available_timezones())
+    )
+
+
 def on_the_clock(t: np.ndarray, zone: str) -> np.ndarray:
     """The inverse of `localized`."""
     _check_zone(zone)

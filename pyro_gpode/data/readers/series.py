@@ -9,6 +9,7 @@ from itertools import pairwise
 import numpy as np
 import pandas as pd
 
+from pyro_gpode.data import zones
 from pyro_gpode.data.calendar import DAY
 from pyro_gpode.data.readers import cells
 from pyro_gpode.data.readers.roles import IDENTIFIER
@@ -26,6 +27,9 @@ under one label. With few such places, chance is ruled out only by the larger fa
 
 COMPLETE = 0.9
 """A design holds in this share of the rows, though some are missing."""
+
+BEYOND_CHANCE = 3.0
+"""In standard deviations."""
 
 LEAST_RUN = 4
 """Shorter runs of rising times come about by shuffling."""
@@ -162,6 +166,49 @@ def occasions(owner: np.ndarray, t: np.ndarray, resets: np.ndarray) -> np.ndarra
     """For each row, 1 more than how often its sequence has started again."""
     begins = (pd.Series(t).groupby(owner).diff() < 0) | resets
     return 1 + begins.groupby(owner).cumsum().to_numpy()
+
+
+def refuse_coarse_times(rows: pd.DataFrame, columns: dict[str, np.ndarray], time: str) -> None:
+    """Refuse rows that share a time, and yet move on as they do from one time to the next.
+
+    Repeated measurements go up or down by chance, and a logger's rows go the series' own way.
+    """
+    if not rows.duplicated(["owner", "t"]).any():
+        return
+    for name, values in columns.items():
+        seen = rows.assign(value=values).dropna()
+        at_one_time = seen.groupby(["owner", "t"]).value
+        means = at_one_time.mean().groupby("owner")
+        course = (means.shift(-1) - means.shift(1)).rename("course")
+        agreement = np.sign(at_one_time.diff() * seen.join(course, on=["owner", "t"]).course)
+        if agreement.sum() > BEYOND_CHANCE * np.sqrt(agreement.abs().sum()):
+            raise UsageError(
+                f"Rows with the same {time} seem to follow each other, since {name} moves on "
+                f"among them. Name a finer time with --time, give --ignore {time} and --dt if the "
+                "rows are evenly spaced, or --repeats pool for repeated measurements."
+            )
+
+
+def refuse_repeated_hour(rows: pd.DataFrame) -> None:
+    """Refuse dates with no zone that repeat just where some zone puts its clocks back."""
+    repeated = rows.t[rows.duplicated(["owner", "t"])]
+    if len(repeated) and zones.may_be_repeated_hours(repeated.unique()):
+        raise UsageError(
+            f"Line {repeated.index[0]} repeats a time at which some clocks are put back. Give "
+            "--timezone if these were, or --repeats pool for repeated measurements."
+        )
+
+
+def refuse_recounts(counts: pd.Series, owner: np.ndarray) -> None:
+    """With no time, row numbers that start again are the only sign that tables were joined."""
+    steps = counts.groupby(owner).diff().dropna()
+    is_repeated = pd.DataFrame({"owner": owner, "count": counts}).duplicated()
+    if is_repeated.any() and (steps == 1).mean() > 1 / 2:
+        raise UsageError(
+            f"The row numbers start again at line {is_repeated.idxmax()}, as if tables were "
+            "joined. Give them as a list if they are several sequences, or number the rows "
+            "through if they are one."
+        )
 
 
 def warn_of_repeats(rows: pd.DataFrame) -> None:

@@ -28,6 +28,8 @@ class Table:
     """For the columns that were turned into text, what `Labels.time_type` would call them."""
     units: dict[str, str] = field(default_factory=dict)
     """From the row under the header, if there is one."""
+    row_numbers: pd.Series | None = None
+    """A DataFrame's index, if it is not the time."""
 
 
 def table_from_frame(frame: pd.DataFrame) -> Table:
@@ -54,7 +56,8 @@ def table_from_frame(frame: pd.DataFrame) -> Table:
             if pd.api.types.infer_dtype(column) == "date":
                 time_types[name] = "date"
             frame[name] = pd.Series([as_text(cell) for cell in column], frame.index, object)
-    return Table(frame, index=fallback, time_types=time_types)
+    numbers = pd.Series(index, frame.index) if index.dtype.kind in "iu" else None
+    return Table(frame, index=fallback, time_types=time_types, row_numbers=numbers)
 
 
 def as_text(cell: object) -> str:

@@ -10,7 +10,7 @@ import pandas as pd
 
 from pyro_gpode.data.labels import Labels
 from pyro_gpode.data.readers import cells, dosing, roles, series, time_parts, times
-from pyro_gpode.data.readers.table import Table
+from pyro_gpode.data.readers.table import UNNAMED_FIRST, Table
 from pyro_gpode.data.sequences import FlatRows, Sequences
 from pyro_gpode.data.uneven import of_rows
 from pyro_gpode.errors import MissingColumn, UsageError
@@ -50,7 +50,7 @@ def sequences(table: Table, reading: Reading) -> Sequences:
         t, labels, reading = times.read_times(frame[time], mark, owner, labels, reading)
         labels = replace(labels, time_type=table.time_types.get(time, labels.time_type))
     else:
-        t = _row_times(table, owner, reading)
+        t = _row_times(replace(table, frame=frame), owner, reading)
     for name in keys:
         series.refuse_spellings(frame[name], t)
     naming = frame[keys]
@@ -187,6 +187,12 @@ def _row_times(table: Table, owner: np.ndarray, reading: Reading) -> np.ndarray:
             f"Line {table.holes[0]} is empty, and with no time column it may be a missing row. "
             "Write NaN in it, or delete it."
         )
+    frame = table.frame
+    if table.row_numbers is not None:
+        series.refuse_recounts(table.row_numbers[frame.index], owner)
+    for name in frame:
+        if name == UNNAMED_FIRST or times.COUNTER_NAME.fullmatch(name):
+            series.refuse_recounts(cells.rough_numbers(frame[name]), owner)
     return pd.Series(owner).groupby(owner).cumcount().to_numpy() * (reading.dt or 1.0)
 
 
@@ -250,5 +256,15 @@ def _check_sequences(
         return
     for some in measured.values():
         series.refuse_restarts(some, labels.dates and not labels.timezone)
-    if not labels.doses:  # a sample before a dose and one after it may share their time
-        series.warn_of_repeats(measured[by_detail[0]])
+    if labels.doses:  # a sample before a dose and one after it may share their time
+        return
+    if labels.dates and not labels.timezone:
+        series.refuse_repeated_hour(measured[by_detail[0]])
+    counters = {
+        name: cells.rough_numbers(column).to_numpy()
+        for name, column in unassigned.items()
+        if times.COUNTER_NAME.fullmatch(name) or times.is_time_name(name)
+    }
+    moving = counters | {name: channels[name] for name in measured}
+    series.refuse_coarse_times(rows, moving, labels.time)
+    series.warn_of_repeats(measured[by_detail[0]])
