@@ -36,7 +36,7 @@ def measured(load: Callable[[Path], Task], trial: Trial) -> Row:
     task, started = load(trial.data), time.monotonic()
     result = trial.fit(task.train, period=task.period)
     seconds = time.monotonic() - started
-    print(f"  {result.plan.reasons['model']}; {result.choice.calibration}")
+    print(f"  {result.plan.reasons['model']}")
     return scored(result, task) | {"fit_seconds": seconds}
 
 

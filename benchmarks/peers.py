@@ -65,7 +65,7 @@ def gradients(peer: str, **options: Any) -> Row:
 
     whole = systems.van_der_pol(0)[0]
     data = whole.packed(whole.context_rows(50))
-    posterior = prepared(*pg.build(data, kl_weight=1, **options), data)
+    posterior = prepared(*pg.build(data, **options), data)
     fitted, trainer = posterior.fitted, Trainer(posterior.fitted, posterior.estimator)
     with seeded(0):
         batch = (

@@ -69,7 +69,7 @@ def video(trial: Trial) -> Row:
 def guides(trial: Trial) -> Row:
     """The width of 90% intervals for the noise-free Van der Pol path, by each guide and by NUTS.
 
-    All have one target: the plain ELBO's posterior, at the point estimates of the first fit.
+    All have one target: the posterior at the point estimates of the first fit.
     """
     whole, path = systems.van_der_pol(trial.seed)
     # Five pieces of ten rows, each forecast for twenty more. Along one long rollout, the posterior
@@ -83,7 +83,6 @@ def guides(trial: Trial) -> Row:
         "num_inducing": 12,
         "num_features": 8,
         "steps": 800,
-        "kl_weight": 1,
     }
     first = trial.fit(train, guide="per-sequence", inducing_guide="full", **sizes)
 

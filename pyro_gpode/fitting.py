@@ -9,7 +9,6 @@ import threading
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +26,7 @@ from pyro_gpode.data.readers import read
 from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import FileInUse, UsageError
 from pyro_gpode.plan import ASKED, SAVED
+from pyro_gpode.prediction.importance import corrected
 from pyro_gpode.prediction.posterior import Posterior, prepared
 from pyro_gpode.prediction.tuning import tune_refit_rows
 from pyro_gpode.result import Result
@@ -122,7 +122,7 @@ def _begun(
         model = model.with_plan(model.plan.because(why, follow=options.get("follow", "auto")))
     if model.plan.likelihood == "gaussian" and not trained.is_images:
         warn_of_wild_values(modelled)
-    posterior = replace(prepared(model, guide, modelled), calibration=choice.calibration)
+    posterior = prepared(model, guide, modelled)
     return Record.of(posterior.model, trained, held, choice, view), posterior
 
 
@@ -147,7 +147,7 @@ def _train(
             trainer.rehearse()
             folder.create(record, current())
         trainer.run(lambda: _save(folder, current()) if folder else None, interrupted, progress)
-    result = Result(record, tune_refit_rows(posterior), trainer.history)
+    result = Result(record, corrected(tune_refit_rows(posterior)), trainer.history)
     if folder:
         _save(folder, result._checkpoint())
     return result

@@ -69,7 +69,7 @@ class Forecaster:
 
     @property
     def choice(self) -> Choice:
-        """The candidates' `scores` on the rows kept back, and the `calibration` of the spread."""
+        """The candidates' `scores` on the rows kept back."""
         return self._record.choice
 
     @property
@@ -214,6 +214,12 @@ class Forecaster:
         return scores.summary | curves
 
     def _checked_for_region(self, predicted: Forecast, rows: np.ndarray) -> Forecast:
+        if predicted.ran_away:
+            warnings.warn(
+                f"{predicted.ran_away:.1%} of the drawn paths ran off to infinity, and other draws "
+                "stand in for them.",
+                stacklevel=3,
+            )
         if predicted.data.is_images:
             return predicted
         trained, labels = self._record.modelled, predicted.data.labels
@@ -228,10 +234,10 @@ class Forecaster:
         return replace(predicted, leaves_data=times)
 
     def _warn_if_fitted(self, prior: bool) -> None:
-        if prior and self.plan.starts_linear:
+        if prior and (self.plan.starts_linear or self.choice.converged is not None):
             warnings.warn(
-                "This prior is centred on a linear model of the data, so its draws resemble the "
-                "data by construction. For a prior check, fit with --start slopes or --model ode.",
+                "This prior's terms were chosen by the data, so its draws resemble the data by "
+                "construction. For a prior check, fit with --model ode --guide-start guess.",
                 stacklevel=3,
             )
 

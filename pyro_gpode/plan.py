@@ -52,6 +52,7 @@ class Plan:
     inference: str
     """It depends on the guide, and is `auto` until the model has one."""
     start: str
+    guide_start: str
     follow: str
     effects: int
 
@@ -82,7 +83,6 @@ class Plan:
     steps: int
     batch_size: int
     learning_rate: float
-    kl_weight: float
     forecast_share: float
     particles: int
     restarts: int
@@ -110,6 +110,16 @@ class Plan:
     @property
     def starts_linear(self) -> bool:
         return self.start in ("linear", "linear-only")
+
+    @property
+    def from_laplace(self) -> bool:
+        return self.guide_start == "laplace"
+
+    @property
+    def lets_noise_grow(self) -> bool:
+        """With the level of a channel. A curved scale does that already."""
+        is_plain = self.scale == "plain" and not (self.log or self.same_units)
+        return self.from_laplace and is_plain
 
     def because(self, reason: str, **options: object) -> Plan:
         """With these options changed, for this reason. None leaves an option as it is."""

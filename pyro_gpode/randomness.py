@@ -25,6 +25,8 @@ class Stream(IntEnum):
     GLOBAL_SITES = 10
     FORECAST = 11
     NUTS = 13
+    CHECK = 14
+    DIAGNOSTICS = 15
 
 
 @contextmanager

@@ -16,16 +16,18 @@ from numpy.typing import ArrayLike
 
 from pyro_gpode.data.merging import merged
 from pyro_gpode.data.readers.new_data import read_like
+from pyro_gpode.diagnostics import Diagnostics, diagnosed, log_evidence
 from pyro_gpode.errors import UsageError
 from pyro_gpode.forecaster import Forecaster
 from pyro_gpode.models import GPSDE
 from pyro_gpode.prediction import summaries
-from pyro_gpode.prediction.calibration import Calibration
-from pyro_gpode.prediction.forecast import Forecast
+from pyro_gpode.prediction.forecast import Forecast, pointwise_log_likelihood
 from pyro_gpode.prediction.nuts import NutsOptions, run_nuts
+from pyro_gpode.prediction.questions import from_context
 from pyro_gpode.prediction.tuning import tune_refit_rows
 from pyro_gpode.runs.checkpoint import checkpoint, reopened
 from pyro_gpode.runs.folder import RunFolder
+from pyro_gpode.runs.record import Record
 from pyro_gpode.settings import number
 from pyro_gpode.summary import summary
 from pyro_gpode.understanding.cycles import cycles, with_cycle
@@ -109,9 +111,26 @@ class Result(Forecaster):
         known = merged(self.data, self.holdout.data) if self.holdout else self.data
         rows = merged(known, read_like(data, self.data), revised)
         record = replace(self._record, data=rows, holdout=None)
-        posterior, history = updated(self._posterior, record.modelled, progress)
-        # New draws come from the guide again, and its spread needs its correction.
-        return Result(record, replace(posterior, calibration=record.choice.calibration), history)
+        posterior, history, choice = updated(
+            self._posterior, record.modelled, record.choice, progress
+        )
+        fresh = Record.of(posterior.model, rows, None, choice, record.view)
+        return Result(replace(fresh, own=record.own), posterior, history)
+
+    @cached_property
+    def diagnostics(self) -> Diagnostics:
+        """Whether the fit `converged`, its guide's `pareto_k`, and the `solver_error`."""
+        self._require_finished()
+        return diagnosed(self._posterior, self.choice, self.history)
+
+    def log_evidence(self) -> float:
+        """The log marginal likelihood of the training rows, in the user's units.
+
+        Of two fits to the same rows, the one with the higher value explains them better, on
+        whichever scales they were modelled. A difference of 3 stands for odds of 20 to 1.
+        """
+        self._require_finished()
+        return log_evidence(self._posterior, self.choice)
 
     def moments(
         self,
@@ -165,25 +184,34 @@ class Result(Forecaster):
         return summaries.diffusion(self._posterior, states, inputs, when)
 
     def parameters(self, num_samples: int = 200, seed: int = 0) -> dict[str, np.ndarray]:
-        """Draws of the inducing values, and of all else that has a prior but initial states."""
+        """Draws of each channel's `noise`, and of all that has a prior but initial states."""
         return summaries.parameters(self._posterior, *self._draws(num_samples, seed, None)[:2])
 
     def to_arviz(
         self, data: Any = None, *, num_samples: int | None = None, seed: int = 0, **options: Any
     ) -> Any:
-        """An `InferenceData` of parameters, paths and predictions. `options` go to `predict`.
+        """An `InferenceData` of parameters, paths, predictions and pointwise log-likelihoods.
 
+        `options` go to `predict`.
         After `nuts` it holds each chain's draws once and in order, up to `num_samples` of them.
         """
         prior = bool(options.get("prior"))
         source, chains = self, None if prior else self._posterior.chains
+        if chains is not None and chains.pareto_k is not None:
+            chains = None  # resampled draws have no order to keep
         if chains is not None:
             chains = chains.ordered(self._draws(num_samples or chains.length, seed, None)[0])
             source = replace(self, _posterior=replace(self._posterior, chains=chains))
             num_samples = chains.count * chains.length
         predicted = source.predict(data, num_samples=num_samples, seed=seed, **options)
         draws = summaries.parameters(source._posterior, len(predicted.samples), seed, prior)
-        return summaries.to_arviz(predicted, draws, chains, prior)
+        pointwise = None
+        if not (prior or self.data.is_images) and predicted.given.any():
+            question = from_context(source._posterior, predicted.data, predicted.given.sum(1))
+            pointwise = pointwise_log_likelihood(
+                source._posterior, question, len(predicted.samples), seed
+            )
+        return summaries.to_arviz(predicted, draws, pointwise, chains, prior)
 
     def nuts(
         self,
@@ -210,8 +238,7 @@ class Result(Forecaster):
         chains = run_nuts(self._posterior.fitted, self._record.modelled, options)
         if doubt := chains.doubt(ignored=self.model.process.noise_shapes):
             warnings.warn(doubt, stacklevel=2)
-        # The correction of the spread was measured on the guide's draws.
-        posterior = replace(self._posterior, chains=chains, calibration=Calibration())
+        posterior = replace(self._posterior, chains=chains)
         return replace(self, _posterior=posterior)
 
     def save(self, path: str | os.PathLike[str], overwrite: bool = False) -> None:
@@ -230,7 +257,12 @@ class Result(Forecaster):
         posterior = self._posterior
         saved = checkpoint(posterior.fitted, self.history, memory=posterior.estimator.refit_rows)
         if posterior.chains:
-            saved |= {"chain": posterior.chains.draws, "divergent": posterior.chains.divergent}
+            chains = posterior.chains
+            saved |= {
+                "chain": chains.draws,
+                "divergent": chains.divergent,
+                "pareto_k": chains.pareto_k,
+            }
         return saved
 
 

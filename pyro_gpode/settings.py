@@ -107,8 +107,8 @@ class Settings(_Options):
     )
     prior: Part | None = _option(
         "model",
-        "rbf, matern32, matern52, divergence-free, curl-free, hamiltonian, linear, rotation, "
-        "gyroscopic, or a sum such as rbf+linear; none leaves the physics alone",
+        "rbf, matern32, matern52, divergence-free, curl-free, hamiltonian, linear, polynomial, "
+        "rotation, gyroscopic, or a sum such as rbf+linear; none leaves the physics alone",
     )
     order: int | None = _option(
         "model", "2 makes the field an acceleration", kind=int, choices=(1, 2)
@@ -132,6 +132,11 @@ class Settings(_Options):
         "model",
         "the SDE's first field: a linear model, with or without a GP, or a fit to slopes",
         choices=("linear", "linear-only", "slopes"),
+    )
+    guide_start: str | None = _option(
+        "model",
+        "Laplace's approximation, which fit takes where it can, or a rough first guess",
+        choices=("laplace", "guess"),
     )
     follow: str = _option(
         "model",
@@ -182,9 +187,6 @@ class Settings(_Options):
     batch_size: int | None = _count("training", "windows or sequences in a step", 10**6)
     learning_rate: float | None = _positive(
         "training", "Adam's peak rate for the GP; networks get a fifth"
-    )
-    kl_weight: float | None = _positive(
-        "training", "on the field's KL term (default: 1, less on tiny data)"
     )
     particles: int | None = _count("training", "draws for each gradient", 1024)
     restarts: int | None = _count("training", "short trials, of which the best goes on", 100)

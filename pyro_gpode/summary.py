@@ -13,10 +13,12 @@ from pyro_gpode.errors import NumericalError, UsageError
 from pyro_gpode.forecaster import Forecaster
 from pyro_gpode.models import GPSDE
 from pyro_gpode.models.likelihoods import Gaussian, NegativeBinomial
+from pyro_gpode.noise_sites import GROWING, PROCESS, STEADY
 from pyro_gpode.plan import ASKED, SAVED
 from pyro_gpode.prediction import summaries
 from pyro_gpode.prediction.metrics import Scores
 from pyro_gpode.prediction.verdict import BASELINES
+from pyro_gpode.randomness import Stream, seeded
 from pyro_gpode.understanding.equations import residual_shares
 from pyro_gpode.understanding.space import Space
 
@@ -24,7 +26,7 @@ WIDTH = 100
 MOST_LISTED = 6
 MOST_PARAMETERS = 10
 PARAMETER_DRAWS = 400
-SHARE_DRAWS = 32
+SHARE_DRAWS = NOISE_DRAWS = 32
 UNFINISHED = "Training has not finished. fit --resume finishes it."
 MUCH_RESIDUAL = 0.3
 """A GP with this share of a rate is no longer a correction to the physics."""
@@ -82,17 +84,24 @@ def _noise(result: Forecaster, space: Space) -> str:
     scaling = model.scaling
     if scaling.is_images or not isinstance(likelihood, Gaussian | NegativeBinomial):
         return type(likelihood).__name__
-    noise = np.broadcast_to(likelihood.noise.detach().cpu().numpy(), scaling.modelled)
     names = np.array(result._record.modelled.labels.channels)[scaling.keep]
     if isinstance(likelihood, NegativeBinomial):
+        noise = np.broadcast_to(likelihood.noise.detach().cpu().numpy(), scaling.modelled)
         title, levels = "beyond Poisson's", [f"{level:.0%}" for level in noise]
-    elif scaling.log:
-        title, levels = "of a measurement", [f"{level:.1%}" for level in noise * scaling.scale]
     else:
-        title = "of a measurement"
-        levels = [
-            f"{level:.3g}" for level in noise * np.exp(scaling.channel_units.log_slope(0 * noise))
-        ]
+        with seeded(0, Stream.GLOBAL_SITES):
+            sites = result._posterior.sites(NOISE_DRAWS)
+        noise = likelihood.spread(sites).median(0).values.numpy()[scaling.keep]
+        title, levels = (
+            "of a measurement",
+            [f"{v:.1%}" if scaling.log else f"{v:.3g}" for v in noise],
+        )
+        if GROWING in sites:
+            shares = (sites[GROWING].median(0).values * likelihood.grows).tolist()
+            levels = [
+                v + f" ({share:.1%} of the level)" * (share > 0)
+                for v, share in zip(levels, shares, strict=True)
+            ]
     text = f"{title}, " + _listed([f"{k} {level}" for k, level in zip(names, levels, strict=True)])
     if isinstance(model, GPSDE) and model.filters:
         centre = model.process.units.state.to_user(
@@ -109,9 +118,14 @@ def _noise(result: Forecaster, space: Space) -> str:
 
 
 def _parameter_lines(result: Forecaster) -> list[str]:
-    rows = {}
+    rows, physics = {}, result.plan.physics
+    shown_above = {"noise", STEADY, GROWING, PROCESS} - set(physics.parameters if physics else ())
     for name, draws in summaries.parameters(result._posterior, PARAMETER_DRAWS, 0).items():
-        internal = name.startswith("inducing_") or name.endswith(("_deviation", "_by_sequence"))
+        internal = (
+            name in shown_above
+            or name.startswith("inducing_")
+            or name.endswith(("_deviation", "_by_sequence"))
+        )
         if not internal and draws[0].size == 1:
             rows[name] = np.percentile(draws, [50, 5, 95])
     if not rows:
@@ -136,6 +150,8 @@ def _cautions(result: Forecaster) -> list[str]:
         cautions.append("An autoregression beat every candidate on the rows kept back.")
     if len(result.history) and result.history[-10:].isnan().all():
         cautions.append(UNFINISHED)
+    if result.choice.converged is False:
+        cautions.append("The search for the posterior's mode has not converged.")
     if (chains := result._posterior.chains) and (doubt := chains.doubt(model.process.noise_shapes)):
         cautions.append(doubt)
     if model.plan.physics and model.scaling.log and not model.scaling.state_scale:

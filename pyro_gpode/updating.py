@@ -1,22 +1,27 @@
-"""Go on from a fit, on more data. The choice of model, its units and its kernels carry over."""
+"""Go on from a fit, on more data. The choice of model carries over."""
 
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from pyro_gpode.building.assembly import build_guide
+from pyro_gpode.building.linear_defaults import Groundwork
 from pyro_gpode.building.subject_start import restart_population
+from pyro_gpode.choosing.candidate import Candidate
 from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.guides import PerSequence
 from pyro_gpode.guides.joint import JointGuide, SharedGuide
 from pyro_gpode.models.base import Start
-from pyro_gpode.plan import Budget
+from pyro_gpode.plan import Budget, Plan
+from pyro_gpode.prediction.importance import corrected
 from pyro_gpode.prediction.posterior import Posterior, prepared
 from pyro_gpode.prediction.questions import from_context, sample_paths
 from pyro_gpode.randomness import Stream, seeded
+from pyro_gpode.runs.record import Choice
 from pyro_gpode.training.fitted import unsealed
 from pyro_gpode.training.trainer import Trainer
 
@@ -29,10 +34,47 @@ LINEAR_STEP_SHARE = 0.6
 POPULATION_STEP_SHARE = 0.3
 """A joint guide starts anew, at the new mode, and keeps its rate."""
 
+KIND_OF_MODEL = (
+    *("model", "guide_start", "start", "order", "latent_dim", "scale"),
+    *("between_rows", "harmonics", "horizon", "follow"),
+)
+
 
 @torch.inference_mode(False)
-def updated(before: Posterior, data: Sequences, progress: bool) -> tuple[Posterior, Tensor]:
-    """The new posterior, and the history of its training."""
+def updated(
+    before: Posterior, data: Sequences, choice: Choice, progress: bool
+) -> tuple[Posterior, Tensor, Choice]:
+    """The new posterior, the history of its training, and what its second-order fit found."""
+    plan = before.model.plan
+    if plan.from_laplace and before.model.population is None:
+        fitted = _fitted_again(plan, data)
+        posterior, choice, budget = (
+            fitted.posterior,
+            fitted.choice(choice.scores),
+            fitted.plan.budget,
+        )
+    else:
+        posterior, budget = _carried_over(before, data)
+    trainer = Trainer(posterior.fitted, posterior.estimator, budget)
+    trainer.run(progress=progress)
+    return (
+        corrected(posterior.with_refit_rows(before.estimator.refit_rows)),
+        trainer.history,
+        choice,
+    )
+
+
+def _fitted_again(plan: Plan, data: Sequences) -> Candidate:
+    """The same kind of model, with the terms that the evidence now wants."""
+    asked = {name: value for name, value in vars(plan.settings).items() if plan.was_asked(name)}
+    kept = {name: getattr(plan, name) for name in KIND_OF_MODEL}
+    candidate = Candidate.of(data, asked, kept, Groundwork(), data)
+    model = candidate.posterior.model
+    model = model.with_plan(model.plan.because(plan.reasons["model"], model=plan.model))
+    return replace(candidate, posterior=prepared(model, candidate.posterior.fitted.guide, data))
+
+
+def _carried_over(before: Posterior, data: Sequences) -> tuple[Posterior, Budget]:
     (model,), old_guide = unsealed(before.model), before.fitted.guide
     plan, kept = model.plan, before.fitted.state()
     share = LINEAR_STEP_SHARE if plan.start == "linear-only" else STEP_SHARE
@@ -52,10 +94,7 @@ def updated(before: Posterior, data: Sequences, progress: bool) -> tuple[Posteri
     posterior.fitted.restore(
         fresh | {k: v for k, v in kept.items() if k in fresh and fresh[k].shape == v.shape}
     )
-    budget = Budget(math.ceil(steps), rate, grows_windows=False)
-    trainer = Trainer(posterior.fitted, posterior.estimator, budget)
-    trainer.run(progress=progress)
-    return posterior.with_refit_rows(before.estimator.refit_rows), trainer.history
+    return posterior, Budget(math.ceil(steps), rate, grows_windows=False)
 
 
 @torch.no_grad()

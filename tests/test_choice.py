@@ -1,4 +1,4 @@
-"""`--model auto`, the correction of the spread, and the reports beside the baselines."""
+"""`--model auto`, and the reports beside the baselines."""
 
 import json
 
@@ -8,12 +8,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import signal
 
 import pyro_gpode as pg
-from pyro_gpode.building.linear_defaults import Groundwork
-from pyro_gpode.choosing.candidate import Candidate
 from pyro_gpode.choosing.contest import Contest
 from pyro_gpode.cli import main
 from pyro_gpode.prediction.baselines import Autoregression, seasonal_naive, strongest_season
-from pyro_gpode.prediction.calibration import Calibration
 from pyro_gpode.prediction.origins import Origins, rows_seen
 from tests.examples import spirals
 
@@ -44,11 +41,6 @@ def test_a_growing_cycle_is_followed_on_a_scale_that_the_user_never_sees(grown):
         assert np.isfinite(result.predict([3.0, 0, -1, np.nan], num_samples=3).mean).all()
     with pytest.warns(UserWarning, match="by construction"):
         result.field(state, num_samples=2, prior=True)
-
-
-def test_a_trend_is_not_left_to_an_ode(grown):
-    tried = " ".join(grown[0].choice.scores)
-    assert "with a GP" in tried and "GP-ODE" not in tried
 
 
 def test_leading_coordinates_get_the_others_expectation():
@@ -98,7 +90,7 @@ def test_origins_lie_after_the_training_rows_and_keep_the_gaps():
     [
         ({"guide": "map"}, {"model": "ode"}),
         ({"solver": "dopri5"}, {"model": "ode"}),
-        ({"model": "sde", "variance": 1.0}, {"start": "linear", "variance": 1.0}),
+        ({"model": "sde", "variance": 1.0}, {"prior": "polynomial+rbf", "variance": 1.0}),
         ({"prior": "rbf"}, {"model": "ode", "prior": "rbf"}),
         ({"model": "sde", "latent_dim": 3, "horizon": 4}, {"latent_dim": 3, "horizon": 4}),
     ],
@@ -118,9 +110,10 @@ def test_options_that_spell_out_their_defaults_change_nothing():
     assert (plain.plan, plain.choice) == (spelled.plan, spelled.choice)
 
 
-def test_data_too_short_to_tell_gets_the_safest_model():
+def test_data_too_short_to_keep_rows_back_is_judged_by_its_evidence():
     result = pg.fit(np.random.default_rng(0).normal(size=16), **BRIEF)
-    assert "too short" in result.plan.reasons["model"] and result.plan.start == "linear-only"
+    assert "too short" in result.plan.reasons["model"]
+    assert result.predict(until=20).std[0, -1, 0] == pytest.approx(1, rel=0.4)
 
 
 def test_wild_values_are_named_or_under_student_t_passed_over():
@@ -161,22 +154,6 @@ def test_the_seasonal_forecast_repeats_the_last_season():
     assert variance[0, 35, 0] == pytest.approx(2 * variance[0, 30, 0])
 
 
-@pytest.mark.parametrize(("near", "far"), [(1, 1), (1, 2.5), (0.6, 0.6)])
-def test_the_correction_finds_the_true_spread_and_keeps_paths_whole(near, far):
-    truth, ahead = Calibration(near, far, 20), np.arange(1, 21)
-    errors = np.random.default_rng(0).normal(size=(200, 20, 1)) * truth.factor(ahead)[:, None]
-    found = Calibration.of(errors, errors.size)
-    assert (found.near, found.far) == pytest.approx((near, far), rel=0.1)
-    paths = np.random.default_rng(1).normal(size=(50, 1, 21, 1)).cumsum(2)
-    stretched = found.stretched(paths, np.arange(21)[None])
-    assert_allclose(stretched[:, :, 0], paths[:, :, 0])
-    assert_allclose(np.corrcoef(stretched[:, 0, :, 0].T), np.corrcoef(paths[:, 0, :, 0].T))
-
-
-def test_a_few_errors_change_the_spread_little():
-    assert not Calibration.of(np.full((1, 30, 1), 0.8), 30).corrects
-
-
 def test_the_choice_takes_many_channels_and_inputs_that_are_seldom_written():
     rng, data = np.random.default_rng(0), spirals(1, 90)
     u = np.full((1, 90, 1), np.nan)
@@ -186,15 +163,3 @@ def test_the_choice_takes_many_channels_and_inputs_that_are_seldom_written():
     assert scores.keys() - {"autoregression"} and np.isfinite(list(scores.values())).all()
     windows = Origins.of(wide, np.array([78]), horizon=12, count=1, past=4).windows
     assert_array_equal(windows.u[0, :, 0], windows.t[0] >= 80)
-
-
-@pytest.mark.parametrize(
-    ("asked", "rows", "steps"),
-    [({}, 1000, 400), ({}, 50_000, 1000), ({}, 10**6, 2400), ({"steps": 9}, 10**6, 9)],
-)
-def test_the_winner_trains_longer_on_a_long_record_unless_steps_are_given(asked, rows, steps):
-    data = spirals(4)
-    options = {"model": "sde", "start": "linear", "latent_dim": 2, "batch_size": 10, "window": 50}
-    winner = Candidate.of(data, asked, options, Groundwork(), data)
-    winner.lengthen(rows)
-    assert winner.plan.steps == steps

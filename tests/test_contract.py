@@ -136,9 +136,7 @@ def test_a_guide_and_nuts_recover_an_exact_posterior():
     model = pg.build_model(data, prior=Drift(), latent_dim=1, **SMALL).requires_grad_(False)
     model.likelihood.log_noise.fill_(np.log(0.5))
     guide = auto(autoguide.AutoMultivariateNormal, init_scale=0.2)
-    result = pg.fit(
-        data, model=model, guide=guide, steps=400, particles=32, kl_weight=1, progress=False
-    )
+    result = pg.fit(data, model=model, guide=guide, steps=400, particles=32, progress=False)
 
     batch, noise = model.batch(data), model.likelihood.noise.item()
     design = torch.stack([batch.t[0].float(), torch.ones(5)], 1)

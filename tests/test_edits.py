@@ -261,7 +261,7 @@ def test_the_written_out_models_are_the_built_in_ones(file, make, kind, order):
         pg.fit(make(), model=model, steps=3, learning_rate=0.02, progress=False, **options)
         for model, options in (
             (ROOT / f"models/{file}.py", {}),
-            (kind, {"start": "slopes", "order": order}),
+            (kind, {"start": "slopes", "guide_start": "guess", "order": order}),
         )
     )
     assert_allclose(written.history, built_in.history, rtol=1e-3)

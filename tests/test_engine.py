@@ -1,6 +1,5 @@
 """A model is run by one differentiable `solve`, and rows are assimilated into a belief."""
 
-from dataclasses import replace
 from itertools import pairwise
 
 import numpy as np
@@ -12,7 +11,6 @@ from torch.testing import assert_close
 
 import pyro_gpode as pg
 from pyro_gpode.inference import filter as filtering
-from pyro_gpode.prediction.calibration import Calibration
 from pyro_gpode.prediction.questions import from_state, sample_paths
 from pyro_gpode.solvers.belief import Belief
 from tests.examples import QUICK, spirals
@@ -104,9 +102,6 @@ def test_a_refit_weighs_new_rows_by_the_earlier_belief_and_then_follows_them(fit
 def test_the_future_alone_is_the_end_of_the_whole_forecast(name, request, monkeypatch):
     monkeypatch.setattr(filtering, "RECENT_ROWS", 8)
     result = request.getfixturevalue(name)
-    result = replace(
-        result, _posterior=replace(result._posterior, calibration=Calibration(2, 3, 5))
-    )
     data, context = result.data[:2], result.data.t.shape[1] - np.array([4, 6])
     whole, future = (
         result.predict(data, context=context, num_samples=300, only_future=only)
@@ -118,17 +113,6 @@ def test_the_future_alone_is_the_end_of_the_whole_forecast(name, request, monkey
     assert future.std[real].mean() == pytest.approx(whole.std[later].mean(), rel=0.1)
     with pytest.raises(pg.UsageError, match="--until"):
         result.predict(data, only_future=True)
-
-
-def test_the_calibration_reaches_a_forecast_and_a_simulation(fitted_sde):
-    def spreads(calibration):
-        posterior = replace(fitted_sde._posterior, calibration=calibration)
-        result = replace(fitted_sde, _posterior=posterior)
-        simulated = result.simulate({"y0": 1, "y1": 0}, result.data.t[0, :6], num_samples=20)
-        return result.predict(context=19, num_samples=20).std[0, 18:], simulated.std[0]
-
-    for plain, corrected in zip(spreads(Calibration()), spreads(Calibration(2, 3, 4)), strict=True):
-        assert_allclose((corrected / plain)[[0, 1, 4, 5], 0], [1, 2, 3, 3], rtol=1e-3)
 
 
 def test_a_known_subject_starts_where_it_did_in_training():

@@ -51,12 +51,12 @@ def test_the_sde_starts_as_the_very_model_that_was_identified():
     data = ragged()
     options = {"start": "linear-only", "between_rows": "linear", "period": 7, "harmonics": 2}
     settings = pg.Settings(model="sde", latent_dim=2, steps=20, backend="torch", **options)
-    model, identified = build_candidate(data, Draft(settings, ()), Groundwork())
+    model, settled = build_candidate(data, Draft(settings, ()), Groundwork())
     with torch.no_grad():
         sites = {site: value[None] for site, value in model.start.inducing.items()}
         batch = model.batch(data)
         filtered = state_space(model, batch, sites).filter(batch).log_likelihood.sum()
-    assert filtered.item() == pytest.approx(identified.log_likelihood, abs=0.3)
+    assert filtered.item() == pytest.approx(settled.linear.log_likelihood, abs=0.3)
 
 
 def test_a_fourth_order_system_is_found_with_its_modes():

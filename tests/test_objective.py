@@ -1,7 +1,6 @@
 """What training optimizes is chosen on purpose."""
 
 import numpy as np
-import pyro.distributions as dist
 import pytest
 
 import pyro_gpode as pg
@@ -43,20 +42,3 @@ def test_process_noise_is_learned_whatever_the_likelihood(likelihood):
     options = QUICK | {"steps": 120, "prior": "linear", "latent_dim": 1, "forecast_share": 0}
     result = pg.fit(y, model="sde", likelihood=likelihood, **options)
     assert result.diffusion([[0.0]]).item() ** 0.5 == pytest.approx(0.3 / 0.9**0.5, rel=0.25)
-
-
-def test_a_lighter_kl_term_does_not_narrow_a_physical_parameter():
-    def decay(state, inputs, rate):
-        return -rate[..., None] * state
-
-    t = np.arange(4.0)
-    data = pg.Sequences(np.array([1.0, 0.72, 0.55, 0.38])[None, :, None], t)
-    physics = pg.Physics(decay, {"rate": dist.Normal(0.3, 0.1)})
-    spreads = []
-    for weight in (0.2, 1.0):
-        model = pg.build_model(data, physics=physics, prior="linear", variance=1e-8, latent_dim=1)
-        model.requires_grad_(False).likelihood.log_noise.fill_(np.log(0.5))
-        options = {"steps": 120, "particles": 32, "learning_rate": 0.04, "progress": False}
-        result = pg.fit(data, model=model, guide="map", kl_weight=weight, **options)
-        spreads.append(result.parameters(300)["rate"].std())
-    assert spreads[0] == pytest.approx(spreads[1], rel=0.1)

@@ -84,7 +84,9 @@ def test_the_field_is_in_the_users_units_and_its_terms_add_up(fitted):
     states = np.array([[1.0, 0], [0, -1.2]])
     whole = fitted.field(states)
     assert_allclose(whole.mean(0), states @ [[-0.05, 1], [-1, -0.05]], atol=0.12)
-    assert_allclose(sum(fitted.field(states, term=k) for k in ("rbf", "linear")), whole, atol=1e-5)
+    assert_allclose(
+        sum(fitted.field(states, term=k) for k in ("rbf", "polynomial")), whole, atol=1e-5
+    )
 
 
 def test_prior_predictive_samples_ignore_the_data(fitted):

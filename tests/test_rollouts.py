@@ -12,7 +12,7 @@ from tests.examples import prior_sites, process, rollout
 FIRST_ORDER = ["divergence-free", "curl-free", "hamiltonian", "rotation"]
 FUSED = [(prior, 1) for prior in [*FIRST_ORDER, "divergence-free+curl-free+rotation"]] + [
     (prior, order)
-    for prior in ("rbf", "linear", "rbf+linear", "matern32", "matern52+linear")
+    for prior in ("rbf", "linear", "rbf+linear", "matern32", "matern52+linear", "polynomial+rbf")
     for order in (1, 2)
 ]
 BACKENDS = ["torch", "fused"]
@@ -32,7 +32,12 @@ def no_inputs(t):
 @pytest.mark.parametrize(("prior", "order"), FUSED)
 def test_the_back_ends_agree_in_values_and_every_gradient(prior, order, inputs):
     built = process(prior, 4, inputs, order, inducing=7, features=19, dtype=torch.float32)
-    sites = {site: value.requires_grad_() for site, value in prior_sites(built, 2).items()}
+    sites = prior_sites(built, 2)
+    if "polynomial" in prior:
+        sites["inducing_polynomial"] *= 0.01  # or its paths would blow up
+        built.terms[0].reach.fill_(1.5)
+        built.terms[0].ceiling.fill_(0.05)
+    sites = {site: value.requires_grad_() for site, value in sites.items()}
     state, u = torch.randn(2, 3, 4).requires_grad_(), torch.randn(3, 5, inputs).requires_grad_()
     t, weights = (0.3 * torch.rand(3, 5)).double().cumsum(1), torch.randn(2, 3, 5, 4)
     leaves = [state, *sites.values(), *built.parameters(), *[u] * bool(inputs)]

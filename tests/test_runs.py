@@ -177,7 +177,6 @@ def test_a_result_never_changes(kind, tmp_path):
     later = pg.fit(spirals(), model=first.model, steps=5, out=tmp_path, progress=False)
     pg.fit(spirals(), model=first.model, guide=first.guide, steps=2, progress=False)
     pg.fit(spirals(), model=lambda data: first.model, steps=2, progress=False)
-    pg.fit(spirals(), guide=first.guide, **QUICK | {"model": kind})
     loaded = pg.load(tmp_path, model=first.model)
     np.testing.assert_array_equal(first.predict(num_samples=3).samples, before)
     assert first.plan == settings

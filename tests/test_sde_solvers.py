@@ -1,5 +1,7 @@
 """Moments, the filter, the smoother and Euler-Maruyama, against exact results and torchsde."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -53,7 +55,9 @@ def measurement(y, mask, *parts, family="gaussian"):
 def system_of(built, sites, noise, time_scale=None, at_mean=False):
     gps, scale = built.at(sites), noise.new_tensor(0.3) if time_scale is None else time_scale
     root = noise.diag() if noise.dim() == 1 else noise
-    return System(built.field(sites, gps), Diffusion(gps, [None] * len(gps), scale, root, at_mean))
+    return System(
+        built.field(sites, gps), Diffusion(gps, [None] * len(gps), scale, root[None], at_mean)
+    )
 
 
 @pytest.mark.parametrize("method", METHODS)
@@ -122,10 +126,11 @@ def test_an_approximate_update_has_the_moments_of_the_true_one(family, y, densit
         *((method, order, "gaussian") for method in METHODS for order in (1, 2)),
         ("cubature", 1, "student-t"),
         ("cubature", 1, "poisson"),
+        ("cubature", 1, "growing"),
     ],
 )
 def test_the_fused_filter_has_the_torch_filters_gradients(method, order, family):
-    curved = {"gaussian": "rbf", "student-t": "matern52", "poisson": "matern32"}[family]
+    curved = {"gaussian": "rbf", "student-t": "matern52", "poisson": "matern32"}.get(family, "rbf")
     built = process(f"{curved}+linear", 4, 1, order, features=0, dtype=torch.float32)
     sites = {site: (0.5 * value).requires_grad_() for site, value in prior_sites(built, 2).items()}
     own = [torch.randn(3, 4), torch.randn(3), 0.2 + torch.rand(3), 0.3 * torch.randn(4 // order, 5)]
@@ -133,7 +138,10 @@ def test_the_fused_filter_has_the_torch_filters_gradients(method, order, family)
     mask, u = torch.rand(2, 5, 3) < 0.8, torch.randn(2, 5, 1)
     y = torch.randint(4, (2, 5, 3)).float()
     seen = measurement(y, mask, matrix, bias, variance, family=family)
-    leaves, found = [*own, scale, *sites.values(), *built.parameters()], []
+    growth = (0.1 * torch.rand(1, 1, 1, 3)).requires_grad_()
+    if family == "growing":
+        seen = replace(seen, family="gaussian", growing=(growth, torch.randn(1, 1, 1, 3)))
+    leaves, found = [*own, scale, growth, *sites.values(), *built.parameters()], []
     for backend in ("torch", "fused"):
         sde = system_of(built, sites, noise, scale, at_mean=family == "student-t")
         start = Belief(torch.zeros(2, 2, 4), torch.eye(4).repeat(2, 2, 1, 1))

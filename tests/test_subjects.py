@@ -246,7 +246,7 @@ def test_a_column_that_cannot_be_honoured_is_refused_by_name(column):
         ({"doses": {}}, {}, "which state 'AMT' adds to"),
         ({"varying": ["speed"]}, {}, "varying names 'speed'"),
         ({"states": {"amount": dist.Normal(0.0, 1.0)}, "positive": True}, {}, "below 0"),
-        ({"varying": ["rate"]}, {"model": "sde"}, "--model ode"),
+        ({}, {"model": "sde", "effects": 1}, "--model ode"),
         ({}, {"latent_dim": 3}, "--latent-dim"),
     ],
 )

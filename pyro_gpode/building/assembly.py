@@ -22,9 +22,11 @@ from pyro_gpode.building.construction import (
     field_units,
     kind_of_subclass,
 )
+from pyro_gpode.building.laplace_fit import with_mode
+from pyro_gpode.building.laplace_start import start_from_mode
 from pyro_gpode.building.linear_defaults import Groundwork
 from pyro_gpode.building.linear_start import start_from_linear
-from pyro_gpode.building.refusals import refuse_mismatches
+from pyro_gpode.building.refusals import population_cause, refuse_mismatches
 from pyro_gpode.building.settling import DURATIONS, Settled, settle
 from pyro_gpode.building.start import start_from_data
 from pyro_gpode.building.subject_start import start_population
@@ -33,7 +35,6 @@ from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import UsageError
 from pyro_gpode.guides import Guide, StateGuide
 from pyro_gpode.guides.joint import JointGuide
-from pyro_gpode.linear.likelihood import Refined
 from pyro_gpode.models import GPODE, LatentModel
 from pyro_gpode.models.own_modules import adopted, refuse_probabilities
 from pyro_gpode.models.own_sites import inspect_edits
@@ -114,13 +115,13 @@ def build_model(data: Sequences, **options: Any) -> LatentModel:
 
 def build_candidate(
     data: Sequences, draft: Draft, groundwork: Groundwork
-) -> tuple[LatentModel, Refined | None]:
-    """A built-in model that shares the groundwork with others, and its linear start if any."""
+) -> tuple[LatentModel, Settled]:
+    """A built-in model that shares the groundwork with others, and what it was started from."""
     with seeded(draft.settings.seed, Stream.MODEL):
-        settled = settle(data, draft, groundwork)
+        settled = _fitted(settle(data, draft, groundwork), data, groundwork)
         model = construct(settled.plan, settled.scaling, settled.features)
         _start(model, data, settled)
-    return model.to(device_of(model.plan.device)), settled.linear
+    return model.to(device_of(model.plan.device)), settled
 
 
 def build_guide(model: LatentModel, data: Sequences) -> Callable[..., Any]:
@@ -180,7 +181,7 @@ def _from_data(
         draft.default(
             SAVED, **{k: v for k, v in vars(saved.plan.settings).items() if k not in later}
         )
-    settled = settle(data, draft)
+    settled = _fitted(settle(data, draft), data, Groundwork())
     features = settled.features
     if saved:
         model = construct(settled.plan, saved.scaling, saved.features, subclass)
@@ -204,10 +205,19 @@ def _from_data(
     return model
 
 
+def _fitted(settled: Settled, data: Sequences, groundwork: Groundwork) -> Settled:
+    """A population's second-order fit needs its model, and comes later."""
+    if settled.plan.from_laplace and not population_cause(data, settled.plan.settings):
+        return with_mode(settled, data, groundwork)
+    return settled
+
+
 def _start(model: LatentModel, data: Sequences, settled: Settled) -> None:
     if settled.survey is None:
         return
-    if settled.linear is None:
+    if settled.found is not None:
+        start_from_mode(model, data, settled.survey, settled.found.mode)
+    elif settled.linear is None:
         start_from_data(model, data, settled.survey, settled.hidden_slopes)
     else:
         start_from_linear(model, settled.survey, settled.linear)

@@ -18,6 +18,7 @@ from pyro_gpode.linear.likelihood import LEAST_NOISE
 from pyro_gpode.models import LatentModel
 from pyro_gpode.models.dynamics import forcing_of
 from pyro_gpode.models.likelihoods import Gaussian
+from pyro_gpode.noise_sites import STEADY
 from pyro_gpode.plan import Plan
 from pyro_gpode.subjects.learned import Learned
 from pyro_gpode.subjects.mechanism import Mechanism
@@ -31,6 +32,7 @@ def construct(
 ) -> LatentModel:
     family = subclass or tables.member(tables.MODELS, plan.model)
     outputs = plan.latent_dim // plan.order
+    has_population = bool(scaling.state_scale or plan.effects or plan.prior == "none")
     check_size(
         plan.num_inducing * outputs,
         "The number of inducing values",
@@ -49,7 +51,8 @@ def construct(
         plan.num_inducing,
         plan.num_features if family.draws_functions else 0,
         plan.physics,
-        plan.starts_linear,
+        centred=plan.starts_linear,
+        graded=plan.from_laplace and not has_population,
     )
     if plan.state_prior is not None:
         shape = plan.state_prior.batch_shape + plan.state_prior.event_shape
@@ -61,8 +64,12 @@ def construct(
     if isinstance(decoder, str):
         decoder = tables.member(tables.DECODERS, decoder)(outputs, scaling.modelled, plan.width)
     likelihood = tables.member(tables.LIKELIHOODS, plan.likelihood)(scaling, plan.same_units)
-    if plan.starts_linear and isinstance(likelihood, Gaussian):
+    if plan.from_laplace:
+        likelihood.declare(process, plan.lets_noise_grow and not has_population)
+    if (plan.starts_linear or plan.from_laplace) and isinstance(likelihood, Gaussian):
         likelihood.floor = LEAST_NOISE  # a linear model can fit precise data precisely
+    if plan.from_laplace and STEADY in process.hyperpriors:
+        likelihood.requires_grad_(False)  # its site is learned instead
     if plan.start == "linear-only":
         # A prior that is centred on the estimate would shrink to nothing if it were learned.
         for term in process.terms:

@@ -98,6 +98,8 @@ class Defaults:
     ) -> dict[str, float]:
         """Where one term of a sum starts. The term that starts strongest tends to keep the load."""
         # Points lie further apart in more dimensions. Too long a start leaves the field linear.
+        if isinstance(term, kernels.Polynomial):
+            return {"variance": 0.01}  # stronger cubic terms would throw the first paths off
         pairs = plan.latent_dim / 2
         return {
             "variance": 0.03 if is_mixed(terms) and isinstance(term, kernels.Linear) else 1.0,

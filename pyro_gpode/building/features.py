@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from scipy.ndimage import gaussian_filter
 
-from pyro_gpode.building.smoothing import unexplained
+from pyro_gpode.data.smoothing import unexplained
 
 _MOST_ROWS = 1500
 

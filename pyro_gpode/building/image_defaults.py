@@ -70,7 +70,6 @@ class ImageDefaults(Defaults):
             steps=2000,
             batch_size=32,
             particles=1,
-            kl_weight=1.0,
             learning_rate=0.01,
             restarts=1,
         )

@@ -12,6 +12,7 @@ from pyro_gpode.building.vector_defaults import MOST_DIRECT_CHANNELS, VectorDefa
 from pyro_gpode.data.scaling import Scaling
 from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import UsageError
+from pyro_gpode.laplace.search import Found
 from pyro_gpode.linear import search
 from pyro_gpode.linear.likelihood import Refined
 from pyro_gpode.linear.series import Series
@@ -38,6 +39,27 @@ class Groundwork:
     """`(sequence, time)`: the rows that a linear model may be fitted to. By default, all."""
     systems: dict[tuple[object, ...], list[Refined]] = field(default_factory=dict)
     """The linear models so far, by the options that decide what they see."""
+    earlier: Found | None = None
+    """The same candidate's second-order fit to fewer rows."""
+
+
+def series_of(
+    y: np.ndarray,
+    data: Sequences,
+    scaling: Scaling,
+    fitted_rows: np.ndarray | None,
+    step: float,
+    forcing: Forcing,
+    family: str,
+) -> Series:
+    """The standardized values `y` at the data's times, as far as `fitted_rows` allows."""
+    if fitted_rows is not None:
+        y = np.where(fitted_rows[..., None], y, np.nan)
+    # Rows past the last value would only cost steps.
+    present, t = np.isfinite(y).any(-1), scaling.times(data)
+    t = np.minimum(t, np.where(present, t, -np.inf).max(1, keepdims=True))
+    kept = present.any(1), slice(np.flatnonzero(present.any(0))[-1] + 1)
+    return Series(y[kept], t[kept], scaling.inputs(data)[kept], step, forcing, family)
 
 
 class LinearDefaults(VectorDefaults):
@@ -97,19 +119,14 @@ class LinearDefaults(VectorDefaults):
         super().choose_effort()
 
     def _series(self, survey: Survey, scaling: Scaling, clock: Clock) -> Series:
-        settings, y = self.draft.settings, survey.features.values
-        if (fitted := self.groundwork.fitted_rows) is not None:
-            y = np.where(fitted[..., None], y, np.nan)
-        # Rows past the last value would only cost steps.
-        present, t = np.isfinite(y).any(-1), scaling.times(self.data)
-        t = np.minimum(t, np.where(present, t, -np.inf).max(1, keepdims=True))
-        kept = present.any(1), slice(np.flatnonzero(present.any(0))[-1] + 1)
+        settings = self.draft.settings
         step = min(0.5, self._clock_limit(clock))
         if settings.max_step is not None:
             step = self.draft.filled.max_step / scaling.unit
         forcing = Forcing(clock, ramps=settings.between_rows == "linear")
         family = "student-t" if settings.likelihood == "student-t" else "gaussian"
-        return Series(y[kept], t[kept], scaling.inputs(self.data)[kept], step, forcing, family)
+        values, rows = survey.features.values, self.groundwork.fitted_rows
+        return series_of(values, self.data, scaling, rows, step, forcing, family)
 
     @staticmethod
     def _clock_limit(clock: Clock) -> float:

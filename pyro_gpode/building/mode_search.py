@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -19,7 +20,9 @@ from pyro_gpode.fields.process import Sites
 from pyro_gpode.inference.effects import typical_effects
 from pyro_gpode.models import LatentModel
 from pyro_gpode.models.emission import Decoded
+from pyro_gpode.models.likelihoods import Gaussian
 from pyro_gpode.models.replay import Replay, replay
+from pyro_gpode.noise_sites import PRIOR_SPREAD, STEADY, USUAL
 from pyro_gpode.randomness import Stream, seeded
 from pyro_gpode.subjects.mode import Mode, Point
 
@@ -47,7 +50,7 @@ class Search:
         self.model, self.population, self.batch = model, model.population, batch
         self.places = places_of(self.population.shared)
         spreads = {spread for _, spread in self.population.varies.values()}
-        self.held = held | spreads  # a mode would put a spread at 0
+        self.held = held | spreads | {STEADY}  # a mode would put these too low
         self.moving = torch.cat(
             [
                 torch.full((site.size,), name not in self.held, device=batch.y.device)
@@ -107,6 +110,8 @@ class Search:
             for name, site in model.own_sites.items()
             if not site.per_sequence
         }
+        if STEADY in sites:  # the search keeps it in the likelihood
+            sites[STEADY] = cast(Gaussian, model.likelihood).noise.reshape(1, -1)
         values = others | sites | (noise or {}) | at(population.separate, deviations)
         return replay(model, self.batch.blind(), values, drift_only=True), deviations
 
@@ -142,6 +147,9 @@ class Search:
         shared, population = point.shared.clone(), self.population
         if isinstance(run.emission, Decoded) and hasattr(self.model.likelihood, "log_noise"):
             self._fit_noise(run.emission.location[0], system.location_spread())
+        if STEADY in self.places:
+            level = cast(Gaussian, self.model.likelihood).noise.flatten()
+            shared[self.places[STEADY]] = (level / USUAL).log() / PRIOR_SPREAD
         for name, place in places_of(population.separate).items():
             if name in population.varies:
                 site = population.varies[name][1]
@@ -249,6 +257,9 @@ class _System:
                 # Each subject that the data pins down tells as much about a spread as one draw.
                 counted = self.known[:, place].square().sum(0)
                 marginal.diagonal()[search.places[site]] += 2 * counted * scale**2
+        if STEADY in search.places:
+            counts = search.mask.sum((0, 1)).reshape(population.shared[STEADY].size, -1).sum(1)
+            marginal.diagonal()[search.places[STEADY]] += 2 * counts * PRIOR_SPREAD**2
         shared_root = _root_of_inverse(marginal)
         volume = shared_root.diagonal().log().sum() + (prior_by_own @ own_root).slogdet()[1].sum()
         return own_root, shared_root, volume

@@ -1,10 +1,15 @@
 """Options that would run and be wrong, refused by name."""
 
+from torch.distributions import Distribution
+
 from pyro_gpode import kernels
+from pyro_gpode.building.vector_defaults import MOST_DIRECT_CHANNELS
 from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import UsageError
+from pyro_gpode.fields.terms import SMOOTHNESS
 from pyro_gpode.settings import Settings
-from pyro_gpode.tables import COUNTS
+from pyro_gpode.solvers.updates import FAMILIES
+from pyro_gpode.tables import COUNTS, MODELS
 
 _NOT_FOR_IMAGES = {
     ("likelihood", "poisson"): "--likelihood poisson is for counts, not images. Use bernoulli.",
@@ -61,11 +66,12 @@ def refuse_mismatches(data: Sequences, settings: Settings) -> None:
 def linear_obstacle(data: Sequences, settings: Settings) -> str | None:
     """What keeps a model from starting at a linear one, if anything does."""
     terms = kernels.parse(settings.prior or "rbf+linear").terms
-    plain = all(type(term) in (kernels.RBF, kernels.Linear) for term in terms)
+    kinds = {type(term) for term in terms} - {kernels.RBF}
     obstacles = {
         "images": data.is_images,
         "the ODE": settings.model == "ode",
-        "this --prior": not plain or not any(type(term) is kernels.Linear for term in terms),
+        "this --prior": kinds != {kernels.Linear}
+        and (kinds != {kernels.Polynomial} or bool(laplace_obstacle(data, settings))),
         "--order 2": settings.order == 2,
         "doses": bool(data.labels.doses),
         "--effects": bool(settings.effects),
@@ -77,6 +83,43 @@ def linear_obstacle(data: Sequences, settings: Settings) -> str | None:
         "--diffusion marginal": settings.diffusion == "marginal",
     }
     return next((name for name, stands in obstacles.items() if stands), None)
+
+
+def laplace_obstacle(data: Sequences, settings: Settings) -> str | None:
+    """What keeps a guide from starting at Laplace's approximation, if anything does."""
+    obstacles = {
+        "images": data.is_images,
+        "a model of your own": settings.model not in ("auto", *MODELS),
+        "this --guide": settings.guide not in ("amortized", "joint"),
+    }
+    if not (data.is_images or population_cause(data, settings)):
+        channels, order = data.changing_channels, settings.order or 1
+        size = settings.latent_dim or order * channels
+        has_own_start = settings.start == "slopes" or settings.model == "ode" or order == 2
+        obstacles |= {
+            "this --prior": not _is_separable(settings.prior or "rbf+linear"),
+            "physics whose states have no names": settings.physics is not None,
+            "a state prior": settings.state_prior is not None,
+            "this --decoder": settings.decoder not in (None, "identity"),
+            "so many channels": settings.decoder is None and channels > MOST_DIRECT_CHANNELS,
+            "this --latent-dim": size != order * channels and (has_own_start or size < channels),
+            "this --likelihood": settings.likelihood not in (None, *FAMILIES),
+            "this --inference": settings.inference not in ("auto", "filter"),
+            "this --encoder": settings.encoder not in (None, "projection"),
+            "--diffusion marginal": settings.diffusion == "marginal",
+            "--stride": (settings.stride or 1) > 1,
+            "--restarts": (settings.restarts or 1) > 1,
+        }
+    return next((name for name, stands in obstacles.items() if stands), None)
+
+
+def _is_separable(prior: str | kernels.Kernel) -> bool:
+    """Whether it is a linear or polynomial term and at most one RBF or Matern, with no priors on
+    their hyperparameters. Their outputs are independent, and share one set of functions."""
+    terms = kernels.parse(prior).terms
+    others = [type(term) for term in terms if type(term) not in SMOOTHNESS]
+    has_priors = any(isinstance(v, Distribution) for term in terms for v in vars(term).values())
+    return others in ([kernels.Linear], [kernels.Polynomial]) and len(terms) <= 2 and not has_priors
 
 
 def population_cause(data: Sequences, settings: Settings) -> str | None:
@@ -100,15 +143,14 @@ def _refuse_for_population(data: Sequences, settings: Settings, cause: str) -> N
     if named and settings.latent_dim not in (None, len(physics.states)):
         raise UsageError("The physics names its states. Leave --latent-dim out.")
     natural = named or bool(data.labels.doses)
-    if settings.model == "sde" and (settings.effects or (physics and physics.varying)):
-        raise UsageError("Subjects can differ in their equations under --model ode only.")
+    if settings.model == "sde" and settings.effects:
+        raise UsageError("--effects needs --model ode. Under the SDE, physics may have `varying`.")
     if settings.effects and physics and (physics.positive or settings.prior == "none"):
         raise UsageError("--effects does not go with positive states or --prior none. Use varying.")
     obstacles = {
         "images": data.is_images,
         "--guide shooting": settings.guide == "shooting",
         "a state prior": settings.state_prior is not None,
-        "--kl-weight": settings.kl_weight not in (None, 1),
         "--stride": (settings.stride or 1) > 1,
         "--restarts": (settings.restarts or 1) > 1,
         "--diffusion marginal": settings.diffusion == "marginal",

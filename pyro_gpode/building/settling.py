@@ -14,7 +14,7 @@ from pyro_gpode.building.defaults import Defaults
 from pyro_gpode.building.delay import estimate_delays
 from pyro_gpode.building.image_defaults import ImageDefaults
 from pyro_gpode.building.linear_defaults import Groundwork, LinearDefaults
-from pyro_gpode.building.refusals import population_cause, refuse_mismatches
+from pyro_gpode.building.refusals import laplace_obstacle, population_cause, refuse_mismatches
 from pyro_gpode.building.survey import Survey
 from pyro_gpode.building.vector_defaults import VectorDefaults
 from pyro_gpode.data.outliers import without_wild_values
@@ -22,6 +22,7 @@ from pyro_gpode.data.scaling import Scaling
 from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import MAX_SOLVER_STEPS, UsageError, check_size
 from pyro_gpode.fields.physics import Physics
+from pyro_gpode.laplace.search import Found
 from pyro_gpode.linear.likelihood import Refined
 from pyro_gpode.models.dynamics import forcing_of
 from pyro_gpode.plan import USUAL, Draft, Plan
@@ -44,6 +45,7 @@ class Settled:
     hidden_slopes: np.ndarray
     """`(feature, hidden)`: the combinations of slopes that are coordinates of the state."""
     linear: Refined | None = None
+    found: Found | None = None
 
     @property
     def features(self) -> int:
@@ -63,9 +65,13 @@ def settle(data: Sequences, draft: Draft, groundwork: Groundwork | None = None) 
         )
     draft.settings = in_numbers(data, draft.settings)
     draft.default("usual for this kind of data", likelihood=defaults_for(data.is_images).likelihood)
-    draft.default(USUAL, start="slopes", scale="plain", between_rows="hold", harmonics=1)
+    draft.default(
+        USUAL, start="slopes", guide_start="guess", scale="plain", between_rows="hold", harmonics=1
+    )
     refuse_mismatches(data, draft.settings)
     asked = draft.filled
+    if asked.guide_start == "laplace" and (obstacle := laplace_obstacle(data, draft.settings)):
+        raise UsageError(f"--guide-start laplace does not go with {obstacle}. Leave it out.")
     if asked.between_rows == "linear":
         draft.default("inputs run straight from each row to the next", stride=1)
     if asked.likelihood == "student-t" and not data.is_images:

@@ -32,8 +32,8 @@ def start_from_data(
     model: LatentModel, data: Sequences, survey: Survey, hidden: np.ndarray
 ) -> None:
     """Set the model's own parameters, and leave a `Start` on it for the guide."""
-    features, rows_per_radian = survey.features, survey.rows_per_radian
-    lift = _lift(model, survey, hidden)
+    rows_per_radian = survey.rows_per_radian
+    lift = lift_of(model, survey, hidden)
     value, slope, curvature = survey.estimates * rows_per_radian ** np.arange(3)[:, None, None]
     states, rates = np.hstack([value, slope]) @ lift, np.hstack([slope, curvature]) @ lift
     idle = ~lift.any(0) | (model.plan.encoder != "projection" and data.is_images)
@@ -50,7 +50,18 @@ def start_from_data(
     place_inducing_points(model, x)
     inducing = _regression(model, x, _tensor(rates[:, -model.process.outputs :]))
     start_emission(model, survey)
-    model.start = Start(
+    model.start = for_guides(model, data, survey, lift, inducing)
+
+
+def for_guides(
+    model: LatentModel,
+    data: Sequences,
+    survey: Survey,
+    lift: np.ndarray,
+    inducing: dict[str, Tensor],
+) -> Start:
+    features, rows_per_radian = survey.features, survey.rows_per_radian
+    return Start(
         inducing=inducing,
         states=_tensor(_at_anchors(model, data, survey) @ lift),
         projection=None if features.projection is None else _tensor(features.projection),
@@ -60,7 +71,7 @@ def start_from_data(
     )
 
 
-def _lift(model: LatentModel, survey: Survey, hidden: np.ndarray) -> np.ndarray:
+def lift_of(model: LatentModel, survey: Survey, hidden: np.ndarray) -> np.ndarray:
     """`(2 * feature, state)`: the state as a linear function of the features and their slopes."""
     visible, size = model.features, model.plan.latent_dim
     lift = np.zeros((2 * visible, size))

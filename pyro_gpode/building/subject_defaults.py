@@ -24,7 +24,6 @@ def choose_effort(data: Sequences, draft: Draft) -> None:
         window=max(2, longest),
         stride=1,
         batch_size=min(len(data), MOST_SUBJECTS_AT_ONCE),
-        kl_weight=1.0,
         forecast_share=0.0,
     )
     reason = "training only corrects Laplace's approximation"

@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from typing import cast
 
 import numpy as np
 import pyro
@@ -15,11 +16,12 @@ import torch
 from torch import Tensor
 
 from pyro_gpode.building.construction import field_units
-from pyro_gpode.building.mode_search import Search
+from pyro_gpode.building.mode_search import VARIANCE_RANGE, Search
 from pyro_gpode.building.start import place_inducing_points
 from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import NumericalError
 from pyro_gpode.fields.free_values import at, places_of, size_of
+from pyro_gpode.fields.physics import Physics
 from pyro_gpode.models import GPSDE, LatentModel
 from pyro_gpode.models.own_modules import copied
 from pyro_gpode.subjects.mechanism import Mechanism
@@ -122,7 +124,32 @@ class _Start:
             )
         if named:
             self._rescale(mode.point)
-        return self._best_lengthscale(mode.point, held)
+        before = copy.deepcopy(self.trial.state_dict())
+        found = [(self._best_lengthscale(mode.point, held), copy.deepcopy(self.trial.state_dict()))]
+        if named and held:
+            self.trial.load_state_dict(before)
+            found += self._with_large_gp(mode.point)
+        return self._best(found)
+
+    def _with_large_gp(self, point: Point) -> list[tuple[Mode, dict[str, Tensor]]]:
+        """A term that is left out may be as large as those that are known, and then the equations
+        alone lead nowhere near the data. So this search begins at the priors' centres, with
+        inducing points where the measured states are."""
+        trial, typical = self.trial, self._typical()
+        x = self._arguments(point, measured=True)
+        sites = at(self.population.shared, typical.shared[None])
+        known = cast(Physics, trial.plan.physics).part(sites, trial.process.units)(x[None])
+        self._place(
+            x, LENGTHSCALES[1] * x.std(0).clamp(min=0.1) if trial.plan.lengthscale is None else None
+        )
+        for term in trial.process.terms:
+            if "variance" in term.logs:
+                term.logs["variance"].copy_(known.square().mean().clamp(*VARIANCE_RANGE).log())
+        try:
+            mode = self._best_lengthscale(self._growing(typical, set()).point, set())
+        except (NumericalError, torch.linalg.LinAlgError):
+            return []
+        return [(mode, copy.deepcopy(trial.state_dict()))]
 
     def _best_lengthscale(self, point: Point, held: set[str]) -> Mode:
         """With inducing points along the paths of this point."""
@@ -159,19 +186,24 @@ class _Start:
         self, lengthscale: Tensor | None, point: Point, x: Tensor, field: Tensor | None
     ) -> list[tuple[Mode, dict[str, Tensor]]]:
         """A search that starts from the same `field` at `x`, if any. It is empty if it fails."""
-        trial, scale = self.trial, 1 if lengthscale is None else lengthscale
-        place_inducing_points(trial, x / scale)
-        for term in trial.process.terms:
-            if term.noise_shape:
-                term.points.mul_(scale)
-            if lengthscale is not None and "lengthscale" in term.logs:
-                term.logs["lengthscale"].copy_(lengthscale.log())
+        trial = self.trial
+        self._place(x, lengthscale)
         try:
             start = point if field is None else self._matching(point, x, field)
             mode = self.search(set()).run(start, self.iterations)
         except (NumericalError, torch.linalg.LinAlgError):
             return []
         return [(mode, copy.deepcopy(trial.state_dict()))]
+
+    def _place(self, x: Tensor, lengthscale: Tensor | None) -> None:
+        """Inducing points among the arguments `x`, under this lengthscale or the present one."""
+        scale = 1 if lengthscale is None else lengthscale
+        place_inducing_points(self.trial, x / scale)
+        for term in self.trial.process.terms:
+            if term.noise_shape:
+                term.points.mul_(scale)
+            if lengthscale is not None and "lengthscale" in term.logs:
+                term.logs["lengthscale"].copy_(lengthscale.log())
 
     def _best(self, found: list[tuple[Mode, dict[str, Tensor]]]) -> Mode:
         found = [pair for pair in found if math.isfinite(pair[0].evidence)]
@@ -271,13 +303,20 @@ class _Start:
         self.trial.scaling = replace(self.trial.scaling, state_scale=sizes.tolist())
         self.trial.process.units = field_units(self.trial.plan, self.trial.scaling)
 
-    def _arguments(self, point: Point) -> Tensor:
-        """What the field sees along the paths."""
+    def _arguments(self, point: Point, measured: bool = False) -> Tensor:
+        """What the field sees along the paths. If `measured`, the data stands for its states."""
         trial, batch, real = self.trial, self.batch, torch.tensor(np.isfinite(self.data.t))
         inputs = trial.forcing.schedule(batch.t, batch.u).seen[real]
         place = places_of(self.population.separate).get("effects_deviation", slice(0))
         effects = point.separate[real.nonzero()[:, 0], place]
-        x = torch.cat([self._paths(point), effects, inputs], 1)
+        states, physics = self._paths(point), trial.plan.physics
+        if measured and physics and physics.observe is None:
+            places = [list(physics.states).index(name) for name in trial.scaling.channels]
+            values = torch.tensor(self.data.y)[real] / trial.process.units.state.scale[places]
+            states[:, places] = values.to(states).where(
+                values.isfinite().to(states.device), states[:, places]
+            )
+        x = torch.cat([states, effects, inputs], 1)
         return x[:: len(x) // MOST_POINTS + 1]
 
     def _choose_step(self, point: Point, most: int) -> bool:

@@ -10,7 +10,7 @@ from itertools import combinations_with_replacement
 import numpy as np
 
 from pyro_gpode.building.features import Features
-from pyro_gpode.building.smoothing import Smoother, unexplained
+from pyro_gpode.data.smoothing import Smoother, unexplained
 
 _MOST_POINTS = 1500
 

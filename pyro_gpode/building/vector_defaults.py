@@ -15,9 +15,6 @@ from pyro_gpode.kernels.structured import StructuredKernel
 MOST_DIRECT_CHANNELS = 6
 """Up to this many channels are taken to be coordinates of the state."""
 
-ENOUGH_VALUES, LEAST_KL_WEIGHT = 500, 0.4
-"""On fewer values a Gaussian guide pays too much for a curved field, and the ODE underfits."""
-
 MANY_VALUES, LEAST_EFFORT, PASSES_PER_STEP = 2000, 1 / 3, 4
 """On fewer values the ODE takes a share of its steps. Windows cover the data so many times."""
 
@@ -50,7 +47,11 @@ class VectorDefaults(Defaults):
 
     def choose_state(self, survey: Survey, hidden: int) -> None:
         self.draft.default("usual for vectors", encoder="projection", order=1)
+        if self.draft.filled.guide_start == "laplace":
+            hidden = 0  # the evidence decides on hidden states, through other candidates
         self._size_from_features(survey.features.count, hidden, least=1)
+        if self.draft.filled.guide_start == "laplace":
+            self.draft.default("the evidence keeps the terms that it wants", prior="polynomial+rbf")
         self.draft.default("its linear part goes on beyond the data", prior="rbf+linear")
         if self.draft.settings.model == "sde":
             reason = "it keeps doubt about the drift apart from noise in the system"
@@ -74,10 +75,8 @@ class VectorDefaults(Defaults):
     def choose_effort(self) -> None:
         draft, settings = self.draft, self.draft.settings
         if settings.model == "sde":
-            draft.default("usual for the SDE", kl_weight=1.0, particles=2)
+            draft.default("usual for the SDE", particles=2)
         values = int(np.isfinite(self.data.y).sum())
-        weight = float(np.clip(values / ENOUGH_VALUES, LEAST_KL_WEIGHT, 1))
-        draft.default(f"the data has {values} values", kl_weight=weight)
         coupled = any(isinstance(term, StructuredKernel) for term in self.terms)
         coordinates = draft.filled.latent_dim + self.data.u.shape[2]
         most = MOST_INDUCING // 2 if coupled else MOST_INDUCING
@@ -110,7 +109,8 @@ class VectorDefaults(Defaults):
     def _compiles(self) -> bool:
         settings = self.draft.settings
         fused = (
-            type(term) in SMOOTHNESS or isinstance(term, StructuredKernel | kernels.WeightKernel)
+            type(term) in SMOOTHNESS
+            or isinstance(term, StructuredKernel | kernels.WeightKernel | kernels.Polynomial)
             for term in self.terms
         )
         return settings.physics is None and settings.solver == "rk4" and all(fused)

@@ -6,17 +6,19 @@ import math
 import sys
 import warnings
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
 from pyro_gpode.building.assembly import build
-from pyro_gpode.building.refusals import linear_obstacle
+from pyro_gpode.building.linear_defaults import Groundwork
+from pyro_gpode.building.refusals import laplace_obstacle, linear_obstacle, population_cause
 from pyro_gpode.building.settling import settle
 from pyro_gpode.choosing.candidate import Candidate
 from pyro_gpode.choosing.contest import Contest
-from pyro_gpode.choosing.short import VALUES_PER_CHANNEL, safest
 from pyro_gpode.choosing.validation import Validation
+from pyro_gpode.choosing.variants import whole_states
 from pyro_gpode.data.outliers import without_wild_values
 from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import NumericalError
@@ -34,27 +36,31 @@ ENOUGH_KEPT_BACK = 20
 model that has to see the whole cycle would lose for that alone."""
 
 
+VALUES_PER_CHANNEL = 12
+"""With fewer left for training, no rows are kept back."""
+
+SECOND_ORDER_FIT = "the model allows a second-order fit"
+
+
 def chosen(
     data: Sequences, options: dict[str, Any], progress: bool
 ) -> tuple[LatentModel, Callable[..., Any], Choice]:
-    settings = Settings().given(**options)
-    if settings.model not in ("auto", "sde"):
-        return *build(data, **options), Choice()
-    asked = dict(options)
-    reason = None
+    asked, settings, reason = dict(options), Settings().given(**options), None
     if settings.model == "auto":
         kind, reason = _implied(data, settings, asked)
         if kind:
             asked["model"] = kind
     settings = Settings().given(**asked)
-    fixed = linear_obstacle(data, settings) or settings.start == "slopes" or "guide" in asked
-    if fixed or settings.encoder is not None:
-        model, guide = build(data, **asked)
+    common = {"guide_start": "guess" if laplace_obstacle(data, settings) else "laplace"}
+    common = {"guide_start": settings.guide_start} if settings.guide_start else common
+    is_fixed = settings.start == "slopes" or "guide" in asked or settings.encoder is not None
+    if settings.model not in ("auto", "sde") or is_fixed or linear_obstacle(data, settings):
+        model, guide, choice = _as_asked(data, asked, common)
         if reason:
             model = model.with_plan(model.plan.because(reason, model=model.plan.model))
-        return model, guide, Choice()
+        return model, guide, choice
     try:
-        winner, choice = _by_evidence(data, asked, progress)
+        winner, choice = _contest(data, asked, common, progress).run()
     except (NumericalError, np.linalg.LinAlgError) as error:
         warnings.warn(
             f"No model could be chosen, so the plain GP-SDE is fitted. {error}", stacklevel=1
@@ -63,6 +69,30 @@ def chosen(
     if progress:
         print(f"Chose {winner.plan.reasons['model']}.", file=sys.stderr)
     return winner.posterior.model.with_plan(winner.plan), winner.posterior.fitted.guide, choice
+
+
+def _as_asked(
+    data: Sequences, asked: dict[str, Any], common: dict[str, Any]
+) -> tuple[LatentModel, Callable[..., Any], Choice]:
+    """The model that the options name, from the second-order fit if that suits it."""
+    if common["guide_start"] != "laplace":
+        return *build(data, **asked), Choice()
+    if population_cause(data, Settings().given(**asked)):
+        model, guide = build(data, **asked | common)
+        return model.with_plan(model.plan.because(SECOND_ORDER_FIT, **common)), guide, Choice()
+    found = []
+    for options in whole_states(data, asked | common):
+        with suppress(NumericalError):
+            found.append(Candidate.of(data, asked, common | options, Groundwork(), data))
+            if found[-1].is_deterministic:
+                break
+    # An ODE that cannot follow whole sequences has to learn from windows what noise that takes.
+    found = [one for one in found if one.is_deterministic or asked["model"] == "sde"]
+    found = [one for one in found if "guide_start" in asked or not one.runs_away()]
+    if not found:
+        return *build(data, **asked | {"guide_start": None}), Choice()
+    best = max(found, key=lambda candidate: candidate.log_odds)
+    return best.posterior.model, best.posterior.fitted.guide, best.choice({})
 
 
 def _implied(data: Sequences, settings: Settings, asked: dict[str, Any]) -> tuple[str | None, str]:
@@ -84,22 +114,20 @@ def _implied(data: Sequences, settings: Settings, asked: dict[str, Any]) -> tupl
     return None, ""
 
 
-def _by_evidence(
-    data: Sequences, asked: dict[str, Any], progress: bool
-) -> tuple[Candidate, Choice]:
+def _contest(
+    data: Sequences, asked: dict[str, Any], common: dict[str, Any], progress: bool
+) -> Contest:
     # This also refuses bad data and options, before any candidate is built.
-    usual = {"model": "sde", "start": "slopes"}
+    usual = {"model": "sde", "start": "slopes", "guide_start": "guess"}
     settled = settle(data, Draft(Settings().given(**asked | usual), asked))
     assert settled.survey is not None
     plan, half_cycle = settled.plan, math.pi * settled.survey.rows_per_radian
     # Wild values would decide the scores, and they are no candidate's fault.
     scored = without_wild_values(data) if plan.likelihood == "student-t" else data
     validation = Validation.of(scored, plan.horizon, min(ENOUGH_KEPT_BACK, half_cycle))
-    if validation is None or not _can_show_all(validation.training, data):
-        winner, reason = safest(data, asked)
-        winner.explained(f"{winner.name}: {reason}", plan.horizon)
-        return winner, Choice()
-    if "horizon" in asked and validation.horizon < plan.horizon:
+    if validation and not _can_show_all(validation.training, data):
+        validation = None
+    if validation and "horizon" in asked and validation.horizon < plan.horizon:
         warnings.warn(
             f"The data leaves room to compare models {validation.horizon} row(s) ahead, not "
             f"{plan.horizon}.",
@@ -110,8 +138,9 @@ def _by_evidence(
         if progress:
             print(line, file=sys.stderr)
 
-    tell(f"Comparing models up to {validation.horizon} row(s) ahead, on rows kept back:")
-    return Contest(data, asked, validation, "model" not in asked, tell).run()
+    if validation:
+        tell(f"Comparing models up to {validation.horizon} row(s) ahead, on rows kept back:")
+    return Contest(data, asked, common | {"model": "sde"}, validation, tell)
 
 
 def _can_show_all(training: Sequences, data: Sequences) -> bool:

@@ -1,9 +1,10 @@
-"""One model on trial: built for all the data, trained on a part, and scored on the rest."""
+"""One model on trial: built for all the data, fitted to a part, and scored on the rest."""
 
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -11,23 +12,30 @@ import numpy as np
 from pyro_gpode import kernels
 from pyro_gpode.building.assembly import build_candidate, build_guide
 from pyro_gpode.building.linear_defaults import Groundwork
-from pyro_gpode.choosing.validation import Score, Validation
+from pyro_gpode.building.settling import Settled
+from pyro_gpode.choosing.validation import Validation
 from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import NumericalError
-from pyro_gpode.linear.likelihood import Refined
-from pyro_gpode.plan import ASKED, Budget, Draft, Plan
+from pyro_gpode.laplace.checks import looks_right
+from pyro_gpode.laplace.trials import WORTHWHILE
+from pyro_gpode.plan import Budget, Draft, Plan
+from pyro_gpode.prediction.forecast import forecast
 from pyro_gpode.prediction.posterior import Posterior, prepared
+from pyro_gpode.prediction.questions import from_context
 from pyro_gpode.prediction.tuning import tune_refit_rows
+from pyro_gpode.runs.record import Choice
 from pyro_gpode.settings import Settings
 from pyro_gpode.training.trainer import Trainer
 
 CHOSEN = "part of the choice of model"
 
-SLOWER = 2
-"""A candidate that goes on from a trained one divides its rate by this."""
+TRIAL_SHARE = 0.7
+"""Of its steps, for a candidate that SVI has to train. A winner goes on from there."""
 
-PASSES, MOST_STEPS = 10, 2400
-"""The winner's last training sees each row about so many times, in at most so many steps."""
+SLOWER = 2
+"""It then divides its rate by this, since training starts each round at its peak rate."""
+
+CHECKED_SEQUENCES, CHECKED_ROWS, CHECKED_DRAWS, FEW_RUNAWAYS = 8, 200, 32, 0.1
 
 GP_OPTIONS = ("lengthscale", "variance", "num_inducing")
 
@@ -37,19 +45,20 @@ def needs_gp(asked: dict[str, Any]) -> bool:
     if "start" in asked:
         return asked["start"] != "linear-only"
     terms = kernels.parse(asked["prior"]).terms if "prior" in asked else ()
-    curved = any(isinstance(term, kernels.StationaryKernel) for term in terms)
+    curved = any(not isinstance(term, kernels.Linear) for term in terms)
     return curved or any(name in asked for name in GP_OPTIONS)
 
 
-@dataclass
+@dataclass(eq=False)
 class Candidate:
     options: dict[str, Any]
     """Those that the choice adds to the user's."""
     posterior: Posterior
     plan: Plan
     """The model's, with what the contest has decided about the winner's last training."""
-    linear: Refined | None
-    score: Score | None = None
+    settled: Settled
+    by_origin: np.ndarray | None = None
+    """The CRPS on the rows kept back, unless the forecasts blow up."""
 
     @classmethod
     def of(
@@ -66,24 +75,43 @@ class Candidate:
             if name not in asked and value is not None
         }
         if options.get("start") == "linear-only":
-            asked = {name: value for name, value in asked.items() if name not in GP_OPTIONS}
+            asked = {k: v for k, v in asked.items() if k not in GP_OPTIONS}
         draft = Draft(Settings().given(**asked, **options), asked)
         draft.reasons |= dict.fromkeys(options, CHOSEN)
-        model, linear = build_candidate(data, draft, groundwork)
+        model, settled = build_candidate(data, draft, groundwork)
         posterior = prepared(model, build_guide(model, training), training)
-        return cls(options, posterior, posterior.model.plan, linear)
+        return cls(options, posterior, posterior.model.plan, settled)
 
     @property
     def crps(self) -> float:
-        return self.score.crps if self.score else math.inf
+        return math.inf if self.by_origin is None else float(self.by_origin.mean())
 
     @property
-    def criterion(self) -> float:
-        """The linear model's AIC in the user's units, so that scales can be compared."""
-        assert self.linear is not None
-        scaling, data = self.posterior.model.scaling, self.posterior.estimator.data
-        slope = -np.nanmean(scaling.channel_units.log_slope(scaling.values(data)[data.observed]))
-        return self.linear.criterion - 2 * self.linear.values * float(slope)
+    def log_evidence(self) -> float:
+        """In the user's units. Without the second-order fit, a linear model has its AIC's."""
+        model, data = self.posterior.model, self.posterior.estimator.data
+        if (found := self.settled.found) is not None:
+            standardized, values = found.mode.log_evidence, len(found.mode.point.course.values)
+        elif self.plan.start == "linear-only" and (linear := self.settled.linear):
+            standardized, values = -linear.criterion / 2, linear.values
+        else:
+            return -math.inf
+        slopes = model.likelihood.log_jacobian(model.scaling.values(data)[data.observed])
+        return standardized + values * float(np.nanmean(slopes))
+
+    @property
+    def log_odds(self) -> float:
+        """The evidence, less what each claim has to earn: a hidden state, or no curve at all."""
+        hidden = self.plan.latent_dim - self.posterior.model.features
+        return self.log_evidence - WORTHWHILE * (hidden + (self.plan.start == "linear-only"))
+
+    @cached_property
+    def looks_right(self) -> bool:
+        return self.settled.found is not None and looks_right(self.settled.found.mode.point)
+
+    @property
+    def is_deterministic(self) -> bool:
+        return self.settled.found is not None and not self.settled.found.mode.point.noise.drives
 
     @property
     def name(self) -> str:
@@ -93,6 +121,10 @@ class Candidate:
             "GP-ODE" if plan.model == "ode" else kinds[plan.start],
             f"{plan.latent_dim} state(s)",
         ]
+        if plan.from_laplace and plan.start != "linear-only":
+            parts.append("+".join(term.name for term in self.posterior.model.process.terms))
+        if plan.order == 2:
+            parts.append("second order")
         if plan.scale != "plain":
             parts.append(f"{plan.scale} scale")
         if plan.between_rows == "linear":
@@ -103,42 +135,67 @@ class Candidate:
             parts.append("a trend")
         return ", ".join(parts)
 
-    def train(self, share: float) -> bool:
-        """Go on for this share of the plan's steps. False if training fails."""
-        budget = Budget(math.ceil(share * self.plan.steps), self.plan.learning_rate)
+    def runs_away(self) -> bool:
+        """For data that keeps no rows back: whether forecasts of its own rows blow up."""
+        data = self.posterior.estimator.data[:CHECKED_SEQUENCES]
+        data = data.packed(np.isfinite(data.t) & (data.observed.cumsum(1) <= CHECKED_ROWS))
+        question = from_context(
+            self.posterior, data, np.minimum(self.plan.context, data.observed.sum(1))
+        )
         try:
-            Trainer(self.posterior.fitted, self.posterior.estimator, budget).run()
+            return (
+                forecast(self.posterior, question, CHECKED_DRAWS, self.plan.seed).ran_away
+                > FEW_RUNAWAYS
+            )
         except NumericalError:
-            return False
-        return True
+            return True
+
+    def train(self) -> None:
+        budget = Budget(math.ceil(TRIAL_SHARE * self.plan.steps), self.plan.learning_rate)
+        Trainer(self.posterior.fitted, self.posterior.estimator, budget).run()
 
     def take_field(self, other: Candidate) -> None:
         """Start from all the parameters that the other candidate has too."""
         fitted, theirs = self.posterior.fitted, other.posterior.fitted.state()
         fitted.restore({name: theirs.get(name, value) for name, value in fitted.state().items()})
 
-    def slow_down(self) -> None:
-        """Training starts each round at its peak rate, which would undo a good fit."""
-        if not self.plan.was_asked("learning_rate"):
-            reason = "it goes on from a trained candidate"
-            self.plan = self.plan.because(reason, learning_rate=self.plan.learning_rate / SLOWER)
-
-    def lengthen(self, rows: int) -> None:
-        """On a long record, the usual steps would hardly meet its rare large swings."""
-        plan = self.plan
-        steps = min(MOST_STEPS, PASSES * rows // (plan.batch_size * plan.window))
-        if steps > plan.steps and not plan.was_asked("steps"):
-            # So long a training has time to settle again, and needs the whole rate to get far.
-            rate = plan.learning_rate * (1 if plan.was_asked("learning_rate") else SLOWER)
-            reason = f"the data has {rows} rows"
-            self.plan = plan.because(reason, steps=steps, learning_rate=rate)
-
     def validate(self, validation: Validation) -> None:
-        self.score = validation.score(tune_refit_rows(self.posterior))
+        if not self.plan.from_laplace and self.plan.start != "linear-only":
+            self.train()
+        self.by_origin = validation.by_origin(tune_refit_rows(self.posterior))
 
-    def explained(self, reason: str, horizon: int) -> None:
+    def fitted_again(self, data: Sequences, asked: dict[str, Any], trials: Groundwork) -> Candidate:
+        """To all rows, from where its trial ended."""
+        everything = Groundwork(systems=trials.systems, earlier=self.settled.found)
+        return Candidate.of(data, asked, self.options, everything, data)
+
+    def going_on(self, data: Sequences) -> Candidate:
+        """As it is, for SVI to train on all rows."""
+        plan, posterior = (
+            self.plan,
+            prepared(self.posterior.model, self.posterior.fitted.guide, data),
+        )
+        if not plan.was_asked("learning_rate"):
+            plan = plan.because(
+                "it goes on from its trial", learning_rate=plan.learning_rate / SLOWER
+            )
+        return replace(self, posterior=posterior, plan=plan)
+
+    def choice(self, scores: dict[str, float]) -> Choice:
+        """For one that has been fitted to all rows."""
+        if self.settled.found is None:
+            return Choice(scores)
+        mode, model = self.settled.found.mode, self.posterior.model
+        count = len(mode.point.course.values)
+        is_whole = count == np.isfinite(model.scaling.select(self.posterior.estimator.data.y)).sum()
+        evidence = float(mode.log_evidence) if is_whole else None
+        return Choice(
+            scores, evidence, bool(mode.converged), math.sqrt(mode.point.solver_error() / count)
+        )
+
+    def explained(self, reason: str, horizon: int | None = None) -> None:
         """Put the choice's outcome in the plan."""
         plan = self.plan.because(reason, model=self.plan.model)
-        if plan.reasons["horizon"] != ASKED:
+        if not plan.was_asked("horizon"):
             plan = plan.because("as far as the rows kept back allow", horizon=horizon)
         self.plan = plan

@@ -1,31 +1,34 @@
-"""The choice itself. Cheap linear models go first, and a GP has to earn its place."""
+"""The choice itself: the likeliest candidate, unless another clearly forecasts better."""
 
 from __future__ import annotations
 
 import math
 import warnings
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 from pyro_gpode.building.linear_defaults import Groundwork
 from pyro_gpode.choosing.candidate import Candidate, needs_gp
 from pyro_gpode.choosing.validation import Validation
-from pyro_gpode.choosing.variants import LIKELIER, may_ramp, variants
+from pyro_gpode.choosing.variants import may_ramp, variants, whole_states
 from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import NumericalError
+from pyro_gpode.laplace.trials import WORTHWHILE
 from pyro_gpode.runs.record import Choice
 
-CLEAR, SURE = 0.5, 2.0
-"""Standard errors by which a candidate must beat a simpler or likelier one, and a safer one."""
+CLEAR, SURE = 0.75, 0.975
+"""How sure it must be that a candidate forecasts better, for it to beat a likelier one. The second
+holds against one that is likelier by odds of 20 to 1, and whose misses look like its own noise."""
 
 LEAST_GAIN = 0.02
 """Of the CRPS. A smaller one may come from the samples alone."""
 
-FROM_ODE = {"model": "sde", "start": "slopes", "steps": 400, "batch_size": 8, "particles": 1}
+FROM_ODE = {"steps": 400, "batch_size": 8, "particles": 1, "learning_rate": 0.01}
+SDE_ONLY = ("model", "diffusion", "moments", "inference", "forecast_share")
 
 MANY_CHANNELS = {
-    "model": "sde",
     "start": "slopes",
     "prior": "rbf",  # among so many states, some draws of a linear term would run away
     "forecast_share": 1.0,
@@ -36,125 +39,136 @@ MANY_CHANNELS = {
     "learning_rate": 0.04,
 }
 
-ROUND = 0.35
-"""Of a candidate's usual steps. Only the leader of the first round has a second."""
-
-HOPELESS = 1.5
-"""After the first round, a CRPS of so many times the linear model's ends a candidate."""
-
-MOST_HIDDEN_WITH_GP = 4
+MOST_HIDDEN_WITH_GP = 3
 """A GP learns little in more dimensions, and its filter slows with their square."""
 
-BASELINE_WINS = 1.15
+LOST_GROUND = 1.2
+
+BASELINE_WINS, FAR_WORSE = 1.15, 2.0
+"""Times the autoregression's CRPS: past the first the user is told, and past the second even one
+path through all the rows does not end the contest."""
 
 
 @dataclass
 class Contest:
     data: Sequences
     asked: dict[str, Any]
-    validation: Validation
-    with_ode: bool
+    common: dict[str, Any]
+    """The options that all candidates have, besides the user's."""
+    validation: Validation | None
+    """None if the data is too short to keep rows back. The evidence then decides alone."""
     tell: Callable[[str], None]
     scores: dict[str, float] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        self.groundwork = Groundwork(self.validation.fitted_rows)
+        self.groundwork = Groundwork(self.validation.fitted_rows if self.validation else None)
+        self.baseline = self.validation.autoregression_crps() if self.validation else math.inf
 
     def run(self) -> tuple[Candidate, Choice]:
         """The winner, ready to be trained on all rows."""
-        winner = linear = self._best_linear()
+        curved: list[Candidate] = []
+        for options in whole_states(self.data, self.asked | self.common):
+            curved += self._tried(options)
+            # Hidden states and other scales have nothing to add to one path through all the rows.
+            best = self._best(curved) if curved else None
+            if best and best.is_deterministic and not self._baseline_beats(best):
+                return self._finished(best, "the rows follow one path, with white noise")
+        linear = self._best_linear()
         if self.asked.get("start") != "linear-only":
-            curved = self._best_curved(linear)
-            if curved and (needs_gp(self.asked) or self._clearly_better(curved, linear)):
-                winner = curved
-            elif needs_gp(self.asked):
-                raise NumericalError("No candidate with a GP could be trained.")
-        baseline = self.scores["autoregression"] = self.validation.autoregression_crps()
-        reason = (
-            f"{winner.name}: its CRPS up to {self.validation.horizon} row(s) ahead, on the rows "
-            f"kept back, is {winner.crps:.3g}, against {linear.crps:.3g} for the best linear SDE "
-            f"and {baseline:.3g} for an autoregression"
-        )
-        if winner.crps > BASELINE_WINS * baseline:
+            curved += self._curved(linear, curved)
+        rivals = curved if needs_gp(self.asked) else [linear, *curved]
+        winner = self._best(rivals)
+        if winner.plan.from_laplace and not any(rival.looks_right for rival in rivals):
+            winner = self._best([winner, *self._trained_on_forecasts()])
+        return self._finished(winner, "no likelier candidate forecasts about as well")
+
+    def _finished(self, winner: Candidate, why: str) -> tuple[Candidate, Choice]:
+        if self.validation is None:
+            why = "the data is too short to keep rows back, and this model has the most evidence"
+            winner.explained(f"{winner.name}: {why}")
+            return winner, winner.choice({})
+        if winner.crps > BASELINE_WINS * self.baseline:
             warnings.warn(
-                f"An autoregression forecast the rows kept back better than any candidate, with a "
-                f"CRPS of {baseline:.3g} against {winner.crps:.3g}.",
+                f"An autoregression forecast the rows kept back better than the chosen model, with "
+                f"a CRPS of {self.baseline:.3g} against {winner.crps:.3g}.",
                 stacklevel=1,
             )
-        choice = (
-            Choice(self.scores, winner.score.calibration) if winner.score else Choice(self.scores)
+        horizon, crps = self.validation.horizon, winner.crps
+        winner = self._on_all_rows(winner)
+        winner.explained(
+            f"{winner.name}: {why}. Its CRPS up to {horizon} row(s) ahead, on the rows kept back, "
+            f"is {crps:.3g}, against {self.baseline:.3g} for an autoregression",
+            horizon,
         )
-        if winner is linear:
-            # Its estimates are not left to training, so they are made again from all the rows.
-            everything = Groundwork(systems=self.groundwork.systems)
-            winner = Candidate.of(self.data, self.asked, linear.options, everything, self.data)
-        else:
-            winner.lengthen(int(self.data.observed.sum()))
-        winner.explained(reason, self.validation.horizon)
-        return winner, choice
+        return winner, winner.choice(self.scores | {"autoregression": self.baseline})
+
+    def _on_all_rows(self, winner: Candidate) -> Candidate:
+        """A search that goes on may end at another field. If that forecasts the rows kept back
+        clearly worse, though it has seen them, the winner stays as it was tried."""
+        assert self.validation is not None
+        if winner.plan.from_laplace or winner.plan.start == "linear-only":
+            with suppress(NumericalError):
+                again = winner.fitted_again(self.data, self.asked, self.groundwork)
+                if again.is_deterministic:
+                    return again
+                again.validate(self.validation)
+                if again.crps < LOST_GROUND * winner.crps:
+                    return again
+        return winner.going_on(self.data)
 
     def _best_linear(self) -> Candidate:
-        best = self._tried({"model": "sde", "start": "linear-only"})
+        best = self._best(self._tried({"start": "linear-only"}))
         for variant in variants(self.data, self.asked, best.plan):
-            try:
-                other = self._tried(best.options | {"latent_dim": best.plan.latent_dim} | variant)
-            except NumericalError:
-                continue
-            if other.criterion < best.criterion - LIKELIER:
-                best = best if self._clearly_better(best, other) else other
-            elif other.criterion < best.criterion + LIKELIER or "scale" in variant:
-                best = other if self._clearly_better(other, best) else best
+            options = best.options | {"latent_dim": best.plan.latent_dim} | variant
+            best = self._best([best, *self._tried(options)])
         return best
 
-    def _best_curved(self, linear: Candidate) -> Candidate | None:
-        model = linear.posterior.model
-        if model.features < model.scaling.modelled[0] and not self.asked.get("start"):
-            return self._for_many_channels(model.features)
+    def _curved(self, linear: Candidate, earlier: list[Candidate]) -> list[Candidate]:
+        model, shared = linear.posterior.model, linear.options | {"start": "linear"}
+        if not linear.plan.from_laplace:  # one candidate only, since SVI has to train each
+            if self.validation is None and not needs_gp(self.asked):
+                return []
+            if model.features < model.scaling.modelled[0] and "start" not in self.asked:
+                return self._tried(MANY_CHANNELS | {"latent_dim": model.features + 2})
+            return self._tried(shared | {"latent_dim": linear.plan.latent_dim})
         # A linear model may take a curved scale in place of the curve that a GP learns.
-        shared = linear.options | {"start": "linear", "scale": "plain"}
-        entries = [shared | {"latent_dim": size} for size in self._sizes(linear)]
-        # A trend leads out of the data, where an ODE has no process noise to carry its misfit.
-        if self.with_ode and not self.validation.trends:
-            entries.append({"model": "ode", "latent_dim": self._least_size(linear)})
-        candidates = [candidate for options in entries if (candidate := self._trained(options))]
-        if not candidates:
-            return None
-        leader = min(candidates, key=lambda candidate: candidate.crps)
+        found = []
+        for size in self._sizes(linear):
+            found += self._tried(shared | {"scale": "plain", "latent_dim": size})
+        if not (found or earlier):
+            return []
+        leader = self._best(found + earlier)
         if linear.plan.scale != leader.plan.scale:
-            leader = self._better(leader, {"scale": linear.plan.scale})
-        if leader.crps > HOPELESS * linear.crps and not needs_gp(self.asked):
-            return None
-        if leader.plan.model == "ode":
-            leader = self._with_process_noise(leader)
-        ramps = leader.plan.starts_linear and may_ramp(self.data, self.asked, leader.plan)
-        if ramps and self._clearly_better(leader, linear):
-            # A linear model can make up for the wrong one with more states. A small GP cannot.
-            other = "hold" if leader.plan.between_rows == "linear" else "linear"
-            leader = self._better(leader, {"between_rows": other})
-        leader.slow_down()
-        return leader if self._advance(leader) else None
+            found += self._tried(leader.options | {"scale": linear.plan.scale})
+        likeliest = max(found + earlier, key=lambda candidate: candidate.log_odds)
+        # A linear model can make up for the wrong kind of inputs with more states. A small GP
+        # cannot.
+        for one in dict.fromkeys([self._best(found + earlier), likeliest]):
+            if may_ramp(self.data, self.asked, one.plan):
+                other = "hold" if one.plan.between_rows == "linear" else "linear"
+                found += self._tried(one.options | {"between_rows": other})
+        return found
 
-    def _for_many_channels(self, components: int) -> Candidate | None:
-        """One candidate only, since each is slow."""
-        candidate = self._trained(MANY_CHANNELS | {"latent_dim": components + 2})
-        if candidate:
-            candidate.slow_down()
-        return candidate
-
-    def _better(self, leader: Candidate, change: dict[str, Any]) -> Candidate:
-        rival = self._trained(leader.options | change)
-        return rival if rival and self._clearly_better(rival, leader) else leader
-
-    def _with_process_noise(self, ode: Candidate) -> Candidate:
-        """The ODE takes its misfit for white noise, so it is too sure of itself where it errs.
-
-        An SDE from its field carries the misfit forward, and is kept unless it is surely worse.
-        """
+    def _trained_on_forecasts(self) -> list[Candidate]:
+        """Under a model that is wrong, the field that best predicts each next row may be poor
+        further ahead. So SVI also trains an ODE on windows, and then an SDE from its field."""
+        if self.validation is None or self.asked.keys() & {"start", "guide_start"}:
+            return []
+        options = {"guide_start": "guess", "start": "slopes"}
+        asked = {name: value for name, value in self.asked.items() if name not in SDE_ONLY}
+        try:
+            ode = Candidate.of(
+                self.data,
+                asked,
+                options | {"model": "ode"},
+                self.groundwork,
+                self.validation.training,
+            )
+            ode.train()
+        except NumericalError:
+            return []
         sizes = {"latent_dim": ode.plan.latent_dim, "num_inducing": ode.plan.num_inducing}
-        sde = self._built(ode.options | sizes | FROM_ODE)
-        sde.take_field(ode)
-        sde.slow_down()
-        return sde if self._advance(sde) and not self._clearly_better(ode, sde, SURE) else ode
+        return self._tried(options | sizes | FROM_ODE, ode)
 
     def _sizes(self, linear: Candidate) -> list[int]:
         """A GP may do with fewer states than a linear model needs to imitate it."""
@@ -163,46 +177,52 @@ class Contest:
         visible, size = linear.posterior.model.features, linear.plan.latent_dim
         # Several channels may well be the whole state, but one channel alone cannot swing.
         third = visible + 2 if visible == 1 and size > 2 else visible
-        sizes = {visible + 1, third, min(size, visible + MOST_HIDDEN_WITH_GP)}
-        return sorted({max(count, self._least_size(linear) or 0) for count in sizes})
+        return sorted({visible + 1, third, min(size, visible + MOST_HIDDEN_WITH_GP)})
 
-    def _least_size(self, linear: Candidate) -> int | None:
-        """A trend needs a state for its slope. Without one, a GP would take the slope for a
-        function of the level, which the data cannot check, since no level comes twice."""
-        return linear.posterior.model.features + 1 if self.validation.trends else None
-
-    def _tried(self, options: dict[str, Any]) -> Candidate:
-        candidate = self._built(options)
-        self._judge(candidate)
-        return candidate
-
-    def _trained(self, options: dict[str, Any]) -> Candidate | None:
+    def _tried(self, options: dict[str, Any], earlier: Candidate | None = None) -> list[Candidate]:
+        """The candidate, fitted and scored, unless that fails. It may go on from an `earlier`."""
+        training = self.validation.training if self.validation else self.data
         try:
-            candidate = self._built(options)
+            candidate = Candidate.of(
+                self.data, self.asked, self.common | options, self.groundwork, training
+            )
+            if earlier:
+                candidate.take_field(earlier)
+            if self.validation:
+                candidate.validate(self.validation)
+            elif candidate.plan.start != "linear-only" and candidate.runs_away():
+                return []
         except NumericalError:
-            return None
-        return candidate if self._advance(candidate) else None
-
-    def _built(self, options: dict[str, Any]) -> Candidate:
-        return Candidate.of(
-            self.data, self.asked, options, self.groundwork, self.validation.training
-        )
-
-    def _advance(self, candidate: Candidate) -> bool:
-        if not candidate.train(ROUND):
-            return False
-        self._judge(candidate)
-        return candidate.score is not None
-
-    def _judge(self, candidate: Candidate) -> None:
-        candidate.validate(self.validation)
+            return []
         if math.isfinite(candidate.crps):
             self.scores[candidate.name] = candidate.crps
-        self.tell(f"  CRPS {candidate.crps:<9.4g} {candidate.name}")
+        evidence = f"log evidence {candidate.log_evidence:<9.1f} "
+        crps = f"CRPS {candidate.crps:<9.4g} " if self.validation else ""
+        self.tell(f"  {evidence}{crps}{candidate.name}")
+        return [candidate]
 
-    def _clearly_better(self, first: Candidate, second: Candidate, errors: float = CLEAR) -> bool:
-        if first.score is None or second.score is None:
-            return first.score is not None
-        gains = second.score.by_origin - first.score.by_origin
-        error = gains.std() / math.sqrt(self.validation.independent_forecasts)
-        return bool(gains.mean() > max(errors * error, LEAST_GAIN * second.crps))
+    def _best(self, candidates: list[Candidate]) -> Candidate:
+        if not candidates:
+            raise NumericalError("No candidate could be fitted.")
+        unbeaten = [
+            candidate
+            for candidate in candidates
+            if not any(self._clearly_better(other, candidate) for other in candidates)
+        ]
+        return max(unbeaten, key=lambda candidate: candidate.log_odds)
+
+    def _clearly_better(self, first: Candidate, second: Candidate) -> bool:
+        if self.validation is None or first.by_origin is None:
+            return False
+        if second.by_origin is None:
+            return True
+        is_favourite = second.looks_right and second.log_odds > first.log_odds + WORTHWHILE
+        is_favourite &= first.plan.start != "linear-only"  # which is the safest beyond the data
+        confidence = self.validation.confidence(second.by_origin - first.by_origin)
+        return (
+            confidence > (SURE if is_favourite else CLEAR)
+            and first.crps < (1 - LEAST_GAIN) * second.crps
+        )
+
+    def _baseline_beats(self, candidate: Candidate) -> bool:
+        return self.validation is not None and candidate.crps > FAR_WORSE * self.baseline

@@ -5,19 +5,18 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 import numpy as np
+from scipy import stats
 
 from pyro_gpode.data.holdout import ENOUGH_SEQUENCES
 from pyro_gpode.data.scaling import held_inputs
 from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import NumericalError
 from pyro_gpode.prediction.baselines import Autoregression
-from pyro_gpode.prediction.calibration import Calibration
 from pyro_gpode.prediction.forecast import forecast
 from pyro_gpode.prediction.metrics import crps, gaussian_crps
 from pyro_gpode.prediction.origins import Origins
 from pyro_gpode.prediction.posterior import Posterior
 from pyro_gpode.prediction.questions import from_context
-from pyro_gpode.tables import COUNTS
 
 KEPT_BACK, MOST_KEPT_BACK = 0.25, 2000
 """The share of each sequence's rows, or of the sequences if there are many; and a limit in rows."""
@@ -28,19 +27,11 @@ LEAST_KEPT_BACK = 6
 SAMPLES, MOST_ORIGINS, ROWS_FORECAST = 64, 24, 1500
 """Long horizons get fewer origins, so that about so many rows are forecast."""
 
+MOST_RUNAWAYS = 0.04
+"""A larger share of paths that blow up would be most of them in a long run."""
+
 MOST_PAST = 36
 """Rows given to each forecast."""
-
-
-@dataclass(frozen=True)
-class Score:
-    by_origin: np.ndarray
-    """The CRPS, with each channel divided by its spread."""
-    calibration: Calibration
-
-    @property
-    def crps(self) -> float:
-        return float(self.by_origin.mean())
 
 
 @dataclass(frozen=True)
@@ -51,8 +42,6 @@ class Validation:
     origins: Origins
     horizon: int
     spread: np.ndarray
-    trends: bool
-    """Whether most of the rows kept back lie outside the range of those before, in some channel."""
 
     @classmethod
     def of(cls, data: Sequences, horizon: int, least: float) -> Validation | None:
@@ -80,34 +69,29 @@ class Validation:
         count = int(np.clip(ROWS_FORECAST // horizon, 4, MOST_ORIGINS))
         origins = Origins.of(data, first, horizon, count, MOST_PAST)
         spread = np.nanstd(data.y[data.observed], 0)
-        before, after = data.y[data.observed & fitted_rows], data.y[data.observed & ~fitted_rows]
-        outside = (after < np.fmin.reduce(before)) | (after > np.fmax.reduce(before))
-        trends = bool((outside.mean(0) > 0.5).any())
-        return cls(fitted_rows, training, origins, horizon, np.where(spread > 0, spread, 1), trends)
+        return cls(fitted_rows, training, origins, horizon, np.where(spread > 0, spread, 1))
 
-    @property
-    def independent_forecasts(self) -> float:
-        """About how many of the overlapping forecasts could have gone another way."""
+    def confidence(self, gains: np.ndarray) -> float:
+        """That a gain at each origin is above 0 on average, by Student's test."""
+        # About so many of the overlapping forecasts could have gone another way.
         rows = self.origins.distinct / len(self.spread)
-        return min(len(self.origins.context), 2 * rows / self.horizon)
+        independent = min(len(self.origins.context), 2 * rows / self.horizon)
+        error = gains.std() / np.sqrt(independent) + np.finfo(float).tiny
+        return float(stats.t.cdf(gains.mean() / error, independent))
 
-    def score(self, posterior: Posterior) -> Score | None:
-        """None if the forecasts blow up."""
-        windows, scaling = self.origins.windows, posterior.model.scaling
+    def by_origin(self, posterior: Posterior) -> np.ndarray | None:
+        """The CRPS, with each channel divided by its spread; None if the forecasts blow up."""
+        windows = self.origins.windows
         try:
-            seed = posterior.model.plan.seed
             question = from_context(posterior, windows, self.origins.context)
-            samples = forecast(posterior, question, SAMPLES, seed).samples
+            found = forecast(posterior, question, SAMPLES, posterior.model.plan.seed)
         except NumericalError:
             return None
-        by_origin = self._by_origin(crps(samples, windows.y))
-        if posterior.model.plan.likelihood in COUNTS:
-            return Score(by_origin, Calibration())  # stretched counts would skip whole numbers
-        with np.errstate(all="ignore"):  # padding
-            drawn = scaling.channel_units.to_model(scaling.select(samples))
-            errors = (scaling.values(windows) - drawn.mean(0)) / drawn.std(0, ddof=1)
-        errors = self.origins.by_rows_ahead(np.where(np.isfinite(errors), errors, np.nan))
-        return Score(by_origin, Calibration.of(errors, self.origins.distinct))
+        return (
+            None
+            if found.ran_away > MOST_RUNAWAYS
+            else self._by_origin(crps(found.samples, windows.y))
+        )
 
     def autoregression_crps(self) -> float:
         windows, context = self.origins.windows, self.origins.context

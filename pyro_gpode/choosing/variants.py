@@ -1,4 +1,4 @@
-"""The ways of seeing the data that are tried on the linear model."""
+"""The ways of seeing the data that a contest tries."""
 
 from typing import Any
 
@@ -8,10 +8,27 @@ from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.plan import Plan
 from pyro_gpode.tables import COUNTS
 
-LIKELIER = 6
-"""A difference of AIC or BIC that is strong evidence (Kass and Raftery, 1995)."""
+UNEXPLAINED = 0.05
+"""An input follows the channels if they leave less than this share of its changes."""
 
 HARMONICS = (2, 4, 6)
+
+
+MOST_SECOND_ORDER_CHANNELS = 3
+
+
+def whole_states(data: Sequences, given: dict[str, Any]) -> list[dict[str, Any]]:
+    """The options under which the state is the channels, or the channels and their slopes."""
+    if given.get("guide_start") != "laplace" or given.get("start", "slopes") != "slopes":
+        return []
+    channels = data.changing_channels
+    orders = (1, 2) if channels <= MOST_SECOND_ORDER_CHANNELS else (1,)
+    orders = (given["order"],) if "order" in given else orders
+    return [
+        {"start": "slopes", "order": order}
+        for order in orders
+        if given.get("latent_dim", order * channels) == order * channels
+    ]
 
 
 def variants(data: Sequences, asked: dict[str, Any], plan: Plan) -> list[dict[str, Any]]:
@@ -31,4 +48,15 @@ def variants(data: Sequences, asked: dict[str, Any], plan: Plan) -> list[dict[st
 
 def may_ramp(data: Sequences, asked: dict[str, Any], plan: Plan) -> bool:
     changing = np.nan_to_num(np.diff(data.u, axis=1)).any()
-    return "between_rows" not in asked and plan.stride == 1 and bool(changing)
+    is_open = "between_rows" not in asked and plan.stride == 1
+    return is_open and bool(changing) and not _follows_channels(data)
+
+
+def _follows_channels(data: Sequences) -> bool:
+    """Whether some input changes with the channels in the same row, as a controller's does. On its
+    way to the next row, such an input would give that row's values away."""
+    y, u = (np.diff(part, axis=1).reshape(-1, part.shape[2]) for part in (data.y, data.u))
+    rows = np.isfinite(y).all(1) & np.isfinite(u).all(1)
+    y, u = y[rows], u[rows]
+    left = u - y @ np.linalg.lstsq(y, u)[0]
+    return bool((np.square(left).sum(0) < UNEXPLAINED * np.square(u).sum(0)).any())

@@ -48,11 +48,6 @@ def write(result: Result, folder: RunFolder, samples: int | None, started: float
     if result.data.is_images:
         what = "Follows what moves" if result._record.view.scene else "Follows no object"
         lines.append(f"{what}: {result.plan.reasons['follow']}.")
-    if (calibration := result.choice.calibration).corrects:
-        lines.append(
-            f"Backtests scale its spread by {calibration.near:.2f} one row ahead, and by "
-            f"{calibration.far:.2f} from {calibration.horizon:g} rows on."
-        )
     if (delay := result.model.scaling.delay).any():
         unit = "s" if result.data.labels.dates else ""
         lines.append(

@@ -48,6 +48,8 @@ class Batch:
     """How many rows of the data set lie between two rows here."""
     parameters: dict[str, Tensor] | None = None
     """What `sample_subject` drew for each sequence. Such a sequence starts at its first row."""
+    noise: dict[str, Tensor] | None = None
+    """If the measurement noise is uncertain, the draws of the global sites that hold it."""
 
     def __len__(self) -> int:
         return len(self.t)

@@ -208,6 +208,11 @@ class Sequences:
             longer.t[row, length : length + len(times)] = times
         return longer
 
+    @property
+    def changing_channels(self) -> int:
+        """How many channels of vectors take more than one value. The others are not modelled."""
+        return int((np.fmax.reduce(self.y, (0, 1)) > np.fmin.reduce(self.y, (0, 1))).sum())
+
     def require_values(self) -> None:
         """Refuse a sequence with nothing to start from."""
         empty = np.flatnonzero(~self.observed.any(1))

@@ -13,6 +13,8 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from pyro_gpode.kernels.linear import polynomial_factors
+
 
 @dataclass(frozen=True)
 class Affine:
@@ -30,6 +32,32 @@ class Affine:
 
     def jacobian(self, x: Tensor) -> Tensor:
         return self._split[0].mT[:, None].expand(*x.shape[:2], -1, -1)
+
+
+@dataclass(frozen=True)
+class Cubic:
+    """A sum of the `monomials` of `x`. `weights` is `(draw, monomial, output)`.
+
+    `x` is stopped at plus or minus `reach`, `(input,)`, and the sum at `ceiling`, `(output,)`.
+    """
+
+    weights: Tensor
+    reach: Tensor
+    ceiling: Tensor
+
+    def __call__(self, x: Tensor) -> Tensor:
+        total = monomials(x.clamp(-self.reach, self.reach)) @ self.weights
+        return total.clamp(-self.ceiling, self.ceiling)
+
+    def jacobian(self, x: Tensor) -> Tensor:
+        return row_jacobian(self, x.expand(max(len(x), len(self.weights)), -1, -1))
+
+
+def monomials(x: Tensor) -> Tensor:
+    """In the order of `polynomial_factors`, along the last axis."""
+    entries = torch.nn.functional.pad(x, (1, 0), value=1)
+    first, second, third = torch.tensor(polynomial_factors(x.shape[-1]), device=x.device).T
+    return entries[..., first] * entries[..., second] * entries[..., third]
 
 
 @dataclass(frozen=True)
@@ -134,7 +162,7 @@ class Function:
         return row_jacobian(self.function, x)
 
 
-Part = Affine | Fourier | Radial | Function
+Part = Affine | Cubic | Fourier | Radial | Function
 
 
 LEAST_STATE = 1e-30
@@ -147,6 +175,8 @@ def spread_over(part: Part, matrix: Tensor) -> Part:
         return Affine(part.matrix @ matrix)
     if isinstance(part, Fourier):
         return replace(part, amplitudes=part.amplitudes @ matrix)
+    if isinstance(part, Cubic):
+        return Cubic(part.weights @ matrix, part.reach, part.ceiling @ matrix.abs())
     if isinstance(part, Radial) and part.mixing is None:
         return replace(part, weights=part.weights @ matrix)
     return Function(lambda x: part(x) @ matrix)

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution, Transform, biject_to
 
-from pyro_gpode.fields.process import Sites
+from pyro_gpode.fields.priors import standard_normal
+from pyro_gpode.fields.process import FieldProcess, Sites
 from pyro_gpode.randomness import Stream, seeded
 
 PRIOR_DRAWS = 201
@@ -71,6 +72,24 @@ def places_of(sites: dict[str, OwnSite]) -> dict[str, slice]:
 
 def at(sites: dict[str, OwnSite], free: Tensor) -> Sites:
     return {name: sites[name].at(free[..., place])[0] for name, place in places_of(sites).items()}
+
+
+def free_of(sites: dict[str, OwnSite], values: Sites) -> Tensor:
+    """The inverse of `at`."""
+    parts = []
+    for name, site in sites.items():
+        value = values[name]
+        free = (site.transform.inv(value) - site.centre.to(value)) / site.spread.to(value)
+        parts.append(free.reshape(*free.shape[: free.dim() - site.centre.dim()], -1))
+    return torch.cat(parts, -1)
+
+
+def shared_sites(process: FieldProcess) -> dict[str, OwnSite]:
+    """The global sites as one vector, whose order must not follow that of the user's dicts."""
+    priors = dict(sorted(process.hyperpriors.items())) | {
+        term.site: standard_normal(term.shape, process.like) for term in process.terms
+    }
+    return {name: described(prior, False) for name, prior in priors.items()}
 
 
 def described(prior: Distribution, per_sequence: bool) -> OwnSite:

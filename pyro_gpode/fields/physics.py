@@ -80,7 +80,14 @@ class Physics:
             if self.positive:  # a stage of the solver may overshoot
                 state = state.clamp(min=LEAST_STATE)
             inputs = units.inputs_to_user(x[..., states + units.effects :])
-            known = self.function(state, inputs, **values)
+            # The SDE's moments ask at several points for each subject.
+            own = {
+                name: value.repeat_interleave(x.shape[1] // value.shape[1], 1)
+                if value.shape[1] > 1
+                else value
+                for name, value in values.items()
+            }
+            known = self.function(state, inputs, **own)
             expected = (*x.shape[:-1], outputs)
             if getattr(known, "shape", None) != expected:
                 raise UsageError(

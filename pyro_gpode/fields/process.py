@@ -38,9 +38,11 @@ class FieldProcess(nn.Module):
         num_features: int,
         physics: Physics | None = None,
         centred: bool = False,
+        graded: bool = False,
     ) -> None:
         """`inputs` counts what the field sees besides the state. With no features, fields are
-        conditional means instead of draws. If `centred`, the mean has a fixed linear part."""
+        conditional means instead of draws. If `centred`, the mean has a fixed linear part.
+        `graded` goes to each `Term`."""
         super().__init__()
         self.like = nn.Buffer(torch.empty(0), persistent=False)  # follows dtype and device
         states = len(units.state)
@@ -61,7 +63,7 @@ class FieldProcess(nn.Module):
                 raise UsageError(f"The {part.name} prior needs every rate. Leave learn out.")
             seen[part.name] += 1
             name = part.name.replace("-", "_") + (f"_{n}" if (n := seen[part.name]) > 1 else "")
-            term = Term(name, part, states + inputs, outputs, num_inducing, num_features)
+            term = Term(name, part, states + inputs, outputs, num_inducing, num_features, graded)
             self.terms.append(term)
             self.add_module(f"term_{name}", term)
         self.hyperpriors: dict[str, Distribution] = {
@@ -77,6 +79,11 @@ class FieldProcess(nn.Module):
                     f"The physics parameter {name!r} needs a scalar prior and a name of its own."
                 )
             self.hyperpriors[name] = prior
+
+    def add_site(self, name: str, prior: Distribution) -> None:
+        if name in self.hyperpriors:
+            raise UsageError(f"The model has a site {name!r} of its own. Rename that parameter.")
+        self.hyperpriors[name] = prior
 
     @property
     def noise_shapes(self) -> dict[str, tuple[int, int]]:

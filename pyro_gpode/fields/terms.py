@@ -15,13 +15,23 @@ import torch
 from torch import Tensor, nn
 from torch.distributions import Distribution
 
-from pyro_gpode.errors import NumericalError, UsageError
-from pyro_gpode.fields.drawn import Affine, Fourier, Function, Part, Radial
+from pyro_gpode.errors import NumericalError, UsageError, check_size
+from pyro_gpode.fields.drawn import (
+    Affine,
+    Cubic,
+    Fourier,
+    Function,
+    Part,
+    Radial,
+    monomials,
+    spread_over,
+)
 from pyro_gpode.kernels import (
     RBF,
     Kernel,
     Matern32,
     Matern52,
+    Polynomial,
     ScalarKernel,
     StationaryKernel,
     WeightKernel,
@@ -31,6 +41,12 @@ from pyro_gpode.kernels.structured import StructuredKernel
 
 JITTERS = (1e-5, 1e-4, 1e-3, 1e-2)
 """Added to the Gram matrix's diagonal, relative to the variance, until it factors."""
+
+FARTHEST = 1e9
+"""The reach of a polynomial that has no limit. A state there has blown up already."""
+
+MOST_MONOMIALS = 300
+"""That is ten states and inputs."""
 
 SMOOTHNESS: dict[type, int] = {RBF: 0, Matern32: 3, Matern52: 5}
 """The scalar kernels that are compiled. A subclass may have another correlation, so it is not."""
@@ -45,6 +61,8 @@ class SparseGP:
     lengthscale: Tensor
     variance: Tensor
     outputs: int
+    relevance: Tensor | None = None
+    """`(output,)`: for a scalar kernel, a factor on each output."""
 
     @property
     def inputs(self) -> int:
@@ -85,15 +103,18 @@ class SparseGP:
             values = draw(self.points[None]).double().reshape(-1, size, columns)
             target = target - self._solve(self.cholesky, values, upper=False)
         weights = self._solve(self.cholesky.mT, target, upper=True).to(whitened)
-        return (*prior, self._expansion(weights.reshape(-1, *whitened.shape[1:])))
+        parts = (*prior, self._expansion(weights.reshape(-1, *whitened.shape[1:])))
+        if self.relevance is None:
+            return parts
+        return tuple(spread_over(part, self.relevance.diag()) for part in parts)
 
     def basis(self, x: Tensor) -> Tensor:
         """`(draw, row, output, weight)`, for the whitened values flattened."""
         basis = self._whitened_cross(x, self.variance.sqrt()[:, None, None])
         if not isinstance(self.kernel, ScalarKernel):
             return basis.unflatten(1, (-1, self.outputs))
-        identity = torch.eye(self.outputs).to(x)
-        return (basis[:, :, None, :, None] * identity[:, None, :]).flatten(-2)
+        factors = torch.eye(self.outputs).to(x) if self.relevance is None else self.relevance.diag()
+        return (basis[:, :, None, :, None] * factors[:, None, :]).flatten(-2)
 
     def covariance(self, x: Tensor, spread: Tensor | None) -> Tensor:
         """`Cov f(x)`, `(draw, row, output, output)`, when the whitened values have the
@@ -101,6 +122,8 @@ class SparseGP:
         variance = self.variance[:, None, None, None]
         zero = x.new_zeros(len(self.lengthscale), 1, 1, x.shape[-1])
         prior = variance * self.kernel.matrix(zero, self.lengthscale, self.outputs)[:, 0]
+        if self.relevance is not None:
+            prior = prior * self.relevance**2
         if spread is None and isinstance(self.kernel, ScalarKernel):
             return prior * (1 - self._whitened_cross(x).square().sum(-1))[..., None, None].clamp(0)
         basis = self.basis(x)
@@ -158,25 +181,39 @@ class SparseGP:
 class WeightGP:
     """A kernel with finitely many weights, at a given variance for each draw."""
 
-    kernel: WeightKernel
+    kernel: WeightKernel | Polynomial
     variance: Tensor
     inputs: int
     outputs: int
+    relevance: Tensor | None = None
+    """In the shape of the weights, a factor on each."""
+    limits: tuple[Tensor, Tensor] | None = None
+    """A polynomial's reach and ceiling."""
 
     @cached_property
     def _unit_fields(self) -> Tensor:
+        assert isinstance(self.kernel, WeightKernel)
         shape = self.kernel.weight_shape(self.inputs, self.outputs)
         units = torch.eye(math.prod(shape)).to(self.variance).unflatten(1, shape)
         return self.kernel.affine(units, self.inputs).permute(1, 2, 0).flatten(1)
 
     def parts(self, whitened: Tensor, noise: Tensor | None) -> tuple[Part, ...]:
         scale = self.variance.sqrt()[:, None, None]
-        return (Affine(scale * self.kernel.affine(whitened, self.inputs)),)
+        weights = whitened if self.relevance is None else self.relevance * whitened
+        if isinstance(self.kernel, WeightKernel):
+            return (Affine(scale * self.kernel.affine(weights, self.inputs)),)
+        assert self.limits is not None
+        return (Cubic(scale * weights, *self.limits),)
 
     def basis(self, x: Tensor) -> Tensor:
-        basis = (x @ self._unit_fields[:-1] + self._unit_fields[-1]).unflatten(
-            -1, (self.outputs, -1)
-        )
+        if isinstance(self.kernel, WeightKernel):
+            basis = x @ self._unit_fields[:-1] + self._unit_fields[-1]
+            basis = basis.unflatten(-1, (self.outputs, -1))
+        else:
+            values = monomials(x)[:, :, None, :, None]
+            basis = (values * torch.eye(self.outputs).to(x)[:, None]).flatten(-2)
+        if self.relevance is not None:
+            basis = basis * self.relevance.flatten()
         return basis * self.variance.sqrt()[:, None, None, None]
 
     def covariance(self, x: Tensor, spread: Tensor | None) -> Tensor:
@@ -189,8 +226,16 @@ class Term(nn.Module):
     """The learned parameters of one kernel, and the priors of its sample sites."""
 
     def __init__(
-        self, name: str, kernel: Kernel, inputs: int, outputs: int, inducing: int, features: int
+        self,
+        name: str,
+        kernel: Kernel,
+        inputs: int,
+        outputs: int,
+        inducing: int,
+        features: int,
+        graded: bool = False,
     ) -> None:
+        """If `graded`, each output has a variance of its own, or each weight if they are finite."""
         super().__init__()
         self.name, self.kernel, self.inputs, self.outputs = name, kernel, inputs, outputs
         self.site, self.noise_site = f"inducing_{name}", f"draw_{name}"
@@ -205,20 +250,30 @@ class Term(nn.Module):
             self.noise_shape = features, inputs + kernel.extra_noise + 1 + outputs
         elif isinstance(kernel, WeightKernel):
             self.shape = kernel.weight_shape(inputs, outputs)
+        elif isinstance(kernel, Polynomial):
+            self.shape = math.comb(inputs + 3, 3), outputs
+            check_size(self.shape[0], "The number of monomials", "Use rbf+linear.", MOST_MONOMIALS)
+            self.reach = nn.Buffer(torch.full((inputs,), FARTHEST))
+            self.ceiling = nn.Buffer(torch.full((outputs,), FARTHEST**3))
         else:
             raise UsageError(
                 f"{type(kernel).__name__} must derive from ScalarKernel, StationaryKernel or "
                 "WeightKernel."
             )
+        if graded or isinstance(kernel, Polynomial):
+            shape = self.shape[1:] if self.noise_shape else self.shape
+            self.logs["relevance"] = nn.Parameter(torch.zeros(shape))
 
     def at(self, sites: dict[str, Tensor]) -> SparseGP | WeightGP:
         """The GP at the drawn hyperparameters, or at point estimates where they have no prior."""
         variance = self._value("variance", sites)
-        if isinstance(self.kernel, WeightKernel):
-            return WeightGP(self.kernel, variance, self.inputs, self.outputs)
+        relevance = self.logs["relevance"].exp() if "relevance" in self.logs else None
+        if isinstance(self.kernel, WeightKernel | Polynomial):
+            limits = (self.reach, self.ceiling) if isinstance(self.kernel, Polynomial) else None
+            return WeightGP(self.kernel, variance, self.inputs, self.outputs, relevance, limits)
         assert isinstance(self.kernel, StationaryKernel)
         lengthscale = self._value("lengthscale", sites)
-        return SparseGP(self.kernel, self.points, lengthscale, variance, self.outputs)
+        return SparseGP(self.kernel, self.points, lengthscale, variance, self.outputs, relevance)
 
     def _declare(self, what: str, value: Hyperparameter, shape: tuple[int, ...]) -> None:
         if isinstance(value, Distribution):

@@ -22,6 +22,7 @@ from pyro_gpode.fields.free_values import OwnSite
 from pyro_gpode.guides.inducing import Full, InducingGuide
 from pyro_gpode.guides.own import OwnGuide
 from pyro_gpode.guides.states import StateGuide
+from pyro_gpode.guides.whitened import WhitenedGuide
 from pyro_gpode.models.base import Gaussians, LatentModel, register
 
 
@@ -100,12 +101,16 @@ class Guide(nn.Module):
                 "guide='shooting'."
             )
         self.sample_noise = model.process.sample_noise
-        self.field = field or FieldGuide(
+        self.field = field or (WhitenedGuide if plan.from_laplace else FieldGuide)(
             model, tables.member(tables.INDUCING_GUIDES, inducing or plan.inducing_guide)
         )
         self.states: StateGuide | None = None
         if model.state_sites:
             self.states = tables.member(tables.STATE_GUIDES, states)(model, data)
+        if isinstance(self.field, WhitenedGuide) and self.states and not model.supplied:
+            # With states that are independent of it, the ELBO would make the field far too sure.
+            # A model that the user gave may have been fitted to other rows, and has to learn.
+            self.field.requires_grad_(False)
         if isinstance(self.field, FieldGuide):
             model.use_posterior(self.field.gaussians)
         self.own_global: OwnGuide | None = None
@@ -136,7 +141,7 @@ class Guide(nn.Module):
 
     def sample_field(self, batch: Batch) -> Any:
         """The global sites alone. It returns what the field's guide does."""
-        if isinstance(self.field, FieldGuide):
+        if isinstance(self.field, FieldGuide | WhitenedGuide):
             register(self.field)
         drawn = self.field(batch)
         self.sample_noise()

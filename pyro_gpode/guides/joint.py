@@ -12,8 +12,9 @@ from torch import Tensor, nn
 from pyro_gpode.data.batch import Batch
 from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import UsageError
-from pyro_gpode.fields.free_values import OwnSite, at, places_of, size_of
+from pyro_gpode.fields.free_values import at, size_of
 from pyro_gpode.guides.guide import Guide
+from pyro_gpode.guides.whitened import give_values
 from pyro_gpode.models.base import LatentModel, register
 from pyro_gpode.subjects.mode import Mode
 from pyro_gpode.subjects.population import Population
@@ -40,7 +41,7 @@ class SharedGuide(nn.Module):
         unit = self.lower.tril(-1) / math.sqrt(size) + torch.eye(size).to(self.lower)
         family = dist.MultivariateNormal(self.loc, scale_tril=self.log_scale.exp()[:, None] * unit)
         whitened = pyro.sample("joint_shared", family, infer={"is_auxiliary": True})
-        _deltas(self.sites, self.free(whitened), self.root.diagonal().log().sum(), self.loc)
+        give_values(self.sites, self.free(whitened), self.root.diagonal().log().sum(), self.loc)
         return whitened
 
     def free(self, whitened: Tensor) -> Tensor:
@@ -80,7 +81,7 @@ class SubjectsGuide(nn.Module):
         covariance = torch.linalg.inv(identity + slope.mT @ information @ slope)
         family = dist.MultivariateNormal((covariance @ pull)[..., 0], covariance)
         drawn = pyro.sample("joint_subjects", family, infer={"is_auxiliary": True})
-        _deltas(population.separate, drawn, 0.0, self.pull)
+        give_values(population.separate, drawn, 0.0, self.pull)
 
     @torch.no_grad()
     def _start_at(self, mode: Mode) -> None:
@@ -129,11 +130,3 @@ class JointGuide(Guide):
     def sample_field(self, batch: Batch) -> Tensor:
         register(self.field)
         return super().sample_field(batch)
-
-
-def _deltas(sites: dict[str, OwnSite], free: Tensor, volume: Tensor | float, like: Tensor) -> None:
-    """Give each site its value. The first also accounts for the log `volume` of a linear map."""
-    for name, place in places_of(sites).items():
-        value, log_jacobian = sites[name].at(free[..., place])
-        density, volume = (-log_jacobian - volume).to(like), 0.0
-        pyro.sample(name, dist.Delta(value.to(like), density, sites[name].event_dim))

@@ -40,7 +40,7 @@ class Filter(Estimator):
     def training_batch(self, progress: float) -> Batch:
         plan = self.model.plan
         # The filter cannot slip by a cycle, so it needs no short windows to begin with.
-        if self._takes_windows:
+        if self._takes_windows and not (plan.from_laplace and plan.window >= self.rows.longest):
             batch = self.rows.growing_windows(plan, 1.0)
         else:
             batch = self.rows.growing_prefixes(plan, 1.0)
@@ -62,7 +62,7 @@ class Filter(Estimator):
         if earlier is None:
             own = self.condition(sites, rows, key)[0].belief.parameters
         with seeded(*key):
-            found = state_space(self.model, rows, self.model.global_sites(sites) | own)
+            found = state_space(self.model.unchecked(), rows, self.model.global_sites(sites) | own)
         sweep = found.filter(rows, earlier)
         path, schedule = Path(sweep.mean, sweep.covariance), found.dynamics.schedule(rows)
         return belief_at(path, schedule, rows.lengths - 1, own), sweep.log_likelihood

@@ -23,6 +23,8 @@ BANK_STARTS, BANK_LATER = 32, 96
 REFIT_CONTEXTS = (1, 3, 9, 27)
 """The lengths of segment that are tried for vectors, in contexts."""
 
+WHOLE_PATH_WINDOWS = 8
+
 IMAGE_REFIT_CONTEXTS = 4
 """Frames say so much about the state, and cost so much, that one short length serves."""
 
@@ -69,6 +71,8 @@ class Segmented(Estimator):
     def refit_rows_to_try(self) -> list[int]:
         plan = self.model.plan
         longest = min(self.rows.longest, max(plan.window, plan.context))
+        if plan.from_laplace:  # one path was seen to fit whole sequences
+            longest = min(self.rows.longest, WHOLE_PATH_WINDOWS * plan.window)
         if self.model.scaling.is_images:
             return [min(longest, IMAGE_REFIT_CONTEXTS * plan.context)]
         return sorted({min(plan.context * count, longest) for count in REFIT_CONTEXTS} | {longest})

@@ -2,7 +2,7 @@
 
 from pyro_gpode.errors import UsageError
 from pyro_gpode.kernels.base import Kernel, ScalarKernel, StationaryKernel, Sum, WeightKernel
-from pyro_gpode.kernels.linear import Gyroscopic, Linear, Rotation
+from pyro_gpode.kernels.linear import Gyroscopic, Linear, Polynomial, Rotation
 from pyro_gpode.kernels.scalar import RBF, Matern32, Matern52
 from pyro_gpode.kernels.structured import CurlFree, DivergenceFree, Hamiltonian
 
@@ -16,6 +16,7 @@ __all__ = [
     "Linear",
     "Matern32",
     "Matern52",
+    "Polynomial",
     "Rotation",
     "ScalarKernel",
     "StationaryKernel",
@@ -32,6 +33,7 @@ KERNELS: dict[str, type[Kernel]] = {
         CurlFree,
         Hamiltonian,
         Linear,
+        Polynomial,
         Rotation,
         Gyroscopic,
     )

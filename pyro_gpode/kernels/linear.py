@@ -1,11 +1,13 @@
-"""Kernels whose fields are linear, and so go on beyond the data."""
+"""Kernels with finitely many weights, whose fields go on beyond the data."""
+
+from itertools import combinations_with_replacement
 
 import numpy as np
 from torch import Tensor
 from torch.nn.functional import pad
 
 from pyro_gpode.errors import UsageError
-from pyro_gpode.kernels.base import WeightKernel, equal_scales
+from pyro_gpode.kernels.base import Kernel, WeightKernel, equal_scales
 
 
 class Linear(WeightKernel):
@@ -56,3 +58,19 @@ class Gyroscopic(WeightKernel):
 
     def channel_scales(self, scales: np.ndarray, states: int) -> np.ndarray:
         return equal_scales(scales)
+
+
+class Polynomial(Kernel):
+    """All monomials up to the third degree. Each has a variance of its own, which can fall to 0."""
+
+    name = "polynomial"
+
+
+def polynomial_factors(inputs: int) -> np.ndarray:
+    """`(monomial, 3)`: each monomial up to the third degree, as three entries of `[1, x]`."""
+    return np.array(list(combinations_with_replacement(range(inputs + 1), 3)))
+
+
+def linear_factors(inputs: int) -> np.ndarray:
+    """Likewise those that `Linear` weighs, in its order."""
+    return np.array([(0, 0, entry) for entry in (*range(1, inputs + 1), 0)])

@@ -121,7 +121,9 @@ class _Objective:
         if not np.isfinite(drift).all():
             return math.inf, np.zeros_like(point)
         stepped = LinearSteps(steps.lengths, steps.early_shares, drift, forcing, root)
-        table = np.column_stack([np.eye(len(noise), self.guess.size + 1), noise**2])
+        table = np.column_stack(
+            [np.eye(len(noise), self.guess.size + 1), noise**2, 0 * noise, 0 * noise]
+        )
         model = stepped.transitions, stepped.responses, stepped.noises, table
         gradients = tuple(np.zeros(part.shape) for part in model)
         log_likelihood = likelihood_and_gradients(
@@ -135,7 +137,7 @@ class _Objective:
         by_drift, by_forcing, by_root = stepped.pull_back(*gradients[:3])
         penalty, penalty_by_drift = self._penalty(drift)
         by_matrix = self.row_units * np.hstack([by_drift - penalty_by_drift, by_forcing])
-        by_noise = 2 * gradients[3][:, -1] * self._free_noise(point) * self.noise_units
+        by_noise = 2 * gradients[3][:, -3] * self._free_noise(point) * self.noise_units
         by_lower = (self.row_units * by_root)[self.triangle]
         gradient = -np.concatenate([by_matrix.ravel(), by_lower, by_noise])
         if not (math.isfinite(log_likelihood) and np.isfinite(gradient).all()):

@@ -56,6 +56,18 @@ class LinearSystem:
         shift[:channels] = 0
         return self.transformed(basis, shift), states @ basis.T + shift
 
+    def in_chain(self) -> LinearSystem:
+        """With the hidden coordinates turned so that the rate of state `i` depends on no state past
+        `i + channels`. Each rate but the last few then defines a hidden state, as a position's
+        defines its velocity."""
+        channels, system = len(self.noise), self
+        for first in range(channels, self.size, channels):
+            basis = np.eye(self.size)
+            rates = system.drift[first - channels : first, first:]
+            basis[first:, first:] = np.linalg.qr(rates.T, "complete").Q.T
+            system = system.transformed(basis, np.zeros(self.size))
+        return system
+
     def transformed(self, basis: np.ndarray, shift: np.ndarray) -> LinearSystem:
         """In the coordinates `basis @ z + shift`."""
         drift, forcing = basis @ self.drift @ np.linalg.inv(basis), basis @ self.forcing

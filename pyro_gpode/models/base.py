@@ -26,11 +26,12 @@ from pyro_gpode.errors import UsageError
 from pyro_gpode.fields.drawn import DrawnField
 from pyro_gpode.fields.free_values import OwnSite
 from pyro_gpode.fields.priors import on_device, standard_normal
-from pyro_gpode.fields.process import FieldProcess, Sites
+from pyro_gpode.fields.process import FieldProcess, Sites, count_draws
 from pyro_gpode.models.dynamics import Dynamics, forcing_of
 from pyro_gpode.models.emission import Decoded
-from pyro_gpode.models.likelihoods import Likelihood
+from pyro_gpode.models.likelihoods import Gaussian, Likelihood
 from pyro_gpode.models.observation import Images, Observation, Vectors
+from pyro_gpode.noise_sites import STEADY
 from pyro_gpode.plan import Plan
 from pyro_gpode.solvers.schedule import Forcing
 from pyro_gpode.solvers.steppers import Stepper
@@ -105,6 +106,8 @@ class LatentModel(nn.Module):
         """How many features of an observation the projection encoder follows."""
         self.start: Start | None = None
         """Absent in a model that is rebuilt to take saved parameters."""
+        self.gaussian: tuple[Tensor, Tensor] | None = None
+        """Laplace's approximation, if any: the global free values' mean, and a root."""
         self.supplied: set[str] = set()
         """If the user built it, the options that come with it when it is given again."""
         self.own_sites: dict[str, OwnSite] = {}
@@ -130,10 +133,12 @@ class LatentModel(nn.Module):
         return self.process.sample()
 
     def sample_subject(self, sites: Sites, batch: Batch) -> tuple[Tensor, Batch]:
-        """The initial state, and the batch with each sequence's own parameters, if it has any.
+        """The initial state, and the batch with the drawn noise and each sequence's own parameters.
 
         Call it inside the plate.
         """
+        if STEADY in sites:
+            batch = replace(batch, noise=sites)
         if self.population is None:
             return self.sample_state(), batch
         state, parameters = self.population.sample(sites, batch)
@@ -181,7 +186,7 @@ class LatentModel(nn.Module):
         """Record the path, `(..., sequence, time, state)`, and score or sample `obs`."""
         pyro.deterministic("path", path, event_dim=2)
         path, y, mask, weight = batch.at_frames(path)
-        emission = Decoded(self.likelihood, self._located(path, batch))
+        emission = Decoded(self.likelihood.given(batch.noise), self._located(path, batch))
         values: Any = emission.distribution
         if batch.scored:
             values = values.mask(mask)
@@ -267,7 +272,10 @@ class LatentModel(nn.Module):
         return {site: values for site, values in sites.items() if site not in separate}
 
     def reported(self, draws: Sites) -> Sites:
-        """Draws of the sites for users: with each subject's values beside its deviations."""
+        """Draws of the sites for users: with the noise, and each subject's values."""
+        if isinstance(self.likelihood, Gaussian) and not self.scaling.is_images:
+            noise = self.likelihood.spread(draws)
+            draws = {"noise": noise.expand(count_draws(draws), -1)} | draws  # a user's own stands
         if self.population is None or not draws.keys() >= self.population.varies.keys():
             return draws
         own = self.population.values(draws, {name: draws[name] for name in self.population.varies})

@@ -24,7 +24,8 @@ from pyro_gpode.errors import FilterObstacle, UsageError
 from pyro_gpode.fields.process import Sites
 from pyro_gpode.models.base import STATE_SITES, LatentModel
 from pyro_gpode.models.dynamics import by_draw
-from pyro_gpode.models.emission import emission_at
+from pyro_gpode.models.emission import Emission, emission_at
+from pyro_gpode.models.likelihoods import Gaussian
 from pyro_gpode.models.replay import replaying
 from pyro_gpode.models.sde_dynamics import SDE, StateSpace
 from pyro_gpode.solvers.belief import Belief
@@ -97,6 +98,17 @@ def measurement_of(emitted: Distribution, probes: Tensor, batch: Batch) -> Measu
     )
 
 
+def _measurement(emission: Emission, probes: Tensor, batch: Batch) -> Measurement:
+    """Noise that grows with the level is a function that the filter knows, and is not probed."""
+    likelihood = emission.likelihood
+    if not isinstance(likelihood, Gaussian) or likelihood.growth is None:
+        return measurement_of(emission.distribution, probes, batch)
+    steady = measurement_of(likelihood.steady()(emission.location), probes, batch)
+    shape = -1, 1, 1, batch.y.shape[-1]
+    growing = likelihood.growth.square().reshape(shape), likelihood.zero.reshape(shape)
+    return replace(steady, growing=growing)
+
+
 @effectful(type="filtering")
 def _is_being_filtered() -> bool:
     return False
@@ -162,8 +174,8 @@ class _Probe(_Pass):
         assert self.dynamics is not None
         if self.batch.scored and message["value"] is not self.batch.y:
             self.batch.require_targets(message["value"])
-        emitted = emission_at(message, self.model.likelihood).distribution
-        measurement = measurement_of(emitted, self.probes, self.batch)
+        emission = emission_at(message, self.model.likelihood)
+        measurement = _measurement(emission, self.probes, self.batch)
         self.found = StateSpace(self.dynamics, self.initial, measurement)
         if not self.batch.scored:
             message.update(value=self.batch.y, done=True, stop=True)

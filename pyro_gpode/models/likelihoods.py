@@ -1,5 +1,8 @@
 """Observation models. Each turns the decoder's output, `(..., *event)`, into a distribution."""
 
+from __future__ import annotations
+
+import copy
 import math
 from dataclasses import replace
 
@@ -13,6 +16,8 @@ from pyro_gpode.data.scaling import COUNT_SHIFT, Scaling
 from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import UsageError
 from pyro_gpode.fields.drawn import LEAST_STATE
+from pyro_gpode.fields.process import FieldProcess, Sites
+from pyro_gpode.noise_sites import GROWING, STEADY, noise_prior
 from pyro_gpode.solvers.updates import FREEDOM
 from pyro_gpode.units import Logarithm, SignedPower, Units
 
@@ -36,6 +41,13 @@ class Likelihood(nn.Module):
     def information(self, decoded: Tensor, y: Tensor) -> Tensor:
         """A positive stand-in for the curvature of `-log p(y)` in `decoded`."""
         return self(decoded).variance.reciprocal()
+
+    def declare(self, process: FieldProcess, may_grow: bool) -> None:
+        """Make the noise uncertain, by global sites."""
+
+    def given(self, sites: Sites | None) -> Likelihood:
+        """At these draws of the sites that it declared."""
+        return self
 
     def start_at(self, noise: Tensor) -> None:
         """Take a first guess of each channel's noise."""
@@ -100,21 +112,75 @@ class Gaussian(Likelihood):
     """Normal noise with a learned scale for each channel, or one for all."""
 
     floor = NOISE_FLOOR
+    drawn: Tensor | None = None
+    growth: Tensor | None = None
+    """In a copy from `given`: the draws of the steady noise, and of the share of the level."""
 
     def __init__(self, scaling: Scaling, shared: bool = False) -> None:
         super().__init__(scaling)
         shape = () if shared or scaling.is_images else scaling.modelled
         self.log_noise = nn.Parameter(torch.full(shape, math.log(0.2)))
 
+    def declare(self, process: FieldProcess, may_grow: bool) -> None:
+        process.add_site(STEADY, noise_prior(self.log_noise.numel()))
+        if may_grow:
+            process.add_site(GROWING, noise_prior(self.log_noise.numel()))
+            self.grows = nn.Buffer(torch.zeros_like(self.log_noise))
+
+    def given(self, sites: Sites | None) -> Gaussian:
+        if sites is None:
+            return self
+
+        def by_draw(values: Tensor) -> Tensor:
+            return values[:, None, None] if len(values) > 1 else values[0]
+
+        other = copy.copy(self)
+        other.drawn = by_draw(sites[STEADY])
+        if GROWING in sites and self.grows.any():
+            other.growth = by_draw(sites[GROWING] * self.grows)
+        return other
+
+    def spread(self, sites: Sites) -> Tensor:
+        """`(draw or 1, channel)`: a measurement's, of vectors and in the user's units.
+
+        Under `log` it is that of the logarithm. If it grows, it is its root mean square.
+        """
+        scaling, drawn = self.scaling, self.given(sites if STEADY in sites else None)
+        noise = drawn.noise.detach().double().cpu()
+        if drawn.growth is not None:  # the values have unit variance
+            noise = noise.hypot((drawn.growth * (1 + self.zero**2).sqrt()).to(noise))
+        slope = torch.tensor(scaling.scale)
+        if not scaling.log:
+            slope = scaling.channel_units.log_slope(0 * slope).exp()
+        modelled = (noise * slope).reshape(-1, len(slope))
+        return torch.tensor(scaling.with_constants(modelled.numpy(), 0))
+
+    def steady(self) -> Gaussian:
+        """Without the part of the noise that grows."""
+        other = copy.copy(self)
+        other.growth = None
+        return other
+
     @property
     def noise(self) -> Tensor:
-        return self.log_noise.exp() + self.floor
+        """The part that does not grow. Outside a draw, it is the estimate."""
+        return self.log_noise.exp() + self.floor if self.drawn is None else self.drawn
+
+    @property
+    def zero(self) -> Tensor:
+        """Where the user's 0 lies."""
+        return self.log_noise.new_tensor(-self.scaling.offset / self.scaling.scale)
+
+    def scale_at(self, decoded: Tensor) -> Tensor:
+        if self.growth is None:
+            return self.noise
+        return torch.hypot(self.noise, self.growth * (decoded - self.zero))
 
     def start_at(self, noise: Tensor) -> None:
         self.log_noise.data.copy_((noise if self.log_noise.dim() else noise.mean()).log())
 
     def forward(self, decoded: Tensor) -> Distribution:
-        return dist.Normal(decoded, self.noise, validate_args=False)
+        return dist.Normal(decoded, self.scale_at(decoded), validate_args=False)
 
     def mean(self, decoded: Tensor) -> np.ndarray:
         if isinstance(self.scaling.curve, SignedPower):
@@ -133,10 +199,12 @@ class StudentT(Gaussian):
     freedom = FREEDOM
 
     def forward(self, decoded: Tensor) -> Distribution:
-        return dist.StudentT(self.freedom, decoded, self.noise, validate_args=False)
+        return dist.StudentT(self.freedom, decoded, self.scale_at(decoded), validate_args=False)
 
     def information(self, decoded: Tensor, y: Tensor) -> Tensor:
-        return (self.freedom + 1) / (self.freedom * self.noise**2 + (y - decoded) ** 2)
+        return (self.freedom + 1) / (
+            self.freedom * self.scale_at(decoded) ** 2 + (y - decoded) ** 2
+        )
 
     def mean(self, decoded: Tensor) -> np.ndarray:
         # On a logarithmic scale no mean exists, and this is the median.

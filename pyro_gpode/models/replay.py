@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import pyro
+import torch
 from pyro.poutine.messenger import Messenger
 from torch import Tensor
 
@@ -16,8 +17,9 @@ from pyro_gpode.errors import UsageError
 from pyro_gpode.fields.process import Sites, count_draws
 from pyro_gpode.models.base import LatentModel
 from pyro_gpode.models.dynamics import Dynamics, by_draw, initial_belief
-from pyro_gpode.models.emission import Emission, emission_at
+from pyro_gpode.models.emission import Decoded, Emission, emission_at
 from pyro_gpode.solvers.belief import Belief
+from pyro_gpode.solvers.engine import BLOW_UP, refuse_blow_up
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,32 @@ class Replay:
     """What the program gave to `solve`."""
     states: Tensor
     """What `solve` returned, in the shape of `path`."""
+    runaways: int = 0
+    """How many paths blew up, and were replaced."""
+
+    def without_runaways(self, reach: float) -> Replay:
+        """Paths that blow up give way to other draws of their sequence, since the system that was
+        measured does not. So do those that go `reach` times as far out as the median draw,
+        which are on their way there. If a sequence has no other, that is an error."""
+        sizes = self.states.detach().abs().nan_to_num(BLOW_UP).flatten(2).amax(-1)
+        is_lost = sizes >= (reach * sizes.median(0).values.clamp(min=1)).clamp(max=BLOW_UP)
+        if not is_lost.any():
+            return self
+        if is_lost.all(0).any() or not isinstance(self.emission, Decoded):
+            refuse_blow_up(self.states)
+        sound_first, counts = is_lost.byte().argsort(dim=0, stable=True), (~is_lost).sum(0)
+        stand_ins = sound_first.gather(0, is_lost.cumsum(0) % counts)
+        draws, sequences = (torch.arange(count).to(counts) for count in is_lost.shape)
+        index = torch.where(is_lost, stand_ins, draws[:, None]), sequences
+        emission = Decoded(self.emission.likelihood, self.emission.location[index])
+        return Replay(
+            self.path[index],
+            emission,
+            self.dynamics,
+            self.start,
+            self.states[index],
+            int(is_lost.sum()),
+        )
 
 
 def replay(

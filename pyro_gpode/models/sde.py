@@ -20,6 +20,7 @@ from pyro_gpode.models.decoders import Decoder
 from pyro_gpode.models.filtering import run_filtered
 from pyro_gpode.models.likelihoods import Gaussian, Poisson, StudentT
 from pyro_gpode.models.sde_dynamics import SDE
+from pyro_gpode.noise_sites import PROCESS, noise_prior
 from pyro_gpode.solvers.sde_steppers import EulerMaruyama, GaussianSteps, MomentMatching
 from pyro_gpode.solvers.steppers import Stepper
 from pyro_gpode.solvers.system import Diffusion
@@ -75,7 +76,9 @@ class GPSDE(LatentModel):
         self.process_log_noise = nn.Parameter(noise, self.filters)
         row = self.scaling.spacing / self.scaling.unit
         self.log_time_scale = nn.Parameter(torch.tensor(math.log(row)), self.filters)
-        self.shocks = Shocks(self.process.outputs) if self.plan.starts_linear else None
+        self.shocks = Shocks(self.process.outputs) if self._is_fitted_at_its_steps else None
+        if self._is_fitted_at_its_steps and self.plan.from_laplace:
+            self.process.add_site(PROCESS, noise_prior(self.process.outputs))
         self._posterior: Callable[[], Gaussians | None] = lambda: None
 
     def __call__(self, batch: Batch) -> Tensor:
@@ -92,6 +95,17 @@ class GPSDE(LatentModel):
     def process_noise(self) -> Tensor:
         """The standard deviation that it adds to each coordinate alone, in a unit of time."""
         return self.process_log_noise.exp() + (LEAST_NOISE if self.shocks is None else 0)
+
+    @property
+    def _is_fitted_at_its_steps(self) -> bool:
+        """Whether it starts from a fit that took the filter's own steps, and correlated shocks."""
+        plan = self.plan
+        return plan.starts_linear or (
+            plan.from_laplace
+            and not self.scaling.state_scale
+            and not plan.effects
+            and bool(self.process.terms)
+        )
 
     def give_up_filter(self, obstacle: Exception) -> None:
         if self.plan.was_asked("inference") or self.plan.starts_linear:
@@ -122,10 +136,13 @@ class GPSDE(LatentModel):
             spreads = [gaussians[term.site][1] for term in self.process.terms]
         gps = self.process.at(sites)
         field = self.field(sites) if self.edits("field") else self.process.field(sites, gps)
-        noise = self.process_noise.diag()
+        noise = self.process_noise.diag()[None]
         if self.shocks is not None:
-            noise = torch.cat([noise, self.shocks()], 1)
-        time_scale, at_mean = self.log_time_scale.exp(), self.plan.starts_linear
+            shocks = self.shocks() * (
+                sites[PROCESS][:, None] if PROCESS in sites else noise.new_ones(1, 1, 1)
+            )
+            noise = torch.cat([noise.expand_as(shocks), shocks], 2)
+        time_scale, at_mean = self.log_time_scale.exp(), self.shocks is not None
         diffusion = Diffusion(gps, spreads, time_scale, noise, at_mean, self.process.learned)
         return SDE(self.system(field, diffusion), self.forcing, self.stepper, self._sampler, draws)
 
@@ -142,7 +159,7 @@ class GPSDE(LatentModel):
         moments = self.stepper
         if self.path_method == "euler-maruyama":
             return EulerMaruyama(moments.max_step, moments.backend, moments.checks)
-        return GaussianSteps(**vars(moments), in_pairs=self.plan.starts_linear)
+        return GaussianSteps(**vars(moments), in_pairs=self.shocks is not None)
 
     def field(self, sites: Sites) -> DrawnField:
         gaussians = self._posterior() if self.plan.diffusion == "marginal" else None

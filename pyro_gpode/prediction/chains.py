@@ -1,4 +1,4 @@
-"""Draws by MCMC, and whether they can be trusted."""
+"""Draws by MCMC or by resampling, and whether they can be trusted."""
 
 from __future__ import annotations
 
@@ -27,8 +27,10 @@ class Chains:
     draws: Sites
     """One chain after another: `(chain * draw, ...)`."""
     divergent: Tensor | None
-    """`(chain, draw)`; None for a run of format 1, which has one chain and kept no such record."""
+    """`(chain, draw)`; None for one chain with no such record: resampled draws, and format 1."""
     in_order: bool = False
+    pareto_k: float | None = None
+    """For resampled draws, that of their weights."""
 
     @property
     def count(self) -> int:
@@ -70,6 +72,8 @@ class Chains:
 
     def doubt(self, ignored: Collection[str]) -> str | None:
         """Why the draws should not be taken for the posterior, if so."""
+        if self.pareto_k is not None:
+            return None  # they are kept only where their weights can be trusted
         r_hat, effective, divergences = self.diagnostics(ignored).values()
         if r_hat <= MOST_R_HAT and effective >= LEAST_EFFECTIVE_DRAWS and not divergences:
             return None

@@ -20,14 +20,13 @@ from pyro_gpode.inference.base import Pieces
 from pyro_gpode.models import LatentModel
 from pyro_gpode.models.replay import Replay
 from pyro_gpode.prediction import export
-from pyro_gpode.prediction.calibration import Calibration
 from pyro_gpode.prediction.density import is_spiky, smooth_log_density
 from pyro_gpode.prediction.posterior import Posterior
 from pyro_gpode.prediction.questions import Question, located, replays
 from pyro_gpode.randomness import Stream, seeded
 
 COPIES = 3
-"""Of the samples, while they are corrected, put in the user's units and sorted for quantiles."""
+"""Of the samples, while they are put in the user's units and sorted for quantiles."""
 
 SUMMARIES = 6
 """Arrays of the size of the data that a forecast holds besides its samples."""
@@ -55,6 +54,8 @@ class Forecast:
     """Of `latent`'s coordinates, if the physics names them."""
     leaves_data: np.ndarray | None = None
     """`(sequence,)`: when most samples first leave the region of the training data, or NaN."""
+    ran_away: float = 0.0
+    """The share of the drawn paths that blew up. Other draws stand in for them."""
 
     @property
     def t(self) -> np.ndarray:
@@ -99,7 +100,9 @@ class Forecast:
         for array in (mean[None], std[None], density[None], samples, latent):
             array[:, padding] = np.nan
         given = self.given[index] & ~padding
-        return Forecast(data, given, mean, std, samples, latent, density, self.state_names)
+        return Forecast(
+            data, given, mean, std, samples, latent, density, self.state_names, None, self.ran_away
+        )
 
 
 @torch.inference_mode(False)  # under it, refits could not take their gradients
@@ -127,16 +130,7 @@ def forecast(
     samples, latent, density = totals.samples, totals.latent, totals.density.cpu().numpy()
     density += model.likelihood.log_jacobian(batch.y.cpu().numpy()) - math.log(count)
     if not scaling.is_images and count > 1:
-        unreliable = totals.spiky(mean)
-        if posterior.calibration.corrects and not question.prior:
-            # In typical gaps of the training data, so that the other times asked for play no part.
-            ahead = np.nan_to_num((data.t - question.known_until[:, None]) / scaling.spacing)
-            samples = _stretched(model, posterior.calibration, samples, ahead)
-            latent = posterior.calibration.stretched(latent, ahead)
-            if model.likelihood.is_curved:
-                mean = mean + (samples - totals.samples).mean(0)
-            spread, unreliable = samples.std(0), unreliable | (ahead > 0)[..., None]
-        _smooth(density, unreliable, samples, scaling, scaling.select(data.y))
+        _smooth(density, totals.spiky(mean), samples, scaling, scaling.select(data.y))
     latent = model.process.units.state.to_user(torch.from_numpy(latent)).numpy()
     density[~batch.mask.expand_as(batch.y).cpu().numpy()] = np.nan
     mean, samples = scaling.with_constants(mean), scaling.with_constants(samples)
@@ -145,7 +139,35 @@ def forecast(
     for array in (mean[None], spread[None], samples, latent):
         array[:, padding] = np.nan
     names = tuple(model.plan.physics.states) if model.plan.physics else ()
-    return Forecast(data, question.given, mean, spread, samples, latent, density, names)
+    return Forecast(
+        data,
+        question.given,
+        mean,
+        spread,
+        samples,
+        latent,
+        density,
+        names,
+        None,
+        totals.runaways / totals.paths,
+    )
+
+
+@torch.inference_mode(False)
+@torch.no_grad()
+def pointwise_log_likelihood(
+    posterior: Posterior, question: Question, count: int, seed: int
+) -> np.ndarray:
+    """`(draw, measurement)`: of each given value, along the paths that `forecast` draws."""
+    batch, likelihood = question.batch, posterior.model.likelihood
+    scores = batch.y.new_zeros(count, *batch.y.shape)
+    for draws, pieces, run in replays(posterior, question, count, seed):
+        inside, outside = pieces.places()
+        truth = torch.zeros_like(pieces.batch.y)
+        truth[inside] = batch.y[outside]
+        scores[draws, *outside] = run.emission.distribution.log_prob(truth)[:, *inside]
+    in_user_units = scores.double().cpu().numpy() + likelihood.log_jacobian(batch.y.cpu().numpy())
+    return in_user_units[:, batch.unobserved().mask.cpu().numpy()]
 
 
 def _check_room(model: LatentModel, data: Sequences, count: int, keep_samples: bool) -> None:
@@ -161,6 +183,7 @@ class _Totals:
 
     def __init__(self, model: LatentModel, batch: Batch, count: int, keep_samples: bool) -> None:
         self.model, self.batch = model, batch
+        self.paths = self.runaways = 0
         dtype = model.observation.dtype
         self.means: np.ndarray = np.zeros(batch.y.shape, dtype)
         self.sums, self.squares = np.zeros_like(self.means), np.zeros_like(self.means)
@@ -175,6 +198,10 @@ class _Totals:
 
     def add(self, run: Replay, pieces: Pieces, draws: slice) -> None:
         (piece, row), (sequence, time) = pieces.places()
+        self.paths, self.runaways = (
+            self.paths + run.path.shape[:2].numel(),
+            self.runaways + run.runaways,
+        )
         if self.batch.mask[sequence, time].any():
             truth = torch.zeros_like(pieces.batch.y)
             truth[piece, row] = self.batch.y[sequence, time]
@@ -212,14 +239,6 @@ class _Totals:
         count = len(self.latent)
         between = self.squares_of_means / count - (mean - self.centre) ** 2
         return is_spiky(self.noise_squares / count, between, count)
-
-
-def _stretched(
-    model: LatentModel, calibration: Calibration, samples: np.ndarray, ahead: np.ndarray
-) -> np.ndarray:
-    with np.errstate(all="ignore"):  # padding holds no values yet
-        values = calibration.stretched(model.scaling.channel_units.to_model(samples), ahead)
-    return np.where((ahead > 0)[..., None], model.scaling.restore(values), samples)
 
 
 def _smooth(

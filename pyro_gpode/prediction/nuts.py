@@ -14,7 +14,9 @@ from torch import Tensor
 
 from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import UsageError
+from pyro_gpode.fields.free_values import places_of
 from pyro_gpode.fields.process import Sites
+from pyro_gpode.guides.whitened import WhitenedGuide
 from pyro_gpode.models import GPSDE, LatentModel
 from pyro_gpode.models.own_modules import copied
 from pyro_gpode.prediction.chains import Chains
@@ -47,6 +49,8 @@ def run_nuts(fitted: ModelAndGuide, data: Sequences, options: NutsOptions) -> Ch
     _refuse_inexact(fitted.model)
     model = copied(fitted.model)[0].double().requires_grad_(False).unchecked()
     names = [*model.process.event_shapes, *model.state_sites, *model.own_sites]
+    field = getattr(fitted.guide, "field", None)
+    field = field if isinstance(field, WhitenedGuide) and field.sites.keys() == set(names) else None
     chains = []
     for chain in range(options.chains):
         with seeded(options.seed, Stream.NUTS, chain), fitted.scope():
@@ -58,15 +62,20 @@ def run_nuts(fitted: ModelAndGuide, data: Sequences, options: NutsOptions) -> Ch
             with store.scope():  # for a subclass's own `pyro.param`s
                 for name, value in in_float64.items():
                     store[name] = value
-                chains.append(_run_chain(model, data, start, options))
+                chains.append(_run_chain(model, data, start, options, field))
     like = fitted.model.process.like
     draws = {name: torch.cat([sites[name] for sites, _ in chains]).to(like) for name in names}
     return Chains(draws, torch.stack([divergent for _, divergent in chains]))
 
 
 def _run_chain(
-    model: LatentModel, data: Sequences, start: Sites, options: NutsOptions
+    model: LatentModel,
+    data: Sequences,
+    start: Sites,
+    options: NutsOptions,
+    laplace: WhitenedGuide | None,
 ) -> tuple[Sites, Tensor]:
+    """In the coordinates of Laplace's approximation, if that covers all sites."""
     free, potential, transforms, _ = initialize_model(
         model, (model.batch(data),), max_plate_nesting=1, init_strategy=init_to_value(values=start)
     )
@@ -77,7 +86,19 @@ def _run_chain(
         return {k: part.reshape(shape) for k, part, shape in zip(free, parts, shapes, strict=True)}
 
     centre = torch.cat([value.detach().flatten() for value in free.values()])
-    unwhiten = _unwhitening(lambda flat: potential(by_site(flat)), centre)
+    if laplace is None:
+        root = _root_by_differences(lambda flat: potential(by_site(flat)), centre)
+    else:
+        places, sites = places_of(laplace.sites), laplace.sites
+        rows = (
+            sites[name].spread.reshape(-1, 1).to(centre) * laplace.root[places[name]]
+            for name in free
+        )
+        root = torch.cat(list(rows))
+
+    def unwhiten(whitened: Tensor) -> Tensor:
+        return centre + (whitened if root is None else whitened @ root.T)
+
     kernel = NUTS(
         potential_fn=lambda point: potential(by_site(unwhiten(point["whitened"]))),
         max_tree_depth=options.depth,
@@ -96,7 +117,7 @@ def _run_chain(
     return {name: transforms[name].inv(values) for name, values in draws.items()}, divergent
 
 
-def _unwhitening(potential: Callable[[Tensor], Tensor], centre: Tensor) -> Callable[..., Tensor]:
+def _root_by_differences(potential: Callable[[Tensor], Tensor], centre: Tensor) -> Tensor | None:
     """A map from coordinates in which the posterior is about round near `centre`.
 
     The data pins a few combinations of the inducing values hundreds of times more tightly than
@@ -107,12 +128,11 @@ def _unwhitening(potential: Callable[[Tensor], Tensor], centre: Tensor) -> Calla
         return torch.autograd.grad(potential(point.requires_grad_()), point)[0]
 
     if len(centre) > MOST_WHITENED:
-        return lambda whitened: centre + whitened
+        return None
     slope, nudges = gradient(centre.clone()), DIFFERENCE * torch.eye(len(centre)).to(centre)
     hessian = torch.stack([gradient(centre + nudge) - slope for nudge in nudges]) / DIFFERENCE
     curvatures, axes = torch.linalg.eigh(((hessian + hessian.T) / 2).nan_to_num(0, 0, 0))
-    root = axes * curvatures.abs().clamp(min=1).rsqrt()  # 1 is the curvature of the GP's prior
-    return lambda whitened: centre + whitened @ root.T
+    return axes * curvatures.abs().clamp(min=1).rsqrt()  # 1 is the curvature of the GP's prior
 
 
 def _refuse_inexact(model: LatentModel) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -20,10 +21,12 @@ from pyro_gpode.models import LatentModel
 from pyro_gpode.models.base import HOOKS
 from pyro_gpode.models.dynamics import Dynamics
 from pyro_gpode.models.replay import Replay, replay
-from pyro_gpode.prediction.calibration import Calibration
 from pyro_gpode.prediction.chains import Chains
 from pyro_gpode.randomness import Stream, seeded
 from pyro_gpode.training.fitted import ModelAndGuide
+
+RUNAWAY_REACH = 30.0
+"""The second-order fit's fields are free to be unstable where there is no data."""
 
 DRAWS_AT_ONCE = 32
 VALUES_AT_ONCE = 8_000_000
@@ -35,8 +38,7 @@ class Posterior:
     fitted: ModelAndGuide
     estimator: Estimator
     chains: Chains | None = None
-    """Draws of all sites by MCMC, which then stand in for the guide's."""
-    calibration: Calibration = Calibration()
+    """Draws of all sites by MCMC or by resampling, which then stand in for the guide's."""
 
     @property
     def model(self) -> LatentModel:
@@ -107,12 +109,14 @@ class Posterior:
     ) -> Iterator[tuple[slice, Pieces, Replay]]:
         """This model, or a variant of it, run over the pieces, a few draws and pieces at a time."""
         sites = model.global_sites(sites)
+        reach = RUNAWAY_REACH if model.plan.from_laplace and not model.population else math.inf
         for group in groups:
             for draws, pieces in _small_parts(group, count_draws(sites)):
                 some = {site: values[draws] for site, values in sites.items()}
                 try:
                     with seeded(*pieces.key), self.fitted.scope():
-                        run = replay(model, pieces.batch, some, pieces.belief)
+                        run = replay(model.unchecked(), pieces.batch, some, pieces.belief)
+                    run = run.without_runaways(reach)
                 except DivergenceError as error:
                     raise pieces.located(error) from None
                 yield draws, pieces, run

@@ -33,8 +33,6 @@ class Question:
     """From some draws of the sites, their numbers and some sequences, to the pieces to run."""
     given: np.ndarray
     """`(sequence, time)`: those of the rows that the answer may know."""
-    known_until: np.ndarray
-    """`(sequence,)`: the time from which the answer is a forecast; minus infinity for none."""
     prior: bool = False
 
 
@@ -47,7 +45,7 @@ def from_context(
     def begin(sites: Sites, _: slice, sequences: slice, key: Key) -> list[Pieces]:
         return posterior.condition(sites, whole.select(sequences).unobserved(), key)
 
-    return Question(data, whole, begin, given, np.where(given, data.t, -np.inf).max(1))
+    return Question(data, whole, begin, given)
 
 
 def after_context(
@@ -66,7 +64,7 @@ def after_context(
         return [Pieces.whole(future.select(sequences), belief, (*key, 3))]
 
     later = data.packed(rows_after(everything.given, data))
-    return Question(later, future, begin, np.zeros(later.t.shape, bool), everything.known_until)
+    return Question(later, future, begin, np.zeros(later.t.shape, bool))
 
 
 def from_prior(posterior: Posterior, data: Sequences) -> Question:
@@ -77,7 +75,7 @@ def from_prior(posterior: Posterior, data: Sequences) -> Question:
         return [Pieces.whole(whole.select(sequences).blind(), Belief(), key)]
 
     nothing = np.zeros(data.t.shape, bool)
-    return Question(data, whole, begin, nothing, np.full(len(data), -np.inf), prior=True)
+    return Question(data, whole, begin, nothing, prior=True)
 
 
 def from_state(
@@ -96,7 +94,7 @@ def from_state(
     def begin(_: Sites, draws: slice, sequences: slice, key: Key) -> list[Pieces]:
         return [Pieces.whole(batch.select(sequences), belief.select(sequences, draws), key)]
 
-    return Question(data, batch, begin, np.zeros(data.t.shape, bool), data.t[:, 0])
+    return Question(data, batch, begin, np.zeros(data.t.shape, bool))
 
 
 def rows_after(given: np.ndarray, data: Sequences) -> np.ndarray:
@@ -163,9 +161,9 @@ def located(error: DivergenceError, data: Sequences) -> DivergenceError:
     times = data.t[error.row, : error.column + 1]
     time = data.labels.shown(times[np.isfinite(times)][-1:])[0]
     return DivergenceError(
-        f"The forecast of sequence {data.labels.ids[error.row]} diverges at time {time}: a drawn "
-        "field carries the state off to infinity. Forecast to an earlier time, train for longer, "
-        "or use a prior without a linear part, such as rbf.",
+        f"The forecast of sequence {data.labels.ids[error.row]} diverges at time {time}: the drawn "
+        "fields carry the state off to infinity. Forecast to an earlier time, lower --max-step, "
+        "or use a prior that stays bounded, such as rbf.",
         error.row,
         error.column,
     )

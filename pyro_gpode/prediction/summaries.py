@@ -14,6 +14,7 @@ from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import DivergenceError, UsageError, check_size
 from pyro_gpode.fields.process import Sites
 from pyro_gpode.guides.guide import FieldGuide
+from pyro_gpode.guides.whitened import WhitenedGuide
 from pyro_gpode.inference.base import Pieces
 from pyro_gpode.models import GPSDE
 from pyro_gpode.models.filtering import state_space
@@ -127,7 +128,11 @@ def parameters(
 
 
 def to_arviz(
-    forecast: Forecast, draws: dict[str, np.ndarray], chains: Chains | None, prior: bool
+    forecast: Forecast,
+    draws: dict[str, np.ndarray],
+    pointwise: np.ndarray | None,
+    chains: Chains | None,
+    prior: bool,
 ) -> Any:
     try:
         import arviz
@@ -149,6 +154,8 @@ def to_arviz(
         "observed_data": {"obs": forecast.data.y},
         "constant_data": {"t": forecast.t},
     }
+    if pointwise is not None:
+        groups["log_likelihood"] = {"measurements": by_chain(pointwise)}
     if divergent is not None:
         groups["sample_stats"] = {"diverging": divergent.numpy()}
     axes: dict[str, dict[str, Any]] = {
@@ -187,6 +194,8 @@ def _central_sites(posterior: Posterior) -> Sites:
     with seeded(0, Stream.GLOBAL_SITES):
         sites = {site: values.mean(0, keepdim=True) for site, values in posterior.sites(64).items()}
     guide = getattr(posterior.fitted.guide, "field", None)
+    if isinstance(guide, WhitenedGuide) and posterior.chains is None:
+        sites |= {name: value.to(sites[name]) for name, value in guide.central().items()}
     if isinstance(guide, FieldGuide) and posterior.chains is None:
         sites |= {site: loc[None] for site, (loc, _) in (guide.gaussians() or {}).items()}
     return sites

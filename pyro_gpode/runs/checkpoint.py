@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from pyro_gpode.errors import UsageError
-from pyro_gpode.prediction.calibration import Calibration
+from pyro_gpode.guides.whitened import WhitenedGuide
 from pyro_gpode.prediction.chains import Chains
 from pyro_gpode.prediction.posterior import Posterior, prepared
 from pyro_gpode.runs.folder import SETTINGS, RunFolder
@@ -35,10 +35,11 @@ def reopened(
     with folder.reading(SETTINGS, passing=(Exception,) if record.own else (UsageError,)):
         posterior = prepared(*record.rebuild(device, **parts), record.modelled)
         posterior.fitted.restore(saved["parameters"])
+    if isinstance(field := getattr(posterior.fitted.guide, "field", None), WhitenedGuide):
+        posterior.model.gaussian = field.centre, field.root  # for another guide of this model
     chains = None
     if saved["chain"]:
         draws = {site: values.to(device) for site, values in saved["chain"].items()}
-        chains = Chains(draws, saved["divergent"])
-    calibration = Calibration() if chains else record.choice.calibration
+        chains = Chains(draws, saved["divergent"], pareto_k=saved.get("pareto_k"))
     posterior = posterior.with_refit_rows(saved["memory"] or 0)
-    return replace(posterior, chains=chains, calibration=calibration)
+    return replace(posterior, chains=chains)

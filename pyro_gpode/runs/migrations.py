@@ -1,15 +1,46 @@
 """Bring what earlier releases saved up to the present format. The folder is left as it is."""
 
+import math
 from typing import Any
+
+_POWERS_OF_THE_NOISE = {
+    "model.likelihood.log_noise": 1,
+    "model.process_log_noise": 1,
+    "model.shocks.log_scale": 1,
+    "model.log_time_scale": 2,
+}
 
 
 def migrated(about: dict[str, Any], checkpoint: dict[str, Any]) -> dict[str, Any]:
-    """The content of `settings.json`, as the present release would have written it."""
+    """The content of `settings.json`, as the present release would have written it.
+
+    The checkpoint is changed in place.
+    """
     if about["format"] == 1:
         about = _from_format_1(about, checkpoint)
     if about["format"] == 2:
         about = _from_format_2(about)
+    if "guide_start" not in about["settings"]:
+        about = _without_corrections(about, checkpoint)
     return about
+
+
+def _without_corrections(about: dict[str, Any], checkpoint: dict[str, Any]) -> dict[str, Any]:
+    """These runs stretched their samples, by a factor that went from `near` at the first row ahead
+    to `far` at the horizon. Its mean over those rows becomes a factor on all of their noise."""
+    correction = about["choice"]["calibration"]
+    if correction and not checkpoint["chain"]:  # the draws of NUTS were not stretched
+        horizon = max(int(correction["horizon"]), 2)
+        way = math.lgamma(horizon + 1) / horizon / math.log(horizon)
+        change = (1 - way) * math.log(correction["near"]) + way * math.log(correction["far"])
+        for key, power in _POWERS_OF_THE_NOISE.items():
+            if key in checkpoint["parameters"]:
+                checkpoint["parameters"][key] += power * change
+    settings = {name: value for name, value in about["settings"].items() if name != "kl_weight"}
+    return about | {
+        "settings": settings | {"guide_start": "guess"},
+        "choice": {"scores": about["choice"]["scores"]},
+    }
 
 
 def _from_format_2(about: dict[str, Any]) -> dict[str, Any]:

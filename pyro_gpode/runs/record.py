@@ -22,7 +22,6 @@ from pyro_gpode.models import LatentModel
 from pyro_gpode.models.own_modules import adopted
 from pyro_gpode.models.own_sites import inspect_edits
 from pyro_gpode.plan import SAVED, Plan
-from pyro_gpode.prediction.calibration import Calibration
 from pyro_gpode.randomness import Stream, seeded
 from pyro_gpode.settings import PARTS, Settings
 from pyro_gpode.video.scenes import Scene
@@ -35,13 +34,19 @@ class Choice:
 
     scores: dict[str, float] = field(default_factory=dict)
     """Each candidate's CRPS on the rows kept back, in standard deviations of the data."""
-    calibration: Calibration = Calibration()
+    log_evidence: float | None = None
+    converged: bool | None = None
+    solver_error: float | None = None
+    """These three are the second-order fit's, in the model's units, if there was one."""
 
     @classmethod
     def from_dict(cls, values: dict[str, Any]) -> Choice:
         scores = {str(name): float(score) for name, score in values["scores"].items()}
-        calibration = Calibration(**{k: float(v) for k, v in values["calibration"].items()})
-        return cls(scores, calibration)
+        kinds = {"log_evidence": float, "converged": bool, "solver_error": float}
+        found: dict[str, Any] = {
+            k: kind(values[k]) for k, kind in kinds.items() if values.get(k) is not None
+        }
+        return cls(scores, **found)
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,10 @@ JITTER = 1e-12
 
 
 class Dynamics(Protocol):
-    """An SDE at states `z`, `(draw, row, state)`, and inputs `u`, `(row, input)`."""
+    """An SDE at states `z`, `(draw, row, state)`, and inputs `u`, `(row, input)`.
+
+    Each sequence may have several rows, next to each other.
+    """
 
     def drift(self, z: Tensor, u: Tensor) -> Tensor: ...
 
@@ -56,6 +59,9 @@ class Measurement:
     variance: Tensor
     """As `bias`. For a Student-t, the square of its scale."""
     family: str = "gaussian"
+    growing: tuple[Tensor, Tensor] | None = None
+    """A `growth` and a `zero`, the same at all times: the variance rises by the expectation of
+    `growth * (location - zero)^2`."""
 
     @property
     def draws(self) -> int:
@@ -67,7 +73,7 @@ class Measurement:
         matrix, bias, variance = (
             part[:, :, times] for part in (self.matrix, self.bias, self.variance)
         )
-        return Measurement(y, mask, used, matrix, bias, variance, self.family)
+        return Measurement(y, mask, used, matrix, bias, variance, self.family, self.growing)
 
     def after_empty_row(self) -> Measurement:
         """With one more time in front, at which nothing is measured."""
@@ -79,7 +85,7 @@ class Measurement:
             torch.cat([part[:, :, :1], part], 2) if part.shape[2] > 1 else part
             for part in (self.matrix, self.bias, self.variance)
         )
-        return Measurement(y, mask, used, matrix, bias, variance, self.family)
+        return Measurement(y, mask, used, matrix, bias, variance, self.family, self.growing)
 
     def at(self, k: int) -> tuple[Tensor, ...]:
         """The matrix, bias and variance at one time."""
@@ -138,7 +144,8 @@ def sweep(
             transition = slope @ transition
         predicted = mean, covariance
         if measurement is not None and measurement.mask[:, k].any():
-            update = _update if measurement.family == "gaussian" else _update_by_channel
+            is_plain = measurement.family == "gaussian" and measurement.growing is None
+            update = _update if is_plain else _update_by_channel
             mean, covariance, score = update(mean, covariance, measurement, k)
             total = total + score
         if noise is not None and k:
@@ -195,16 +202,18 @@ def _linearized(
 ) -> tuple[Tensor, ...]:
     slope = covariance
     if h is not None:
-        ahead = dynamics.flow(mean.repeat(1, 2, 1), u.repeat(2, 1), torch.cat([h / 2, h]))
-        jacobians = dynamics.jacobian(torch.cat([mean, ahead], 1), u.repeat(3, 1))
-        first, middle, last = (jacobians * h.repeat(3)[:, None, None]).chunk(3, 1)
+        halves = torch.stack([h / 2, h], 1).flatten()
+        ahead = dynamics.flow(mean.repeat_interleave(2, 1), u.repeat_interleave(2, 0), halves)
+        points = torch.cat([mean[:, :, None], ahead.unflatten(1, (-1, 2))], 2)
+        jacobians = dynamics.jacobian(points.flatten(1, 2), u.repeat_interleave(3, 0))
+        first, middle, last = (jacobians.unflatten(1, (-1, 3)) * h[:, None, None, None]).unbind(2)
         second = middle + middle @ first / 2
         third = middle + middle @ second / 2
         slope = (
             torch.eye(mean.shape[-1]).to(mean)
             + (first + 2 * (second + third) + last + last @ third) / 6
         )
-        mean, covariance = ahead.chunk(2, 1)[1], slope @ covariance @ slope.mT
+        mean, covariance = points[:, :, 2], slope @ covariance @ slope.mT
         covariance = (covariance + covariance.mT) / 2
     return mean, covariance, slope, dynamics.covariance(mean, u)
 
@@ -245,7 +254,11 @@ def _update_by_channel(
         loadings = matrix[..., c, :]
         shared = (spread @ loadings[..., None])[..., 0]
         location, variance = (loadings * after).sum(-1) + bias[..., c], (loadings * shared).sum(-1)
-        tilted = UPDATES[measurement.family](y[:, c], location, variance, noise[..., c])
+        own_noise = noise[..., c]
+        if measurement.growing is not None:
+            growth, zero = (part[:, :, 0, c] for part in measurement.growing)
+            own_noise = own_noise + growth * ((location - zero) ** 2 + variance)
+        tilted = UPDATES[measurement.family](y[:, c], location, variance, own_noise)
         score, pull, shrink = (torch.where(present[:, c], part, 0) for part in tilted)
         after = after + shared * pull[..., None]
         spread = spread - shrink[..., None, None] * shared[..., None] * shared[..., None, :]

@@ -53,7 +53,7 @@ class MomentMatching(Stepper):
 
             root = diffusion.noise.double()
             return fused_sweep(
-                field, _sparse(diffusion), diffusion.time_scale, root @ root.T, *passage
+                field, _sparse(diffusion), diffusion.time_scale, root @ root.mT, *passage
             )
         return moments.sweep(_Stepped(system, self), *passage)
 
@@ -160,7 +160,7 @@ class _Stepped:
     @cached_property
     def _fused_steps(self) -> Callable[[Tensor, Tensor, Tensor], Tensor] | None:
         field, diffusion = self.system.field, _diffusion_of(self.system)
-        like = diffusion.noise.new_empty(field.draws, 1, len(diffusion.noise) * field.order)
+        like = diffusion.noise.new_empty(field.draws, 1, diffusion.noise.shape[1] * field.order)
         if not self.stepper.fuses(field, like):
             return None
         from pyro_gpode.solvers.fused.rk4 import integrator

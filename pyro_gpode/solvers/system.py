@@ -24,7 +24,7 @@ class Diffusion:
     """For each term, a factor of its whitened values' covariance; None where they are given."""
     time_scale: Tensor
     noise: Tensor
-    """`(output, source)`."""
+    """`(draw or 1, output, source)`."""
     at_mean: bool = False
     """Whether a Gaussian state takes it at its mean alone, which is three times as fast."""
     learned: Tensor | None = None
@@ -32,13 +32,13 @@ class Diffusion:
 
     def covariance(self, z: Tensor, u: Tensor) -> Tensor:
         """`L L^T` at the states `(draw, row, state)` and the inputs `(row, input)`."""
-        x, total = with_inputs(z, u), (self.noise @ self.noise.T)[None, None]
+        x, total = with_inputs(z, u), (self.noise @ self.noise.mT)[:, None]
         for gp, spread in zip(self.gps, self.spreads, strict=True):
             doubt = gp.covariance(x, spread)
             if self.learned is not None:
                 doubt = self.learned.T @ doubt @ self.learned
             total = total + self.time_scale * doubt
-        lead = z.shape[-1] - len(self.noise)
+        lead = z.shape[-1] - self.noise.shape[1]
         return pad(total, (lead, 0, lead, 0))
 
 

@@ -1,4 +1,4 @@
-"""What one value says about a Gaussian state, for noise that is not Gaussian.
+"""What one value says about a Gaussian state.
 
 The value `y` depends on the state through a location with this predicted `mean` and `variance`.
 Each update returns `log p(y)`, its derivative by the mean, and minus its second derivative. The
@@ -26,6 +26,15 @@ WEIGHTS = _DENSITY / _DENSITY.sum()
 NEWTON_STEPS = 20
 
 
+def gaussian(y: Tensor, mean: Tensor, variance: Tensor, noise: Tensor) -> tuple[Tensor, ...]:
+    total = variance + noise
+    return (
+        -((2 * math.pi * total).log() + (y - mean) ** 2 / total) / 2,
+        (y - mean) / total,
+        1 / total,
+    )
+
+
 def student_t(y: Tensor, mean: Tensor, variance: Tensor, noise: Tensor) -> tuple[Tensor, ...]:
     """Exact moments, of a mixture of Kalman updates. `noise` is the squared scale."""
     totals = variance[..., None] + noise[..., None] / y.new_tensor(PRECISIONS)
@@ -49,4 +58,4 @@ def poisson(y: Tensor, mean: Tensor, variance: Tensor, noise: Tensor) -> tuple[T
     return score, y - rate - variance * rate / (2 * gain**2), rate / gain
 
 
-UPDATES = {"student-t": student_t, "poisson": poisson}
+UPDATES = {"gaussian": gaussian, "student-t": student_t, "poisson": poisson}

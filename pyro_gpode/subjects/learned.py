@@ -21,12 +21,14 @@ class Learned(Population):
     def declare(self) -> None:
         units = self.process.units
         size, doses = len(units.state), len(self.scaling.doses)
-        self.add_shared("initial_centre", dist.Normal(torch.zeros(size), 2).to_event(1))
+        self.process.add_site("initial_centre", dist.Normal(torch.zeros(size), 2).to_event(1))
         self.vary("initial", "initial_centre", spread_prior(torch.ones(size)))
         if doses:
-            self.add_shared("dose_gain", dist.Normal(torch.zeros(doses, size), 1).to_event(2))
+            self.process.add_site("dose_gain", dist.Normal(torch.zeros(doses, size), 1).to_event(2))
         if doses and (count := len(units.inputs) + units.effects):
-            self.add_shared("dose_modifiers", dist.Normal(torch.zeros(count, doses), 1).to_event(2))
+            self.process.add_site(
+                "dose_modifiers", dist.Normal(torch.zeros(count, doses), 1).to_event(2)
+            )
 
     def begin(self, sites: Sites, own: Sites, batch: Batch) -> tuple[Tensor, Sites]:
         if not self.scaling.doses:

@@ -12,9 +12,8 @@ from torch.distributions import Distribution
 
 from pyro_gpode.data.batch import Batch
 from pyro_gpode.data.scaling import Scaling
-from pyro_gpode.errors import UsageError
-from pyro_gpode.fields.free_values import described, places_of, size_of
-from pyro_gpode.fields.priors import on_device, standard_normal
+from pyro_gpode.fields.free_values import described, places_of, shared_sites, size_of
+from pyro_gpode.fields.priors import on_device
 from pyro_gpode.fields.process import FieldProcess, Sites, count_draws
 from pyro_gpode.solvers.system import EFFECTS
 
@@ -38,11 +37,7 @@ class Population:
         if count := process.units.effects:
             self.vary("effects", None, dist.LogNormal(torch.zeros(count), 0.5).to_event(1))
         self.declare()
-        # Guides hold these as one vector, whose order must not follow that of the user's dicts.
-        priors = dict(sorted(process.hyperpriors.items())) | {
-            term.site: standard_normal(term.shape, process.like) for term in process.terms
-        }
-        self.shared = {name: described(prior, False) for name, prior in priors.items()}
+        self.shared = shared_sites(process)
         self.separate = {
             name: described(prior, True) for name, prior in sorted(self.priors.items())
         }
@@ -103,13 +98,8 @@ class Population:
                 spreads[:, 0, place] = spread.reshape(len(zeros), -1)
         return centres, spreads
 
-    def add_shared(self, name: str, prior: Distribution) -> None:
-        if name in self.process.hyperpriors:
-            raise UsageError(f"The model has a site {name!r} of its own. Rename that parameter.")
-        self.process.hyperpriors[name] = prior
-
     def vary(self, name: str, centre: str | None, spread: Distribution) -> None:
-        self.add_shared(f"{name}_spread", spread)
+        self.process.add_site(f"{name}_spread", spread)
         shape = spread.event_shape
         self.priors[f"{name}_deviation"] = dist.Normal(torch.zeros(shape), 1).to_event(len(shape))
         self.varies[f"{name}_deviation"] = centre, f"{name}_spread"

@@ -62,20 +62,11 @@ class Objective(Trace_ELBO):
         elif any(frame.name == "sequences" for frame in site["cond_indep_stack"]):
             self.terms[1] += loss
         else:
-            self.terms[2] += loss / site["infer"].get("kl_weight", 1)
+            self.terms[2] += loss
 
 
 class Training(Messenger):
-    """Weights the KL term of the GP's own sites, and of no prior that the user chose."""
-
-    def __init__(self, sites: set[str], weight: float) -> None:
-        super().__init__()
-        self.sites, self.weight = sites, weight
-
-    def _pyro_sample(self, message: dict[str, Any]) -> None:
-        if self.weight != 1 and message["name"] in self.sites:
-            message["scale"] = message["scale"] * self.weight
-            message["infer"] = message["infer"] | {"kl_weight": self.weight}
+    """Keeps modules out of Pyro's store while they train."""
 
     def _pyro_register(self, message: dict[str, Any]) -> None:
         message["done"] = True  # the trainer's optimizer holds the parameters already

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from pyro_gpode.fields.process import FieldProcess
 from pyro_gpode.fields.terms import Term
-from pyro_gpode.guides import encoders, guide, inducing, joint, own, states
+from pyro_gpode.guides import encoders, guide, inducing, joint, own, states, whitened
 from pyro_gpode.models import GPSDE, LatentModel, decoders, likelihoods
 from pyro_gpode.models.sde import Shocks
 
@@ -68,8 +68,14 @@ ENTRIES: dict[type, dict[str, Entry]] = {
         "linear_mean": Entry("linear_mean"),
         "learned": Entry("learned"),
     },
-    Term: {"logs": Entry("logs", LOGARITHM), "points": Entry("points")},
+    Term: {
+        "logs": Entry("logs", LOGARITHM),
+        "points": Entry("points"),
+        "reach": Entry("reach"),
+        "ceiling": Entry("ceiling"),
+    },
     likelihoods.Likelihood: {"log_noise": Entry("log_noise", LOGARITHM)},
+    likelihoods.Gaussian: {"grows": Entry("grows")},
     likelihoods.Poisson: {"offset": Entry("offset"), "scale": Entry("scale")},
     decoders.Identity: {"matrix": Entry("matrix")},
     decoders.Linear: {"linear": Entry("linear")},
@@ -87,6 +93,8 @@ ENTRIES: dict[type, dict[str, Entry]] = {
         "locs": Entry("locs"),
         "log_scales": Entry("log_scales"),
     },
+    whitened.WhitenedGuide: _GAUSSIAN
+    | {"centre": Entry("centre"), "root": Entry("root"), "inducing": Entry("inducing")},
     guide.WithNoise: {"guide": Entry("guide")},
     inducing.InducingGuide: _GAUSSIAN | {"loc": Entry("loc", INDUCING_MEAN)},
     states.StateGuide: _GAUSSIAN | {"encoder": Entry("encoder", ENCODER)},

@@ -31,6 +31,13 @@ PATIENCE = 10
 
 MOST_RETREATS = 4
 
+MORE_PARTICLES = 4
+"""A check of the ELBO takes so many times as many as a step."""
+
+CHECK_EVERY, LEAST_GAIN = 10, 0.5
+"""A guide that starts at Laplace's approximation has its ELBO checked every so many steps, always
+with the same draws. Training ends once that gains less, and keeps the best state."""
+
 
 class Trainer:
     """`done` counts steps over all restarts; `state` is all that a later run needs to go on."""
@@ -49,7 +56,7 @@ class Trainer:
         self.optimizer = GuardedAdam(
             trained, self.budget.learning_rate, lambda: math.isfinite(sum(self.objective.terms))
         )
-        handler = Training(self._field_sites(), self.plan.kl_weight)
+        handler = Training()
         self.svi = SVI(handler(fitted.model), handler(fitted.guide), self.optimizer, self.objective)
         self.trial_steps = int(TRIAL * self.budget.steps) if self.budget.restarts > 1 else 0
         self.total = self.budget.steps + (self.budget.restarts - 1) * self.trial_steps
@@ -76,6 +83,8 @@ class Trainer:
             mininterval=0.3 if sys.stderr.isatty() else 5,
         )
         with bar, self.fitted.training():
+            if self._refines and not self.done:
+                self.kept["best"] = self._snapshot() | {"elbo": self._checked_elbo()}
             while self.done < self.total:
                 try:
                     loss = self.step(keep=self.done % every == 0)
@@ -89,7 +98,7 @@ class Trainer:
                     checkpoint()
                 if stop:
                     raise KeyboardInterrupt
-        if self.history[-PATIENCE:].isnan().all():
+        if self.history[-PATIENCE:].isnan().all() and not self._refines:
             raise NumericalError(self._advice())
 
     def rehearse(self) -> None:
@@ -124,6 +133,8 @@ class Trainer:
         self.done += 1
         if index + 1 == self.trial_steps:
             self._end_trial(trial)
+        if self._refines and (self.done % CHECK_EVERY == 0 or self.done == self.total):
+            self._check()
         return float(terms[1:].sum() - terms[0])
 
     def state(self) -> dict[str, Any]:
@@ -138,10 +149,31 @@ class Trainer:
         )
         self.optimizer.set_state(state["optimizer"])
         self.kept, self.history = state["kept"], history
+        if self._refines:
+            self.total = len(history)
 
-    def _field_sites(self) -> set[str]:
-        process = self.fitted.model.process
-        return process.event_shapes.keys() - process.hyperpriors.keys()
+    @property
+    def _refines(self) -> bool:
+        return self.plan.from_laplace
+
+    def _checked_elbo(self) -> float:
+        model, guide = self.fitted.model, self.fitted.guide
+        objective = Objective(MORE_PARTICLES * self.plan.particles, [], model.takes_draws_together)
+        with seeded(self.plan.seed, Stream.CHECK), self.fitted.scope(), torch.no_grad():
+            try:
+                loss = objective.loss(model, guide, self._batch(1.0))
+            except (NumericalError, torch.linalg.LinAlgError):
+                return -math.inf
+        return -loss if math.isfinite(loss) else -math.inf
+
+    def _check(self) -> None:
+        elbo, best = self._checked_elbo(), self.kept["best"]["elbo"]
+        if elbo > best:
+            self.kept["best"] = self._snapshot() | {"elbo": elbo}
+        if not elbo > best + LEAST_GAIN and not self.plan.was_asked("steps"):
+            self.total, self.history = self.done, self.history[: self.done]
+        if self.done == self.total:
+            self._return_to(self.kept["best"])
 
     def _batch(self, progress: float) -> Batch:
         batch = self.estimator.training_batch(progress if self.budget.grows_windows else 1.0)

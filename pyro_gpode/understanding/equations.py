@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import warnings
 from collections import Counter
+from dataclasses import dataclass
 from itertools import combinations_with_replacement
 
 import numpy as np
@@ -19,6 +20,10 @@ MOST_POINTS, MOST_CANDIDATES, MOST_TERMS, BEAM = 600, 500, 6, 40
 
 TERM_GAIN = 1.5
 """A term must divide the misfit by this, with the posterior's own doubt added to the misfit."""
+
+DEGREE_COST = 0.2
+"""Each of its factors counts as this share of a term more. Far from 0, any power of a variable
+looks like a straight line, and the plainest should stand for it."""
 
 LEAST_EXPLAINED, NEGLIGIBLE = 0.9, 1e-4
 """Shares of a rate's mean square."""
@@ -52,44 +57,71 @@ def equations(space: Space, degree: int, count: int, seed: int) -> pd.DataFrame:
         states, inputs = space.states[some], space.inputs[some]
         held = space.posterior.model.process.units.inputs_to_user(inputs).double().cpu().numpy()
         variables = np.hstack([space.units.to_user(states)[:, : len(names)], held])
-        terms, design = _monomials(variables, names + space.data.labels.held, degree)
+        monomials = _Monomials.of(variables, names + space.data.labels.held, degree)
         rates = space.rates(states, inputs, count, seed)
         for place, name in enumerate(names):
-            rows += _equation(name, terms, design, rates[..., place], seed)
+            rows += _equation(name, monomials, rates[..., place], seed)
     return pd.DataFrame(rows, columns=list(COLUMNS)).astype(COLUMNS)
 
 
-def _monomials(
-    variables: np.ndarray, names: list[str], degree: int
-) -> tuple[list[str], np.ndarray]:
-    varying = np.flatnonzero(np.ptp(variables, axis=0) > 0).tolist()
-    remedy = "Ask for a lower degree."
-    check_size(
-        math.comb(len(varying) + degree, degree), "The number of terms", remedy, MOST_CANDIDATES
-    )
-    products = [
-        p for size in range(degree + 1) for p in combinations_with_replacement(varying, size)
-    ]
-    terms = [
-        "*".join(
-            names[k] if power == 1 else f"{names[k]}^{power}" for k, power in Counter(p).items()
+@dataclass(frozen=True)
+class _Monomials:
+    products: list[tuple[int, ...]]
+    """Each as the places of its factors."""
+    names: list[str]
+    design: np.ndarray
+    centred: np.ndarray
+    """Both `(point, monomial)`: of the variables, and of their distances from their means."""
+
+    @classmethod
+    def of(cls, variables: np.ndarray, names: list[str], degree: int) -> _Monomials:
+        varying = np.flatnonzero(np.ptp(variables, axis=0) > 0).tolist()
+        remedy = "Ask for a lower degree."
+        check_size(
+            math.comb(len(varying) + degree, degree), "The number of terms", remedy, MOST_CANDIDATES
         )
-        for p in products
-    ]
-    design = np.column_stack([variables[:, list(p)].prod(1) for p in products])
-    return [term or "1" for term in terms], design
+        products = [
+            p for size in range(degree + 1) for p in combinations_with_replacement(varying, size)
+        ]
+        terms = [
+            "*".join(
+                names[k] if power == 1 else f"{names[k]}^{power}" for k, power in Counter(p).items()
+            )
+            for p in products
+        ]
+        design, centred = (
+            np.column_stack([values[:, list(p)].prod(1) for p in products])
+            for values in (variables, variables - variables.mean(0))
+        )
+        return cls(products, [term or "1" for term in terms], design, centred)
+
+    def with_divisors(self, chosen: list[int]) -> list[int]:
+        """The terms that these become when the variables are shifted."""
+        factors = [Counter(self.products[k]) for k in chosen]
+        return [k for k, p in enumerate(self.products) if any(Counter(p) <= f for f in factors)]
 
 
 def _equation(
-    name: str, terms: list[str], design: np.ndarray, rates: np.ndarray, seed: int
+    name: str, monomials: _Monomials, rates: np.ndarray, seed: int
 ) -> list[tuple[object, ...]]:
     """`rates` is `(draw, point)`. Points count by how sure the posterior is of them."""
     doubt = rates.var(0)
     weights = (doubt + np.median(doubt) + NEGLIGIBLE**2 * np.square(rates).mean() + 1e-300) ** -0.5
-    design, rates = design * weights[:, None], rates * weights
-    sizes, mean = np.linalg.norm(design, axis=0), rates.mean(0)
-    design, total = design / sizes, mean @ mean
-    chosen = _sparse(design, mean, rates.var(0).sum() + NEGLIGIBLE * total)
+    design, centred = (part * weights[:, None] for part in (monomials.design, monomials.centred))
+    rates, sizes = rates * weights, np.linalg.norm(design, axis=0)
+    design, mean = design / sizes, rates.mean(0)
+    total, costs = mean @ mean, np.array([1 + DEGREE_COST * len(p) for p in monomials.products])
+    floor = rates.var(0).sum() + NEGLIGIBLE * total + 1e-300
+
+    def score(terms: list[int]) -> float:
+        left = mean - design[:, terms] @ np.linalg.lstsq(design[:, terms], mean)[0]
+        return float(_score(left @ left, floor, costs[terms].sum()))
+
+    # The second search gives the same law wherever the variables' zeros lie.
+    around_centre = _sparse(centred / np.linalg.norm(centred, axis=0), mean, floor, costs)
+    chosen = min(
+        _sparse(design, mean, floor, costs), monomials.with_divisors(around_centre), key=score
+    )
     solver = np.linalg.pinv(design[:, chosen])
     left = mean - design[:, chosen] @ solver @ mean
     explained = 1 - left @ left / max(total, 1e-300)
@@ -103,16 +135,20 @@ def _equation(
     )
     draws = (rates + misfit - misfit.mean(0)) @ solver.T / sizes[chosen]
     return [
-        (name, terms[k], values.mean(), *np.percentile(values, [5, 95]), explained)
+        (name, monomials.names[k], values.mean(), *np.percentile(values, [5, 95]), explained)
         for k, values in zip(chosen, draws.T, strict=True)
     ]
 
 
-def _sparse(design: np.ndarray, target: np.ndarray, floor: float) -> list[int]:
+def _score(misfit: np.ndarray, floor: float, cost: np.ndarray) -> np.ndarray:
+    return np.log(misfit.clip(0) + floor) + cost * math.log(TERM_GAIN)
+
+
+def _sparse(design: np.ndarray, target: np.ndarray, floor: float, costs: np.ndarray) -> list[int]:
     """The best few columns, by a search that keeps the best subsets of each size."""
     gram, pull, total = design.T @ design, design.T @ target, target @ target
     beam: list[tuple[int, ...]] = [()]
-    best, least = beam[0], math.log(total + floor + 1e-300)
+    best, least = beam[0], math.log(total + floor)
     for size in range(1, min(MOST_TERMS, len(gram)) + 1):
         longer = {
             tuple(sorted((*kept, k))) for kept in beam for k in range(len(gram)) if k not in kept
@@ -120,10 +156,10 @@ def _sparse(design: np.ndarray, target: np.ndarray, floor: float) -> list[int]:
         subsets = np.array(sorted(longer))
         grams = gram[subsets[:, :, None], subsets[:, None]] + 1e-12 * np.eye(size)
         fitted = np.vecdot(pull[subsets], np.linalg.solve(grams, pull[subsets, None])[..., 0])
-        beam = [tuple(subset) for subset in subsets[np.argsort(-fitted)[:BEAM]].tolist()]
-        cost = math.log(max(total - fitted.max(), 0) + floor + 1e-300) + size * math.log(TERM_GAIN)
-        if cost < least:
-            best, least = beam[0], cost
+        scores = _score(total - fitted, floor, costs[subsets].sum(1))
+        beam = [tuple(subset) for subset in subsets[np.argsort(scores)[:BEAM]].tolist()]
+        if scores.min() < least:
+            best, least = beam[0], scores.min()
     return list(best)
 
 

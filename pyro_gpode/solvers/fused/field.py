@@ -3,7 +3,8 @@
 A row holds the affine matrix, then for every other part its inverse lengthscale, its mixing matrix
 if it has one, and its blocks. A block holds 32 inducing points or features, one vector for each
 of their coordinates. `layout` is `states, inputs, outputs, parts`, then `kind, blocks, a, b, c`
-for each part; for a plain one, `a` is its smoothness. Gradients go to a row of the same form.
+for each part; for a plain one, `a` is its smoothness. A polynomial's part is as `cubic`
+reads it. Gradients go to a row of the same form.
 """
 
 from typing import Any
@@ -13,11 +14,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from pyro_gpode.fields.drawn import Affine, DrawnField, Fourier, Radial
+from pyro_gpode.fields.drawn import Affine, Cubic, DrawnField, Fourier, Radial
+from pyro_gpode.solvers.fused import cubic
 from pyro_gpode.solvers.fused.runtime import inner
 from pyro_gpode.solvers.fused.simd import (
     LANES,
     accumulate,
+    aligned,
     bell,
     cos,
     load,
@@ -30,7 +33,7 @@ from pyro_gpode.solvers.fused.simd import (
 )
 
 Pointer = Any
-WAVES, LEARNED_WAVES, PLAIN, STRUCTURED = range(4)
+WAVES, LEARNED_WAVES, PLAIN, STRUCTURED, CUBIC = range(5)
 
 
 def pack(field: DrawnField, like: Tensor, inputs: int) -> tuple[Tensor, np.ndarray]:
@@ -45,6 +48,14 @@ def pack(field: DrawnField, like: Tensor, inputs: int) -> tuple[Tensor, np.ndarr
     )
     pieces, layout = [_aligned(affine)], [states, states + inputs, outputs, 0]
     for part in field.parts:
+        if isinstance(part, Cubic):
+            pieces += [
+                _aligned(torch.cat([part.reach, part.ceiling])[None]),
+                _aligned(part.weights),
+            ]
+            layout[3] += 1
+            layout += [CUBIC, pieces[-1].shape[1] // LANES, 0, 0, 0]
+            continue
         if isinstance(part, Fourier):
             learned = part.frequencies.requires_grad or part.phases.requires_grad
             kind, shape = LEARNED_WAVES if learned else WAVES, (0, 0, 0)
@@ -92,11 +103,6 @@ def _per_draw(values: Tensor, draws: int) -> Tensor:
 
 
 @inner
-def aligned(count: int) -> int:
-    return (count + LANES - 1) // LANES * LANES
-
-
-@inner
 def evaluate(row: Pointer, layout: Pointer, x: Pointer, rate: Pointer, scratch: Pointer) -> None:
     """Write the field at `x`, the state and then the inputs, to `rate`."""
     width, outputs = layout[1], layout[2]
@@ -114,6 +120,10 @@ def evaluate(row: Pointer, layout: Pointer, x: Pointer, rate: Pointer, scratch: 
     row = shift(row, aligned((width + 1) * outputs))
     for part in range(layout[3]):
         kind, count = layout[4 + 5 * part], layout[5 + 5 * part]
+        if kind == CUBIC:
+            cubic.evaluate(row, x, out, scaled, width, outputs)
+            row = shift(row, aligned(width + outputs) + LANES * count)
+            continue
         for i in range(width):
             scaled[i] = x[i] * row[i]
         row = shift(row, aligned(width))
@@ -177,6 +187,10 @@ def pull_back(
     at = aligned((width + 1) * outputs)
     for part in range(layout[3]):
         kind, count, inverse = layout[4 + 5 * part], layout[5 + 5 * part], at
+        if kind == CUBIC:
+            cubic.pull_back(shift(row, at), shift(grad, at), x, pull, dx, scaled, width, outputs)
+            at += aligned(width + outputs) + LANES * count
+            continue
         for i in range(width):
             scaled[i] = x[i] * row[inverse + i]
             store(sums, i, zeros(row))

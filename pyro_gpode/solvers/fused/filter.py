@@ -49,25 +49,27 @@ def fused_sweep(
     """As `moments.sweep`, with at most one radial term. Only the log-likelihood has a gradient."""
     draws, _, size = mean.shape
     rows, layout = pack(field, mean, grid.inputs.shape[-1])
-    gram, variance, kernel = rows.new_zeros(1, LANES * int(layout[1])), rows.new_zeros(1), (0, 0)
+    gram, variance, kernel = rows.new_zeros(1, LANES * int(layout[1])), rows.new_zeros(1, 1), (0, 0)
     for gp in sparse:
         extra, inverse = -len(gp.points) % LANES, gp.lengthscale.reciprocal()
         solved = pad(gp.whitener.mT @ gp.whitener, (0, extra, 0, extra)).flatten(1)
         gram = torch.cat(
             [pad(inverse, (0, -inverse.shape[1] % LANES)), blocks(gp.centres), solved], 1
         )
-        variance = gp.variance
+        variance = gp.variance[:, None] * (1 if gp.relevance is None else gp.relevance**2)
         kernel = (len(gp.points) + extra) // LANES, SMOOTHNESS[type(gp.kernel)]
     # At order 2 the noise acts on the velocity alone.
-    still = size - len(process_covariance)
-    from_gp = pad((time_scale * variance[:, None]).expand(-1, size - still), (still, 0))
-    constant = pad(process_covariance, (still, 0, still, 0)).flatten().expand(len(from_gp), -1)
-    rates = torch.cat([from_gp, constant.to(from_gp)], 1)
-    table = rows.new_zeros(1, 1, 1, 0, size + 2)
+    still = size - process_covariance.shape[1]
+    from_gp = pad((time_scale * variance).expand(-1, size - still), (still, 0))
+    constant = pad(process_covariance, (still, 0, still, 0)).flatten(1)
+    rates = torch.cat([part.double().expand(draws, -1) for part in (from_gp, constant)], 1)
+    table = rows.new_zeros(1, 1, 1, 0, size + 4)
     y, used = rows.new_zeros(*grid.ends.shape, 0), grid.ends < 0
     if measurement is not None:
-        columns = measurement.bias, measurement.variance.expand_as(measurement.bias)
-        table = torch.cat([measurement.matrix, torch.stack(columns, -1)], -1)
+        growing = measurement.growing or (rows.new_zeros(()), rows.new_zeros(()))
+        columns = torch.broadcast_tensors(measurement.bias, measurement.variance, *growing)
+        matrix = measurement.matrix.expand(*columns[0].shape, -1)
+        table = torch.cat([matrix, torch.stack(columns, -1)], -1)
         y, used = measurement.y.masked_fill(~measurement.mask, torch.nan), measurement.used
     steps, inputs, values = (array(part.double()) for part in (grid.steps, grid.inputs, y))
     family = FAMILIES.index(measurement.family) if measurement else 0

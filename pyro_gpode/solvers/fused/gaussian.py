@@ -5,9 +5,18 @@ from typing import Any
 
 import numpy as np
 
-from pyro_gpode.solvers.fused.field import Pointer, aligned, centres_back, distance, profile
+from pyro_gpode.solvers.fused.field import Pointer, centres_back, distance, profile
 from pyro_gpode.solvers.fused.runtime import inner
-from pyro_gpode.solvers.fused.simd import LANES, accumulate, load, shift, store, total, zeros
+from pyro_gpode.solvers.fused.simd import (
+    LANES,
+    accumulate,
+    aligned,
+    load,
+    shift,
+    store,
+    total,
+    zeros,
+)
 from pyro_gpode.solvers.fused.updates import tilt, tilt_back
 from pyro_gpode.solvers.moments import JITTER
 
@@ -56,8 +65,9 @@ def update(
 ) -> float:
     """Condition on one channel after another, skipping NaN, and return the log-likelihood.
 
-    A row of `table` is a channel's loadings, bias and noise variance. One of `notes` gets its
-    covariance with the state, and then the mean and variance of its location.
+    A row of `table` is a channel's loadings and bias, and then the `variance`, `growth` and `zero`
+    of a `Measurement`. One of `notes` gets its covariance with the state, the mean and variance of
+    its location, and its noise.
     """
     size, total = len(mean), 0.0
     for c in range(len(y)):
@@ -71,8 +81,10 @@ def update(
             notes[c, i] = shared
             location += table[c, i] * mean[i]
             variance += table[c, i] * shared
-        notes[c, size], notes[c, size + 1] = location, variance
-        score, pull, shrink = tilt(family, y[c], location, variance, table[c, size + 1])
+        level = location - table[c, size + 3]
+        noise = table[c, size + 1] + table[c, size + 2] * (level * level + variance)
+        notes[c, size], notes[c, size + 1], notes[c, size + 2] = location, variance, noise
+        score, pull, shrink = tilt(family, y[c], location, variance, noise)
         total += score
         _move(mean, covariance, notes[c], pull, shrink)
     return total
@@ -97,7 +109,7 @@ def update_back(
     for c in range(len(y) - 1, -1, -1):
         if math.isnan(y[c]):
             continue
-        location, variance, noise = notes[c, size], notes[c, size + 1], table[c, size + 1]
+        location, variance, noise = notes[c, size], notes[c, size + 1], notes[c, size + 2]
         _, pull, shrink = tilt(family, y[c], location, variance, noise)
         _move(mean, covariance, notes[c], -pull, -shrink)
         by_pull, by_shrink = 0.0, 0.0
@@ -111,6 +123,10 @@ def update_back(
         by_location, by_variance, by_noise = tilt_back(
             family, y[c], location, variance, noise, (np.float64(seed), by_pull, by_shrink)
         )
+        level, growth = location - table[c, size + 3], table[c, size + 2]
+        by_table[c, size + 2] += by_noise * (level * level + variance)
+        by_location += by_noise * 2 * growth * level
+        by_variance += by_noise * growth
         by_table[c, size] += by_location
         by_table[c, size + 1] += by_noise
         for i in range(size):

@@ -16,6 +16,8 @@ from numba.core import cgutils
 from numba.extending import intrinsic, models, overload, register_model
 from numpy.polynomial import Chebyshev, Polynomial
 
+from pyro_gpode.solvers.fused.runtime import inner
+
 LANES = 32
 """Two AVX-512 registers of float32, which halves the cost of the short loops around them."""
 _FLAGS = ("contract",)
@@ -228,3 +230,9 @@ def _wave(odd: bool) -> Any:
 
 
 sin, cos = _wave(odd=True), _wave(odd=False)
+
+
+@inner
+def aligned(count: int) -> int:
+    """Rounded up to whole vectors."""
+    return (count + LANES - 1) // LANES * LANES

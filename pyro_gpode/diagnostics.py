@@ -1,0 +1,67 @@
+"""What a fit says about itself: whether it converged, how good its guide is, and its evidence."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+from torch import Tensor
+
+from pyro_gpode.prediction import importance
+from pyro_gpode.prediction.posterior import Posterior
+from pyro_gpode.runs.record import Choice
+
+LEAST_STEPS = 10
+
+STILL_RISING = 3.0
+"""In standard errors, from the last fifth but one of the steps to the last."""
+
+EVIDENCE_DRAWS = {"vectors": 1000, "images": 16}
+
+
+@dataclass(frozen=True)
+class Diagnostics:
+    """Each is None where it is not computed. `diagnostics["converged"]` works too."""
+
+    converged: bool
+    pareto_k: float | None
+    """Of the guide's importance weights. Above 0.7, the guide misses a part of the posterior."""
+    solver_error: float | None
+    """What steps of half the length would change, as a root mean square in units of the noise."""
+
+    def __getitem__(self, name: str) -> bool | float | None:
+        return vars(self)[name]
+
+
+def diagnosed(posterior: Posterior, choice: Choice, history: Tensor) -> Diagnostics:
+    chains, k = posterior.chains, None
+    if chains is not None and chains.pareto_k is None:
+        mixed = chains.doubt(posterior.model.process.noise_shapes) is None
+        return Diagnostics(mixed, None, choice.solver_error)
+    if chains is not None:
+        k = chains.pareto_k
+    elif importance.can_be_tested(posterior):
+        k = importance.weighed(posterior, importance.TESTING_DRAWS).pareto_k
+    converged = _has_levelled(history) if choice.converged is None else choice.converged
+    return Diagnostics(converged, k, choice.solver_error)
+
+
+def log_evidence(posterior: Posterior, choice: Choice) -> float:
+    """Of the values in the user's units."""
+    model, data, found = posterior.model, posterior.estimator.data, choice.log_evidence
+    if found is None:
+        count = EVIDENCE_DRAWS["images" if data.is_images else "vectors"]
+        found = importance.weighed(posterior, count).log_evidence
+    targets = model.likelihood.targets(data)
+    slopes = np.broadcast_to(model.likelihood.log_jacobian(targets), targets.shape)
+    return found + float(slopes[np.isfinite(targets)].sum())
+
+
+def _has_levelled(history: Tensor) -> bool:
+    elbo = (history[:, 0] - history[:, 1:].sum(1)).double()
+    elbo = elbo[elbo.isfinite()]
+    if len(elbo) < LEAST_STEPS:
+        return False
+    before, last = elbo[-2 * (len(elbo) // 5) :].chunk(2)
+    error = ((before.var() + last.var()) / len(last)).sqrt()
+    return bool(abs(last.mean() - before.mean()) <= STILL_RISING * error)

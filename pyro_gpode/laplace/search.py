@@ -1,0 +1,166 @@
+"""The whole fit: a smooth beginning, and then the terms and noises that the evidence wants."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+
+from pyro_gpode.errors import NumericalError
+from pyro_gpode.kernels.linear import linear_factors, polynomial_factors
+from pyro_gpode.laplace.bases import Monomials
+from pyro_gpode.laplace.course import Course
+from pyro_gpode.laplace.first import FromLinear, Guess
+from pyro_gpode.laplace.gp_term import WantedGP, with_doubted_gp, with_gp
+from pyro_gpode.laplace.newton import Mode, searched
+from pyro_gpode.laplace.noise import LEAST
+from pyro_gpode.laplace.point import Point
+from pyro_gpode.laplace.prior import Prior, Term
+from pyro_gpode.laplace.trials import (
+    LONG_SEARCH,
+    SHORT_SEARCH,
+    WORTHWHILE,
+    better_of,
+    unless_failed,
+)
+from pyro_gpode.linear.series import Series
+
+Array = np.ndarray
+
+QUIET_ODDS = 1.5
+"""What process noise has to add to the log evidence. Its wide prior costs about as much again."""
+
+FIRST_STEPS = 3
+
+SEARCH_ROWS, MOST_ROWS = 2000, 16_000
+"""The terms are chosen on so many rows, and their weights are then fitted to so many."""
+
+MOST_STEPS_PER_ROW = 16
+
+ERROR_PER_VALUE = 0.005
+"""The solver's error may add 1 to the chi-squared, and beside process noise this for each value."""
+
+QUIETER = 6
+"""Process noise is taken away in stages, each of which divides it by this."""
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """The terms of the prior, and how far the search may go."""
+
+    polynomial: bool
+    """Otherwise the first term is linear."""
+    gp: WantedGP | None
+    refines_step: bool
+    is_final: bool
+    """Otherwise it is a candidate on trial, for which a long record's last rows will do."""
+
+
+@dataclass(frozen=True)
+class Found:
+    mode: Mode
+    guess: Guess
+    """What it began from, which also says what its hidden states are."""
+
+
+@np.errstate(all="ignore")  # a wild trial is refused by its score
+def fitted(
+    series: Series, guesses: list[Guess], wanted: Wanted, earlier: Found | None = None
+) -> Found:
+    """From the best of the guesses and of an `earlier` fit to fewer rows."""
+    some = series.shortened(SEARCH_ROWS)
+    if some.values >= series.values:
+        found = _chosen(series, guesses, wanted, earlier)
+        if not (wanted.is_final and wanted.gp) or len(found.mode.point.prior.terms) > 1:
+            return found
+        doubting = partial(with_doubted_gp, found.mode, wanted.gp)
+        return replace(found, mode=better_of(found.mode, doubting, -WORTHWHILE))
+    if earlier is None or earlier.mode.point.course.series.values < some.values / 2:
+        earlier = _chosen(some, guesses, wanted, earlier)
+    if not wanted.is_final:
+        return earlier
+    mode = unless_failed(partial(_on_other_rows, earlier, series.shortened(MOST_ROWS)))
+    if mode is None:
+        raise NumericalError("The field that fits the last rows does not fit the others.")
+    if earlier.mode.unseen_shocks is not None:
+        mode = better_of(mode, partial(_without_process_noise, mode, wanted), -QUIET_ODDS)
+    return replace(earlier, mode=mode)
+
+
+def _chosen(series: Series, guesses: list[Guess], wanted: Wanted, earlier: Found | None) -> Found:
+    starts = [(guess, partial(_begun, Course.of(series), guess, wanted)) for guess in guesses]
+    if earlier is not None:
+        starts.append((earlier.guess, partial(_on_other_rows, earlier, series)))
+    begun = [Found(mode, guess) for guess, start in starts if (mode := unless_failed(start))]
+    if not begun:
+        raise NumericalError("The second-order fit found no field with a finite likelihood.")
+    found = max(begun, key=lambda one: one.mode.log_evidence)
+    mode = found.mode
+    if wanted.gp and len(mode.point.prior.terms) == 1:
+        mode = better_of(mode, partial(with_gp, mode, wanted.gp), WORTHWHILE)
+    if not mode.converged:
+        mode = better_of(mode, partial(searched, mode.point, LONG_SEARCH), -WORTHWHILE)
+    mode = _with_growing_noise(_with_finer_steps(mode, wanted))
+    mode = better_of(mode, partial(_without_process_noise, mode, wanted), -QUIET_ODDS)
+    if mode.point.noise.drives and not mode.point.counts_volume:
+        unbiased = replace(mode.point, counts_volume=True)
+        mode = better_of(mode, partial(searched, unbiased, LONG_SEARCH), -WORTHWHILE)
+    return replace(found, mode=mode)
+
+
+def _begun(course: Course, guess: Guess, wanted: Wanted) -> Mode:
+    """With the first term alone."""
+    path, centre = guess.path(course), guess.affine if isinstance(guess, FromLinear) else None
+    arguments = path.shape[1] + course.inputs.shape[1]
+    basis = Monomials((polynomial_factors if wanted.polynomial else linear_factors)(arguments))
+    term = Term.along(basis, course, path, guess.noise.outputs, sparse=wanted.polynomial)
+    # Around a centre that was fitted, weights are small for no merit of the prior.
+    prior = Prior((replace(term, is_fixed=centre is not None),), centre)
+    point = Point.of(course, prior, np.zeros(len(prior.spreads)), guess.noise, path)
+    if centre is None:
+        # Before the field fits, terms would be dropped and misses taken for measurement noise.
+        point = searched(point, FIRST_STEPS, tunes=False, holds=guess.noise.places[0]).point
+    else:
+        point = replace(point, counts_volume=True)
+    return _with_growing_noise(_with_finer_steps(searched(point, SHORT_SEARCH), wanted))
+
+
+def _on_other_rows(found: Found, series: Series) -> Mode:
+    point = found.mode.point
+    if (shocks := found.mode.unseen_shocks) is not None:  # more rows may show them
+        point = replace(point, noise=point.noise.with_shocks(shocks, found.guess.noise.free))
+    course = Course.of(replace(series, max_step=point.course.series.max_step))
+    return searched(point.on(course, found.guess.path(course)), SHORT_SEARCH)
+
+
+def _with_finer_steps(mode: Mode, wanted: Wanted) -> Mode:
+    course = mode.point.course
+    has_room = 2 * len(course.steps) <= MOST_STEPS_PER_ROW * course.row_nodes.size
+    allowed = 1 + ERROR_PER_VALUE * len(course.values) * mode.point.noise.drives
+    if not (wanted.refines_step and has_room and mode.point.solver_error() > allowed):
+        return mode
+    halved = mode.point.on(*course.halved(mode.point.steps.path))
+    finer = better_of(mode, partial(searched, halved, SHORT_SEARCH), -WORTHWHILE)
+    return mode if finer is mode else _with_finer_steps(finer, wanted)
+
+
+def _with_growing_noise(mode: Mode) -> Mode:
+    point = mode.point
+    noise = point.noise.growing_where(point.course, *point.left_out(), WORTHWHILE)
+    if np.array_equal(noise.free, point.noise.free):
+        return mode
+    seen = point.smoothed.path[point.course.nodes, point.course.channels], point.seen[1]
+    return better_of(mode, partial(searched, replace(point, noise=noise, seen=seen), SHORT_SEARCH))
+
+
+def _without_process_noise(mode: Mode, wanted: Wanted) -> Mode:
+    """This is given up once the evidence has clearly fallen."""
+    point, shocks = replace(mode.point, counts_volume=False), mode.point.noise.shocks
+    while (shocks := shocks / QUIETER).max() > LEAST:
+        quiet = searched(replace(point, noise=point.noise.with_shocks(shocks)), FIRST_STEPS)
+        if not quiet.log_evidence > mode.log_evidence - 5 * WORTHWHILE:
+            return mode
+        point = quiet.point
+    quiet = searched(replace(point, noise=point.noise.with_shocks(shocks)), LONG_SEARCH)
+    return replace(_with_finer_steps(quiet, wanted), unseen_shocks=mode.point.noise.shocks)

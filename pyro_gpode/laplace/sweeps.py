@@ -1,0 +1,212 @@
+"""Kalman's filter and de Jong's (1989) smoother for linearized steps, compiled.
+
+`filtered` and `smoothed` integrate the path out. The two others carry whole columns of derivatives
+through the same gains. That gives the Schur complement of the path in the Gauss-Newton matrix, in
+a time that is linear in the rows, and also where there is no process noise.
+
+`layout` is a `Course`'s steps, early shares, first nodes, and the measurements' nodes and channels.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from pyro_gpode.solvers.fused.runtime import entry, inner
+
+Array = np.ndarray
+
+
+@inner
+def _product(left: Array, right: Array, out: Array) -> None:
+    for i in range(left.shape[0]):
+        for p in range(right.shape[1]):
+            out[i, p] = 0
+        for j in range(left.shape[1]):
+            factor = left[i, j]
+            for p in range(right.shape[1]):
+                out[i, p] += factor * right[j, p]
+
+
+@inner
+def _add(source: Array, factor: float, target: Array) -> None:
+    for i in range(source.shape[0]):
+        for j in range(source.shape[1]):
+            target[i, j] += factor * source[i, j]
+
+
+@inner
+def _add_outer(left: Array, right: Array, factor: float, target: Array) -> None:
+    for i in range(len(left)):
+        scaled = factor * left[i]
+        for j in range(len(right)):
+            target[i, j] += scaled * right[j]
+
+
+@inner
+def _dot(left: Array, right: Array) -> float:
+    total = 0.0
+    for i in range(len(left)):
+        total += left[i] * right[i]
+    return total
+
+
+@entry
+def filtered(layout: Any, steps: Any, process: Array, y: Array, noise: Array) -> Any:
+    """Each measurement's miss, its variance and its gain, and the moments before each step."""
+    lengths, early, is_first, nodes, channels = layout
+    path, ends, slopes = steps
+    count, size = path.shape
+    misses, variances, gains = np.empty(len(y)), np.empty(len(y)), np.empty((len(y), size))
+    means, covariances = np.zeros((count + 1, size)), np.zeros((count + 1, size, size))
+    half, j = np.empty((size, size)), 0
+    for k in range(count):
+        mean, covariance = means[k], covariances[k]
+        if is_first[k]:
+            for i in range(size):
+                covariance[i, i] = 1
+        while j < len(y) and nodes[j] == k:
+            c = channels[j]
+            misses[j], variances[j] = y[j] - mean[c], covariance[c, c] + noise[j]
+            for i in range(size):
+                gains[j, i] = (covariance[i, c] + covariance[c, i]) / (2 * variances[j])
+                mean[i] += gains[j, i] * misses[j]
+            _add_outer(gains[j], gains[j], -variances[j], covariance)
+            j += 1
+        if lengths[k] == 0:
+            continue
+        _add(process, lengths[k] * early[k], covariance)
+        _product(slopes[k], covariance, half)
+        for i in range(size):
+            means[k + 1, i] = ends[k, i] + _dot(slopes[k, i], mean) - _dot(slopes[k, i], path[k])
+            for m in range(i + 1):
+                entry = _dot(half[i], slopes[k, m]) + lengths[k] * (1 - early[k]) * process[i, m]
+                covariances[k + 1, i, m] = covariances[k + 1, m, i] = entry
+    return misses, variances, gains, means, covariances
+
+
+@entry
+def smoothed(layout: Any, steps: Any, forward: Any) -> Any:
+    """The smoothed path, and the gradients of the log-likelihood.
+
+    Those are by the ends, the slopes and the process covariance, and minus that by each value.
+    Last come each value's precision given all the others, and the sum over the steps of the
+    information about their ends, times their lengths squared.
+    """
+    lengths, early, _, nodes, channels = layout
+    path, _, slopes = steps
+    misses, variances, gains, means, covariances = forward
+    count, size = path.shape
+    states, by_ends = np.empty((count, size)), np.zeros((count, size))
+    by_slopes, by_process = np.zeros((count, size, size)), np.zeros((size, size))
+    pulls, precisions = np.empty(len(misses)), np.empty(len(misses))
+    pull, information, half = np.zeros(size), np.zeros((size, size)), np.empty((size, size))
+    shared, summed, j = np.empty(size), np.zeros((size, size)), len(misses) - 1
+    for k in range(count - 1, -1, -1):
+        if lengths[k] == 0:
+            pull[:], information[:] = 0, 0
+        _add_outer(pull, pull, lengths[k] * (1 - early[k]) / 2, by_process)
+        _add(information, -lengths[k] * (1 - early[k]) / 2, by_process)
+        _add(information, lengths[k] ** 2, summed)
+        _product(information, slopes[k], half)
+        _product(half, covariances[k], by_slopes[k])
+        for i in range(size):
+            by_ends[k, i] = pull[i]
+        for i in range(size):
+            pull[i] = _dot(slopes[k, :, i], by_ends[k])
+            for m in range(i + 1):
+                information[i, m] = information[m, i] = _dot(slopes[k, :, i], half[:, m])
+        _add_outer(pull, pull, lengths[k] * early[k] / 2, by_process)
+        _add(information, -lengths[k] * early[k] / 2, by_process)
+        for i in range(size):
+            states[k, i] = means[k, i] + _dot(covariances[k, i], pull)
+            for m in range(size):
+                moved = by_ends[k, m] * (states[k, i] - path[k, i])
+                by_slopes[k, m, i] = moved - by_slopes[k, m, i]
+        while j >= 0 and nodes[j] == k:
+            c = channels[j]
+            for i in range(size):
+                shared[i] = _dot(information[i], gains[j])
+            pulls[j] = misses[j] / variances[j] - _dot(gains[j], pull)
+            precisions[j] = 1 / variances[j] + _dot(gains[j], shared)
+            pull[c] += pulls[j]
+            for i in range(size):
+                information[i, c] -= shared[i]
+                information[c, i] -= shared[i]
+            information[c, c] += precisions[j]
+            j -= 1
+    return states, by_ends, by_slopes, by_process, pulls, precisions, summed
+
+
+@entry
+def columns(
+    layout: Any, slopes: Array, forward: Any, gains: Array, features: Array, offsets: Array
+) -> Array:
+    """The derivatives of each measurement's prediction, in units of its spread.
+
+    Column `(o, m)` adds `gains[s, k, :, o] * features[s, k, m]`, summed over the stages, to the end
+    of step `k`. It also adds its `offsets`, if there are any, to the measurements.
+    """
+    lengths, _, _, nodes, channels = layout
+    variances, updates = forward[1], forward[2]
+    stages, count, size, outputs = gains.shape
+    functions = features.shape[2]
+    result = np.empty((len(nodes), outputs * functions))
+    now, later = np.zeros((size, outputs * functions)), np.zeros((size, outputs * functions))
+    j = 0
+    for k in range(count):
+        while j < len(nodes) and nodes[j] == k:
+            row, scale = result[j], variances[j] ** -0.5
+            for p in range(len(row)):
+                row[p] = scale * now[channels[j], p]
+            for p in range(offsets.shape[1]):
+                row[p] += scale * offsets[j, p]
+            _add_outer(updates[j], row, -1 / scale, now)
+            j += 1
+        if lengths[k] == 0:
+            now[:] = 0
+            continue
+        _product(slopes[k], now, later)
+        now, later = later, now
+        for i in range(size):
+            for o in range(outputs):
+                part = now[i, o * functions : (o + 1) * functions]
+                for s in range(stages):
+                    gain, values = gains[s, k, i, o], features[s, k]
+                    for m in range(functions):
+                        part[m] += gain * values[m]
+    return result
+
+
+@entry
+def doubt(layout: Any, slopes: Array, forward: Any, misses: Array) -> Any:
+    """What further columns of standardized `misses` add to the gradients by the two noises."""
+    lengths, early, _, nodes, channels = layout
+    variances, updates = forward[1], forward[2]
+    count, size, _ = slopes.shape
+    by_process, by_noise = np.zeros((size, size)), np.empty(len(nodes))
+    now, earlier = np.zeros((size, misses.shape[1])), np.zeros((size, misses.shape[1]))
+    pull, j = np.empty(misses.shape[1]), len(nodes) - 1
+    for k in range(count - 1, -1, -1):
+        if lengths[k] == 0:
+            now[:] = 0
+        _product(slopes[k].T, now, earlier)
+        for i in range(size):
+            for m in range(size):
+                late = (1 - early[k]) * _dot(now[i], now[m])
+                by_process[i, m] += (
+                    lengths[k] / 2 * (late + early[k] * _dot(earlier[i], earlier[m]))
+                )
+        now, earlier = earlier, now
+        while j >= 0 and nodes[j] == k:
+            scale = variances[j] ** -0.5
+            for p in range(len(pull)):
+                pull[p] = scale * misses[j, p]
+            for i in range(size):
+                gain = updates[j, i]
+                for p in range(len(pull)):
+                    pull[p] -= gain * now[i, p]
+            for p in range(len(pull)):
+                now[channels[j], p] += pull[p]
+            by_noise[j] = _dot(pull, pull) / 2
+            j -= 1
+    return by_process, by_noise
