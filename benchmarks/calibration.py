@@ -140,6 +140,7 @@ def intervals(name: str, samples: np.ndarray, truth: Any, unit: Any) -> Row:
         f"{name}50": np.mean((low <= truth) & (truth <= high)),
         f"{name}90": np.mean((least <= truth) & (truth <= most)),
         f"{name}_width": np.mean((most - least) / unit),
+        f"{name}_count": np.size(truth),
     }
 
 
@@ -184,6 +185,8 @@ def calibration(family: Callable[..., Draw], trial: Trial, **options: Any) -> Ro
         points = past[0, rng.choice(past.shape[1], FIELD_POINTS, replace=False)]
         rates, unit = np.array([draw.rate(*p) for p in points]), np.std(draw.rate(*past[0].T), 1)
         row |= intervals("field", result.field(points, num_samples=SAMPLES), rates, unit)
+    counts = {name.removesuffix("_count"): row.pop(name) for name in list(row) if "_count" in name}
+    row["pooled90"] = np.average([row[f"{name}90"] for name in counts], weights=[*counts.values()])
     if family is linear:
         exact = intervals("field", linear_posterior(draw, y[0], noise, points), rates, unit)
         row |= {

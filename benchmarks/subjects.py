@@ -34,6 +34,33 @@ def influenza(trial: Trial, nuts: bool = False) -> Row:
     return interval("beta", draws["beta"]) | interval("R0", draws["beta"] / draws["gamma"])
 
 
+def hunting(state, inputs, a, c, d, b=0.0):
+    hare, lynx = state.unbind(-1)
+    return torch.stack([(a - b * lynx) * hare, (d * hare - c) * lynx], -1)
+
+
+def lynx_and_hare(trial: Trial, predation: bool = True) -> Row:
+    """With the priors of Stan's case study. Without `predation`, a GP has to learn that term."""
+    data = pg.read(trial.data / "lynx_hare/hudson-bay-lynx-hare.csv", columns=["Hare", "Lynx"])
+    priors = dict.fromkeys("ac", dist.Normal(1.0, 0.5))
+    priors |= dict.fromkeys("bd" if predation else "d", dist.Normal(0.05, 0.05))
+    starts = dict.fromkeys(data.labels.channels, dist.LogNormal(np.log(10).item(), 1.0))
+    physics = pg.Physics(hunting, priors, starts, positive=True, learn=[] if predation else "Hare")
+    result = trial.fit(data, physics=physics, log=True)
+    draws = result.parameters(2000)
+    draws |= dict(zip(("noise_hare", "noise_lynx"), draws["noise"].T, strict=True))
+    row = {}
+    for name in (*sorted(priors), "noise_hare", "noise_lynx"):
+        row |= {name: draws[name].mean(), f"{name}_sd": draws[name].std()}
+    if not predation:
+        learned, term = (
+            result.field(data.y[0], term="rbf")[..., 0].mean(0),
+            -0.028 * data.y[0].prod(1),
+        )
+        row |= {"least_term": learned.min(), "correlation": np.corrcoef(learned, term)[0, 1]}
+    return row
+
+
 ONE_COMPARTMENT = pg.Physics(
     lambda state, inputs, CL, V: -(CL / V)[..., None] * state,
     {"CL": dist.LogNormal(np.log(0.005), 1.0), "V": dist.LogNormal(0.0, 1.0)},
@@ -155,6 +182,8 @@ CASES: dict[str, Case] = {
     "influenza-nuts": partial(influenza, nuts=True),
     "phenobarbital": partial(phenobarbital, physics=ONE_COMPARTMENT, prior="none"),
     "phenobarbital-no-equations": phenobarbital,
+    "lynx-hare": lynx_and_hare,
+    "lynx-hare-no-predation": partial(lynx_and_hare, predation=False),
     "chicks": chicks,
     "chicks-effects": partial(chicks, effects=2),
     "double-dose": partial(double_dose, oral=False),

@@ -89,7 +89,8 @@ def _gaussian(process: FieldProcess, mode: Mode) -> tuple[Tensor, Tensor]:
     levels, rows = levels[is_site], mode.noise_root[is_site[noise.free]] / PRIOR_SPREAD
     centre[levels] = (noise.values[is_site] - math.log(USUAL)) / PRIOR_SPREAD
     root[np.ix_(levels, levels)] = lower = np.linalg.cholesky(rows @ rows.T)
-    if noise.drives:  # the damping then trades off with the measurement noise
+    # Under process noise, the channels' damping trades off with their measurement noise.
+    if noise.drives and point.steps.path.shape[1] == point.course.series.channels:
         changes = PRIOR_SPREAD * lower.T @ np.eye(len(is_site))[is_site]
         root[np.ix_(weights, levels)] = np.transpose([mode.response(change) for change in changes])
     return torch.tensor(centre), torch.tensor(root)

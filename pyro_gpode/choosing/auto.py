@@ -17,6 +17,7 @@ from pyro_gpode.building.refusals import laplace_obstacle, linear_obstacle, popu
 from pyro_gpode.building.settling import settle
 from pyro_gpode.choosing.candidate import Candidate
 from pyro_gpode.choosing.contest import Contest
+from pyro_gpode.choosing.stability import runs_away
 from pyro_gpode.choosing.validation import Validation
 from pyro_gpode.choosing.variants import whole_states
 from pyro_gpode.data.outliers import without_wild_values
@@ -88,7 +89,7 @@ def _as_asked(
                 break
     # An ODE that cannot follow whole sequences has to learn from windows what noise that takes.
     found = [one for one in found if one.is_deterministic or asked["model"] == "sde"]
-    found = [one for one in found if "guide_start" in asked or not one.runs_away()]
+    found = [one for one in found if "guide_start" in asked or not runs_away(one.posterior)]
     if not found:
         return *build(data, **asked | {"guide_start": None}), Choice()
     best = max(found, key=lambda candidate: candidate.log_odds)

@@ -13,15 +13,13 @@ from pyro_gpode import kernels
 from pyro_gpode.building.assembly import build_candidate, build_guide
 from pyro_gpode.building.linear_defaults import Groundwork
 from pyro_gpode.building.settling import Settled
+from pyro_gpode.choosing.stability import strays_when_pushed
 from pyro_gpode.choosing.validation import Validation
 from pyro_gpode.data.sequences import Sequences
-from pyro_gpode.errors import NumericalError
-from pyro_gpode.laplace.checks import looks_right
+from pyro_gpode.laplace.checks import is_law, looks_right
 from pyro_gpode.laplace.trials import WORTHWHILE
 from pyro_gpode.plan import Budget, Draft, Plan
-from pyro_gpode.prediction.forecast import forecast
 from pyro_gpode.prediction.posterior import Posterior, prepared
-from pyro_gpode.prediction.questions import from_context
 from pyro_gpode.prediction.tuning import tune_refit_rows
 from pyro_gpode.runs.record import Choice
 from pyro_gpode.settings import Settings
@@ -34,8 +32,6 @@ TRIAL_SHARE = 0.7
 
 SLOWER = 2
 """It then divides its rate by this, since training starts each round at its peak rate."""
-
-CHECKED_SEQUENCES, CHECKED_ROWS, CHECKED_DRAWS, FEW_RUNAWAYS = 8, 200, 32, 0.1
 
 GP_OPTIONS = ("lengthscale", "variance", "num_inducing")
 
@@ -58,7 +54,7 @@ class Candidate:
     """The model's, with what the contest has decided about the winner's last training."""
     settled: Settled
     by_origin: np.ndarray | None = None
-    """The CRPS on the rows kept back, unless the forecasts blow up."""
+    """The CRPS on the rows kept back, unless its paths do not stay in bounds."""
 
     @classmethod
     def of(
@@ -135,21 +131,6 @@ class Candidate:
             parts.append("a trend")
         return ", ".join(parts)
 
-    def runs_away(self) -> bool:
-        """For data that keeps no rows back: whether forecasts of its own rows blow up."""
-        data = self.posterior.estimator.data[:CHECKED_SEQUENCES]
-        data = data.packed(np.isfinite(data.t) & (data.observed.cumsum(1) <= CHECKED_ROWS))
-        question = from_context(
-            self.posterior, data, np.minimum(self.plan.context, data.observed.sum(1))
-        )
-        try:
-            return (
-                forecast(self.posterior, question, CHECKED_DRAWS, self.plan.seed).ran_away
-                > FEW_RUNAWAYS
-            )
-        except NumericalError:
-            return True
-
     def train(self) -> None:
         budget = Budget(math.ceil(TRIAL_SHARE * self.plan.steps), self.plan.learning_rate)
         Trainer(self.posterior.fitted, self.posterior.estimator, budget).run()
@@ -162,6 +143,10 @@ class Candidate:
     def validate(self, validation: Validation) -> None:
         if not self.plan.from_laplace and self.plan.start != "linear-only":
             self.train()
+        if self.settled.found is not None and self.plan.start != "linear-only":
+            point, windows = self.settled.found.mode.point, validation.origins.windows
+            if not is_law(point) and strays_when_pushed(self.posterior, point.steps.path, windows):
+                return
         self.by_origin = validation.by_origin(tune_refit_rows(self.posterior))
 
     def fitted_again(self, data: Sequences, asked: dict[str, Any], trials: Groundwork) -> Candidate:

@@ -11,6 +11,7 @@ from typing import Any
 
 from pyro_gpode.building.linear_defaults import Groundwork
 from pyro_gpode.choosing.candidate import Candidate, needs_gp
+from pyro_gpode.choosing.stability import runs_away
 from pyro_gpode.choosing.validation import Validation
 from pyro_gpode.choosing.variants import may_ramp, variants, whole_states
 from pyro_gpode.data.sequences import Sequences
@@ -190,7 +191,7 @@ class Contest:
                 candidate.take_field(earlier)
             if self.validation:
                 candidate.validate(self.validation)
-            elif candidate.plan.start != "linear-only" and candidate.runs_away():
+            elif candidate.plan.start != "linear-only" and runs_away(candidate.posterior):
                 return []
         except NumericalError:
             return []
@@ -216,13 +217,13 @@ class Contest:
             return False
         if second.by_origin is None:
             return True
+        if first.crps >= (1 - LEAST_GAIN) * second.crps:
+            return False
+        if first.plan.start == "linear-only" != second.plan.start:
+            return True  # it is the safer one beyond the data
         is_favourite = second.looks_right and second.log_odds > first.log_odds + WORTHWHILE
-        is_favourite &= first.plan.start != "linear-only"  # which is the safest beyond the data
         confidence = self.validation.confidence(second.by_origin - first.by_origin)
-        return (
-            confidence > (SURE if is_favourite else CLEAR)
-            and first.crps < (1 - LEAST_GAIN) * second.crps
-        )
+        return confidence > (SURE if is_favourite else CLEAR)
 
     def _baseline_beats(self, candidate: Candidate) -> bool:
         return self.validation is not None and candidate.crps > FAR_WORSE * self.baseline

@@ -24,6 +24,9 @@ has few local optima."""
 SETTLED, SETTLED_PER_VALUE = 0.03, 1e-4
 """A gain in the log posterior that ends the search."""
 
+LARGEST_RESPONSE = 1.5
+"""In posterior spreads of the weights. The quadratic form says nothing of a larger one."""
+
 STUCK = 3.0
 """A search that ends where a full step still promises so much has not converged."""
 
@@ -47,7 +50,8 @@ class Mode:
         point = self.point
         above, below = (replace(point, noise=point.noise.moved(sign * change)) for sign in (1, -1))
         slope = point.prior.spreads * (above.gradient - below.gradient) / 2
-        return self.weights_root @ (slope @ self.weights_root)
+        whitened = slope @ self.weights_root
+        return self.weights_root @ whitened / max(1, np.linalg.norm(whitened) / LARGEST_RESPONSE)
 
 
 def searched(point: Point, iterations: int, tunes: bool = True, holds: slice = slice(0)) -> Mode:
@@ -71,6 +75,8 @@ def searched(point: Point, iterations: int, tunes: bool = True, holds: slice = s
     promised = np.square((tuned.spreads * point.gradient - flat / tuned.spreads) @ root).sum() / 2
     volume = np.log(noise_root.diagonal() / point.noise.prior[1][free]).sum()
     evidence = at_zero + log_mean - promised + point.noise.log_prior + volume
+    if evidence > point.log_likelihood + STUCK:  # only rounding, far from the mode, can do this
+        evidence = -math.inf
     root = point.prior.posterior(point.information, point.pull)[1]
     return Mode(point, root, noise_root, evidence, gain < enough and promised < STUCK)
 

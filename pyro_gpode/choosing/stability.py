@@ -1,0 +1,53 @@
+"""Whether a curved field keeps its paths in bounds. Evidence and backtests see only the data's."""
+
+import numpy as np
+import torch
+
+from pyro_gpode.data.scaling import held_inputs
+from pyro_gpode.data.sequences import Sequences
+from pyro_gpode.errors import NumericalError
+from pyro_gpode.prediction.forecast import forecast
+from pyro_gpode.prediction.posterior import Posterior
+from pyro_gpode.prediction.questions import from_context, from_state, sample_paths
+
+SEQUENCES, ROWS, DRAWS = 8, 200, 32
+
+FEW = 0.1
+"""The share of paths that may be lost."""
+
+PUSH, TOO_FAR = 1.3, 3.0
+"""Paths start at the first multiple of the fitted states, and are lost past the second multiple of
+the channels' extent."""
+
+
+def runs_away(posterior: Posterior) -> bool:
+    """Whether forecasts of the training rows, from their beginnings, blow up."""
+    data, plan = posterior.estimator.data[:SEQUENCES], posterior.model.plan
+    data = data.packed(np.isfinite(data.t) & (data.observed.cumsum(1) <= ROWS))
+    question = from_context(posterior, data, np.minimum(plan.context, data.observed.sum(1)))
+    try:
+        return forecast(posterior, question, DRAWS, plan.seed).ran_away > FEW
+    except NumericalError:
+        return True
+
+
+@torch.no_grad()
+def strays_when_pushed(posterior: Posterior, path: np.ndarray, windows: Sequences) -> bool:
+    """Whether paths from a little outside the fitted `path`, `(point, state)`, go far outside it.
+
+    They run through the times and inputs of the windows.
+    """
+    model = posterior.model
+    picks = np.random.default_rng(model.plan.seed).integers(len(path), size=(DRAWS, len(windows)))
+    channels, inputs = slice(model.features), torch.tensor(held_inputs(windows))
+
+    def strays(push: float) -> np.ndarray:
+        question = from_state(posterior, windows, torch.tensor(push * path[picks]), inputs)
+        states = sample_paths(posterior, question, DRAWS, model.plan.seed).states.cpu().numpy()
+        return (abs(states[..., channels]) > TOO_FAR * abs(path[:, channels]).max(0)).any((2, 3))
+
+    try:
+        # Inputs that were meant for another state may lead far out by themselves.
+        return bool((strays(PUSH) & ~strays(1.0)).mean() > FEW / 2)
+    except NumericalError:
+        return True
