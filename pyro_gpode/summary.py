@@ -148,7 +148,8 @@ def _cautions(result: Forecaster) -> list[str]:
     baseline = scores.pop("autoregression", np.inf)
     if scores and min(scores.values()) > BASELINE_WINS * baseline:
         cautions.append("An autoregression beat every candidate on the rows kept back.")
-    if len(result.history) and result.history[-10:].isnan().all():
+    has_failed = len(result.history) and result.history[-10:].isnan().all()
+    if has_failed and not model.plan.from_laplace:  # which keeps its start
         cautions.append(UNFINISHED)
     if result.choice.converged is False:
         cautions.append("The search for the posterior's mode has not converged.")

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,10 +14,14 @@ from torch import Tensor
 from pyro_gpode.building.assembly import build_guide
 from pyro_gpode.building.linear_defaults import Groundwork
 from pyro_gpode.building.subject_start import restart_population
+from pyro_gpode.choosing.auto import chosen
 from pyro_gpode.choosing.candidate import Candidate
+from pyro_gpode.choosing.stability import runs_away
 from pyro_gpode.data.sequences import Sequences
+from pyro_gpode.errors import NumericalError
 from pyro_gpode.guides import PerSequence
 from pyro_gpode.guides.joint import JointGuide, SharedGuide
+from pyro_gpode.models import LatentModel
 from pyro_gpode.models.base import Start
 from pyro_gpode.plan import Budget, Plan
 from pyro_gpode.prediction.importance import corrected
@@ -47,31 +54,32 @@ def updated(
     """The new posterior, the history of its training, and what its second-order fit found."""
     plan = before.model.plan
     if plan.from_laplace and before.model.population is None:
-        fitted = _fitted_again(plan, data)
-        posterior, choice, budget = (
-            fitted.posterior,
-            fitted.choice(choice.scores),
-            fitted.plan.budget,
-        )
+        model, guide, found = _fitted_again(plan, data)
+        posterior, budget = prepared(model, guide, data), model.plan.budget
+        choice = replace(found, scores=found.scores or choice.scores)
     else:
         posterior, budget = _carried_over(before, data)
     trainer = Trainer(posterior.fitted, posterior.estimator, budget)
     trainer.run(progress=progress)
-    return (
-        corrected(posterior.with_refit_rows(before.estimator.refit_rows)),
-        trainer.history,
-        choice,
-    )
+    posterior = corrected(posterior.with_refit_rows(before.estimator.refit_rows))
+    return posterior, trainer.history, choice
 
 
-def _fitted_again(plan: Plan, data: Sequences) -> Candidate:
-    """The same kind of model, with the terms that the evidence now wants."""
+def _fitted_again(plan: Plan, data: Sequences) -> tuple[LatentModel, Callable[..., Any], Choice]:
+    """The same kind of model, with the terms that the evidence now wants. If the new rows rule it
+    out, a model is chosen anew."""
     asked = {name: value for name, value in vars(plan.settings).items() if plan.was_asked(name)}
     kept = {name: getattr(plan, name) for name in KIND_OF_MODEL}
-    candidate = Candidate.of(data, asked, kept, Groundwork(), data)
-    model = candidate.posterior.model
-    model = model.with_plan(model.plan.because(plan.reasons["model"], model=plan.model))
-    return replace(candidate, posterior=prepared(model, candidate.posterior.fitted.guide, data))
+    with suppress(NumericalError):
+        same = Candidate.of(data, asked, kept, Groundwork(), data)
+        if (plan.model == "sde" or same.is_deterministic) and not runs_away(same.posterior):
+            explained = same.plan.because(plan.reasons["model"], model=plan.model)
+            return (
+                same.posterior.model.with_plan(explained),
+                same.posterior.fitted.guide,
+                same.choice({}),
+            )
+    return chosen(data, asked, progress=False)
 
 
 def _carried_over(before: Posterior, data: Sequences) -> tuple[Posterior, Budget]:

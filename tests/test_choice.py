@@ -163,3 +163,20 @@ def test_the_choice_takes_many_channels_and_inputs_that_are_seldom_written():
     assert scores.keys() - {"autoregression"} and np.isfinite(list(scores.values())).all()
     windows = Origins.of(wide, np.array([78]), horizon=12, count=1, past=4).windows
     assert_array_equal(windows.u[0, :, 0], windows.t[0] >= 80)
+
+
+def test_an_input_that_follows_the_channels_does_not_give_the_next_row_away():
+    y = signal.lfilter([1], [1, -0.4], np.random.default_rng(0).normal(size=100))[None, :, None]
+    result = pg.fit(pg.Sequences(y, u=-2 * y), start="linear-only", **BRIEF)
+    assert result.plan.between_rows == "hold"
+    assert result.simulate([0], np.arange(9), np.ones(9)).std[0, -1, 0] > 0.7
+
+
+@pytest.mark.parametrize(
+    "options", [{"prior": "polynomial+rbf"}, {"prior": "polynomial", "start": "linear-only"}]
+)
+def test_a_polynomial_can_be_asked_for_beside_a_constant_channel(options):
+    y = signal.lfilter([1], [1, -0.8], np.random.default_rng(0).normal(size=60))
+    result = pg.fit(pg.Sequences(np.stack([y, 0 * y], -1)[None]), **BRIEF | options)
+    assert result.plan.prior == ("linear" if "start" in options else "polynomial+rbf")
+    assert result.field([[2.0] + [0] * (result.plan.latent_dim - 1)]).mean(0)[0, 0] < 0

@@ -140,18 +140,28 @@ def test_a_mechanisms_posterior_and_evidence_are_those_of_a_grid():
         assert np.log(found).std() == pytest.approx(spread, rel=0.1)
 
 
-def test_paths_that_run_away_are_counted_and_replaced():
+def explosive(data):
+    """A fit in which a fifth of the drawn fields blow up."""
+
     class Explosive(pg.models.GPODE):
         def dynamics(self, sites):
             is_lost = sites["inducing_linear"][:, :1, :1] > self.threshold
             return super().dynamics(sites).plus("blast", lambda x: is_lost * 50 * x**3)
 
     Explosive.threshold = torch.inf
-    result = pg.fit(spirals(), model=Explosive, prior="linear", steps=2, progress=False)
+    result = pg.fit(data, model=Explosive, prior="linear", steps=2, progress=False)
     Explosive.threshold = np.quantile(result.parameters()["inducing_linear"][:, 0, 0], 0.8)
+    return result
+
+
+def test_paths_that_run_away_are_counted_and_replaced():
+    result = explosive(data := spirals())
     with pytest.warns(UserWarning, match="ran off to infinity"):
         forecast = result.simulate({"y0": 1, "y1": 1}, np.arange(9.0))
     assert forecast.ran_away == pytest.approx(0.2, abs=0.01) and np.isfinite(forecast.samples).all()
+    with pytest.warns(UserWarning, match="ran off to infinity"):  # already on the given rows
+        later = result.predict(data, until=data.t.max() + 1, only_future=True)
+    assert 0.1 < later.ran_away < 0.3 and np.isfinite(later.samples).all()
 
 
 def test_nuts_agrees_with_the_second_order_fit():
@@ -182,3 +192,12 @@ def test_subjects_differ_under_the_sde(moments):
     assert_allclose(result.parameters()["rate_by_sequence"].mean(0), rates[:3], rtol=0.15)
     new = result.predict(pg.Sequences(y[3:], t), context=3, num_samples=32)
     assert_allclose(new.mean[0, 3:], y[3, 3:], atol=0.06)
+
+
+def test_an_ode_that_new_rows_rule_out_learns_their_misfit_as_noise():
+    rng, data = np.random.default_rng(0), spirals(1, 60, noise=0.02)
+    result = pg.fit(data, model="ode", steps=60, progress=False)
+    kicked = pg.Sequences(rng.normal(0, 0.3, (1, 60, 2)).cumsum(1), data.t + 18)
+    updated = result.update(kicked)
+    assert (result.plan.guide_start, updated.plan.guide_start) == ("laplace", "guess")
+    assert updated.parameters()["noise"].min() > 3 * result.parameters()["noise"].max()

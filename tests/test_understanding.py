@@ -150,3 +150,11 @@ def test_hidden_coordinates_are_closed_off_only_where_the_channels_suffice():
     needed = pg.fit(pg.Sequences(data.y[..., :1], data.t), latent_dim=2, **options)
     assert Closure.of(spare._space) is not None and Closure.of(needed._space) is None
     assert spare.equilibria(num_samples=4).period[0] == pytest.approx(2 * np.pi, rel=0.1)
+
+
+def test_equations_do_not_depend_on_where_zero_lies():
+    data = spirals(2, 40, noise=0.03)
+    table = pg.fit(pg.Sequences(data.y + 20, data.t), start="slopes", progress=False).equations()
+    assert set(table.term) == {"1", "y0", "y1"}
+    slopes = table.set_index(["state", "term"])["mean"]
+    assert [slopes["y0", "y1"], slopes["y1", "y0"]] == pytest.approx([-1, 1], abs=0.03)

@@ -36,7 +36,6 @@ ENOUGH_KEPT_BACK = 20
 """Fewer rows than this must hold half a cycle. Otherwise the rest may not hold a whole one, and a
 model that has to see the whole cycle would lose for that alone."""
 
-
 VALUES_PER_CHANNEL = 12
 """With fewer left for training, no rows are kept back."""
 

@@ -44,6 +44,7 @@ MOST_HIDDEN_WITH_GP = 3
 """A GP learns little in more dimensions, and its filter slows with their square."""
 
 LOST_GROUND = 1.2
+"""Times the winner's CRPS on trial: the most that it may have once it is fitted to all rows."""
 
 BASELINE_WINS, FAR_WORSE = 1.15, 2.0
 """Times the autoregression's CRPS: past the first the user is told, and past the second even one
@@ -94,8 +95,10 @@ class Contest:
                 f"a CRPS of {self.baseline:.3g} against {winner.crps:.3g}.",
                 stacklevel=1,
             )
-        horizon, crps = self.validation.horizon, winner.crps
+        horizon, crps, tried = self.validation.horizon, winner.crps, winner.settled.found
         winner = self._on_all_rows(winner)
+        if winner.plan.from_laplace and winner.settled.found is tried:
+            why += ". Fitted to the rows kept back too, it forecast worse, so it leaves them out"
         winner.explained(
             f"{winner.name}: {why}. Its CRPS up to {horizon} row(s) ahead, on the rows kept back, "
             f"is {crps:.3g}, against {self.baseline:.3g} for an autoregression",
@@ -113,7 +116,7 @@ class Contest:
                 if again.is_deterministic:
                     return again
                 again.validate(self.validation)
-                if again.crps < LOST_GROUND * winner.crps:
+                if again.crps <= LOST_GROUND * winner.crps:
                     return again
         return winner.going_on(self.data)
 
@@ -142,8 +145,7 @@ class Contest:
         if linear.plan.scale != leader.plan.scale:
             found += self._tried(leader.options | {"scale": linear.plan.scale})
         likeliest = max(found + earlier, key=lambda candidate: candidate.log_odds)
-        # A linear model can make up for the wrong kind of inputs with more states. A small GP
-        # cannot.
+        # A linear model makes up for the wrong kind of inputs with more states. A GP may not.
         for one in dict.fromkeys([self._best(found + earlier), likeliest]):
             if may_ramp(self.data, self.asked, one.plan):
                 other = "hold" if one.plan.between_rows == "linear" else "linear"

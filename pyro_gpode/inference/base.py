@@ -167,16 +167,18 @@ class Estimator:
         return Rows(self.model.batch(data))
 
     def _followed(self, sites: Sites, groups: list[Pieces], rows: Batch) -> tuple[Belief, Tensor]:
-        """Run the pieces of these rows from their beliefs."""
-        shared = self.model.global_sites(sites)
+        """Run the pieces of these rows from their beliefs. A path that blows up has no
+        likelihood, and a forecast from its state gives way to the other draws."""
+        model, shared = self.model.unchecked(), self.model.global_sites(sites)
         shape = count_draws(shared), len(rows)
         log_likelihood = rows.y.new_zeros(shape)
         states = rows.y.new_zeros(*shape, rows.t.shape[1], self.model.plan.latent_dim)
         for pieces in groups:
             batch = pieces.batch if pieces.belief.time is None else pieces.batch.blind()
             with seeded(*pieces.key):
-                run = replay(self.model, replace(batch, scored=False), shared, pieces.belief)
+                run = replay(model, replace(batch, scored=False), shared, pieces.belief)
             scores = torch.where(batch.mask, run.emission.distribution.log_prob(batch.y), 0)
+            scores = scores.masked_fill(scores.isnan(), -torch.inf)
             log_likelihood.index_add_(1, pieces.sequences, scores.flatten(2).sum(-1))
             inside, outside = pieces.places()
             states[:, *outside] = run.states[:, *inside]

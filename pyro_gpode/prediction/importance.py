@@ -29,13 +29,13 @@ from pyro_gpode.subjects.population import Population
 FEW_UNKNOWNS = 60
 """In more dimensions even a good guide has wild weights, so they say nothing."""
 
-RELIABLE_K = 0.7
-"""Up to this Pareto shape of their tail, weights can be trusted (Vehtari et al., 2024)."""
-
 CORRECTING_DRAWS, KEPT_DRAWS, TESTING_DRAWS = 4000, 2000, 1000
 
-GOOD_K, MOST_ROUNDS, TAIL_FREEDOM = 0.4, 4, 6.0
-"""Until the shape is below the first, draws come from a Student-t with the weighted moments."""
+MATCHED_ROUNDS, TAIL_FREEDOM = 3, 6.0
+"""After the guide's own round, draws come from a Student-t with the last one's weighted moments."""
+
+LEAST_EFFECTIVE_DRAWS = 100
+"""With fewer, the guide is left as it is."""
 
 VALUES_AT_ONCE = 2_000_000
 
@@ -59,6 +59,11 @@ class Weighed:
         if not excess.min() > 0:  # a few draws have all the weight, or none has any
             return math.inf
         return float(stats.genpareto.fit(excess / np.median(excess), floc=0)[0])
+
+    @property
+    def effective_draws(self) -> float:
+        """How many draws of the posterior itself these are worth."""
+        return float(self.log_weights.softmax(0).square().sum().reciprocal().nan_to_num(0))
 
     @property
     def weights(self) -> Tensor:
@@ -88,14 +93,15 @@ def corrected(posterior: Posterior) -> Posterior:
     if not (model.plan.from_laplace and model.population and can_be_tested(posterior)):
         return posterior
     rounds = [weighed(posterior, CORRECTING_DRAWS)]
-    while rounds[-1].pareto_k > GOOD_K and len(rounds) < MOST_ROUNDS:
+    for number in range(1, MATCHED_ROUNDS + 1):
         try:
             proposal = _matched(model.population, rounds[-1], model.process.like)
-        except torch.linalg.LinAlgError:
-            break
-        rounds.append(weighed(posterior, CORRECTING_DRAWS, proposal, len(rounds)))
-    found = min(rounds, key=lambda one: one.pareto_k)
-    if found.pareto_k > RELIABLE_K:
+        except torch.linalg.LinAlgError:  # a few draws have all the weight
+            return posterior
+        rounds.append(weighed(posterior, CORRECTING_DRAWS, proposal, number))
+    # The guide's own round is left out, since its weights look best when it misses the tails.
+    found = _joined(rounds[1:])
+    if found.effective_draws < LEAST_EFFECTIVE_DRAWS:
         return posterior
     with seeded(model.plan.seed, Stream.DIAGNOSTICS):
         chains = Chains(found.resampled(KEPT_DRAWS), None, pareto_k=found.pareto_k)
@@ -136,6 +142,10 @@ def weighed(
         parts = [
             _weighed(posterior, guide, min(at_once, count - k)) for k in range(0, count, at_once)
         ]
+    return _joined(parts)
+
+
+def _joined(parts: list[Weighed]) -> Weighed:
     draws = {name: torch.cat([part.draws[name] for part in parts]) for name in parts[0].draws}
     return Weighed(torch.cat([part.log_weights for part in parts]), draws)
 
