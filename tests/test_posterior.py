@@ -177,6 +177,22 @@ def test_nuts_agrees_with_the_second_order_fit():
     assert 0.5 < exact.std() / guided.std() < 2
 
 
+def test_many_subjects_with_few_rows_do_not_bias_what_they_share():
+    rng, t = np.random.default_rng(0), np.arange(5.0)
+    speeds = 0.28 * np.exp(0.3 * rng.normal(size=(800, 1)))
+    misses = 0.14 * rng.normal(size=(800, 5))
+    physics = pg.Physics(
+        lambda state, inputs, speed, level: speed[..., None] * (level[..., None] - state),
+        {"speed": dist.LogNormal(-1.0, 0.3), "level": dist.LogNormal(1.0, 0.3)},
+        states={"y0": 0.0},
+        varying=["speed"],
+    )
+    data = pg.Sequences((3 * (1 - np.exp(-speeds * t)) + misses)[..., None], t)
+    drawn = pg.fit(data, physics=physics, prior="none", progress=False).parameters()
+    for name, truth in {"level": 3, "speed": 0.28, "noise": misses.std()}.items():
+        assert abs(drawn[name].mean() - truth) < 2.5 * drawn[name].std()
+
+
 @pytest.mark.parametrize("moments", ["cubature", "linearized"])
 def test_subjects_differ_under_the_sde(moments):
     rng, t, rates = np.random.default_rng(0), np.arange(6.0), np.array([0.15, 0.3, 0.6, 0.4])

@@ -37,6 +37,9 @@ RESIDUAL_DRAWS, NARROWING_DRAWS = 7, 64
 NARROWINGS = (0, 3, 10, 30, 100, 300, 1e3, 3e3, 1e4, 1e5)
 """Precisions that may be added to the prior's 1."""
 
+NOISE_REACHES = (1.0, 0.1, 0.01)
+"""The log of the noise is searched for on ever finer grids, each so wide to either side."""
+
 VARIANCE_RANGE, FASTEST_CHANGE = (1e-6, 100.0), 3.0
 """A GP term's variance stays within the first, and changes by at most the second in a step."""
 
@@ -74,6 +77,30 @@ class Search:
             point = Point(trials.shared[best], trials.separate[best])
             point = self._with_scales(point, system) if scales else point
         return _System(self, point).mode
+
+    def marginal(self, mode: Mode) -> Mode:
+        """With the global values moved to their mode when the subjects are integrated out.
+
+        The joint mode is off by an amount that more subjects do not shrink, while they do shrink
+        the intervals. So one more step follows the slopes averaged over each subject's doubt.
+        """
+        point, count = mode.point, mode.point.separate.shape[-1]
+        if not count:
+            return mode
+        moves = math.sqrt(count) * mode.own_root.movedim(-1, 0)
+        try:
+            around = [
+                _System(self, Point(point.shared, point.separate + move))
+                for move in (*moves, *-moves)
+            ]
+            system = _System(self, point)
+            system.shared_slope = torch.stack([one.shared_slope for one in around]).mean(0)
+            system.own_slope = torch.stack([one.own_slope for one in around]).mean(0)
+            trials, undamped = system.trials(), 1 + DAMPINGS.index(0.0)
+            moved = _System(self, Point(trials.shared[undamped], trials.separate[undamped])).mode
+        except (NumericalError, torch.linalg.LinAlgError):
+            return mode
+        return moved if moved.evidence > mode.evidence else mode
 
     def narrowed(self, mode: Mode) -> Mode:
         """With the loosest directions pulled in, as far as that raises the ELBO.
@@ -146,7 +173,8 @@ class Search:
         run, deviations = self.replayed(point.alone())
         shared, population = point.shared.clone(), self.population
         if isinstance(run.emission, Decoded) and hasattr(self.model.likelihood, "log_noise"):
-            self._fit_noise(run.emission.location[0], system.location_spread())
+            for reach in NOISE_REACHES:
+                self._fit_noise(run.emission.location[0], system.location_spread(), reach)
         if STEADY in self.places:
             level = cast(Gaussian, self.model.likelihood).noise.flatten()
             shared[self.places[STEADY]] = (level / USUAL).log() / PRIOR_SPREAD
@@ -175,13 +203,14 @@ class Search:
                 log.copy_(new)
         return Point(shared, point.separate)
 
-    def _fit_noise(self, location: Tensor, spread: Tensor) -> None:
+    def _fit_noise(self, location: Tensor, spread: Tensor, reach: float) -> None:
         likelihood, both = (
             self.model.likelihood,
             torch.stack([location - spread, location + spread]),
         )
         log_noise = likelihood.get_parameter("log_noise")
-        trials, scores = [log_noise + step for step in torch.linspace(-1, 1, 21).tolist()], []
+        trials = [log_noise + step for step in torch.linspace(-reach, reach, 11).tolist()]
+        scores = []
         for trial in trials:
             log_noise.copy_(trial)
             each = torch.where(self.mask, likelihood(both).log_prob(self.batch.y), 0).sum((0, 1, 2))

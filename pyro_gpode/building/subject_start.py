@@ -67,7 +67,8 @@ def restart_population(model: LatentModel, data: Sequences, shared: Tensor) -> L
 def _settle(model: LatentModel, data: Sequences, find: Callable[[_Start], Mode]) -> LatentModel:
     with pyro.poutine.block(), pyro.get_param_store().scope(), pyro.validation_enabled(False):
         start = _Start(model, data)
-        mode = start.search(set()).narrowed(find(start))
+        mode, search = find(start), start.search(set())
+        mode = search.narrowed(search.marginal(mode))
     trial = start.trial
     model.load_state_dict(trial.state_dict())
     model.scaling, model.process.units, model.mode = trial.scaling, trial.process.units, mode
