@@ -173,8 +173,9 @@ class Search:
         run, deviations = self.replayed(point.alone())
         shared, population = point.shared.clone(), self.population
         if isinstance(run.emission, Decoded) and hasattr(self.model.likelihood, "log_noise"):
+            spread = system.location_spread()
             for reach in NOISE_REACHES:
-                self._fit_noise(run.emission.location[0], system.location_spread(), reach)
+                self._fit_noise(run.emission.location[0], spread, reach)
         if STEADY in self.places:
             level = cast(Gaussian, self.model.likelihood).noise.flatten()
             shared[self.places[STEADY]] = (level / USUAL).log() / PRIOR_SPREAD
