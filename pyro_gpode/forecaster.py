@@ -21,6 +21,7 @@ from pyro_gpode.errors import UsageError
 from pyro_gpode.models import GPSDE, LatentModel
 from pyro_gpode.models.observation import Images, Vectors
 from pyro_gpode.plan import Plan
+from pyro_gpode.prediction import tracks
 from pyro_gpode.prediction.forecast import Forecast, forecast
 from pyro_gpode.prediction.metrics import Scores
 from pyro_gpode.prediction.origins import ALL_SEEN, Origins
@@ -30,7 +31,6 @@ from pyro_gpode.prediction.questions import after_context, from_context, from_pr
 from pyro_gpode.prediction.region import departures
 from pyro_gpode.runs.record import Choice, Record
 from pyro_gpode.settings import number
-from pyro_gpode.video import tracks
 
 SMALL_BACKTEST = {"vectors": (10, 64), "images": (4, 8)}
 """The origins and samples of the backtest in a summary."""

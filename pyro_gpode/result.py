@@ -20,7 +20,7 @@ from pyro_gpode.diagnostics import Diagnostics, diagnosed, log_evidence
 from pyro_gpode.errors import UsageError
 from pyro_gpode.forecaster import Forecaster
 from pyro_gpode.models import GPSDE
-from pyro_gpode.prediction import summaries
+from pyro_gpode.prediction import summaries, tracks
 from pyro_gpode.prediction.forecast import Forecast, pointwise_log_likelihood
 from pyro_gpode.prediction.nuts import NutsOptions, run_nuts
 from pyro_gpode.prediction.questions import from_context
@@ -36,7 +36,6 @@ from pyro_gpode.understanding.equilibria import equilibria, steady_inputs
 from pyro_gpode.understanding.simulation import simulate
 from pyro_gpode.understanding.space import Space
 from pyro_gpode.updating import updated
-from pyro_gpode.video import tracks
 
 
 @dataclass(frozen=True, repr=False, eq=False)

@@ -22,10 +22,10 @@ from pyro_gpode.models import LatentModel
 from pyro_gpode.models.own_modules import adopted
 from pyro_gpode.models.own_sites import inspect_edits
 from pyro_gpode.plan import SAVED, Plan
+from pyro_gpode.prediction.tracks import encoded
 from pyro_gpode.randomness import Stream, seeded
 from pyro_gpode.settings import PARTS, Settings
 from pyro_gpode.video.scenes import Scene
-from pyro_gpode.video.tracks import encoded
 
 
 @dataclass(frozen=True)
