@@ -3,6 +3,7 @@
 import tempfile
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -122,7 +123,7 @@ def scored(trial: Trial, data: pg.Sequences, given: int, places: list[np.ndarray
     started = time.monotonic()
     result = trial.fit(data.packed(data.context_rows(given)))
     row, frames = {"fit_seconds": time.monotonic() - started}, data.y[0]
-    print(f"  {result.plan.reasons['follow']}; {result.plan.reasons['model']}")
+    print(f"  {result.plan.reasons['model']}")
     by_mean = np.square(frames[:given].mean(0) - frames[given:]).mean()
     for name, ahead in {
         "error": result.predict(data, context=given).mean[0, given:],
@@ -151,9 +152,61 @@ def generated(make: Callable[[Generator], Clip], number: int, trial: Trial) -> R
     return scored(trial, data, clip.given, clip.places)
 
 
+def drifting(
+    make: Callable[[Generator], tuple[np.ndarray, float]], number: int, trial: Trial
+) -> Row:
+    """Ten periods are forecast from twenty, while the light wanders, under each `--follow`."""
+    rng = np.random.default_rng([trial.seed, number])
+    frames, period = make(rng)
+    wander = gaussian_filter(rng.normal(size=(2, len(frames))).cumsum(1), (0, 20))
+    overall, sideways = (0.1 * (wander - wander[:, :1]) / np.ptp(wander))[..., None, None]
+    lit = frames * (1 + 2 * overall + sideways * (COLUMNS / SIDE - 0.5))
+    with tempfile.TemporaryDirectory() as folder:
+        data = filmed(Clip(lit, [], 0), rng, Path(folder) / "clip.mp4")
+    given, row = len(frames) - round(10 * period), {}
+    for follow in ("auto", "objects", "angle", "features"):
+        with suppress(pg.UsageError):  # there may be nothing of that kind to follow
+            row[follow] = relative_error(trial, data, given, follow=follow)
+    return row | {"over_best": row["auto"] / min(row.values())}
+
+
+def long_swing(rng: Generator) -> tuple[np.ndarray, float]:
+    period = rng.uniform(16, 22)
+    t = 2 * np.pi / period * np.arange(round(30 * period))
+    angles = systems.pendulum([rng.uniform(0.4, 0.55)], t, 0, 0, friction=0.005)[1][0, :, 0]
+    places = np.column_stack([np.sin(angles), np.cos(angles)]) * 46 + (32, 0)
+    return painted(texture(rng, len(t)), disc(places, 3.5), 0.85), period
+
+
+def long_orbit(rng: Generator) -> tuple[np.ndarray, float]:
+    period = rng.uniform(16, 22)
+    phase = 2 * np.pi / period * np.arange(round(30 * period))
+    places = np.column_stack([22 * np.cos(phase), 13 * np.sin(phase + 0.4)]) + 32
+    return painted(texture(rng, len(phase)), disc(places, 4), 0.05), period
+
+
+def relative_error(trial: Trial, data: pg.Sequences, given: int, **options: str) -> float:
+    result, frames = trial.fit(data.packed(data.context_rows(given)), **options), data.y[0]
+    print(f"  {result.plan.reasons['model']}")
+    ahead = result.predict(data, context=given, only_future=True).mean[0]
+    errors = (np.square(mean - frames[given:]).mean() for mean in (ahead, frames[:given].mean(0)))
+    return float(np.divide(*errors))
+
+
+def camera(trial: Trial) -> Row:
+    """The last ten frames of a real film, from those before."""
+    data = pg.read(trial.data / "pendulum_film/pendulum.gif")
+    return {"error": relative_error(trial, data, int(data.observed.sum()) - 10)}
+
+
 KINDS = [small_bob, shadow, two_objects, hidden, wheel]
 CASES: dict[str, Case] = {
     make.__name__.replace("_", "-"): partial(generated, make, k) for k, make in enumerate(KINDS)
+}
+CASES |= {
+    "drifting-swing": partial(drifting, long_swing, len(KINDS)),
+    "drifting-orbit": partial(drifting, long_orbit, len(KINDS) + 1),
+    "camera": camera,
 }
 
 if __name__ == "__main__":

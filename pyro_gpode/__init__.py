@@ -7,7 +7,7 @@ from pyro_gpode.errors import DivergenceError, NumericalError, UsageError
 from pyro_gpode.settings import Settings
 
 if TYPE_CHECKING:
-    from pyro_gpode import guides, kernels, models, plots
+    from pyro_gpode import datasets, guides, kernels, models, plots
     from pyro_gpode.building.assembly import build, build_model
     from pyro_gpode.data.digits import rotating_digits
     from pyro_gpode.data.readers import read
@@ -30,6 +30,7 @@ __all__ = [
     "UsageError",
     "build",
     "build_model",
+    "datasets",
     "fit",
     "guides",
     "kernels",
@@ -43,6 +44,7 @@ __all__ = [
 
 # Names are imported on first use, because torch takes seconds and `--help` should not.
 _MODULES = {
+    "datasets": "datasets",
     "guides": "guides",
     "kernels": "kernels",
     "models": "models",

@@ -23,8 +23,9 @@ from pyro_gpode.models.observation import Images, Vectors
 from pyro_gpode.plan import Plan
 from pyro_gpode.prediction import tracks
 from pyro_gpode.prediction.forecast import Forecast, forecast
-from pyro_gpode.prediction.metrics import Scores
+from pyro_gpode.prediction.metrics import Scores, scored_pixels
 from pyro_gpode.prediction.origins import ALL_SEEN, Origins
+from pyro_gpode.prediction.pixels import PixelErrors
 from pyro_gpode.prediction.points import state_names
 from pyro_gpode.prediction.posterior import Posterior
 from pyro_gpode.prediction.questions import after_context, from_context, from_prior, rows_after
@@ -34,6 +35,8 @@ from pyro_gpode.settings import number
 
 SMALL_BACKTEST = {"vectors": (10, 64), "images": (4, 8)}
 """The origins and samples of the backtest in a summary."""
+
+REDRAWS = 8
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -113,14 +116,20 @@ class Forecaster:
                 most of the time and memory.
 
         Returns:
-            A `Forecast`, with `mean`, `std`, `samples` and `latent`.
+            A `Forecast`, with `mean`, `std`, `samples` and `latent`, and for images `surprise`.
 
         Example:
             >>> low, high = result.predict(until=30).quantile([0.05, 0.95])
         """
         draws = self._draws(num_samples, seed, moments)
         self._warn_if_fitted(prior)
-        predicted = self._forecast(self._asked(data, until), context, *draws, prior, only_future)
+        asked = self._asked(data, until)
+        predicted = self._forecast(asked, context, *draws, prior, only_future)
+        if asked.is_images and not prior:
+            errors = self._pixel_errors
+            std = np.sqrt(predicted.std**2 + errors.variance(predicted.samples))
+            surprise = errors.surprise(asked, asked.context_rows(context), self._redrawn)
+            predicted = replace(predicted, std=std, surprise=surprise, pixel_errors=errors)
         return predicted if prior else self._checked_for_region(predicted, ~predicted.given)
 
     def track(
@@ -136,13 +145,19 @@ class Forecaster:
 
         It goes through occlusions and on to `until`. Something that turns has an `angle` instead.
         """
-        scene = self._record.view.scene
+        scene = self._record.followed
         if scene is None:
             why = self.plan.reasons["follow"] if self.data.is_images else "it is not of a film"
             raise UsageError(f"This run follows nothing: {why}. --follow objects insists.")
-        seen = tracks.encoded(scene, self._asked(data, until).first(context))
-        question = from_context(self._posterior, seen, None)
-        moved = forecast(self._posterior, question, *self._draws(num_samples, seed, None))
+        frames, (count, seed, _) = (
+            self._asked(data, until).first(context),
+            self._draws(num_samples, seed, None),
+        )
+        if self.model.coding is not None:
+            moved = tracks.of_codes(self._posterior, frames, count, seed)
+        else:
+            question = from_context(self._posterior, tracks.encoded(scene, frames), None)
+            moved = forecast(self._posterior, question, count, seed)
         return tracks.track_table(scene, moved, seed)
 
     def evaluate(
@@ -273,12 +288,22 @@ class Forecaster:
         seed: int,
         moments: str | None,
     ) -> Scores:
-        filmed, period = self._record.view.scene is not None, self.plan.period
-        bernoulli = filmed or self.plan.likelihood == "bernoulli"
-        draws = self._draws(count, seed, moments)
-        predicted = self._forecast(data, context, *draws, keep_samples=not bernoulli)
+        draws, period = self._draws(count, seed, moments), self.plan.period
+        if data.is_images:
+            pixels = scored_pixels(data, draws[0])
+            predicted = self._forecast(data, context, *draws, pixels=pixels)
+            return Scores(
+                replace(predicted, pixel_errors=self._pixel_errors), self.data, pixels=pixels
+            )
         season = max(1, round(period / self.data.spacing)) if period else None
-        return Scores(predicted, self.data if filmed else self._record.modelled, bernoulli, season)
+        return Scores(self._forecast(data, context, *draws), self._record.modelled, season=season)
+
+    @cached_property
+    def _pixel_errors(self) -> PixelErrors:
+        return PixelErrors.of(self.data, self._redrawn)
+
+    def _redrawn(self, frames: Sequences) -> np.ndarray:
+        return self._forecast(frames, None, REDRAWS, 0, None, pixels=np.zeros(0, int)).mean
 
     def _forecast(
         self,
@@ -289,7 +314,7 @@ class Forecaster:
         moments: str | None,
         prior: bool = False,
         only_future: bool = False,
-        keep_samples: bool = True,
+        pixels: np.ndarray | None = None,
     ) -> Forecast:
         posterior, scene = self._posterior, self._record.view.scene
         modelled, modelled_context, lead = data, context, np.zeros(len(data), int)
@@ -307,16 +332,14 @@ class Forecaster:
             question = after_context(posterior, modelled, context)
         else:
             question = from_context(posterior, modelled, modelled_context)
-        answer = forecast(
-            posterior, question, count, seed, moments, keep_samples or scene is not None
-        )
+        answer = forecast(posterior, question, count, seed, moments, None if scene else pixels)
         if question.data is modelled and (only_future or lead.any()):
             answer = answer._only(wanted)
         if scene is None:
             return answer
         frames = data.packed(wanted) if only_future else data
         given = frames.context_rows(0 if prior or only_future else context)
-        return tracks.decoded(scene, answer, frames, given, count if keep_samples else 0)
+        return tracks.decoded(scene, answer, frames, given, pixels)
 
     def _asked(self, data: Any, until: Any) -> Sequences:
         default = self.holdout.data if self.holdout else self.data

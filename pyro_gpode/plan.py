@@ -55,6 +55,7 @@ class Plan:
     guide_start: str
     follow: str
     effects: int
+    content: int | None
 
     log: bool
     scale: str

@@ -108,7 +108,8 @@ class Settings(_Options):
     prior: Part | None = _option(
         "model",
         "rbf, matern32, matern52, divergence-free, curl-free, hamiltonian, linear, polynomial, "
-        "rotation, gyroscopic, or a sum such as rbf+linear; none leaves the physics alone",
+        "rotation, gyroscopic, pairwise, or a sum such as rbf+linear; none leaves the physics "
+        "alone",
     )
     order: int | None = _option(
         "model", "2 makes the field an acceleration", kind=int, choices=(1, 2)
@@ -140,12 +141,15 @@ class Settings(_Options):
     )
     follow: str = _option(
         "model",
-        "what stands for a film's frames: objects' places, an angle, or image features",
+        "what stands for a film's frames: objects' places, an angle, or linear features",
         "auto",
         choices=("objects", "angle", "features"),
     )
     effects: int | None = _count(
         "model", "learned numbers for each sequence, which the field sees", 16, least=0
+    )
+    content: int | None = _count(
+        "model", "for images, at most so many numbers for how each sequence looks", 4096, least=0
     )
     physics: Any = _option("model", "known equations, as the GP's mean", kind=None)
     state_prior: Any = _option("model", "a distribution for the initial position", kind=None)

@@ -29,10 +29,12 @@ DECODERS = {
     "linear": "pyro_gpode.models.decoders:Linear",
     "mlp": "pyro_gpode.models.decoders:MLP",
     "conv": "pyro_gpode.models.decoders:Conv",
+    "sketch": "pyro_gpode.models.sketch:Sketch",
 }
 ENCODERS = {
     "projection": "pyro_gpode.guides.encoders:ProjectionEncoder",
     "conv": "pyro_gpode.guides.encoders:ConvEncoder",
+    "codes": "pyro_gpode.guides.codes:FilteredCodes",
 }
 STATE_GUIDES = {
     "amortized": "pyro_gpode.guides.states:Amortized",
@@ -48,6 +50,7 @@ INDUCING_GUIDES = {
 }
 INFERENCE = {  # in order of preference
     "filter": "pyro_gpode.inference.filter:Filter",
+    "codes": "pyro_gpode.inference.codes:Codes",
     "subjects": "pyro_gpode.inference.base:Subjects",
     "encoder": "pyro_gpode.inference.encoder:Encoder",
     "laplace": "pyro_gpode.inference.laplace:Laplace",

@@ -54,7 +54,7 @@ def test_from_images_to_arrays_and_an_animation(capsys, tmp_path):
     found = np.load("forecast.npz")
     assert found["samples"].shape == (3, 4, 10, 10, 12) and found["t"].shape == (4, 10)
     assert 0 <= found["samples"].min() < found["samples"].max() <= 1
-    assert "crps" not in json.loads((tmp_path / "run/metrics.json").read_text())
+    assert json.loads((tmp_path / "run/metrics.json").read_text())["coverage90"] > 0.8
 
 
 def test_runs_with_their_own_files_are_compared(capsys, tmp_path):
@@ -87,7 +87,7 @@ def test_it_says_when_it_does_no_better_than_a_trivial_forecast(capsys):
         (["--device", "cuda:99"], "--device cpu"),
         (["--resume"], "--out"),
         (["--resume", "--out", "typo"], "no run to resume"),
-        (["--moments", "linearized"], "--model sde"),
+        (["--moments", "linearized", "--model", "ode"], "--model sde"),
         (["evaluate", "run", "--time", "t"], "none is given"),
         (["predict", "absent", "--out", "f.npz"], "not a run folder"),
     ],

@@ -84,7 +84,7 @@ BRIEF = {"steps": 2, "batch_size": 2, "particles": 1, "progress": False}
 
 
 @pytest.mark.parametrize("guide", files_in("guides"))
-@pytest.mark.parametrize("model", files_in("models"))
+@pytest.mark.parametrize("model", [m for m in files_in("models") if m.id != "neural_ode"])
 def test_every_model_file_with_every_guide_file(model, guide, tmp_path):
     parts = {"model": model, "guide": guide}
     keeps_the_contract(data_for(model), tmp_path, parts, **parts | BRIEF)

@@ -40,7 +40,7 @@ def disagreement(result, name):
     spread = expected["std"].clip(0.1 * expected["std"].mean())
     return max(
         np.max(abs(found.mean - expected["mean"]) / spread),
-        np.mean(abs(found.std - expected["std"]) / spread),
+        np.mean(abs(found.samples.std(0) - expected["std"]) / spread),
         np.max(abs(rates.mean(0) - expected["rates"]) / expected["rate_std"]),
     )
 

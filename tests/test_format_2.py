@@ -27,7 +27,7 @@ def disagreement(forecast, name):
     gaps = abs(forecast.mean - mean) / spread
     # Among so many pixels, a few are rare enough to be far off by chance.
     worst = np.nanquantile(gaps, 0.99) if forecast.data.is_images else np.nanmax(gaps)
-    return max(worst, np.nanmean(abs(forecast.std - std) / spread))
+    return max(worst, np.nanmean(abs(forecast.samples.std(0) - std) / spread))
 
 
 @pytest.mark.parametrize("name", RUNS)

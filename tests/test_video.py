@@ -9,7 +9,7 @@ import pyro_gpode as pg
 from benchmarks import clips
 from pyro_gpode.cli import main
 from pyro_gpode.video.film import Film
-from pyro_gpode.video.finding import find_scene
+from pyro_gpode.video.finding import tracked_scenes
 from pyro_gpode.video.scenes import Turning, as_arrays, from_arrays
 
 
@@ -22,7 +22,7 @@ def read(make, path, frames=None):
 @pytest.mark.parametrize("make", [clips.shadow, clips.two_objects, clips.hidden])
 def test_objects_are_found_within_half_a_pixel(make, tmp_path):
     clip, data = read(make, tmp_path / "clip.mp4", 60)
-    scene = from_arrays(as_arrays(find_scene(data, "auto")[0]))
+    scene = from_arrays(as_arrays(tracked_scenes(data, "objects")[0]))
     found = scene.places(scene.encode(Film.of(data, scene.background)))
     assert len(found) == len(clip.places)
     for truth in clip.places:
@@ -32,7 +32,7 @@ def test_objects_are_found_within_half_a_pixel(make, tmp_path):
 
 def test_a_wheel_becomes_an_angle_that_advances_smoothly(tmp_path):
     _, data = read(clips.wheel, tmp_path / "clip.mp4", 100)
-    scene = find_scene(data, "angle")[0]
+    scene = tracked_scenes(data, "angle")[0]
     angles, t = scene.encode(Film.of(data))[:, 0], data.t[0]
     assert isinstance(scene, Turning) and angles[-1] > 20
     assert np.std(angles - np.polynomial.Polynomial.fit(t, angles, 3)(t)) < 0.02
@@ -40,7 +40,7 @@ def test_a_wheel_becomes_an_angle_that_advances_smoothly(tmp_path):
 
 def test_a_track_is_in_the_files_pixels_and_goes_through_an_occlusion(tmp_path):
     clip, data = read(clips.hidden, tmp_path / "clip.mp4", 70)
-    pg.fit(data, out=tmp_path / "run", start="linear-only", steps=20, progress=False)
+    pg.fit(data, out=tmp_path / "run", steps=20, progress=False)
     arguments = ["--until", "84", "--out", tmp_path / "t.csv", "--plot", tmp_path / "t.png"]
     assert main(["predict", *map(str, [tmp_path / "run", *arguments])]) == 0
     track = pd.read_csv(tmp_path / "t.csv")
@@ -54,9 +54,9 @@ def test_a_moving_camera_is_named():
     picture = clips.texture(rng, 1)[0, :64, :64]
     frames = [ndimage.shift(picture, (0, 3 * np.sin(k / 3)), mode="reflect") for k in range(30)]
     with pytest.warns(UserWarning, match="camera seems to move"):
-        assert find_scene(pg.Sequences(np.array(frames)[None]), "auto")[0] is None
+        assert tracked_scenes(pg.Sequences(np.array(frames)[None]), "auto") == []
 
 
 def test_a_run_that_follows_nothing_says_why(fitted_images):
-    with pytest.raises(pg.UsageError, match="follows nothing: --encoder is given"):
+    with pytest.raises(pg.UsageError, match=r"follows nothing: .* because of this --encoder"):
         fitted_images.track()

@@ -34,7 +34,9 @@ from pyro_gpode.data.scaling import Scaling
 from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import UsageError
 from pyro_gpode.guides import Guide, StateGuide
+from pyro_gpode.guides.codes import FilteredCodes
 from pyro_gpode.guides.joint import JointGuide
+from pyro_gpode.guides.whitened import WhitenedGuide
 from pyro_gpode.models import GPODE, LatentModel
 from pyro_gpode.models.own_modules import adopted, refuse_probabilities
 from pyro_gpode.models.own_sites import inspect_edits
@@ -143,6 +145,12 @@ def build_guide(model: LatentModel, data: Sequences) -> Callable[..., Any]:
             guide = choice(model, data)
     if not callable(guide):
         raise UsageError(f"build_guide returned {type(guide).__name__}; expected a Pyro guide.")
+    has_filter = isinstance(getattr(guide, "states", None), FilteredCodes)
+    if model.coding is not None and not (has_filter and isinstance(guide.field, WhitenedGuide)):
+        raise UsageError(
+            "This model reads images as codes, which only the amortized guide can do. To give a "
+            "guide of your own, leave the model to fit, or build it with pg.build_model."
+        )
     (guide,) = unsealed(guide)
     if isinstance(guide, nn.Module):
         guide.to(model.process.like.device)
@@ -161,7 +169,7 @@ def rebuild_own(data: Sequences, source: Any, saved: SavedModel) -> LatentModel:
     if model.scaling.to_dict() != scaling.to_dict():
         # It was built before the run was opened, or by hand, so under today's defaults.
         model.scaling = model.likelihood.scaling = scaling
-        model.process.units = field_units(model.plan, scaling)
+        model.process.units = field_units(model.plan, scaling, model.coding)
     return model
 
 
@@ -244,7 +252,8 @@ def _adopted(data: Sequences, settings: Settings, options: dict[str, Any]) -> La
     plan = model.plan.because(ASKED, **changes)
     if plan.guide == "shooting" and isinstance(model, GPODE) and not plan.segment:
         plan = plan.because("a quarter of the window", segment=max(2, plan.window // 4))
-    refuse_mismatches(data, plan.settings)
+    if model.coding is None:
+        refuse_mismatches(data, plan.settings)
     model = model.with_plan(plan)
     model.supplied = {"model", "guide", "inducing_guide"} - changes.keys()
     return model

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import inspect
 import math
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import torch
 
@@ -12,27 +14,36 @@ from pyro_gpode import kernels, tables
 from pyro_gpode.building.settling import defaults_for
 from pyro_gpode.data.scaling import Scaling
 from pyro_gpode.errors import UsageError, check_size
+from pyro_gpode.fields.objects import ObjectsProcess
 from pyro_gpode.fields.process import FieldProcess
 from pyro_gpode.kernels.base import Sum
 from pyro_gpode.linear.likelihood import LEAST_NOISE
 from pyro_gpode.models import LatentModel
 from pyro_gpode.models.dynamics import forcing_of
 from pyro_gpode.models.likelihoods import Gaussian
+from pyro_gpode.models.sketch import Sketch
 from pyro_gpode.noise_sites import STEADY
 from pyro_gpode.plan import Plan
 from pyro_gpode.subjects.learned import Learned
 from pyro_gpode.subjects.mechanism import Mechanism
 from pyro_gpode.units import FieldUnits, Units
+from pyro_gpode.video.coding import Coding
 
 MOST_INDUCING_VALUES = 16_384
 
 
 def construct(
-    plan: Plan, scaling: Scaling, features: int, subclass: type[LatentModel] | None = None
+    plan: Plan,
+    scaling: Scaling,
+    features: int,
+    subclass: type[LatentModel] | None = None,
+    coding: Coding | None = None,
 ) -> LatentModel:
+    """With a `coding`, the effects are coordinates of the state, and there is no population."""
     family = subclass or tables.member(tables.MODELS, plan.model)
     outputs = plan.latent_dim // plan.order
-    has_population = bool(scaling.state_scale or plan.effects or plan.prior == "none")
+    effects = plan.effects if coding is None else 0
+    has_population = bool(scaling.state_scale or effects or plan.prior == "none")
     check_size(
         plan.num_inducing * outputs,
         "The number of inducing values",
@@ -42,12 +53,13 @@ def construct(
     check_size(
         plan.width * math.prod(scaling.modelled), "The decoder's size", "Use smaller images."
     )
-    process = FieldProcess(
+    kind: Callable[..., FieldProcess] = FieldProcess
+    if coding and coding.motion and (coding.objects > 1 or coding.motion.contacts):
+        kind = partial(ObjectsProcess, coding.objects, coding.motion.contacts)
+    process = kind(
         _with_hyperparameters(plan, scaling),
-        field_units(plan, scaling),
-        plan.effects
-        + len(scaling.input_scale[scaling.held])
-        + forcing_of(plan, scaling).clock.size,
+        field_units(plan, scaling, coding),
+        effects + len(scaling.input_scale[scaling.held]) + forcing_of(plan, scaling).clock.size,
         plan.num_inducing,
         plan.num_features if family.draws_functions else 0,
         plan.physics,
@@ -61,7 +73,9 @@ def construct(
                 f"state_prior must be over one number, or over the {outputs} positions."
             )
     decoder = plan.decoder
-    if isinstance(decoder, str):
+    if coding is not None:
+        decoder = Sketch(outputs, scaling.modelled, plan.width, coding)
+    elif isinstance(decoder, str):
         decoder = tables.member(tables.DECODERS, decoder)(outputs, scaling.modelled, plan.width)
     likelihood = tables.member(tables.LIKELIHOODS, plan.likelihood)(scaling, plan.same_units)
     if plan.from_laplace:
@@ -77,7 +91,7 @@ def construct(
     model = family(plan, scaling, process, decoder, likelihood, features)
     if plan.physics and plan.physics.states:
         model.population = Mechanism(process, scaling)
-    elif scaling.doses or plan.effects or not process.terms:
+    elif scaling.doses or effects or not process.terms:
         model.population = Learned(process, scaling)
     if model.population is not None:
         # The start finds the kernels. A change would move the field away from its guide's ridges.
@@ -99,8 +113,8 @@ def kind_of_subclass(model: object) -> str | None:
     raise UsageError(f"{model.__name__} must derive from pg.models.GPODE or pg.models.GPSDE.")
 
 
-def field_units(plan: Plan, scaling: Scaling) -> FieldUnits:
-    """Coordinates that are channels have their units. Hidden ones have none."""
+def field_units(plan: Plan, scaling: Scaling, coding: Coding | None = None) -> FieldUnits:
+    """Coordinates that are channels or codes have their units. Hidden ones have none."""
     offset = torch.zeros(plan.latent_dim).double()
     scale = torch.ones(plan.latent_dim).double()
     if scaling.state_scale:
@@ -108,6 +122,11 @@ def field_units(plan: Plan, scaling: Scaling) -> FieldUnits:
     elif plan.decoder == "identity":
         offset[: len(scaling.offset)] = torch.tensor(scaling.offset)
         scale[: len(scaling.scale)] = torch.tensor(scaling.scale)
+    elif coding is not None:
+        index = slice(None), slice(coding.size // coding.objects)
+        by_object = (part.view(plan.order, coding.objects, -1)[0] for part in (offset, scale))
+        for part, value in zip(by_object, (coding.centre, coding.scale), strict=True):
+            part[index] = torch.tensor(value).expand(coding.size).reshape(coding.objects, -1)
     if plan.order == 2:
         scale[len(scale) // 2 :] = scale[: len(scale) // 2] / scaling.unit
     is_curved = plan.decoder == "identity" and not scaling.log
@@ -117,7 +136,7 @@ def field_units(plan: Plan, scaling: Scaling) -> FieldUnits:
         Units(inputs.offset[scaling.held], inputs.scale[scaling.held]),
         scaling.unit,
         plan.order,
-        plan.effects,
+        plan.effects if coding is None else 0,
     )
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from pyro_gpode import kernels
 from pyro_gpode.building.linear_defaults import Groundwork, series_of
 from pyro_gpode.building.settling import Settled
+from pyro_gpode.building.survey import Survey
 from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.laplace import search
 from pyro_gpode.laplace.checks import narrowed
@@ -72,12 +73,20 @@ def _guesses(settled: Settled) -> list[Guess]:
         rows = survey.rows_per_radian  # the linear model counts time in rows
         noise = Noise.of(sensors, system.noise, math.sqrt(rows) * system.root, mixes=True)
         return [FromLinear(noise, rows * np.hstack([system.drift, system.forcing]))]
-    root = FIRST_SHOCKS * np.eye(len(survey.noise))
+    return from_slopes(survey, sensors, plan.order)
+
+
+def from_slopes(survey: Survey, sensors: Sensors, order: int, effects: int = 0) -> list[Guess]:
+    """At two bandwidths. The last `effects` channels have no process noise."""
+    size = len(survey.noise)
+    root = FIRST_SHOCKS * np.diag(np.arange(size) < size - effects)
     starts = (NOISE_SHARE, survey.smoother.bandwidth), (NARROW_NOISE_SHARE, NARROW_BANDWIDTH)
-    return [
-        FromSlopes(Noise.of(sensors, share * survey.noise, root, mixes=False), width, plan.order)
-        for share, width in starts
-    ]
+    guesses: list[Guess] = []
+    for share, width in starts:
+        noise = Noise.of(sensors, share * survey.noise, root, mixes=False)
+        noise.free[noise.places[2]] = root.diagonal() > 0
+        guesses.append(FromSlopes(noise, width, order))
+    return guesses
 
 
 def _sensors(settled: Settled) -> Sensors:

@@ -14,12 +14,11 @@ from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.fields.free_values import places_of, shared_sites, size_of
 from pyro_gpode.fields.process import FieldProcess
 from pyro_gpode.fields.terms import Term
-from pyro_gpode.kernels import Polynomial
+from pyro_gpode.kernels import Pairwise, Polynomial
 from pyro_gpode.laplace import prior
 from pyro_gpode.laplace.bases import Bumps
 from pyro_gpode.laplace.checks import is_law
 from pyro_gpode.laplace.newton import Mode
-from pyro_gpode.laplace.noise import LEAST
 from pyro_gpode.laplace.point import Point
 from pyro_gpode.models import GPSDE, LatentModel
 from pyro_gpode.models.likelihoods import Gaussian
@@ -49,14 +48,7 @@ RESIDUAL_SHARE = 0.2
 @torch.no_grad()
 def start_from_mode(model: LatentModel, data: Sequences, survey: Survey, mode: Mode) -> None:
     point, noise, process = mode.point, mode.point.noise, model.process
-    found = {isinstance(term.basis, Bumps): term for term in point.prior.terms}
-    for term in process.terms:
-        _start_term(term, found.get(_is_gp(term)))
-        if isinstance(term.kernel, Polynomial) and not is_law(point):
-            _limit(term, point)
-    if process.linear_mean is not None:
-        process.linear_mean.copy_(torch.tensor(point.prior.centre).T)
-    process.requires_grad_(False)  # a change would move the field off its guide's ridges
+    start_field(model, mode, levels_off=not is_law(point))
     if isinstance(likelihood := model.likelihood, Gaussian):
         likelihood.start_at(torch.tensor(noise.values[noise.places[0]]).exp())
         if GROWING in process.hyperpriors:
@@ -65,6 +57,20 @@ def start_from_mode(model: LatentModel, data: Sequences, survey: Survey, mode: M
         _start_diffusion(model, mode)
     lift = lift_of(model, survey, hidden=np.zeros((model.features, 0)))
     model.start = for_guides(model, data, survey, lift, {})
+
+
+def start_field(model: LatentModel, mode: Mode, levels_off: bool) -> None:
+    """`levels_off` stops a polynomial from growing beyond the data."""
+    point, process = mode.point, model.process
+    for term in process.terms:
+        is_gp = _is_gp(term)
+        found = point.prior.gp if is_gp else point.prior.terms[isinstance(term.kernel, Pairwise)]
+        _start_term(term, found)
+        if isinstance(term.kernel, Polynomial) and levels_off:
+            _limit(term, point)
+    if process.linear_mean is not None:
+        process.linear_mean.copy_(torch.tensor(point.prior.centre).T)
+    process.requires_grad_(False)  # a change would move the field off its guide's ridges
     model.gaussian = _gaussian(process, mode)
 
 
@@ -90,7 +96,7 @@ def _gaussian(process: FieldProcess, mode: Mode) -> tuple[Tensor, Tensor]:
     centre[levels] = (noise.values[is_site] - math.log(USUAL)) / PRIOR_SPREAD
     root[np.ix_(levels, levels)] = lower = np.linalg.cholesky(rows @ rows.T)
     # Under process noise, the channels' damping trades off with their measurement noise.
-    if noise.drives and point.steps.path.shape[1] == point.course.series.channels:
+    if noise.drives and len(levels) and point.steps.path.shape[1] == point.course.series.channels:
         changes = PRIOR_SPREAD * lower.T @ np.eye(len(is_site))[is_site]
         root[np.ix_(weights, levels)] = np.transpose([mode.response(change) for change in changes])
     return torch.tensor(centre), torch.tensor(root)
@@ -107,8 +113,8 @@ def _start_term(term: Term, found: prior.Term | None) -> None:
         return
     log_spreads = torch.tensor(found.variances.T).clamp(min=HELD**2).log() / 2
     if isinstance(found.basis, Bumps):
-        term.points.copy_(torch.tensor(found.basis.points))
-        term.logs["lengthscale"].copy_(torch.tensor(found.basis.lengthscale).log())
+        term.points.copy_(torch.tensor(found.basis.points[:, : term.inputs]))
+        term.logs["lengthscale"].copy_(torch.tensor(found.basis.lengthscale[: term.inputs]).log())
         log_spreads = log_spreads[0]
     term.logs["relevance"].copy_(log_spreads)
 
@@ -117,25 +123,21 @@ def _limit(term: Term, point: Point) -> None:
     polynomial, values = point.prior.terms[0], point.steps.locals[0][0].values
     weights = point.prior.shaped(point.weights)[:, : polynomial.basis.size]
     largest = np.maximum(abs(values @ weights.T).max(0), np.sqrt(polynomial.usual.max(1)))
-    term.reach.copy_(REACH * torch.tensor(abs(point.steps.arguments).max(0)).clamp(min=1))
+    extent = abs(point.steps.arguments[:, : term.inputs]).max(0)
+    term.reach.copy_(REACH * torch.tensor(extent).clamp(min=1))
     term.ceiling.copy_(CEILING * torch.tensor(largest))
 
 
 def _start_diffusion(model: GPSDE, mode: Mode) -> None:
     point, noise = mode.point, mode.point.noise
-    assert model.shocks is not None
     root, rates = noise.mixing, noise.shocks**2
     if mode.unseen_shocks is not None:
         root = np.diag(mode.unseen_shocks) / (USUAL * math.exp(UNSEEN_REACH * PRIOR_SPREAD))
         rates = mode.unseen_shocks**2
-    model.shocks.guess.copy_(torch.tensor(root))
-    model.process_log_noise.fill_(math.log(LEAST))
     # Far from the data, the GP's doubt acts as noise that lasts for up to a radian.
     time_scale = 1.0
     for term, local in zip(point.prior.terms, point.steps.locals[0], strict=True):
         if isinstance(term.basis, Bumps):
             left = term.variances[:, 0] * (1 - np.square(local.values).sum(1).mean())
             time_scale = min(time_scale, RESIDUAL_SHARE * float((rates / left.clip(1e-30)).min()))
-    model.log_time_scale.fill_(math.log(time_scale))
-    for part in (model.shocks, model.process_log_noise, model.log_time_scale):
-        part.requires_grad_(False)
+    model.hold_noise(torch.tensor(root), time_scale)

@@ -7,7 +7,8 @@ from pyro_gpode.building.vector_defaults import MOST_DIRECT_CHANNELS
 from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import UsageError
 from pyro_gpode.fields.terms import SMOOTHNESS
-from pyro_gpode.settings import Settings
+from pyro_gpode.kernels.base import Sum
+from pyro_gpode.settings import Settings, flag
 from pyro_gpode.solvers.updates import FAMILIES
 from pyro_gpode.tables import COUNTS, MODELS
 
@@ -25,11 +26,17 @@ _NOT_FOR_VECTORS = {
     ("encoder", "conv"): "--encoder conv is for images. Use projection.",
 }
 
+_NOT_WITH_CODES = (
+    *("latent_dim", "width", "lengthscale", "variance", "physics", "state_prior", "log", "scale"),
+    *("start", "stride", "restarts", "segment", "delay"),
+)
+
 
 def refuse_mismatches(data: Sequences, settings: Settings) -> None:
     for (name, value), message in (_NOT_FOR_IMAGES if data.is_images else _NOT_FOR_VECTORS).items():
         if getattr(settings, name) == value:
             raise UsageError(message)
+    _refuse_without_codes(data, settings)
     if cause := population_cause(data, settings):
         _refuse_for_population(data, settings, cause)
     if settings.delay and not data.u.shape[2]:
@@ -60,6 +67,41 @@ def refuse_mismatches(data: Sequences, settings: Settings) -> None:
     if settings.order == 2 and (settings.latent_dim or 0) % 2:
         raise UsageError(
             "At --order 2 the state is a position and a velocity. Give an even --latent-dim."
+        )
+
+
+def codes_obstacle(settings: Settings) -> str | None:
+    """What keeps images from being read as codes, if anything does."""
+    terms = kernels.parse(settings.prior or "pairwise").terms
+    own = Sum(parts=tuple(term for term in terms if not isinstance(term, kernels.Pairwise)))
+    obstacles = {
+        "a model of your own": settings.model not in ("auto", *MODELS),
+        "this --guide": settings.guide != "amortized",
+        "this --prior": not terms or (bool(own.terms) and not _is_separable(own)),
+        "this --encoder": settings.encoder not in (None, "codes"),
+        "this --decoder": settings.decoder not in (None, "sketch"),
+        "this --likelihood": settings.likelihood not in (None, "bernoulli"),
+        "this --inference": settings.inference not in ("auto", "codes"),
+        "--diffusion marginal": settings.diffusion == "marginal",
+        "--guide-start guess": settings.guide_start == "guess",
+    }
+    obstacles |= {flag(name): bool(getattr(settings, name)) for name in _NOT_WITH_CODES}
+    return next((name for name, stands in obstacles.items() if stands), None)
+
+
+def _refuse_without_codes(data: Sequences, settings: Settings) -> None:
+    terms = kernels.parse(settings.prior or "rbf").terms
+    needs = {
+        "--prior pairwise": any(isinstance(term, kernels.Pairwise) for term in terms),
+        "--content": settings.content is not None,
+        "--effects": bool(settings.effects) and data.is_images,
+        "--encoder codes": settings.encoder == "codes",
+        "--decoder sketch": settings.decoder == "sketch",
+    }
+    for name in (name for name, is_given in needs.items() if is_given):
+        obstacle = (codes_obstacle(settings) or "pg.build") if data.is_images else "a table"
+        raise UsageError(
+            f"{name} is for images that fit reads as codes, which does not go with {obstacle}."
         )
 
 

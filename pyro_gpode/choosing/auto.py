@@ -13,10 +13,16 @@ import numpy as np
 
 from pyro_gpode.building.assembly import build
 from pyro_gpode.building.linear_defaults import Groundwork
-from pyro_gpode.building.refusals import laplace_obstacle, linear_obstacle, population_cause
+from pyro_gpode.building.refusals import (
+    codes_obstacle,
+    laplace_obstacle,
+    linear_obstacle,
+    population_cause,
+)
 from pyro_gpode.building.settling import settle
 from pyro_gpode.choosing.candidate import Candidate
 from pyro_gpode.choosing.contest import Contest
+from pyro_gpode.choosing.images import chosen_for_images
 from pyro_gpode.choosing.stability import runs_away
 from pyro_gpode.choosing.validation import Validation
 from pyro_gpode.choosing.variants import whole_states
@@ -46,6 +52,10 @@ def chosen(
     data: Sequences, options: dict[str, Any], progress: bool
 ) -> tuple[LatentModel, Callable[..., Any], Choice]:
     asked, settings, reason = dict(options), Settings().given(**options), None
+    if data.is_images and not codes_obstacle(settings):
+        if found := chosen_for_images(data, asked, progress):
+            return found
+        asked = {name: value for name, value in asked.items() if name != "follow"}
     if settings.model == "auto":
         kind, reason = _implied(data, settings, asked)
         if kind:

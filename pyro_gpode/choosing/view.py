@@ -5,23 +5,17 @@ from __future__ import annotations
 from typing import Any
 
 from pyro_gpode import tables
-from pyro_gpode.building.refusals import population_cause
+from pyro_gpode.building.refusals import codes_obstacle, population_cause
 from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.data.uneven import Cuts
 from pyro_gpode.errors import UsageError
 from pyro_gpode.runs.record import View
-from pyro_gpode.settings import Settings, flag
-from pyro_gpode.video.finding import find_scene
-
-FEATURE_OPTIONS = (
-    *("encoder", "decoder", "likelihood", "width", "latent_dim", "order", "prior"),
-    *("diffusion", "state_prior", "physics", "log", "scale", "effects"),
-)
-"""For images, each of these describes the model of image features, and so asks for it."""
+from pyro_gpode.settings import Settings
+from pyro_gpode.video.finding import NOTHING_TO_FOLLOW, tracked_scenes
 
 
 def view_of(data: Sequences, options: dict[str, Any]) -> tuple[View, str | None]:
-    """The view and, for images, the reason for it."""
+    """The view and, for images that are not read as codes, the reason for it."""
     settings = Settings().given(**options)
     built_in = settings.model in ("auto", *tables.MODELS)
     if not data.is_images:
@@ -31,15 +25,13 @@ def view_of(data: Sequences, options: dict[str, Any]) -> tuple[View, str | None]
         on_windows = built_in and settings.guide == "amortized"
         on_windows &= not population_cause(data, settings)
         return View(Cuts.of(data) if on_windows else Cuts()), None
-    if settings.follow == "features":
-        return View(), "--follow features is given"
-    if settings.follow == "auto":
-        if not built_in or settings.guide not in tables.STATE_GUIDES:
-            return View(), "the model or the guide is your own"
-        if given := [name for name in FEATURE_OPTIONS if name in options]:
-            return View(), f"{flag(given[0])} is given"
+    if not (obstacle := codes_obstacle(settings)):
+        return View(), None
+    if settings.follow in ("auto", "features"):
+        return View(), f"networks read and draw the frames, because of {obstacle}"
     data.require_values()
-    scene, reason = find_scene(data, settings.follow)
-    if scene is None and settings.follow != "auto":
-        raise UsageError(f"Nothing can be followed: {reason}. Leave --follow out, or raise --size.")
-    return View(scene=scene), reason
+    scenes = tracked_scenes(data, settings.follow)
+    if not scenes:
+        raise UsageError(NOTHING_TO_FOLLOW)
+    why = f"{scenes[0].description}, modelled as a table because of {obstacle}"
+    return View(scene=scenes[0]), why

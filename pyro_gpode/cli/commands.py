@@ -11,7 +11,7 @@ from typing import Any
 
 import pandas as pd
 
-from pyro_gpode import fitting, plots
+from pyro_gpode import datasets, fitting, plots
 from pyro_gpode.cli import explanation, report, scenario
 from pyro_gpode.data.labels import Labels
 from pyro_gpode.data.outputs import check_output, output_file
@@ -29,6 +29,9 @@ from pyro_gpode.training.ranks import leave, ranks
 
 Options = dict[str, Any]
 
+TRAINED, HELD_OUT = 300, 60
+"""The sequences of a `--dataset`."""
+
 
 def fit(options: Options) -> None:
     started, reading, sources = time.monotonic(), _reading(options), options.pop("data")
@@ -41,6 +44,11 @@ def fit(options: Options) -> None:
         "out", next(p for n in count(1) if not (p := Path("runs") / f"{n:03}").exists())
     )
     folder, data = RunFolder(out), None
+    if name := options.pop("dataset", None):
+        if sources:
+            raise UsageError("--dataset takes the place of DATA. Give one of them.")
+        data = getattr(datasets, name)(TRAINED + HELD_OUT)
+        options.setdefault("holdout", f"sequences:{HELD_OUT}")
     if sources:
         folder.check_apart_from(sources)
         resumed = options.get("resume") and folder.holds_run

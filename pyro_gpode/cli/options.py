@@ -59,6 +59,7 @@ def parse(argv: list[str]) -> dict[str, Any]:
 def _add_fit(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("data", nargs="*", default=[], metavar="DATA", help=_DATA)
+    add("--dataset", choices=("pendulum", "digits", "balls"), help="generated images, for DATA")
     add("--out", type=Path, metavar="RUN", help="the run folder (default: a new one under runs/)")
     add("--holdout", help="a share or count to keep back and score; also tail:0.2 or sequences:3")
     add("--resume", action="store_true", help="go on from the run's last checkpoint")

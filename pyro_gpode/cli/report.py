@@ -46,8 +46,7 @@ def write(result: Result, folder: RunFolder, samples: int | None, started: float
     if (reason := result.plan.reasons["model"]) not in (ASKED, SAVED):
         lines.append(f"Why this model: {reason}.")
     if result.data.is_images:
-        what = "Follows what moves" if result._record.view.scene else "Follows no object"
-        lines.append(f"{what}: {result.plan.reasons['follow']}.")
+        lines.append(f"What stands for the frames: {result.plan.reasons['follow']}.")
     if (delay := result.model.scaling.delay).any():
         unit = "s" if result.data.labels.dates else ""
         lines.append(
@@ -171,7 +170,7 @@ def _draw(result: Result, scores: Scores, metrics: dict[str, Any], folder: RunFo
     keep(plots.latent(predicted, span), "latent.png")
     if result.data.is_images:
         plots.animate(predicted, place / "forecast.gif")
-        if result._record.view.scene:
+        if result._record.followed:
             shown = predicted.data[0]
             track = result.track(shown, context=int(predicted.given[0].sum()))
             keep(plots.track(track, shown), "track.png")

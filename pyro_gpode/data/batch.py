@@ -50,6 +50,11 @@ class Batch:
     """What `sample_subject` drew for each sequence. Such a sequence starts at its first row."""
     noise: dict[str, Tensor] | None = None
     """If the measurement noise is uncertain, the draws of the global sites that hold it."""
+    codes: Tensor | None = None
+    """`(sequence, time, value)`: for images that are read as codes, what each frame of the context
+    says: its codes, their doubt, and the content."""
+    content: Tensor | None = None
+    """What `sample_subject` drew for the way in which each sequence looks."""
 
     def __len__(self) -> int:
         return len(self.t)
@@ -106,7 +111,7 @@ class Batch:
 
     def select(self, which: Tensor | slice) -> Batch:
         """Some of the sequences."""
-        names = ("t", "y", "mask", "u", "context", "lengths", "indices", "frames")
+        names = ("t", "y", "mask", "u", "context", "lengths", "indices", "frames", "codes")
         parts = {k: v[which] for k in names if (v := getattr(self, k)) is not None}
         return replace(self, **parts)
 
@@ -133,7 +138,7 @@ class Batch:
     def head(self, count: int, stride: int = 1) -> Batch:
         """The first `count` context rows, taking every `stride`-th: an encoder's window."""
         if stride == 1 and count <= self.t.shape[1] and self.context[:, :count].all():
-            names = ("t", "y", "mask", "u", "context")
+            names = ("t", "y", "mask", "u", "context", *["codes"] * (self.codes is not None))
             first: dict[str, Any] = {name: getattr(self, name)[:, :count] for name in names}
             return replace(self, **first, lengths=self.lengths.clamp(max=count), frames=None)
         rank = self.context.cumsum(1) - 1
@@ -168,6 +173,7 @@ class Batch:
             lengths=lengths,
             indices=self.indices[sequences],
             frames=None,
+            codes=None if self.codes is None else self.codes[index],
         )
 
     def _masked(self, rows: Tensor) -> Batch:

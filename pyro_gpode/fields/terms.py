@@ -31,12 +31,14 @@ from pyro_gpode.kernels import (
     Kernel,
     Matern32,
     Matern52,
+    Pairwise,
     Polynomial,
     ScalarKernel,
     StationaryKernel,
     WeightKernel,
 )
 from pyro_gpode.kernels.base import Hyperparameter
+from pyro_gpode.kernels.pairwise import pair_features
 from pyro_gpode.kernels.structured import StructuredKernel
 
 JITTERS = (1e-5, 1e-4, 1e-3, 1e-2)
@@ -181,7 +183,7 @@ class SparseGP:
 class WeightGP:
     """A kernel with finitely many weights, at a given variance for each draw."""
 
-    kernel: WeightKernel | Polynomial
+    kernel: WeightKernel | Polynomial | Pairwise
     variance: Tensor
     inputs: int
     outputs: int
@@ -202,6 +204,8 @@ class WeightGP:
         weights = whitened if self.relevance is None else self.relevance * whitened
         if isinstance(self.kernel, WeightKernel):
             return (Affine(scale * self.kernel.affine(weights, self.inputs)),)
+        if isinstance(self.kernel, Pairwise):  # it takes the offsets between objects
+            return (Function(lambda apart: pair_features(apart) @ (scale * weights)),)
         assert self.limits is not None
         return (Cubic(scale * weights, *self.limits),)
 
@@ -250,6 +254,8 @@ class Term(nn.Module):
             self.noise_shape = features, inputs + kernel.extra_noise + 1 + outputs
         elif isinstance(kernel, WeightKernel):
             self.shape = kernel.weight_shape(inputs, outputs)
+        elif isinstance(kernel, Pairwise):
+            self.shape = kernel.size, outputs
         elif isinstance(kernel, Polynomial):
             self.shape = math.comb(inputs + 3, 3), outputs
             check_size(self.shape[0], "The number of monomials", "Use rbf+linear.", MOST_MONOMIALS)
@@ -268,7 +274,7 @@ class Term(nn.Module):
         """The GP at the drawn hyperparameters, or at point estimates where they have no prior."""
         variance = self._value("variance", sites)
         relevance = self.logs["relevance"].exp() if "relevance" in self.logs else None
-        if isinstance(self.kernel, WeightKernel | Polynomial):
+        if isinstance(self.kernel, WeightKernel | Polynomial | Pairwise):
             limits = (self.reach, self.ceiling) if isinstance(self.kernel, Polynomial) else None
             return WeightGP(self.kernel, variance, self.inputs, self.outputs, relevance, limits)
         assert isinstance(self.kernel, StationaryKernel)

@@ -19,6 +19,7 @@ from pyro_gpode.data.batch import Batch
 from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import UsageError
 from pyro_gpode.fields.free_values import OwnSite
+from pyro_gpode.guides.codes import FilteredCodes
 from pyro_gpode.guides.inducing import Full, InducingGuide
 from pyro_gpode.guides.own import OwnGuide
 from pyro_gpode.guides.states import StateGuide
@@ -105,7 +106,9 @@ class Guide(nn.Module):
             model, tables.member(tables.INDUCING_GUIDES, inducing or plan.inducing_guide)
         )
         self.states: StateGuide | None = None
-        if model.state_sites:
+        if model.coding is not None and states == "amortized":
+            self.states = FilteredCodes(model, data)
+        elif model.state_sites:
             self.states = tables.member(tables.STATE_GUIDES, states)(model, data)
         if isinstance(self.field, WhitenedGuide) and self.states and not model.supplied:
             # With states that are independent of it, the ELBO would make the field far too sure.
@@ -117,13 +120,13 @@ class Guide(nn.Module):
         self.own_per_sequence: OwnGuide | None = None
 
     def forward(self, batch: Batch) -> None:
-        self.sample_field(batch)
+        sites = self.sample_field(batch)
         if self.states is None and self.own_per_sequence is None:
             return  # `Predictive` would overlook an empty plate, and then collide with it
         with batch.plate():
             if self.states is not None:
                 register(self.states)
-                self.states.sample(batch)
+                self.states.sample_under(sites, batch)
             self.sample_own(batch)
 
     def sample_own(self, batch: Batch) -> None:
@@ -144,7 +147,9 @@ class Guide(nn.Module):
         if isinstance(self.field, FieldGuide | WhitenedGuide):
             register(self.field)
         drawn = self.field(batch)
-        self.sample_noise()
+        noise = self.sample_noise()
+        if isinstance(self.field, WhitenedGuide):
+            drawn |= noise
         if self.own_global is not None:
             register(self.own_global)
             self.own_global()

@@ -11,6 +11,7 @@ from pyro_gpode import tables
 from pyro_gpode.data.batch import Batch
 from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import UsageError
+from pyro_gpode.fields.process import Sites
 from pyro_gpode.models.base import LatentModel
 
 
@@ -30,6 +31,10 @@ class StateGuide(nn.Module):
 
     def family(self, loc: Tensor, scale: Tensor) -> dist.TorchDistribution:
         return dist.Normal(loc, scale, validate_args=False)
+
+    def sample_under(self, sites: Sites, batch: Batch) -> None:
+        """As `sample`, for a guide whose states depend on these draws of the global sites."""
+        self.sample(batch)
 
     def sample(self, batch: Batch) -> None:
         locs, scales = (part.chunk(len(self.sites), -1) for part in self(batch))

@@ -38,7 +38,7 @@ class WhitenedGuide(nn.Module):
         self.loc = nn.Parameter(torch.zeros(others))
         self.log_scale = nn.Parameter(torch.zeros(others))
 
-    def forward(self, batch: Batch | None = None) -> None:
+    def forward(self, batch: Batch | None = None) -> Sites:
         normal = dist.Normal(self.loc, self.log_scale.exp()).to_event(1)
         parts = [pyro.sample("whitened_noise", normal, infer=dict(AUXILIARY))]
         for site, guide in self.inducing.items():
@@ -46,7 +46,7 @@ class WhitenedGuide(nn.Module):
                 pyro.sample(f"whitened_{site}", guide(), infer=dict(AUXILIARY)).flatten(-2)
             )
         free = self.centre + torch.cat(parts, -1).double() @ self.root.T
-        give_values(self.sites, free, self.root.diagonal().log().sum(), self.loc)
+        return give_values(self.sites, free, self.root.diagonal().log().sum(), self.loc)
 
     @torch.no_grad()
     def central(self) -> Sites:
@@ -60,9 +60,11 @@ class WhitenedGuide(nn.Module):
 
 def give_values(
     sites: dict[str, OwnSite], free: Tensor, volume: Tensor | float, like: Tensor
-) -> None:
+) -> Sites:
     """Give each site its value. The first also accounts for the log `volume` of a linear map."""
+    values = {}
     for name, place in places_of(sites).items():
         value, log_jacobian = sites[name].at(free[..., place])
         density, volume = (-log_jacobian - volume).to(like), 0.0
-        pyro.sample(name, dist.Delta(value.to(like), density, sites[name].event_dim))
+        values[name] = pyro.sample(name, dist.Delta(value.to(like), density, sites[name].event_dim))
+    return values

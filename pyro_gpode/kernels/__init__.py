@@ -3,6 +3,7 @@
 from pyro_gpode.errors import UsageError
 from pyro_gpode.kernels.base import Kernel, ScalarKernel, StationaryKernel, Sum, WeightKernel
 from pyro_gpode.kernels.linear import Gyroscopic, Linear, Polynomial, Rotation
+from pyro_gpode.kernels.pairwise import Pairwise
 from pyro_gpode.kernels.scalar import RBF, Matern32, Matern52
 from pyro_gpode.kernels.structured import CurlFree, DivergenceFree, Hamiltonian
 
@@ -16,6 +17,7 @@ __all__ = [
     "Linear",
     "Matern32",
     "Matern52",
+    "Pairwise",
     "Polynomial",
     "Rotation",
     "ScalarKernel",
@@ -36,6 +38,7 @@ KERNELS: dict[str, type[Kernel]] = {
         Polynomial,
         Rotation,
         Gyroscopic,
+        Pairwise,
     )
 }
 

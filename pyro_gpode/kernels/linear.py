@@ -1,5 +1,6 @@
 """Kernels with finitely many weights, whose fields go on beyond the data."""
 
+from functools import cache
 from itertools import combinations_with_replacement
 
 import numpy as np
@@ -66,6 +67,7 @@ class Polynomial(Kernel):
     name = "polynomial"
 
 
+@cache
 def polynomial_factors(inputs: int) -> np.ndarray:
     """`(monomial, 3)`: each monomial up to the third degree, as three entries of `[1, x]`."""
     return np.array(list(combinations_with_replacement(range(inputs + 1), 3)))

@@ -14,7 +14,8 @@ import torch
 
 from pyro_gpode.fields.drawn import profile
 from pyro_gpode.fields.terms import SMOOTHNESS, SparseGP
-from pyro_gpode.kernels import StationaryKernel
+from pyro_gpode.kernels import Pairwise, StationaryKernel
+from pyro_gpode.kernels.pairwise import pair_features
 
 Array = np.ndarray
 
@@ -22,6 +23,9 @@ UNEXPLAINED = 3e-3
 """Inducing points are added until they leave this share of the GP's variance along the path."""
 
 MOST_CANDIDATES = 800
+
+NUDGE = 2.0**-20
+"""The step of a finite difference."""
 
 
 class Local(NamedTuple):
@@ -60,7 +64,7 @@ class Monomials:
 
     def pull_back(self, local: Local, by_jacobian: Array) -> Array:
         """The gradient by the weights, from that by the `jacobian`."""
-        by_slopes = np.tensordot(local.values.T, by_jacobian, 1)
+        by_slopes = np.tensordot(local.values.T, by_jacobian[..., : self.factors.max()], 1)
         return np.einsum("imn,moi->on", self._derivatives, by_slopes)
 
     @cached_property
@@ -128,7 +132,30 @@ class Bumps:
         return SparseGP(self.kernel, points, lengthscale, torch.ones(1), 1).whitener[0].numpy()
 
 
-Basis = Monomials | Bumps
+@dataclass(frozen=True, eq=False)
+class Pairs:
+    """The `Pairwise` kernel's functions. The last arguments are the places of the other objects."""
+
+    neighbours: int
+    size = Pairwise.size
+
+    def at(self, x: Array) -> Local:
+        """Its `falls` are the slopes by the object's own place, `(point, function, 2)`."""
+        apart = torch.from_numpy(
+            x[:, None, :2] - x[:, -2 * self.neighbours :].reshape(len(x), -1, 2)
+        )
+        values = pair_features(apart)
+        slopes = [(pair_features(apart + step) - values) / NUDGE for step in NUDGE * torch.eye(2)]
+        return Local(x, values.numpy(), torch.stack(slopes, -1).numpy())
+
+    def jacobian(self, local: Local, weights: Array) -> Array:
+        return np.pad(weights @ local.falls, [(0, 0), (0, 0), (0, local.x.shape[1] - 2)])
+
+    def pull_back(self, local: Local, by_jacobian: Array) -> Array:
+        return np.tensordot(by_jacobian[..., :2], local.falls, ((0, 2), (0, 2)))
+
+
+Basis = Monomials | Bumps | Pairs
 
 
 def _profile(a: Array, b: Array, kernel: StationaryKernel) -> tuple[Array, Array]:

@@ -65,6 +65,13 @@ class Course:
         old, new = (np.cumsum(np.roll(c.steps, 1) + c.is_first) for c in (self, finer))
         return finer, np.column_stack([np.interp(new, old, column) for column in path.T])
 
+    def with_effects_measured(self, path: Array) -> Course:
+        """As if the channels of the effects had been seen to follow this path."""
+        series, y = self.series, self.series.y.copy()
+        own = slice(series.channels - series.effects, series.channels)
+        y[..., own] = np.where(np.isfinite(y[..., :1]), path[self.row_nodes, own], np.nan)
+        return Course.of(replace(series, y=y))
+
     def interpolated(self, by_row: Array) -> Array:
         """`(node, column)` from `(sequence, time, column)`, which may hold NaN."""
         by_node = np.zeros((len(self.steps), by_row.shape[2]))

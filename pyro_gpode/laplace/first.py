@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from pyro_gpode.data.smoothing import Smoother
-from pyro_gpode.kernels.linear import linear_factors
+from pyro_gpode.kernels.linear import linear_factors, polynomial_factors
 from pyro_gpode.laplace.bases import Monomials
 from pyro_gpode.laplace.course import Course
 from pyro_gpode.laplace.noise import Noise
@@ -17,6 +17,8 @@ from pyro_gpode.laplace.prior import Prior, Term
 Array = np.ndarray
 
 ROWS_AT_ONCE = 2000
+
+EFFECT_ROUNDS, RIDGE = 12, 1e-4
 
 
 @dataclass(frozen=True)
@@ -33,7 +35,14 @@ class FromSlopes:
         states = np.full((*t.shape, self.order * y.shape[2]), np.nan)
         for some in np.array_split(rows, len(rows) // ROWS_AT_ONCE + 1):
             states[*some.T] = np.hstack([*smoother.at(some[:, 0], some[:, 1])[: self.order]])
-        return course.interpolated(np.where(np.tile(np.isfinite(y), self.order), states, np.nan))
+        path = course.interpolated(np.where(np.tile(np.isfinite(y), self.order), states, np.nan))
+        if count := course.series.effects:
+            path[:, -count:] = effects = _first_effects(course, path)
+            if self.order == 2:
+                clock = np.cumsum(course.steps) - course.steps
+                elapsed = clock - clock[course.is_first][course.is_first.cumsum() - 1]
+                path[:, y.shape[2] - count : y.shape[2]] = effects * elapsed[:, None]
+        return path
 
 
 @dataclass(frozen=True)
@@ -53,3 +62,40 @@ class FromLinear:
 
 
 Guess = FromSlopes | FromLinear
+
+
+def _first_effects(course: Course, path: Array) -> Array:
+    """`(node, effect)`. At effects of 0 nothing would tell the search which way to part them.
+
+    So the rates are regressed on monomials, and on quadratic ones times each sequence's effects,
+    by alternating least squares. That begins along the main ways in which sequences miss the fit.
+    """
+    series, nodes = course.series, course.row_nodes
+    count, rows = series.effects, (np.diff(series.t) > 0) & np.isfinite(series.y[:, 1:]).any(-1)
+    owners, before, after = rows.nonzero()[0], path[nodes[:, :-1][rows]], path[nodes[:, 1:][rows]]
+    rates = ((after - before) / np.diff(series.t)[rows][:, None])[:, -series.channels : -count]
+    unseen = [*(k for k in series.unseen if k < path.shape[1]), *range(-count, 0)]
+    x = np.delete((before + after) / 2, unseen, 1)
+    basis = Monomials(polynomial_factors(x.shape[1]))
+    shared = basis.at(x).values
+    varying, by_owner = shared[:, basis.degrees < 3], np.eye(len(nodes))[:, owners]
+
+    def regressed(design: Array) -> Array:
+        ridge = RIDGE * len(design) * np.eye(design.shape[1])
+        return np.linalg.solve(design.T @ design + ridge, design.T @ rates)
+
+    misses = (varying[:, :, None] * (rates - shared @ regressed(shared))[:, None]).reshape(
+        len(x), -1
+    )
+    effects = np.linalg.svd(by_owner @ misses, full_matrices=False)[0][:, :count]
+    effects = np.pad(effects, [(0, 0), (0, count - effects.shape[1])])
+    for _ in range(EFFECT_ROUNDS):
+        effects = (effects - effects.mean(0)) / effects.std(0).clip(1e-9)
+        crossed = (effects[owners, :, None] * varying[:, None]).reshape(len(x), -1)
+        common, own = np.split(regressed(np.hstack([shared, crossed])), [shared.shape[1]])
+        slopes = (varying @ own.reshape(count, varying.shape[1], -1)).swapaxes(0, 1)
+        left = rates - shared @ common
+        noise = np.mean((left - crossed @ own) ** 2) + 1e-12
+        gram = np.tensordot(by_owner, slopes @ slopes.mT, 1) + noise * np.eye(count)
+        effects = np.linalg.solve(gram, np.tensordot(by_owner, slopes @ left[..., None], 1))[..., 0]
+    return effects[course.is_first.cumsum() - 1]

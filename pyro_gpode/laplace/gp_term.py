@@ -28,6 +28,8 @@ LONGER, SHORTER = 2.5, 1 / 1.6
 
 LONGEST_LENGTHSCALE, SHORTEST_LENGTHSCALE = 30.0, 0.15
 
+UNSEEN_LENGTHSCALE = 1e6
+
 LEAST_SHARE = 1e-4
 """Under other lengthscales, an output's variance starts from at least this share of its usual."""
 
@@ -45,18 +47,21 @@ class WantedGP:
     most_inducing: int
 
     def term(self, point: Point, lengthscale: Array) -> Term:
-        x = point.steps.arguments
+        """`lengthscale` is of the arguments that the field sees."""
+        x, seen = point.steps.arguments, lengthscale
+        lengthscale = np.full(x.shape[1], UNSEEN_LENGTHSCALE)
+        lengthscale[_seen(point)] = seen
         bumps = Bumps.covering(x, self.kernel, lengthscale, self.least_inducing, self.most_inducing)
         return Term.along(bumps, point.course, point.steps.path, point.noise.outputs)
 
 
 def with_gp(mode: Mode, gp: WantedGP) -> Mode:
-    point, size = mode.point, mode.point.steps.arguments.shape[1]
+    point, size = mode.point, len(_seen(mode.point))
     lengthscales = [np.full(size, factor * math.sqrt(size)) for factor in LENGTHSCALES]
     if size > 1:  # a curve in one argument alone takes few inducing points, and may be sharp
         lengthscales += list(np.where(np.eye(size), LENGTHSCALES[0], LONGEST_LENGTHSCALE / 3))
     trials = [
-        _Trial.of(point, point.prior.with_term(1, gp.term(point, lengthscale)))
+        _Trial.of(point, point.prior.with_gp(gp.term(point, lengthscale)))
         for lengthscale in lengthscales
     ]
     best = max(trials, key=lambda trial: trial.log_evidence)
@@ -71,12 +76,12 @@ def with_gp(mode: Mode, gp: WantedGP) -> Mode:
 def with_doubted_gp(mode: Mode, gp: WantedGP) -> Mode:
     """A GP that the evidence does not ask for stays at a variance that it does not mind, since
     the data cannot show that a law has no curve besides."""
-    point, size = mode.point, mode.point.steps.arguments.shape[1]
+    point, size = mode.point, len(_seen(mode.point))
     term = gp.term(point, np.full(size, LENGTHSCALES[-1] * math.sqrt(size)))
     without = _Trial.of(point, point.prior, rounds=0).log_evidence
     for share in DOUBTED_SHARES:
         doubted = replace(term, variances=share * term.usual, is_fixed=True)
-        trial = _Trial.of(point, point.prior.with_term(1, doubted), rounds=0)
+        trial = _Trial.of(point, point.prior.with_gp(doubted), rounds=0)
         if trial.log_evidence > without - UNMINDED:
             return replace(trial.search(point), unseen_shocks=mode.unseen_shocks)
     return mode
@@ -109,7 +114,7 @@ class _Trial:
 
 def _with_better_lengthscales(mode: Mode, gp: WantedGP) -> Mode:
     """All together, and then one at a time."""
-    point, size = mode.point, mode.point.steps.arguments.shape[1]
+    point, size = mode.point, len(_seen(mode.point))
     best = first = _Trial.of(point, point.prior)
     for which in (np.ones(size), *np.eye(size)):
         longer = _stretched(point, best, gp, LONGER**which)
@@ -119,14 +124,18 @@ def _with_better_lengthscales(mode: Mode, gp: WantedGP) -> Mode:
 
 def _stretched(point: Point, best: _Trial, gp: WantedGP, factors: Array) -> _Trial:
     """With the lengthscales multiplied again and again, for as long as that gains."""
-    bumps = best.prior.bases[1]
+    bumps = best.prior.bases[-1]
     assert isinstance(bumps, Bumps)
-    lengthscale = bumps.lengthscale * factors
+    lengthscale = bumps.lengthscale[_seen(point)] * factors
     if lengthscale.max() > LONGEST_LENGTHSCALE or lengthscale.min() < SHORTEST_LENGTHSCALE:
         return best
     term = gp.term(point, lengthscale)
-    earlier = np.maximum(best.prior.terms[1].variances[:, :1], LEAST_SHARE * term.usual[:, :1])
+    earlier = np.maximum(best.prior.terms[-1].variances[:, :1], LEAST_SHARE * term.usual[:, :1])
     term = replace(term, variances=np.repeat(earlier, term.basis.size, 1))
-    trial = _Trial.of(point, best.prior.with_term(1, term))
+    trial = _Trial.of(point, best.prior.with_gp(term))
     gains = trial.log_evidence > best.log_evidence + SLIGHT
     return _stretched(point, trial, gp, factors) if gains else best
+
+
+def _seen(point: Point) -> Array:
+    return np.delete(np.arange(point.steps.arguments.shape[1]), point.course.series.unseen)

@@ -13,7 +13,7 @@ import numpy as np
 from scipy.special import logit
 
 from pyro_gpode.laplace import subsets
-from pyro_gpode.laplace.bases import Basis, Bumps, Monomials
+from pyro_gpode.laplace.bases import Basis, Bumps, Monomials, Pairs
 from pyro_gpode.laplace.course import Course
 from pyro_gpode.laplace.linearized import split
 from pyro_gpode.laplace.subsets import inverse_root
@@ -62,7 +62,11 @@ class Term:
         for the inputs' share. Otherwise endless fields would fit alike, along a curved ridge.
         """
         x, rates = np.hstack([path, course.inputs]), _rates(course, path[:, -outputs:])
-        defining = outputs - course.series.channels
+        defining, series = outputs - course.series.channels, course.series
+        rates[outputs - series.effects :] = 0
+        if isinstance(basis, Pairs):  # a push along one axis accelerates along that one alone
+            usual = np.kron(rates[:, None] ** 2 * np.eye(outputs, 2), np.ones(basis.size // 2))
+            return cls(basis, usual, FIRST_GP_SHARE * usual)
         if isinstance(basis, Bumps):
             usual = np.outer(rates**2, np.ones(basis.size))
             usual[:defining] = 0
@@ -71,6 +75,7 @@ class Term:
         usual = np.outer(SLAB * rates, 1 / spreads) ** 2
         is_input = (basis.degrees == 1) & (basis.factors[:, 2] > len(rates))
         usual[:defining] *= is_input
+        usual[:, np.isin(basis.factors - 1, series.unseen).any(1)] = 0
         if not sparse:
             return cls(basis, usual, usual)
         return cls(basis, usual, usual, _chances(basis), np.ones(np.count_nonzero(usual), bool))
@@ -99,6 +104,14 @@ class Prior:
         weights = np.zeros(self.free.shape)
         weights[self.free] = flat
         return weights
+
+    @property
+    def gp(self) -> Term | None:
+        """The term of bumps, which is the last if there is one."""
+        return self.terms[-1] if isinstance(self.terms[-1].basis, Bumps) else None
+
+    def with_gp(self, term: Term) -> Prior:
+        return self.with_term(len(self.terms) - (self.gp is not None), term)
 
     def with_term(self, place: int, term: Term) -> Prior:
         """In place of the term there, or after the last."""
@@ -131,7 +144,7 @@ class Prior:
                 terms.append(term)
                 continue
             share = term.variances.sum(1) / term.usual.sum(1).clip(1e-300)
-            if isinstance(term.basis, Bumps):
+            if not isinstance(term.basis, Monomials):
                 ratio = square.sum(1) / count.sum(1).clip(1e-12)
                 share = share * ratio.clip(1 / FASTEST_CHANGE, FASTEST_CHANGE)
             else:  # one more weight, of the usual size, keeps the doubt about those left open

@@ -9,7 +9,7 @@ import numpy as np
 
 from pyro_gpode.errors import NumericalError
 from pyro_gpode.kernels.linear import linear_factors, polynomial_factors
-from pyro_gpode.laplace.bases import Monomials
+from pyro_gpode.laplace.bases import Monomials, Pairs
 from pyro_gpode.laplace.course import Course
 from pyro_gpode.laplace.first import FromLinear, Guess
 from pyro_gpode.laplace.gp_term import WantedGP, with_doubted_gp, with_gp
@@ -72,7 +72,7 @@ def fitted(
     some = series.shortened(SEARCH_ROWS)
     if some.values >= series.values:
         found = _chosen(series, guesses, wanted, earlier)
-        if not (wanted.is_final and wanted.gp) or len(found.mode.point.prior.terms) > 1:
+        if not (wanted.is_final and wanted.gp) or found.mode.point.prior.gp:
             return found
         doubting = partial(with_doubted_gp, found.mode, wanted.gp)
         return replace(found, mode=better_of(found.mode, doubting, -WORTHWHILE))
@@ -97,7 +97,7 @@ def _chosen(series: Series, guesses: list[Guess], wanted: Wanted, earlier: Found
         raise NumericalError("The second-order fit found no field with a finite likelihood.")
     found = max(begun, key=lambda one: one.mode.log_evidence)
     mode = found.mode
-    if wanted.gp and len(mode.point.prior.terms) == 1:
+    if wanted.gp and not mode.point.prior.gp:
         mode = better_of(mode, partial(with_gp, mode, wanted.gp), WORTHWHILE)
     if not mode.converged:
         mode = better_of(mode, partial(searched, mode.point, LONG_SEARCH), -WORTHWHILE)
@@ -110,17 +110,25 @@ def _chosen(series: Series, guesses: list[Guess], wanted: Wanted, earlier: Found
 
 
 def _begun(course: Course, guess: Guess, wanted: Wanted) -> Mode:
-    """With the first term alone."""
+    """Without a GP."""
     path, centre = guess.path(course), guess.affine if isinstance(guess, FromLinear) else None
-    arguments = path.shape[1] + course.inputs.shape[1]
+    neighbours, outputs = course.series.neighbours, guess.noise.outputs
+    arguments = path.shape[1] + course.inputs.shape[1] - 2 * neighbours
     basis = Monomials((polynomial_factors if wanted.polynomial else linear_factors)(arguments))
-    term = Term.along(basis, course, path, guess.noise.outputs, sparse=wanted.polynomial)
+    term = Term.along(basis, course, path, outputs, sparse=wanted.polynomial)
     # Around a centre that was fitted, weights are small for no merit of the prior.
     prior = Prior((replace(term, is_fixed=centre is not None),), centre)
-    point = Point.of(course, prior, np.zeros(len(prior.spreads)), guess.noise, path)
+    if neighbours:
+        prior = prior.with_term(1, Term.along(Pairs(neighbours), course, path, outputs))
+    # While no weight reads the effects, the smoother would put them all back at 0.
+    first = course.with_effects_measured(path) if course.series.effects else course
+    point = Point.of(first, prior, np.zeros(len(prior.spreads)), guess.noise, path)
     if centre is None:
         # Before the field fits, terms would be dropped and misses taken for measurement noise.
         point = searched(point, FIRST_STEPS, tunes=False, holds=guess.noise.places[0]).point
+        if first is not course:
+            point = searched(point, FIRST_STEPS).point
+            point = point.on(course, point.steps.path)
     else:
         point = replace(point, counts_volume=True)
     return _with_growing_noise(_with_finer_steps(searched(point, SHORT_SEARCH), wanted))

@@ -24,6 +24,12 @@ class Series:
     forcing: Forcing
     family: str
     """Of the observation noise."""
+    unseen: tuple[int, ...] = ()
+    """Those of the field's arguments, the state and then the inputs, that its own terms ignore."""
+    effects: int = 0
+    """So many of the last channels have no rate, and so stay as each sequence begins."""
+    neighbours: int = 0
+    """The inputs are the places of so many other objects, which push the first two channels."""
 
     @property
     def channels(self) -> int:

@@ -25,12 +25,14 @@ from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import UsageError
 from pyro_gpode.fields.drawn import DrawnField
 from pyro_gpode.fields.free_values import OwnSite
+from pyro_gpode.fields.objects import ObjectsProcess
 from pyro_gpode.fields.priors import on_device, standard_normal
 from pyro_gpode.fields.process import FieldProcess, Sites, count_draws
 from pyro_gpode.models.dynamics import Dynamics, forcing_of
 from pyro_gpode.models.emission import Decoded
 from pyro_gpode.models.likelihoods import Gaussian, Likelihood
 from pyro_gpode.models.observation import Images, Observation, Vectors
+from pyro_gpode.models.sketch import Sketch
 from pyro_gpode.noise_sites import STEADY
 from pyro_gpode.plan import Plan
 from pyro_gpode.solvers.schedule import Forcing
@@ -38,11 +40,13 @@ from pyro_gpode.solvers.steppers import Stepper
 from pyro_gpode.solvers.system import Diffusion, System
 from pyro_gpode.subjects.mode import Mode
 from pyro_gpode.subjects.population import Population
+from pyro_gpode.video.coding import Coding
 
 Gaussians = dict[str, tuple[Tensor, Tensor]]
 """For each inducing site, a mean and a factor of the flattened values' covariance."""
 
 STATE_SITES = ("position", "velocity")
+CONTENT = "content"
 HOOKS = (
     "forward",
     "sample_field",
@@ -139,6 +143,9 @@ class LatentModel(nn.Module):
         """
         if STEADY in sites:
             batch = replace(batch, noise=sites)
+        if self.coding is not None and self.coding.content_size:
+            prior = standard_normal((self.coding.content_size,), self.process.like)
+            batch = replace(batch, content=pyro.sample(CONTENT, prior))
         if self.population is None:
             return self.sample_state(), batch
         state, parameters = self.population.sample(sites, batch)
@@ -199,6 +206,8 @@ class LatentModel(nn.Module):
             )
 
     def _located(self, path: Tensor, batch: Batch) -> Tensor:
+        if isinstance(self.decoder, Sketch):
+            return self.decoder.along(path, batch.content, jitters=not batch.scored)
         if self.population is None or not self.scaling.state_scale:
             return self.decode(path)
         states = self.process.units.state.to_user(path)
@@ -208,6 +217,16 @@ class LatentModel(nn.Module):
     def plan(self) -> Plan:
         """What was settled. It never changes; `with_plan` gives a model with another."""
         return self._plan
+
+    @property
+    def coding(self) -> Coding | None:
+        """For images that are read as codes, the way from frames to those and back."""
+        return self.decoder.coding if isinstance(self.decoder, Sketch) else None
+
+    @property
+    def has_objects(self) -> bool:
+        """Whether the field is one of several objects, or has walls. It then runs in torch."""
+        return isinstance(self.process, ObjectsProcess)
 
     @property
     def forcing(self) -> Forcing:
@@ -254,6 +273,10 @@ class LatentModel(nn.Module):
         y = self.likelihood.targets(data)
         mask = self.observation.mask(~np.isnan(y))
         given = data.context_rows(context)
+        codes = None
+        if self.coding is not None:  # a frame's reading may depend on its neighbours
+            seen = data if context is None else data.first(context)
+            codes = torch.tensor(np.concatenate(self.coding.read(seen), -1)).to(like)
         return Batch(
             t=torch.tensor(self.scaling.times(data), device=like.device),
             y=torch.tensor(y).nan_to_num_(0).to(like),
@@ -264,6 +287,7 @@ class LatentModel(nn.Module):
             indices=torch.arange(len(data), device=like.device),
             size=len(data),
             source=data.fingerprint,
+            codes=codes,
         )
 
     def global_sites(self, sites: Sites) -> Sites:

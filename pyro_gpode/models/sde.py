@@ -21,7 +21,7 @@ from pyro_gpode.models.filtering import run_filtered
 from pyro_gpode.models.likelihoods import Gaussian, Poisson, StudentT
 from pyro_gpode.models.sde_dynamics import SDE
 from pyro_gpode.noise_sites import PROCESS, noise_prior
-from pyro_gpode.solvers.sde_steppers import EulerMaruyama, GaussianSteps, MomentMatching
+from pyro_gpode.solvers.sde_steppers import EulerMaruyama, GaussianSteps, MomentMatching, Splitting
 from pyro_gpode.solvers.steppers import Stepper
 from pyro_gpode.solvers.system import Diffusion
 
@@ -29,6 +29,9 @@ LEAST_NOISE = 3e-3
 """Process noise that is always there, in standardized units. It keeps covariances regular."""
 
 START_NOISE = 0.2
+
+HELD_NOISE = 1e-4
+"""As `LEAST_NOISE`, beside a noise that a fit has found."""
 
 
 class Shocks(nn.Module):
@@ -77,7 +80,7 @@ class GPSDE(LatentModel):
         row = self.scaling.spacing / self.scaling.unit
         self.log_time_scale = nn.Parameter(torch.tensor(math.log(row)), self.filters)
         self.shocks = Shocks(self.process.outputs) if self._is_fitted_at_its_steps else None
-        if self._is_fitted_at_its_steps and self.plan.from_laplace:
+        if self._is_fitted_at_its_steps and self.plan.from_laplace and self.coding is None:
             self.process.add_site(PROCESS, noise_prior(self.process.outputs))
         self._posterior: Callable[[], Gaussians | None] = lambda: None
 
@@ -103,7 +106,7 @@ class GPSDE(LatentModel):
         return plan.starts_linear or (
             plan.from_laplace
             and not self.scaling.state_scale
-            and not plan.effects
+            and (not plan.effects or self.coding is not None)
             and bool(self.process.terms)
         )
 
@@ -117,6 +120,16 @@ class GPSDE(LatentModel):
         self.filters = False
         self.process_log_noise.requires_grad_(False).fill_(math.log(LEAST_NOISE))
         self.log_time_scale.requires_grad_(False)
+
+    @torch.no_grad()
+    def hold_noise(self, root: Tensor, time_scale: float) -> None:
+        """Take a root of the process noise from a fit, and do not learn it."""
+        assert self.shocks is not None
+        self.shocks.guess.copy_(root)
+        self.process_log_noise.fill_(math.log(HELD_NOISE))
+        self.log_time_scale.fill_(math.log(time_scale))
+        for part in (self.shocks, self.process_log_noise, self.log_time_scale):
+            part.requires_grad_(False)
 
     def use_posterior(self, gaussians: Callable[[], Gaussians | None]) -> None:
         self._posterior = gaussians
@@ -143,6 +156,8 @@ class GPSDE(LatentModel):
             )
             noise = torch.cat([noise.expand_as(shocks), shocks], 2)
         time_scale, at_mean = self.log_time_scale.exp(), self.shocks is not None
+        if self.has_objects:  # their GPs are of one object's state
+            gps, spreads = [], []
         diffusion = Diffusion(gps, spreads, time_scale, noise, at_mean, self.process.learned)
         return SDE(self.system(field, diffusion), self.forcing, self.stepper, self._sampler, draws)
 
@@ -159,6 +174,8 @@ class GPSDE(LatentModel):
         moments = self.stepper
         if self.path_method == "euler-maruyama":
             return EulerMaruyama(moments.max_step, moments.backend, moments.checks)
+        if self.has_objects:
+            return Splitting(moments.max_step, moments.backend, moments.checks)
         return GaussianSteps(**vars(moments), in_pairs=self.shocks is not None)
 
     def field(self, sites: Sites) -> DrawnField:

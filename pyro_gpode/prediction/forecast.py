@@ -21,12 +21,15 @@ from pyro_gpode.models import LatentModel
 from pyro_gpode.models.replay import Replay
 from pyro_gpode.prediction import export
 from pyro_gpode.prediction.density import is_spiky, smooth_log_density
+from pyro_gpode.prediction.pixels import PixelErrors
 from pyro_gpode.prediction.posterior import Posterior
 from pyro_gpode.prediction.questions import Question, located, replays
 from pyro_gpode.randomness import Stream, seeded
 
 COPIES = 3
 """Of the samples, while they are put in the user's units and sorted for quantiles."""
+
+PIXELS_AT_ONCE = 200_000
 
 SUMMARIES = 6
 """Arrays of the size of the data that a forecast holds besides its samples."""
@@ -42,7 +45,7 @@ class Forecast:
     mean: np.ndarray
     """`(sequence, time, *event)`."""
     std: np.ndarray
-    """The spread of `samples`."""
+    """The spread of `samples`. For images, this and `quantile` include the decoder's error."""
     samples: np.ndarray
     """`(sample, sequence, time, *event)`, with observation noise; for Bernoulli, probabilities."""
     latent: np.ndarray
@@ -56,6 +59,9 @@ class Forecast:
     """`(sequence,)`: when most samples first leave the region of the training data, or NaN."""
     ran_away: float = 0.0
     """The share of the drawn paths that blew up. Other draws stand in for them."""
+    surprise: np.ndarray | None = None
+    """`(sequence,)`: for images, how unlike the model the frames given are, in standard units."""
+    pixel_errors: PixelErrors | None = None
 
     @property
     def t(self) -> np.ndarray:
@@ -63,7 +69,13 @@ class Forecast:
         return self.data.t
 
     def quantile(self, levels: float | list[float]) -> np.ndarray:
-        return np.quantile(self.samples, levels, axis=0)
+        """`(level, sequence, time, *event)`, or without the first axis for a single level."""
+        if self.pixel_errors is None:
+            return np.quantile(self.samples, levels, axis=0)
+        rows = self.samples.reshape(len(self.samples), self.t.size, -1)
+        parts = np.array_split(rows, min(self.t.size, self.mean.size // PIXELS_AT_ONCE + 1), 1)
+        found = [np.quantile(self.pixel_errors.added_to(part), levels, axis=0) for part in parts]
+        return np.concatenate(found, -2).reshape(*np.shape(levels), *self.mean.shape)
 
     def to_frame(self) -> pd.DataFrame:
         """A row for each time, with the mean and quantiles of each channel and named state."""
@@ -113,13 +125,13 @@ def forecast(
     count: int,
     seed: int,
     moments: str | None = None,
-    keep_samples: bool = True,
+    pixels: np.ndarray | None = None,
 ) -> Forecast:
-    """Without `keep_samples`, `samples` comes back empty and only its summaries are kept."""
+    """With `pixels`, the samples hold only those of a flat frame. The summaries are of all."""
     model, data, batch = posterior.model, question.data, question.batch
     scaling = model.scaling
-    _check_room(model, data, count, keep_samples)
-    totals = _Totals(model, batch, count, keep_samples)
+    _check_room(model, data, count, pixels)
+    totals = _Totals(model, batch, count, pixels)
     try:
         for draws, pieces, run in replays(posterior, question, count, seed, moments):
             with seeded(*pieces.key, Stream.OBSERVATION_NOISE):
@@ -170,9 +182,10 @@ def pointwise_log_likelihood(
     return in_user_units[:, batch.unobserved().mask.cpu().numpy()]
 
 
-def _check_room(model: LatentModel, data: Sequences, count: int, keep_samples: bool) -> None:
+def _check_room(model: LatentModel, data: Sequences, count: int, pixels: np.ndarray | None) -> None:
     remedy = "Ask for fewer --samples, sequences or times."
-    values = count * (data.y.size * keep_samples + data.t.size * model.plan.latent_dim)
+    kept = data.y[0, 0].size if pixels is None else len(pixels)
+    values = count * data.t.size * (kept + model.plan.latent_dim)
     check_size(values, "The number of predicted values", remedy)
     held = COPIES * values + SUMMARIES * data.y.size
     check_memory(held * np.dtype(model.observation.dtype).itemsize, "The forecast", remedy)
@@ -181,13 +194,16 @@ def _check_room(model: LatentModel, data: Sequences, count: int, keep_samples: b
 class _Totals:
     """Keeps the running sums of what the replays emit."""
 
-    def __init__(self, model: LatentModel, batch: Batch, count: int, keep_samples: bool) -> None:
-        self.model, self.batch = model, batch
+    def __init__(
+        self, model: LatentModel, batch: Batch, count: int, pixels: np.ndarray | None
+    ) -> None:
+        self.model, self.batch, self.pixels = model, batch, pixels
         self.paths = self.runaways = 0
         dtype = model.observation.dtype
         self.means: np.ndarray = np.zeros(batch.y.shape, dtype)
         self.sums, self.squares = np.zeros_like(self.means), np.zeros_like(self.means)
-        self.samples = np.zeros((count if keep_samples else 0, *batch.y.shape), dtype)
+        kept = batch.y.shape[2:] if pixels is None else pixels.shape
+        self.samples = np.zeros((count, *batch.t.shape, *kept), dtype)
         self.latent = np.zeros((count, *batch.t.shape, model.plan.latent_dim), dtype)
         self.squares_of_means, self.noise_squares = np.zeros((2, *batch.y.shape), dtype)
         self.density = torch.full_like(
@@ -223,8 +239,9 @@ class _Totals:
         if not self.model.scaling.is_images:
             self.squares_of_means[outside] += np.square(mean - self.centre).sum(0)[inside]
             self.noise_squares[outside] += np.square(drawn - mean).sum(0)[inside]
-        if len(self.samples):
-            self.samples[draws, *outside] = drawn[:, *inside]
+        if self.pixels is not None:
+            drawn = drawn.reshape(*drawn.shape[:3], -1)[..., self.pixels]
+        self.samples[draws, *outside] = drawn[:, *inside]
         self.latent[draws, *outside] = run.path.cpu().numpy()[:, *inside]
 
     def finish(self, count: int) -> tuple[np.ndarray, np.ndarray]:

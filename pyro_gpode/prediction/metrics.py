@@ -13,10 +13,22 @@ from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import UsageError
 from pyro_gpode.prediction.baselines import Autoregression, seasonal_naive, strongest_season
 from pyro_gpode.prediction.forecast import Forecast
+from pyro_gpode.prediction.pixels import LEAST_DRAWS
 from pyro_gpode.prediction.verdict import shortcomings
 
 _LEAST_PROBABILITY = 1e-3
 """A trivial forecast of a pixel is kept this far from certainty."""
+
+SHADE, SHOWS = 1 / 255, 0.1
+"""A pixel is known to within the first. It shows something at this share of the contrast."""
+
+MOST_PIXEL_DRAWS, LEAST_PIXELS = 20_000_000, 16
+
+
+def scored_pixels(data: Sequences, samples: int) -> np.ndarray:
+    """The pixels of a flat frame at which intervals are scored: as many as memory allows."""
+    count = max(LEAST_PIXELS, MOST_PIXEL_DRAWS // (max(samples, LEAST_DRAWS) * data.t.size))
+    return np.sort(np.random.default_rng(0).permutation(data.y[0, 0].size)[:count])
 
 
 def crps(samples: np.ndarray, truth: np.ndarray) -> np.ndarray:
@@ -36,22 +48,27 @@ def gaussian_crps(mean: np.ndarray, variance: np.ndarray, truth: np.ndarray) -> 
     return np.sqrt(variance) * (z * (2 * ndtr(z) - 1) + 2 * density - 1 / math.sqrt(math.pi))
 
 
-def covered(samples: np.ndarray, truth: np.ndarray) -> np.ndarray:
+def covered(samples: np.ndarray, truth: np.ndarray, slack: float = 0.0) -> np.ndarray:
     """Whether each value lies in the samples' central 90% interval."""
     low, high = np.quantile(samples, [0.05, 0.95], axis=0, method="weibull")
-    return (low <= truth) & (truth <= high)
+    return (low - slack <= truth) & (truth <= high + slack)
 
 
 class Scores:
     """A forecast beside the baselines, which are Gaussian with their training errors.
 
-    `season` is in rows. Without one, the seasonal forecast takes the data's strongest.
+    `season` is in rows. Without one, the seasonal forecast takes the data's strongest. For images,
+    the forecast's samples hold the `pixels` of each flat frame.
     """
 
     def __init__(
-        self, forecast: Forecast, trained: Sequences, bernoulli: bool, season: int | None = None
+        self,
+        forecast: Forecast,
+        trained: Sequences,
+        season: int | None = None,
+        pixels: np.ndarray | None = None,
     ) -> None:
-        self.forecast, self.bernoulli, data = forecast, bernoulli, forecast.data
+        self.forecast, self.pixels, data = forecast, pixels, forecast.data
         self.scored = ~np.isnan(data.y) & ~_by_value(forecast.given, data.y)
         if not self.scored.any():
             raise UsageError(
@@ -66,13 +83,15 @@ class Scores:
         self.varies = ~np.isnan(forecast.log_density) & self.scored
         if data.is_images:
             self.variance = np.full_like(self.variance, max(self.variance.mean(), 1e-6))
+            self.ground = np.median(np.nan_to_num(rows[:: len(rows) // 500 + 1]), 0)
         last = np.broadcast_to(centre, data.y[:, 0].shape).copy()
         for k in np.flatnonzero(forecast.given.any(0)):
             np.copyto(last, data.y[:, k], where=~np.isnan(data.y[:, k]) & ~self.scored[:, k])
         self.means = {"model": forecast.mean, "mean": centre, "last": last[:, None]}
         self.trained = trained
-        self.variances = {} if bernoulli else {"mean": self.variance, "last": self._drift()}
+        self.variances: dict[str, np.ndarray] = {}
         if not data.is_images:
+            self.variances = {"mean": self.variance, "last": self._drift()}
             given = forecast.given
             fitted = Autoregression.of(trained, int(given.sum(1).max()))
             for name, (mean, variance) in {
@@ -87,16 +106,15 @@ class Scores:
     def summary(self) -> dict[str, Any]:
         predicted, y = self.forecast, self.forecast.data.y
         scores = self._point("model")
-        if self.bernoulli:
+        if self.pixels is not None:
             scores["mse_per_sample"] = scores["mse"] + _mean(predicted.std[self.scored] ** 2)
         else:
             scores["mse_per_sample"] = _mean(
                 [_mean((s[self.scored] - y[self.scored]) ** 2) for s in predicted.samples]
             )
         scores["nll"] = -_mean(predicted.log_density[self.varies])
-        if not self.bernoulli:
-            scores["crps"] = _mean(crps(predicted.samples[:, self.scored], y[self.scored]))
-            scores["coverage90"] = _mean(covered(predicted.samples[:, self.varies], y[self.varies]))
+        distances, inside, scored, counted = self._intervals
+        scores |= {"crps": _mean(distances[scored]), "coverage90": _mean(inside[counted])}
         return scores | {
             "trivial": {name: self._trivial(name) for name in self.means if name != "model"}
         }
@@ -109,11 +127,9 @@ class Scores:
         }
 
     def intervals_by_horizon(self) -> dict[str, dict[str, list[float]]]:
-        """As `by_horizon`, for the CRPS and the coverage. Bernoulli pixels have neither."""
-        if self.bernoulli:
-            return {}
-        y, samples = self.forecast.data.y, self.forecast.samples
-        distances, inside = {"model": crps(samples, y)}, {"model": covered(samples, y)}
+        """As `by_horizon`, for the CRPS and the coverage."""
+        y, (own_distances, own_inside, scored, counted) = self.forecast.data.y, self._intervals
+        distances, inside = {"model": own_distances}, {"model": own_inside}
         with np.errstate(all="ignore"):  # the rows that are not scored
             for name, variance in self.variances.items():
                 distances[name] = np.where(
@@ -121,9 +137,31 @@ class Scores:
                 )
                 inside[name] = abs(y - self.means[name]) <= ndtri(0.95) * np.sqrt(variance)
         return {
-            "crps_by_horizon": {k: self._curve(v, self.scored) for k, v in distances.items()},
-            "coverage90_by_horizon": {k: self._curve(v, self.varies) for k, v in inside.items()},
+            "crps_by_horizon": {k: self._curve(v, scored) for k, v in distances.items()},
+            "coverage90_by_horizon": {k: self._curve(v, counted) for k, v in inside.items()},
         }
+
+    @cached_property
+    def _intervals(self) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+        """The CRPS of the values, whether they are covered, and which count for each of the two.
+
+        Any band holds the bare ground of an image, so only pixels that show something count.
+        """
+        found, y = self.forecast, self.forecast.data.y
+        if self.pixels is None:
+            return crps(found.samples, y), covered(found.samples, y), self.scored, self.varies
+        assert found.pixel_errors is not None
+        y, mean, scored = (self._at_pixels(part) for part in (y, found.mean, self.scored))
+        distances, inside = np.zeros_like(y), np.zeros_like(scored)
+        for k in range(len(y)):
+            draws = found.pixel_errors.added_to(found.samples[:, k])
+            distances[k], inside[k] = crps(draws, y[k]), covered(draws, y[k], slack=SHADE)
+        ground = self.ground.ravel()[self.pixels]
+        away = np.maximum(abs(y - ground), abs(mean - ground))
+        return distances, inside, scored, scored & (away >= SHOWS * away[scored].max(initial=0))
+
+    def _at_pixels(self, frames: np.ndarray) -> np.ndarray:
+        return frames.reshape(*frames.shape[:2], -1)[..., self.pixels]
 
     def shortcomings(self) -> list[str]:
         return shortcomings(self.summary, int(self.varies.sum()), len(self.forecast.samples))
@@ -144,11 +182,13 @@ class Scores:
     def _trivial(self, name: str) -> dict[str, float]:
         y, scores = self.forecast.data.y, self._point(name)
         mean, truth = np.broadcast_to(self.means[name], y.shape)[self.varies], y[self.varies]
-        if self.bernoulli:
+        if self.pixels is not None:
+            misses = self._at_pixels(abs(self.means[name] - y))[self._at_pixels(self.scored)]
             p = mean.clip(_LEAST_PROBABILITY, 1 - _LEAST_PROBABILITY)
             return scores | {
                 "mse_per_sample": scores["mse"],
                 "nll": -_mean(truth * np.log(p) + (1 - truth) * np.log1p(-p)),
+                "crps": _mean(misses),
             }
         variance = np.broadcast_to(self.variances[name], y.shape)[self.varies]
         z, share = (truth - mean) / np.sqrt(variance), self.varies.sum() / self.scored.sum()
@@ -168,9 +208,8 @@ class Scores:
         table = []
         for lag in lags:
             squares = (y[:, lag:] - y[:, :-lag]) ** 2
-            axes = None if self.trained.is_images else (0, 1)
-            total = (np.nansum(squares, axes) + 2 * self.variance) / (
-                np.sum(~np.isnan(squares), axes) + 1
+            total = (np.nansum(squares, (0, 1)) + 2 * self.variance) / (
+                np.sum(~np.isnan(squares), (0, 1)) + 1
             )
             table.append(total)
         return np.array(table)[np.searchsorted(lags, self.ahead).clip(max=len(lags) - 1)]

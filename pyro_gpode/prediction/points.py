@@ -62,6 +62,8 @@ def meaningful_names(model: LatentModel, labels: Labels) -> list[str]:
     plan, scaling = model.plan, model.scaling
     if plan.physics and plan.physics.states:
         return list(plan.physics.states)
+    if (coding := model.coding) is not None:
+        return _code_names(coding.scene.names, coding.objects, plan.effects, plan.order)
     if plan.decoder != "identity":
         return []
     prefix = "log " if scaling.log and not scaling.state_scale else ""
@@ -71,6 +73,16 @@ def meaningful_names(model: LatentModel, labels: Labels) -> list[str]:
     if plan.order == 2 and 2 * len(names) == plan.latent_dim:
         names += [f"{name}'" for name in names]
     return names
+
+
+def _code_names(codes: list[str], objects: int, effects: int, order: int) -> list[str]:
+    """At order 2 an effect is a speed that never changes, and its position means nothing."""
+    positions, speeds = [], []
+    for k, own in enumerate(np.array_split(codes, objects)):
+        names = [f"effect {k * effects + j + 1}" for j in range(effects)]
+        positions += [*map(str, own), *(names if order == 1 else (f"sum of {n}" for n in names))]
+        speeds += [*(f"{name}'" for name in own), *names]
+    return positions + speeds * (order == 2)
 
 
 def state_names(model: LatentModel, labels: Labels) -> list[str]:

@@ -73,7 +73,10 @@ class Posterior:
         with seeded(0, Stream.FIRST_CALL):
             sites = self.sites(1)
         obstacle = self.dynamics(sites, self.model).obstacle(self.model.process.like)
-        if obstacle is None and not (self.model.draws_functions or self.model.filters):
+        if self.model.has_objects:
+            obstacle = "walls, or several objects"
+        is_sampled = self.model.draws_functions or self.model.coding
+        if obstacle is None and not (is_sampled or self.model.filters):
             obstacle = "an SDE without its filter"
         if obstacle is None:
             return "The solver runs compiled."

@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 
 import numpy as np
 import pandas as pd
+import torch
 
 from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import UsageError, check_memory, check_size
+from pyro_gpode.models.sketch import Sketch
 from pyro_gpode.prediction.export import summary_table
 from pyro_gpode.prediction.forecast import COPIES, Forecast
+from pyro_gpode.prediction.posterior import Posterior
+from pyro_gpode.prediction.questions import from_context, sample_paths
+from pyro_gpode.video.base import Scene
 from pyro_gpode.video.film import Film
-from pyro_gpode.video.scenes import Scene, Turning
 
 FRAMES_AT_ONCE = 512
 LEAST_PROBABILITY = 1e-4
@@ -40,32 +45,56 @@ def encoded(scene: Scene, data: Sequences) -> Sequences:
 
 
 def decoded(
-    scene: Scene, moved: Forecast, data: Sequences, given: np.ndarray, kept: int
+    scene: Scene, moved: Forecast, data: Sequences, given: np.ndarray, pixels: np.ndarray | None
 ) -> Forecast:
-    """The forecast of coordinates as one of frames, with `kept` of the samples."""
+    """The forecast of coordinates as one of frames, with samples of these `pixels` or of all."""
     remedy = "Ask for fewer --samples, sequences or times."
-    check_size(kept * data.y.size, "The number of predicted values", remedy)
-    check_memory(COPIES * kept * data.y.nbytes, "The forecast", remedy)
+    kept = (
+        len(moved.samples),
+        *data.t.shape,
+        *(data.y.shape[2:] if pixels is None else pixels.shape),
+    )
+    check_size(math.prod(kept), "The number of predicted values", remedy)
+    check_memory(COPIES * math.prod(kept) * data.y.itemsize, "The forecast", remedy)
     mean, squares = np.full((2, *data.y.shape), np.nan, np.float32)
-    samples = np.full((kept, *data.y.shape), np.nan, np.float32)
+    samples = np.full(kept, np.nan, np.float32)
     rows, count = np.argwhere(np.isfinite(data.t)), len(moved.samples)
     for some in np.array_split(rows, min(len(rows), len(rows) * count // FRAMES_AT_ONCE + 1)):
         index = tuple(some.T)
         coordinates = moved.samples[:, *index].reshape(count * len(some), -1)
         frames = scene.decode(coordinates).clip(0, 1).reshape(count, -1, *data.y.shape[2:])
         mean[index], squares[index] = frames.mean(0), frames.var(0)
-        samples[:, *index] = frames[:kept]
+        samples[:, *index] = (
+            frames if pixels is None else frames.reshape(count, len(some), -1)[..., pixels]
+        )
     p = mean.clip(LEAST_PROBABILITY, 1 - LEAST_PROBABILITY)
     density = data.y * np.log(p) + (1 - data.y) * np.log1p(-p)
-    return Forecast(
-        data, given, mean, np.sqrt(squares), samples, moved.latent[: kept or None], density
+    return Forecast(data, given, mean, np.sqrt(squares), samples, moved.latent, density)
+
+
+def of_codes(posterior: Posterior, data: Sequences, count: int, seed: int) -> Forecast:
+    """The forecast of a coded model's codes in their own units, given all the frames."""
+    decoder = posterior.model.decoder
+    assert isinstance(decoder, Sketch) and decoder.coding.motion is not None
+    coding, question = decoder.coding, from_context(posterior, data, None)
+    with torch.no_grad():
+        drawn = (
+            decoder.codes_of(sample_paths(posterior, question, count, seed).states).cpu().numpy()
+        )
+    drawn = drawn + decoder.coding.motion.noise * np.random.default_rng(seed).normal(
+        size=drawn.shape
     )
+    samples, y = (
+        coding.centre + coding.scale * codes for codes in (drawn, coding.read(data).codes)
+    )
+    seen = Sequences(y, data.t, data.u, replace(data.labels, channels=coding.scene.names))
+    return Forecast(seen, question.given, samples.mean(0), samples.std(0), samples, samples, y)
 
 
 def track_table(scene: Scene, moved: Forecast, seed: int) -> pd.DataFrame:
     """A row for each time and object. Pixel centres are whole numbers, from the top left."""
     data = moved.data
-    if isinstance(scene, Turning):
+    if not scene.followed:
         return moved.to_frame()
     height, width = scene.background.shape[-2:]
     zoom = np.divide(data.labels.frame_size or (width, height), (width, height))

@@ -31,6 +31,7 @@ from pyro_gpode.runs.directory import Directory
 from pyro_gpode.runs.migrations import migrated
 from pyro_gpode.runs.record import Choice, Record, View
 from pyro_gpode.video.scenes import as_arrays, from_arrays
+from pyro_gpode.video.storing import flattened, rebuilt
 
 FORMAT = 3
 SETTINGS, DATA, CHECKPOINT, METRICS, FIGURES = (
@@ -130,6 +131,7 @@ class RunFolder(Directory):
             labels["held_labels"] = held.data.labels.to_dict()
         scene = as_arrays(record.view.scene) if record.view.scene else {}
         content |= {f"scene_{name}": array for name, array in scene.items()}
+        content |= flattened(record.coding, "coding")
         packed = io.BytesIO()
         np.savez_compressed(packed, allow_pickle=False, **content)
         # A checkpoint grows by Adam's moments and the fallback states, and is briefly there twice.
@@ -205,6 +207,7 @@ class RunFolder(Directory):
                 holdout,
                 Choice.from_dict(about["choice"]),
                 View(Cuts(**about["cuts"]), from_arrays(scene) if scene else None),
+                rebuilt(content, "coding"),
             )
             record.check()
         return record, checkpoint

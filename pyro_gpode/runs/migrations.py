@@ -22,7 +22,7 @@ def migrated(about: dict[str, Any], checkpoint: dict[str, Any]) -> dict[str, Any
         about = _from_format_2(about)
     if "guide_start" not in about["settings"]:
         about = _without_corrections(about, checkpoint)
-    return about
+    return about | {"settings": {"content": None} | about["settings"]}
 
 
 def _without_corrections(about: dict[str, Any], checkpoint: dict[str, Any]) -> dict[str, Any]:

@@ -25,7 +25,8 @@ from pyro_gpode.plan import SAVED, Plan
 from pyro_gpode.prediction.tracks import encoded
 from pyro_gpode.randomness import Stream, seeded
 from pyro_gpode.settings import PARTS, Settings
-from pyro_gpode.video.scenes import Scene
+from pyro_gpode.video.base import Scene
+from pyro_gpode.video.coding import Coding
 
 
 @dataclass(frozen=True)
@@ -73,6 +74,14 @@ class Record:
     holdout: Holdout | None
     choice: Choice
     view: View
+    coding: Coding | None = None
+    """The model's, if it reads images as codes."""
+
+    @property
+    def followed(self) -> Scene | None:
+        """The scene, if its codes are places or an angle."""
+        scene = self.coding.scene if self.coding else self.view.scene
+        return scene if scene and (scene.followed or scene.is_phase) else None
 
     @cached_property
     def modelled(self) -> Sequences:
@@ -113,6 +122,7 @@ class Record:
             holdout,
             choice,
             view,
+            model.coding,
         )
 
     def rebuild(self, device: str, **parts: Any) -> tuple[LatentModel, Callable[..., Any]]:
@@ -152,7 +162,7 @@ class Record:
             model = rebuild_own(self.modelled, parts["model"], saved)
         else:
             with seeded(plan.seed, Stream.MODEL):
-                model = construct(plan, self.scaling, self.features, subclass)
+                model = construct(plan, self.scaling, self.features, subclass, self.coding)
             inspect_edits(model.to(device_of(device)), self.modelled)
         return model, build_guide(model, self.modelled)
 

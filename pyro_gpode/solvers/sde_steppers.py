@@ -14,7 +14,7 @@ from pyro_gpode.solvers import moments
 from pyro_gpode.solvers.belief import Belief
 from pyro_gpode.solvers.grid import Grid
 from pyro_gpode.solvers.moments import Measurement, Sweep, factor
-from pyro_gpode.solvers.reference import rk4_step
+from pyro_gpode.solvers.reference import integrate, rk4_step
 from pyro_gpode.solvers.schedule import Schedule
 from pyro_gpode.solvers.smoother import path_noise
 from pyro_gpode.solvers.steppers import Path, Stepper
@@ -78,6 +78,19 @@ class GaussianSteps(MomentMatching):
         noise = path_noise(len(state), sequences, times, state.shape[-1]).to(state)
         states = self.sweep(system, Belief(state), stops, noise=noise).mean
         return Path(replace(stops, ends=wanted).at_times(states))
+
+
+class Splitting(Stepper):
+    """Sample paths under a constant diffusion: RK4 steps of the drift, with the noise between."""
+
+    def advance(self, system: System, start: Belief, schedule: Schedule) -> Path:
+        field, grid = system.field, schedule.grid(self.max_step)
+        state, root = start.sample(field.draws), _diffusion_of(system).noise
+        sequences, steps = grid.steps.shape
+        noise = path_noise(len(state), sequences, steps, root.shape[-1]).to(state)
+        kicks = grid.steps.sqrt()[..., None] * noise @ root.mT[:, None]
+        kicks = torch.nn.functional.pad(kicks, (state.shape[-1] - kicks.shape[-1], 0))
+        return Path(grid.at_times(integrate(field, state, grid.steps, grid.inputs, kicks)))
 
 
 class EulerMaruyama(Stepper):

@@ -18,6 +18,7 @@ from pyro_gpode.fields.terms import Term
 from pyro_gpode.guides import encoders, guide, inducing, joint, own, states, whitened
 from pyro_gpode.models import GPSDE, LatentModel, decoders, likelihoods
 from pyro_gpode.models.sde import Shocks
+from pyro_gpode.models.sketch import Sketch
 
 
 @dataclass(frozen=True)
@@ -81,6 +82,7 @@ ENTRIES: dict[type, dict[str, Entry]] = {
     decoders.Linear: {"linear": Entry("linear")},
     decoders.MLP: {"hidden": Entry("hidden"), "out": Entry("out"), "skip": Entry("skip")},
     decoders.Conv: {"layers": Entry("layers"), "bias": Entry("bias")},
+    Sketch: {"retouch": Entry("retouch")},
     guide.Guide: {
         "field": Entry("field"),
         "states": Entry("states"),

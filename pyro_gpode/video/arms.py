@@ -5,8 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 import numpy as np
+import torch
 from scipy.ndimage import map_coordinates
+from torch import Tensor
 
+from pyro_gpode.video.base import Scene, like
 from pyro_gpode.video.film import Film
 
 FAINT = 0.25
@@ -23,7 +26,7 @@ HALF_ANGLE, FINENESS = 0.6, 2
 
 
 @dataclass(frozen=True)
-class Arm:
+class Arm(Scene):
     """Its angle is 0 straight down, and grows to the right."""
 
     background: np.ndarray
@@ -32,9 +35,6 @@ class Arm:
     """The least change that counts as part of the arm."""
     picture: np.ndarray
     """`(colour, radius, angle)`: what the arm adds to the background."""
-
-    names = ("angle",)
-    followed = ((0, 0.0),)
 
     @classmethod
     def of(cls, film: Film, fitted: np.ndarray) -> Arm | None:
@@ -57,6 +57,18 @@ class Arm:
         picture = np.ma.median(np.ma.masked_invalid(views), 0).filled(0)
         return replace(arm, picture=picture) if len(some) else None
 
+    @property
+    def names(self) -> list[str]:
+        return ["angle"]
+
+    @property
+    def description(self) -> str:
+        return "an arm on a pivot"
+
+    @property
+    def followed(self) -> list[tuple[int, float]]:
+        return [(0, 0.0)]
+
     def encode(self, film: Film) -> np.ndarray:
         radii, bearings = (part.ravel() for part in self._polar())
         strength = abs(film.frames - self.background).mean(1).reshape(len(film.t), -1)
@@ -75,20 +87,22 @@ class Arm:
             angles[seen] = np.unwrap(angles[seen])
         return angles[:, None]
 
-    def decode(self, coordinates: np.ndarray) -> np.ndarray:
-        radii, bearings = self._polar()
-        across = _wrapped(bearings - coordinates[:, :, None]) / (2 * HALF_ANGLE) + 0.5
-        at = np.broadcast_arrays(FINENESS * radii, across * (self.picture.shape[2] - 1))
-        planes = [map_coordinates(plane, at, order=1) for plane in self.picture]
-        return self.background + np.stack(planes, 1)
+    def draw(self, codes: Tensor, looks: Tensor) -> Tensor:
+        radii, bearings = (like(part, codes) for part in self._polar())
+        across = ((bearings - codes[:, :, None] + np.pi) % (2 * np.pi) - np.pi) / HALF_ANGLE
+        outward = 2 * FINENESS * radii / (self.picture.shape[1] - 1) - 1
+        at = torch.stack(torch.broadcast_tensors(across, outward), -1)
+        picture = like(self.picture, codes).expand(len(codes), -1, -1, -1)
+        changes = torch.nn.functional.grid_sample(picture, at, align_corners=True)
+        return like(self.background, codes) + changes
 
-    def places(self, coordinates: np.ndarray) -> list[np.ndarray]:
+    def places(self, codes: np.ndarray) -> list[np.ndarray]:
         """Of the arm's widest part, weighted to its far end, which is where a bob is."""
         radii = np.arange(self.picture.shape[1]) / FINENESS
         mass = (abs(self.picture).mean(0) - self.floor).clip(0).sum(1) * radii**2
         heavy = mass > 0.6 * mass.max()
         length = np.average(radii[heavy], weights=mass[heavy]) if heavy.any() else 0.0
-        return [self.pivot + length * _pointing(coordinates[..., 0])]
+        return [self.pivot + length * _pointing(codes[..., 0])]
 
     def _polar(self) -> tuple[np.ndarray, np.ndarray]:
         """Each pixel's distance and bearing from the pivot."""

@@ -12,6 +12,12 @@ from pyro_gpode.data.sequences import Sequences
 DARK = 0.05
 """Darker pixels say little about the light."""
 
+AGREEMENT = 0.2
+"""Under another light, most pixels change by the same factor, give or take this share."""
+
+STRETCH = 16
+"""A sequence's look and light are taken to stay the same over so many frames."""
+
 SHAKE, SHAKE_SHARE = 0.25, 0.3
 """A camera moves if shifts of so many pixels explain this share of the frames' changes."""
 
@@ -31,12 +37,32 @@ class Film:
         frames = data.y[data.observed]
         frames = frames.reshape(len(frames), -1, *frames.shape[-2:])
         if background is None:
-            background = np.median(np.nan_to_num(frames), 0)
+            background = np.median(np.nan_to_num(frames[:: len(frames) // 1000 + 1]), 0)
         frames = np.where(np.isnan(frames), background, frames)
         if (lit := background > DARK).mean() > 0.5:
-            gains = np.median(frames[:, lit] / background[lit], 1).clip(0.2, 5)
-            frames = frames / gains[:, None, None, None]
-        return cls(frames.astype(np.float32), data.t[data.observed], data.observed.nonzero()[0])
+            ratios = frames[:, lit] / background[lit]
+            gains = np.median(ratios, 1, keepdims=True).clip(0.2, 5)
+            # Where most pixels disagree, the picture has changed and not the light.
+            agree = (abs(ratios - gains) < AGREEMENT * gains).mean(1, keepdims=True) > 0.5
+            frames = frames / np.where(agree, gains, 1)[..., None, None]
+        frames = frames.astype(np.float32, copy=False)
+        return cls(frames, data.t[data.observed], data.observed.nonzero()[0])
+
+    def only(self, frames: np.ndarray) -> Film:
+        return Film(self.frames[frames], self.t[frames], self.owners[frames])
+
+    @property
+    def stretches(self) -> list[np.ndarray]:
+        """The sequences' frames by number, cut into nearly equal parts of at most `STRETCH`."""
+        parts = (np.array_split(own, -(-len(own) // STRETCH)) for own in self.sequences)
+        return [stretch for stretches in parts for stretch in stretches]
+
+    def by_stretch(self, values: np.ndarray) -> np.ndarray:
+        """For each frame, the median of `(frame, ...)` over its stretch."""
+        medians = np.empty_like(values)
+        for frames in self.stretches if values.size else ():
+            medians[frames] = np.median(values[frames], 0)
+        return medians
 
     @cached_property
     def median(self) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""Find the scene that redraws frames which were kept back best, if any beats linear features."""
+"""Fit the scenes of a camera's film, each to what redraws frames that were kept back best."""
 
 from __future__ import annotations
 
@@ -6,16 +6,16 @@ import warnings
 from dataclasses import replace
 
 import numpy as np
-from scipy.spatial import KDTree
+import torch
 
-from pyro_gpode.building.features import of_images
 from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.data.uneven import stretches
 from pyro_gpode.video.arms import Arm
+from pyro_gpode.video.base import Scene, bridged
 from pyro_gpode.video.film import Film
 from pyro_gpode.video.following import Look, distances
 from pyro_gpode.video.rails import Rail
-from pyro_gpode.video.scenes import Objects, Scene, Thing, Turning, without
+from pyro_gpode.video.scenes import Objects, Thing, Turning, without
 from pyro_gpode.video.sprites import Sprite
 
 SURVEYED_FRAMES, LEAST_FRAMES, KEPT_BACK = 300, 16, 4
@@ -25,65 +25,45 @@ MOST_OBJECTS, LARGEST = 3, 0.25
 """The second is a radius, as a share of the frame's longer side."""
 
 CLEAR_GAIN = 0.7
-"""A further object, or an angle in place of objects, must cut the error to this share."""
-
-USEFUL = 0.6
-"""Of the mean image's error. A scene that leaves more has missed what moves."""
+"""A further object must cut the error to this share."""
 
 MISSED = 0.9
 """A first object that leaves more is none, and no further one is looked for."""
 
-HANDICAP = 0.05
-"""Linear features redraw near neighbours well even where they fold back and so forecast badly."""
+NOTHING_TO_FOLLOW = "Nothing can be followed in these frames. Leave --follow out, or raise --size."
 
 EXTREME = 0.1
 """A bright object leaves this low quantile of a pixel alone, even where it often rests."""
 
 
-def find_scene(data: Sequences, follow: str) -> tuple[Scene | None, str]:
-    """The scene, or None to use linear features or convolutions; and why."""
+def tracked_scenes(data: Sequences, follow: str) -> list[Scene]:
+    """Those that `follow` allows and that can be fitted, from the one that redraws best."""
     lengths = np.isfinite(data.t).sum(1).clip(max=SURVEYED_FRAMES)
     owners = np.flatnonzero(lengths.cumsum() <= SURVEYED_FRAMES)
     surveyed = stretches(data[owners], owners, 0 * owners, lengths[owners])
     if surveyed.observed.sum() < LEAST_FRAMES:
-        return None, f"there are fewer than {LEAST_FRAMES} frames"
+        return []
     film = Film.of(surveyed)
     if not np.ptp(film.frames, axis=0).any():
-        return None, "nothing moves"
+        return []
     if film.camera_moves:
         warnings.warn(
             "The camera seems to move, so no object can be followed, and forecasts will be poor. "
             "Film from a stand, or stabilize the clip first.",
             stacklevel=1,
         )
-        return None, "the camera moves"
+        return []
     fitted = np.arange(len(film.t)) % KEPT_BACK != KEPT_BACK // 2
-    scene: Scene | None = None
-    error = np.inf
-    if follow != "angle":
-        scene, error = _best_objects(film, fitted)
-    rivals = [Arm.of(film, fitted), None if follow == "objects" else Turning.of(film, fitted)]
-    for rival in filter(None, rivals):
-        to_beat = error if error > USEFUL else CLEAR_GAIN * error
-        if (rival_error := _error(rival, film, fitted)) < to_beat:
-            scene, error = rival, rival_error
-    if scene is None:
-        return None, "no small object stands out from the background"
-    what = "an arm on a pivot" if isinstance(scene, Arm) else "an angle"
-    if isinstance(scene, Objects):
-        what = f"{len(scene.things)} object(s)"
-    reason = f"with {what}, frames kept back are redrawn with {error:.2f} of the mean image's error"
-    if follow == "auto":
-        if error > USEFUL:
-            return None, reason
-        linear = _linear_error(film, fitted)
-        reason += f", against {linear:.2f} from linear features"
-        if error > linear + HANDICAP:
-            return None, reason
-    return _refitted(scene, Film.of(data, scene.background)), reason
+    scenes = [
+        None if follow == "angle" else _best_objects(film, fitted),
+        Arm.of(film, fitted),
+        None if follow == "objects" else Turning.of(film, fitted),
+    ]
+    ranked = sorted(filter(None, scenes), key=lambda scene: _error(scene, film, fitted))
+    return [_refitted(scene, Film.of(data, scene.background)) for scene in ranked]
 
 
-def _best_objects(film: Film, fitted: np.ndarray) -> tuple[Objects | None, float]:
+def _best_objects(film: Film, fitted: np.ndarray) -> Objects | None:
     """Objects are added one by one, each as whichever of brighter, darker or either does best."""
     best, least = None, np.inf
     for _ in range(MOST_OBJECTS):
@@ -94,7 +74,7 @@ def _best_objects(film: Film, fitted: np.ndarray) -> tuple[Objects | None, float
         if not trials or min(errors) > min(CLEAR_GAIN * least, MISSED):
             break
         best, least = trials[int(np.argmin(errors))], min(errors)
-    return best, least
+    return best
 
 
 def _with_another(
@@ -143,7 +123,7 @@ def _drawn(
         changes = without(changes, found[-1], look)
         rails.append(Rail.of(found[-1]))
     paths = [
-        rail.places(_bridged(rail.coordinates(places), film))[fitted]
+        rail.places(torch.tensor(bridged(rail.coordinates(places))[fitted])).numpy()
         for rail, places in zip(rails, found, strict=True)
     ]
     unexplained = unexplained[fitted]
@@ -153,7 +133,8 @@ def _drawn(
         target = unexplained
         for other, look in enumerate(looks):
             if other != k and other in sprites:
-                target = target - sprites[other].changes(paths[other], background)
+                path = torch.tensor(paths[other], dtype=torch.float32)
+                target = target - sprites[other].changes(path, background).numpy()
             elif other != k:
                 target = without(target, paths[other], look)
         whole = np.isfinite(found[k][fitted, 0])
@@ -167,28 +148,13 @@ def _refitted(scene: Scene, film: Film) -> Scene:
         return Turning.of(film, everything)
     if isinstance(scene, Arm):
         return Arm.of(film, everything) or scene
+    assert isinstance(scene, Objects)
     looks = [thing.look for thing in scene.things]
     return _drawn(scene.background, looks, film, everything) or scene
 
 
-def _bridged(coordinates: np.ndarray, film: Film) -> np.ndarray:
-    """With straight lines across the frames in which a thing is hidden."""
-    frames, bridged = np.arange(len(film.t)), np.zeros_like(coordinates)
-    for k, values in enumerate(coordinates.T):
-        if (seen := np.isfinite(values)).any():
-            bridged[:, k] = np.interp(frames, frames[seen], values[seen])
-    return bridged
-
-
 def _error(scene: Scene, film: Film, fitted: np.ndarray) -> float:
-    return _relative(scene.decode(_bridged(scene.encode(film), film)[~fitted]), film, fitted)
-
-
-def _linear_error(film: Film, fitted: np.ndarray) -> float:
-    """Of the mean of the two frames that are nearest in the linear features."""
-    features = of_images(film.frames[None], None).values[0]
-    nearest = KDTree(features[fitted]).query(features[~fitted], 2)[1]
-    return _relative(film.frames[fitted][nearest].mean(1), film, fitted)
+    return _relative(scene.decode(bridged(scene.encode(film))[~fitted]), film, fitted)
 
 
 def _relative(redrawn: np.ndarray, film: Film, fitted: np.ndarray) -> float:

@@ -32,7 +32,7 @@ class Look:
     @classmethod
     def of(cls, changes: np.ndarray, sign: float) -> Look | None:
         """Of the most striking blob in `(frame, colour, height, width)`, if there is any."""
-        strength = _blurred(_strength(changes[:: len(changes) // 60 + 1], sign), 0.7, 1)
+        strength = blurred(strength_of(changes[:: len(changes) // 60 + 1], sign), 0.7, 1)
         contrast = float(np.quantile(strength.max((1, 2)), 0.6))
         if contrast <= 0:
             return None
@@ -52,9 +52,9 @@ class Look:
     def places(self, changes: np.ndarray, film: Film) -> tuple[np.ndarray, np.ndarray]:
         """Its row and column in each frame, `(frame, 2)`, and the area that shows there."""
         low, high = (share * self.contrast for share in EDGE)
-        strength = _strength(changes, self.sign)
+        strength = strength_of(changes, self.sign)
         cell = max(2, int(self.radius / 2))  # the centre is found finely afterwards
-        score = _blurred(strength.clip(max=self.contrast) / self.contrast, 0.7 * self.radius, cell)
+        score = blurred(strength.clip(max=self.contrast) / self.contrast, 0.7 * self.radius, cell)
         places = cell * np.concatenate([_best_path(score[frames]) for frames in film.sequences])
         margin = int(self.reach) + 2 * cell
         corners, side = places.astype(int) - margin, np.arange(2 * margin + 1)
@@ -87,13 +87,14 @@ def distances(places: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
     return np.sqrt(rows[:, :, None] + columns[:, None])
 
 
-def _strength(changes: np.ndarray, sign: float) -> np.ndarray:
+def strength_of(changes: np.ndarray, sign: float) -> np.ndarray:
+    """`(frame, height, width)`: how much brighter each pixel is, or darker, or with 0 either."""
     if sign:
         return (sign * changes.mean(1)).clip(0)
     return np.sqrt(np.square(changes).mean(1))
 
 
-def _blurred(frames: np.ndarray, width: float, cell: int) -> np.ndarray:
+def blurred(frames: np.ndarray, width: float, cell: int) -> np.ndarray:
     """At every `cell`-th row and column."""
     down, across = (
         ndimage.gaussian_filter1d(np.eye(side, dtype=np.float32), width)[::cell]

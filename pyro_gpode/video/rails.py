@@ -5,13 +5,21 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 from numpy.polynomial import Polynomial
-from scipy.interpolate import make_interp_spline
+from scipy.spatial import KDTree
+from torch import Tensor
+
+from pyro_gpode.video.base import Scene, like
+from pyro_gpode.video.film import Film
 
 MOST_STRAY, MOST_STRAY_SHARE = 0.4, 0.02
 """Places may lie off the curve by so many pixels, or by this share of their spread along it."""
 
 DEGREE, POINTS = 4, 400
+
+LEAST_GAP = 0.3
+"""In radians, between the ends of an arc."""
 
 
 @dataclass(frozen=True)
@@ -31,9 +39,23 @@ class Rail:
         curve = Polynomial.fit(along, across, min(DEGREE, len(np.unique(along.round())) - 1))
         stray = float(np.std(across - curve(along)))
         if stray > max(MOST_STRAY, MOST_STRAY_SHARE * along.std()):
-            return cls(np.empty((0, 2)), 0.0)
+            return cls._on_circle(places)
         grid = np.linspace(along.min() - 1, along.max() + 1, POINTS)
         return cls(np.column_stack([grid, curve(grid)]) @ axes + centre, stray)
+
+    @classmethod
+    def _on_circle(cls, places: np.ndarray) -> Rail:
+        """An arc that bends too far for a polynomial. A whole circle has no beginning."""
+        design = np.column_stack([2 * places, np.ones(len(places))])
+        centre = np.linalg.lstsq(design, np.square(places).sum(1))[0][:2]
+        radii, angles = np.hypot(*(places - centre).T), np.sort(np.arctan2(*(places - centre).T))
+        gaps = np.diff(angles, append=angles[0] + 2 * np.pi)
+        if radii.std() > min(MOST_STRAY, MOST_STRAY_SHARE * radii.mean()) or gaps.max() < LEAST_GAP:
+            return cls(np.empty((0, 2)), 0.0)
+        opening = angles[gaps.argmax()] + gaps.max() / 2
+        grid = opening + np.linspace(LEAST_GAP / 4, 2 * np.pi - LEAST_GAP / 4, POINTS)
+        points = centre + radii.mean() * np.column_stack([np.sin(grid), np.cos(grid)])
+        return cls(points, float(radii.std()))
 
     @property
     def names(self) -> list[str]:
@@ -43,17 +65,63 @@ class Rail:
         """`(frame, 1 or 2)`, in pixels. Past its ends the curve goes straight on."""
         if not len(self.points):
             return places
-        nearest = np.square(places[:, None] - self.points).sum(-1).argmin(1)
+        nearest = KDTree(self.points).query(np.nan_to_num(places))[1]
         tangents = np.gradient(self.points, self._lengths, axis=0)[nearest]
         beyond = np.vecdot(places - self.points[nearest], tangents)
         return (self._lengths[nearest] + beyond)[:, None]
 
-    def places(self, coordinates: np.ndarray) -> np.ndarray:
+    def places(self, coordinates: Tensor) -> Tensor:
         if not len(self.points):
             return coordinates
-        return make_interp_spline(self._lengths, self.points, 1)(coordinates[..., 0])
+        lengths, points = like(self._lengths, coordinates), like(self.points, coordinates)
+        along = coordinates[..., 0].contiguous()
+        after = torch.searchsorted(lengths, along).clamp(1, len(lengths) - 1)
+        share = (along - lengths[after - 1]) / (lengths[after] - lengths[after - 1])
+        return torch.lerp(points[after - 1], points[after], share[..., None])
 
     @property
     def _lengths(self) -> np.ndarray:
         lengths = np.append(0, np.linalg.norm(np.diff(self.points, axis=0), axis=1).cumsum())
         return lengths - lengths[-1] / 2
+
+
+@dataclass(frozen=True)
+class OnRail(Scene):
+    """A scene of one object, whose code is the way along its rail.
+
+    With both coordinates, a fit could hide what it cannot explain in the object's tiny strays.
+    """
+
+    background: np.ndarray
+    free: Scene
+    rail: Rail
+
+    @classmethod
+    def of(cls, free: Scene, film: Film) -> OnRail | None:
+        """None if the object keeps to no rail."""
+        rail = Rail.of(free.encode(film))
+        return cls(free.background, free, rail) if len(rail.points) else None
+
+    @property
+    def names(self) -> list[str]:
+        return self.rail.names
+
+    @property
+    def description(self) -> str:
+        return "the way of an object's centre along a curve"
+
+    @property
+    def followed(self) -> list[tuple[int, float]]:
+        return [(0, self.rail.stray)]
+
+    def encode(self, film: Film) -> np.ndarray:
+        return self.rail.coordinates(self.free.encode(film))
+
+    def looks(self, film: Film, codes: np.ndarray) -> np.ndarray:
+        return self.free.looks(film, self.places(codes)[0])
+
+    def draw(self, codes: Tensor, looks: Tensor) -> Tensor:
+        return self.free.draw(self.rail.places(codes), looks)
+
+    def places(self, codes: np.ndarray) -> list[np.ndarray]:
+        return [self.rail.places(torch.tensor(codes)).numpy()]

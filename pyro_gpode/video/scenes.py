@@ -1,4 +1,4 @@
-"""A scene is an encoder from frames to a few coordinates, and a decoder back."""
+"""Two scenes for camera films: objects that are tracked, and one picture that repeats."""
 
 from __future__ import annotations
 
@@ -6,8 +6,11 @@ from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from pyro_gpode.video.arms import Arm
+from pyro_gpode.video.base import Scene, like
 from pyro_gpode.video.film import Film
 from pyro_gpode.video.following import Look, distances
 from pyro_gpode.video.rails import Rail
@@ -26,7 +29,7 @@ class Thing:
 
 
 @dataclass(frozen=True)
-class Objects:
+class Objects(Scene):
     """A still background, and things that move before it."""
 
     background: np.ndarray
@@ -40,7 +43,6 @@ class Objects:
 
     @property
     def followed(self) -> list[tuple[int, float]]:
-        """For each thing, its first coordinate and how far it strays from its rail."""
         firsts = np.cumsum([0, *(len(thing.rail.names) for thing in self.things)])
         return [(firsts[k], thing.rail.stray) for k, thing in enumerate(self.things)]
 
@@ -53,25 +55,29 @@ class Objects:
         return found
 
     def encode(self, film: Film) -> np.ndarray:
-        """`(frame, coordinate)`, NaN where a thing is hidden."""
         pairs = zip(self.things, self.seen(film), strict=True)
         return np.hstack([thing.rail.coordinates(places) for thing, places in pairs])
 
-    def places(self, coordinates: np.ndarray) -> list[np.ndarray]:
-        """Each thing's row and column, `(..., 2)`."""
-        ends = np.cumsum([len(thing.rail.names) for thing in self.things])[:-1]
-        pairs = zip(self.things, np.split(coordinates, ends, -1), strict=True)
-        return [thing.rail.places(own) for thing, own in pairs]
+    @property
+    def description(self) -> str:
+        return f"{len(self.things)} tracked object(s)"
 
-    def decode(self, coordinates: np.ndarray) -> np.ndarray:
-        frames = self.background
-        for thing, places in zip(self.things, self.places(coordinates), strict=True):
+    def places(self, codes: np.ndarray) -> list[np.ndarray]:
+        return [own.numpy() for own in self._places(torch.tensor(codes))]
+
+    def draw(self, codes: Tensor, looks: Tensor) -> Tensor:
+        frames = like(self.background, codes)
+        for thing, places in zip(self.things, self._places(codes), strict=True):
             frames = frames + thing.sprite.changes(places, self.background)
         return frames
 
+    def _places(self, codes: Tensor) -> list[Tensor]:
+        parts = codes.split([len(thing.rail.names) for thing in self.things], -1)
+        return [thing.rail.places(own) for thing, own in zip(self.things, parts, strict=True)]
+
 
 @dataclass(frozen=True)
-class Turning:
+class Turning(Scene):
     """A picture that repeats as an angle advances, such as a wheel's. A turn is one repeat."""
 
     background: np.ndarray
@@ -121,18 +127,24 @@ class Turning:
             angles[frames] += 2 * np.pi * np.round((expected - angles[frames[0]]) / (2 * np.pi))
         return angles[:, None]
 
-    def decode(self, coordinates: np.ndarray) -> np.ndarray:
-        design = _waves(coordinates[:, 0]).astype(np.float32)
-        return self.background + np.tensordot(design, self.waves, 1)
+    @property
+    def description(self) -> str:
+        return "the angle of a picture that repeats"
+
+    @property
+    def is_phase(self) -> bool:
+        return True
+
+    def draw(self, codes: Tensor, looks: Tensor) -> Tensor:
+        multiples = codes * torch.arange(1, HARMONICS + 1).to(codes)
+        design = torch.cat([torch.ones_like(codes), multiples.cos(), multiples.sin()], 1)
+        return like(self.background, codes) + torch.tensordot(design, like(self.waves, codes), 1)
 
     def _angles(self, film: Film) -> np.ndarray:
         cosine, sine = self.axes @ (film.frames - self.background).reshape(len(film.t), -1).T
         angles = np.arctan2(sine, cosine, dtype=np.float64)
         angles -= _waves(angles) @ self.bends
         return np.concatenate([np.unwrap(angles[frames]) for frames in film.sequences])
-
-
-Scene = Objects | Turning | Arm
 
 
 def without(changes: np.ndarray, places: np.ndarray, look: Look) -> np.ndarray:

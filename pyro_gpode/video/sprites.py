@@ -5,6 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 import numpy as np
+import torch
+from torch import Tensor
+
+from pyro_gpode.video.album import spread_out
+from pyro_gpode.video.base import like
 
 MOST_CENTRES, CLOSEST_CENTRES = 48, 1.5
 """Of the bumps over the places, from which shadows, rods and strings are drawn; and in pixels."""
@@ -36,20 +41,16 @@ class Sprite:
         radius: float,
     ) -> Sprite:
         """`whole` marks the frames in which all of the object shows."""
-        reach = int(np.ceil(1.3 * radius)) + 2
-        corners, side = places[whole] - reach, (2 * reach + 1,) * 2
-        patches, behind = _cut(changes[whole], corners, side), _cut(background[None], corners, side)
-        varied = behind - behind.mean(0)
-        cover = (-(patches * varied).mean(0) / (np.square(varied).mean(0) + 1e-4)).clip(0, 1)
-        paint = (patches + cover * behind).mean(0)
-        centres, width = _spread_out(places)
-        nothing = np.zeros((len(centres), *background.shape), np.float32)
-        sprite = cls(paint, cover, np.ones_like(background[0]), centres, width, nothing)
-
-        drawn = sprite.changes(places, background)
+        sprite = cls.plain(
+            changes[whole], background, places[whole], int(np.ceil(1.3 * radius)) + 2
+        )
+        centres, gap = spread_out(places, min(MOST_CENTRES, len(places) // 2), CLOSEST_CENTRES)
+        at = torch.tensor(places, dtype=torch.float32)
+        drawn = sprite.changes(at, background).numpy()
+        sprite = replace(sprite, centres=centres, width=1.3 * gap)
         prior = 0.1 * np.square(drawn).max() + 1e-12
         visible = ((drawn * changes).sum((0, 1)) + prior) / (np.square(drawn).sum((0, 1)) + prior)
-        left, bumps = changes - visible.clip(0, 1.5) * drawn, sprite._bumps(places)
+        left, bumps = changes - visible.clip(0, 1.5) * drawn, sprite._bumps(at).numpy()
         solver = np.linalg.solve(bumps.T @ bumps + RIDGE * np.eye(len(centres)), bumps.T)
         extras = np.tensordot(solver.astype(np.float32), left, 1)
         # Most pixels hold noise alone, which would be copied into every forecast.
@@ -57,41 +58,60 @@ class Sprite:
         extras *= abs(extras) > 2 * errors
         return replace(sprite, visible=visible.clip(0, 1.5), extras=extras)
 
-    def changes(self, places: np.ndarray, background: np.ndarray) -> np.ndarray:
-        """`(frame, colour, height, width)`."""
-        both = np.concatenate([self.paint, self.cover])[None]
-        moved = _cut(both, self.paint.shape[-1] // 2 - places, background.shape[-2:])
-        paint, cover = np.split(moved, 2, 1)
-        extras = np.tensordot(self._bumps(places), self.extras, 1)
-        return self.visible * (paint - cover * background) + extras
+    @classmethod
+    def plain(
+        cls, changes: np.ndarray, background: np.ndarray, places: np.ndarray, reach: int
+    ) -> Sprite:
+        """The patch alone, which reaches so many pixels from the object's centre."""
+        patches, behind = (_around(images, places, reach) for images in (changes, background[None]))
+        # Where a patch hangs over the frame's edge, the ground only seems to vary.
+        inside = _around(np.ones_like(background[None]), places, reach).clip(0, 1)
+        varied = inside * (behind - behind.sum(0) / inside.sum(0).clip(1e-6))
+        cover = (-(patches * varied).mean(0) / (np.square(varied).mean(0) + 1e-4)).clip(0, 1)
+        paint = (patches + cover * behind).sum(0) / inside.sum(0).clip(1)
+        return cls(paint, cover, np.ones_like(background[0]), places[:0], 1.0, changes[:0])
 
-    def _bumps(self, places: np.ndarray) -> np.ndarray:
-        squares = np.square((places[:, None] - self.centres) / self.width).sum(-1)
-        bumps = np.exp(-squares)
+    def changes(self, places: Tensor, background: np.ndarray, own: Tensor | None = None) -> Tensor:
+        """`(frame, colour, height, width)`. `own` is added to the paint, frame by frame."""
+        corners, shape = self.paint.shape[-1] // 2 - places, background.shape[-2:]
+        paint = like(self.paint, places) + (0 if own is None else own)
+        changes = _cut(paint, corners, shape)
+        if self.cover.any():
+            covered = _cut(like(self.cover, places), corners, shape)
+            changes = changes - covered * like(background, places)
+        if not len(self.centres):
+            return changes
+        extras = torch.tensordot(self._bumps(places), like(self.extras, places), 1)
+        return like(self.visible, places) * changes + extras
+
+    def around(self, frames: np.ndarray, places: np.ndarray) -> np.ndarray:
+        """The patch of each frame that the sprite would cover at that place."""
+        return _around(frames, places, self.paint.shape[-1] // 2)
+
+    def _bumps(self, places: Tensor) -> Tensor:
+        squares = ((places[:, None] - like(self.centres, places)) / self.width).square().sum(-1)
+        bumps = torch.exp(-squares.clamp(max=40))
         # Far from every place that was seen, only the patch is drawn.
-        return (bumps / (bumps.sum(1, keepdims=True) + 0.01)).astype(np.float32)
+        return bumps / (bumps.sum(1, keepdim=True) + 0.01)
 
 
-def _spread_out(places: np.ndarray) -> tuple[np.ndarray, float]:
-    """Some of the places, each as far as can be from those before; and that last distance."""
-    chosen, away = [0], np.linalg.norm(places - places[0], axis=1)
-    while len(chosen) < min(MOST_CENTRES, len(places) // 2) and away.max() > CLOSEST_CENTRES:
-        chosen.append(int(away.argmax()))
-        away = np.minimum(away, np.linalg.norm(places - places[chosen[-1]], axis=1))
-    return places[chosen], 1.3 * max(CLOSEST_CENTRES, float(away.max()))
+def _around(images: np.ndarray, places: np.ndarray, reach: int) -> np.ndarray:
+    corners = torch.tensor(places - reach, dtype=torch.float32)
+    return _cut(like(images, corners), corners, (2 * reach + 1,) * 2).numpy()
 
 
-def _cut(images: np.ndarray, corners: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+def _cut(images: Tensor, corners: Tensor, shape: tuple[int, ...]) -> Tensor:
     """Windows of a shape, whose top left corners may lie between pixels. Outside an image is 0."""
     down, across = (
-        _cubic(corners[:, k, None] + np.arange(side), images.shape[2 + k])[:, None]
+        _interpolation(corners[:, k], side, images.shape[k - 2])[:, None]
         for k, side in enumerate(shape)
     )
-    return down @ images @ across.swapaxes(-1, -2)
+    return down @ images @ across.mT
 
 
-def _cubic(wanted: np.ndarray, side: int) -> np.ndarray:
-    """Keys's (1981) interpolation weights of each of `side` pixels, for each wanted place."""
-    away = abs(wanted.astype(np.float32)[..., None] - np.arange(side, dtype=np.float32)).clip(max=2)
-    near = (1.5 * away - 2.5) * away**2 + 1
-    return np.where(away < 1, near, -0.5 * (away - 1) * (away - 2) ** 2)
+def _interpolation(first: Tensor, count: int, side: int) -> Tensor:
+    """`(frame, count, side)`: Keys's (1981) cubic weights of `side` pixels, for `count` places that
+    lie a pixel apart. They depend on the difference of the two numbers alone."""
+    away = (first[:, None] + torch.arange(1 - side, count).to(first)).abs().clamp(max=2)
+    near, far = (1.5 * away - 2.5) * away**2 + 1, -0.5 * (away - 1) * (away - 2) ** 2
+    return torch.where(away < 1, near, far).unfold(1, side, 1).flip(-1)

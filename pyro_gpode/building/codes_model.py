@@ -1,0 +1,112 @@
+"""The Pyro model of images, around a coding and the field that was fitted to its codes."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from pyro_gpode import kernels
+from pyro_gpode.building.codes_fit import Coded, Form
+from pyro_gpode.building.construction import construct, device_of
+from pyro_gpode.building.laplace_start import start_field
+from pyro_gpode.fields.contacts import STEPS_PER_CONTACT
+from pyro_gpode.laplace.bases import Bumps
+from pyro_gpode.laplace.newton import Mode
+from pyro_gpode.laplace.noise import LEAST
+from pyro_gpode.models import GPSDE, LatentModel
+from pyro_gpode.plan import USUAL, Draft, Plan
+from pyro_gpode.randomness import Stream, seeded
+from pyro_gpode.settings import Settings
+from pyro_gpode.video.coding import Motion
+
+CHOSEN = "it forecast the frames kept back best"
+
+USUAL_CONTEXT, LEAST_WINDOW, LEAST_HORIZON = 5, 32, 16
+
+LEAST_SHOCKS = 4 * LEAST
+
+FIXED = {
+    "likelihood": "bernoulli",
+    "encoder": "codes",
+    "decoder": "sketch",
+    "guide_start": "laplace",
+    "start": "slopes",
+    "scale": "plain",
+    "between_rows": "hold",
+    "harmonics": 1,
+    "stride": 1,
+    "restarts": 1,
+    "forecast_share": 0.0,
+    "num_features": 128,
+}
+RETOUCHING = {"width": 16, "steps": 300, "batch_size": 16, "learning_rate": 0.05, "particles": 1}
+
+
+@dataclass(frozen=True)
+class FittedCodes:
+    coded: Coded
+    form: Form
+    mode: Mode
+
+    @property
+    def shocks(self) -> np.ndarray:
+        """The process noise of one object: as fitted, or the least that would have shown."""
+        mode = self.mode
+        found = mode.point.noise.shocks if mode.unseen_shocks is None else mode.unseen_shocks
+        return found[: len(found) - self.form.effects].clip(LEAST_SHOCKS)
+
+    def model(
+        self, asked: dict[str, Any], settings: Settings, kind: str, shocks: np.ndarray
+    ) -> LatentModel:
+        """`kind` is `ode` or `sde`. The guide's filter allows for the `shocks` under either."""
+        coded, plan, noise = self.coded, self._plan(asked, settings, kind), self.mode.point.noise
+        shocks = np.tile(
+            np.append(shocks, np.zeros(plan.effects)).clip(LEAST), coded.coding.objects
+        )
+        contacts = coded.bounces[0] if self.form.bounces and coded.bounces else None
+        steady = np.full(coded.coding.size, math.exp(noise.values[0]))
+        motion = Motion(steady, shocks, *coded.states(plan.order), contacts)
+        coding = replace(coded.coding, motion=motion)
+        with seeded(plan.seed, Stream.MODEL), torch.no_grad():
+            model = construct(plan, coded.scaling, coding.size, coding=coding)
+            start_field(model, self.mode, levels_off=True)
+            if isinstance(model, GPSDE):
+                model.hold_noise(torch.tensor(shocks).diag(), time_scale=LEAST)
+        return model.to(device_of(plan.device))
+
+    def _plan(self, asked: dict[str, Any], settings: Settings, kind: str) -> Plan:
+        coded, form, point = self.coded, self.form, self.mode.point
+        coding, scaling = coded.coding, coded.scaling
+        gp = [basis for basis in point.prior.bases if isinstance(basis, Bumps)]
+        names = ["linear" if point.prior.terms[0].chances is None else "polynomial"]
+        names += ["pairwise"] * form.pairwise + [gp_kernel(settings).name for _ in gp]
+        step = point.course.series.max_step
+        if form.bounces and coded.bounces:
+            step = min(step, coded.bounces[0].duration / STEPS_PER_CONTACT)
+        draft = Draft(settings.given(model=kind, prior="+".join(names)), asked)
+        draft.reasons = {"model": CHOSEN, "prior": CHOSEN} | draft.reasons
+        draft.settings = draft.settings.given(
+            effects=form.effects, content=coding.content_size, num_inducing=gp[0].size if gp else 1
+        )
+        size = form.order * (coding.size + coding.objects * form.effects)
+        draft.default(CHOSEN, order=form.order, latent_dim=size)
+        draft.default("its error is small beside the noise", max_step=step * scaling.unit)
+        draft.default("images are read as codes", **FIXED)
+        draft.default("training only retouches the frames", **RETOUCHING)
+        draft.default(USUAL, diffusion="conditional" if kind == "sde" else None)
+        cycle = 2 * math.pi * coded.rows_per_radian
+        needed = 1 if form.order == 1 and not form.effects else USUAL_CONTEXT
+        draft.default("so many frames show the state", context=needed)
+        draft.default("about one cycle", horizon=max(LEAST_HORIZON, round(cycle)))
+        draft.default("about two cycles", window=max(LEAST_WINDOW, round(2 * cycle)))
+        return draft.plan()
+
+
+def gp_kernel(settings: Settings) -> kernels.StationaryKernel:
+    """The one that the user's prior names, and else the RBF."""
+    terms = kernels.parse(settings.prior or "rbf").terms
+    return next((t for t in terms if isinstance(t, kernels.StationaryKernel)), kernels.RBF())

@@ -1,0 +1,153 @@
+"""The ways of reading frames as codes that are worth a trial: those that redraw the frames well."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from pyro_gpode.building.features import of_images
+from pyro_gpode.data.sequences import Sequences
+from pyro_gpode.settings import Settings
+from pyro_gpode.video.alike import Alike, Finder
+from pyro_gpode.video.base import Scene, bridged, some_of
+from pyro_gpode.video.coding import Coding
+from pyro_gpode.video.film import Film
+from pyro_gpode.video.finding import tracked_scenes
+from pyro_gpode.video.projected import Projected, slowest_features
+from pyro_gpode.video.rails import OnRail
+from pyro_gpode.video.spinning import Spinning
+
+SURVEYED_FRAMES, DRAWN_FRAMES, MOST_FRAMES = 500, 4000, 10_000
+"""Variants of a scene are compared on so many frames, its pictures come from so many, and its
+features from so many."""
+
+MOST_FEATURES = 4
+
+CLOSE = 0.02
+"""Of the mean image's error. Scenes that differ by less redraw the frames equally well."""
+
+USELESS = 0.7
+
+BEHIND = 0.15
+"""A scene whose misfit is so far behind the best cannot make that up by its forecasts."""
+
+MANY_SEQUENCES = 16
+"""The tracker is slow, so with more it is tried only if no other scene comes close."""
+
+Way = tuple[Scene | None, Callable[[Sequences], Scene | None]]
+"""A scene, and the function that fits its like to other frames."""
+
+
+@dataclass(frozen=True)
+class FirstGuess:
+    coding: Coding
+    misfit: float
+    refit: Callable[[Sequences], Scene | None]
+    """The same kind of scene, for more frames."""
+
+
+def first_guesses(data: Sequences, unseen: Sequences, settings: Settings) -> list[FirstGuess]:
+    """Fitted to `data`, and ordered by how well they redraw the `unseen` frames."""
+    data = _about(data, MOST_FRAMES)
+    if not np.nanmax(np.fmax.reduce(data.y, (0, 1)) - np.fmin.reduce(data.y, (0, 1))) > 0:
+        return []
+    follow, unseen, guesses = settings.follow, _about(unseen, SURVEYED_FRAMES), []
+
+    def consider(found: Iterator[Way]) -> None:
+        for scene, refit in found:
+            if scene is not None:
+                coding = Coding.of(scene, data, settings.content)
+                guesses.append(FirstGuess(coding, coding.misfit(unseen), refit))
+
+    if follow in ("auto", "objects"):
+        consider(_alike(data, settings.content))
+    if follow in ("auto", "angle"):
+        spinning = partial(_spinning, most_looks=settings.content)
+        consider(iter([(spinning(data), spinning)]))
+    if follow in ("auto", "features"):
+        consider(_projected(data))
+    is_unmatched = min((guess.misfit for guess in guesses), default=1) > BEHIND
+    if follow != "features" and (len(data) < MANY_SEQUENCES or is_unmatched):
+        scenes = tracked_scenes(data, follow)
+        consider((scene, partial(_tracked, follow=follow, kind=type(scene))) for scene in scenes)
+    guesses.sort(key=lambda guess: guess.misfit)
+    return [guess for guess in guesses if guess.misfit < guesses[0].misfit + BEHIND]
+
+
+def _alike(data: Sequences, most_looks: int | None) -> Iterator[Way]:
+    """Of those that redraw about best, the one with the fewest objects and the smoothest codes."""
+    film, trials = Film.of(_about(data, SURVEYED_FRAMES)), []
+    for finder in Finder.all_for(Film.of(data)):
+        places = finder.places(film)
+        # Third differences are mostly noise.
+        moves, jerks = (
+            abs(np.diff(places, k, axis=0))[film.owners[k:] == film.owners[:-k]] for k in (1, 3)
+        )
+        roughness = float(np.nansum(jerks) / max(np.nansum(moves), 1e-9))
+        for by_sprite in (True, False):
+            if scene := Alike.of(film, finder, places, by_sprite, most_looks):
+                misfit = _misfit(scene, film, places.reshape(len(places), -1))
+                trials.append((misfit, finder.count, roughness, finder, by_sprite))
+    least = min((trial[0] for trial in trials), default=1)
+    if least > USELESS:
+        return
+    close = (trial for trial in trials if trial[0] < least + CLOSE)
+    finder, by_sprite = min(close, key=lambda trial: (*trial[1:3], trial[0]))[3:]
+
+    def fit(frames: Sequences) -> Scene | None:
+        film = Film.of(_about(frames, DRAWN_FRAMES), finder.background)
+        return Alike.of(film, finder, finder.places(film), by_sprite, most_looks)
+
+    def on_rail(frames: Sequences, free: Scene | None = None) -> Scene | None:
+        free = free or fit(frames)
+        return free and OnRail.of(free, Film.of(frames, free.background))
+
+    yield (fitted := fit(data)), fit
+    if fitted is not None and finder.count == 1:
+        yield on_rail(data, fitted), on_rail
+
+
+def _spinning(data: Sequences, most_looks: int | None) -> Scene | None:
+    film = Film.of(data)
+    return Spinning.of(film, most_looks) if (np.diff(film.owners) == 0).sum() >= 8 else None
+
+
+def _projected(data: Sequences) -> Iterator[Way]:
+    """The fewest slow features that redraw about best, and the components of blurred frames."""
+    film = Film.of(data)
+    surveyed, slowest = Film.of(_about(data, 3 * SURVEYED_FRAMES)), slowest_features(film)
+    sizes = range(1, min(MOST_FEATURES, slowest.shape[1]) + 1)
+    scenes = (Projected.of(surveyed, slowest[:, :k]) for k in sizes)
+    misfits = [_misfit(scene, surveyed, scene.encode(surveyed)) for scene in scenes]
+    count = 1 + int(np.argmax(np.less(misfits, min(misfits) + CLOSE)))
+
+    def slow(more: Sequences) -> Scene:
+        return Projected.of(Film.of(more), slowest[:, :count])
+
+    yield slow(data), slow
+    blurred = of_images(surveyed.frames[None], None)
+    if blurred.complete and (projection := blurred.projection) is not None:
+
+        def wide(more: Sequences) -> Scene:
+            return Projected.of(Film.of(more), projection.astype(np.float32))
+
+        yield wide(data), wide
+
+
+def _tracked(data: Sequences, follow: str, kind: type) -> Scene | None:
+    return next((scene for scene in tracked_scenes(data, follow) if type(scene) is kind), None)
+
+
+def _misfit(scene: Scene, film: Film, codes: np.ndarray) -> float:
+    filled = bridged(codes)
+    drawn = scene.decode(filled, film.by_stretch(scene.looks(film, filled))).clip(0, 1)
+    return float(np.square(drawn - film.frames).mean() / film.frames.var(0).mean().clip(1e-12))
+
+
+def _about(data: Sequences, frames: int) -> Sequences:
+    """About so many frames: whole sequences from all over the data, or the end of a long one."""
+    some = data[some_of(len(data), -(-frames * len(data) // data.observed.sum()))]
+    return some.packed(some.observed & (some.observed[:, ::-1].cumsum(1)[:, ::-1] <= frames))

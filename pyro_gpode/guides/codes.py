@@ -1,0 +1,183 @@
+"""The amortized guide of images: frames are read as codes, and a filter joins them into a path."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import pyro
+import pyro.distributions as dist
+import torch
+from torch import Tensor, nn
+
+from pyro_gpode.data.batch import Batch
+from pyro_gpode.data.sequences import Sequences
+from pyro_gpode.fields.contacts import Contacts
+from pyro_gpode.fields.process import Sites, count_draws
+from pyro_gpode.guides.states import StateGuide
+from pyro_gpode.models.base import CONTENT, LatentModel
+from pyro_gpode.solvers.belief import Belief
+from pyro_gpode.solvers.engine import run_filter
+from pyro_gpode.solvers.moments import Measurement, Sweep
+from pyro_gpode.solvers.sde_steppers import MomentMatching
+from pyro_gpode.solvers.smoother import smooth
+from pyro_gpode.solvers.system import Diffusion, System
+from pyro_gpode.video.base import like
+from pyro_gpode.video.film import STRETCH
+
+SOUND = 0.01
+"""A frame whose codes have less variance than this helps to guess the first state."""
+
+LIKE_STARTS = 24
+"""One frame does not show the speed, so that of one of the nearest training starts is taken."""
+
+PLACE_WEIGHT, REMEMBERED_SPREAD = 5.0, 0.03
+"""A training state is matched so many times more closely in its place than in its speed. It then
+stands for the new state, give or take the second."""
+
+SUDDEN = 0.1
+"""A larger change of speed from one frame to the next may be a bounce. Speeds are about 1."""
+
+
+class FilteredCodes(StateGuide):
+    """The state depends on the drawn field, as the filter's steps follow that."""
+
+    amortized = True
+
+    def __init__(self, model: LatentModel, data: Sequences) -> None:
+        super().__init__(model, data)
+        assert model.coding is not None and model.coding.motion is not None
+        self.coding, self.motion, self.order = model.coding, model.coding.motion, model.plan.order
+        self.effects, self.size = model.plan.effects, model.plan.latent_dim
+        self.field, self.flatten, self.forcing = model.field, model.process.flatten, model.forcing
+        max_step = model.plan.max_step / model.scaling.unit
+        self.stepper = MomentMatching(max_step, model.plan.backend, False, "linearized")
+
+    def sample_under(self, sites: Sites, batch: Batch) -> None:
+        sites = self.flatten(sites)
+        with torch.no_grad():
+            rows = batch.between(batch.start, batch.last_context_row + 1)
+            mean, covariance = (part[:, :, 0] for part in smooth(self.filtered(sites, rows)))
+            scale = covariance.diagonal(dim1=-2, dim2=-1).nan_to_num(1).clamp(1e-10, 1).sqrt()
+            loc, scale = (part if len(part) > 1 else part[0] for part in (mean.nan_to_num(), scale))
+        parts = (part.chunk(len(self.sites), -1) for part in (loc, scale))
+        for site, own_loc, own_scale in zip(self.sites, *parts, strict=True):
+            pyro.sample(site, self.family(own_loc, own_scale).to_event(1))
+        if self.coding.content_size:
+            pyro.sample(CONTENT, self.content(batch))
+
+    def content(self, batch: Batch) -> dist.TorchDistribution:
+        """From the last frames given, each weighted by its precision, and the standard prior.
+
+        The precision is measured, and not learned: a Bernoulli likelihood takes a grey pixel for a
+        coin, and would make the content several times too vague.
+        """
+        _, doubts, seen = self._read(batch)
+        is_recent = batch.context & (batch.context.flip(1).cumsum(1).flip(1) <= STRETCH)
+        noise = like(self.coding.content_noise, seen)
+        weights = is_recent[..., None] / (noise.square() + doubts)
+        precision = 1 + weights.sum(1)
+        # Frames of one sequence share most of their error, so many are no surer than a few.
+        variance = precision.reciprocal() + noise.square() / STRETCH**0.5
+        return self.family((weights * seen).sum(1) / precision, variance.sqrt()).to_event(1)
+
+    def filtered(self, sites: Sites, rows: Batch) -> Sweep:
+        """Over the rows, which begin with a frame of the context."""
+        codes, doubts, _ = self._read(rows)
+        is_seen = codes.isfinite() & rows.context[..., None]
+        variance = like(self.motion.noise, codes).square() + doubts
+        if (contacts := self.motion.contacts) is not None:
+            is_exact = _in_last_flight(contacts, codes.masked_fill(~is_seen, torch.nan), rows.t)
+            variance = variance + ~is_exact * (2 * contacts.slack) ** 2
+        matrix = self._spread(torch.eye(codes.shape[-1]).to(codes), 0)
+        measurement = Measurement(
+            codes.nan_to_num(),
+            is_seen,
+            rows.context,
+            matrix[None, None, None],
+            torch.zeros_like(variance[None]),
+            variance[None],
+        )
+        shocks = like(self.motion.shocks, codes).diag()[None]
+        system = System(self.field(sites), Diffusion([], [], codes.new_ones(()), shocks, True))
+        sound = is_seen.all(-1) & (doubts[..., 0] < SOUND)
+        start = self._first_belief(codes, doubts, sound, rows.t, count_draws(sites))
+        schedule = self.forcing.schedule(rows.t, rows.u)
+        return run_filter(system, start, schedule, measurement, replace(self.stepper, checks=False))
+
+    def _read(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
+        """The codes, their doubts and the content."""
+        assert batch.codes is not None
+        size = self.coding.size
+        codes, doubts, content = batch.codes.tensor_split([size, size + 1], -1)
+        return codes, doubts.nan_to_num(), content.nan_to_num()
+
+    def _spread(self, values: Tensor, derivative: int, effects: float = 0.0) -> Tensor:
+        """`(..., state)`, with these values of the codes at their positions or their speeds."""
+        by_object = values.unflatten(-1, (self.coding.objects, -1))
+        own = nn.functional.pad(by_object, (0, self.effects), value=effects).flatten(-2)
+        before = derivative * own.shape[-1]
+        return nn.functional.pad(own, (before, self.size - before - own.shape[-1]))
+
+    def _first_belief(
+        self, codes: Tensor, doubts: Tensor, sound: Tensor, t: Tensor, draws: int
+    ) -> Belief:
+        """A wide Gaussian around the line through the first two sound frames. The filter is
+        linearized there. Without those, a narrow one around a training state that is alike."""
+        sequences = torch.arange(len(codes), device=codes.device)
+        first = sound.byte().argmax(1)
+        is_later = sound & (t > t[sequences, first, None])
+        second = is_later.byte().argmax(1)
+        gap = (t[sequences, second] - t[sequences, first]).to(codes)[:, None]
+        place, speed = (
+            codes[sequences, first],
+            (codes[sequences, second] - codes[sequences, first]) / gap,
+        )
+        is_known = (is_later if self.order == 2 else sound).any(1)
+        place, speed = place.expand(draws, -1, -1).clone(), speed.expand(draws, -1, -1).clone()
+        if not is_known.all():
+            doubt = doubts[sequences, first][~is_known]
+            place[:, ~is_known], speed[:, ~is_known] = self._remembered(place[:, ~is_known], doubt)
+        spread = torch.where(is_known[:, None], 1, REMEMBERED_SPREAD).expand_as(place[0]).to(codes)
+        mean, spreads = self._spread(place, 0), self._spread(spread, 0, effects=1)
+        if self.order == 2:
+            mean, spreads = mean + self._spread(speed, 1), spreads + self._spread(spread, 1, 1)
+        return Belief(mean, spreads.square().diag_embed()[None])
+
+    def _remembered(self, codes: Tensor, doubts: Tensor) -> tuple[Tensor, Tensor]:
+        """For each of `(draw, sequence, code)`, the place and speed of a training state near it."""
+        states, size = like(self.motion.states, codes), self.coding.size // self.coding.objects
+        wanted = (codes + doubts.clamp(max=1).sqrt() * torch.randn_like(codes)).reshape(-1, size)
+        wanted = torch.where(wanted.isnan(), torch.randn_like(wanted), wanted)
+        speeds, starts = states[:, -size:], states[: self.motion.starts]
+        if self.coding.scene.is_phase:  # all angles are alike
+            chosen = torch.randint(len(starts), (len(wanted),))
+            return wanted.reshape(codes.shape), speeds[chosen].reshape(codes.shape)
+        count = min(LIKE_STARTS, max(2, len(starts) // 3))
+        near = torch.cdist(wanted, starts[:, :size]).topk(count, largest=False).indices
+        chosen = near[torch.arange(len(near)), torch.randint(count, (len(near),))]
+        # That start lies a little aside, where its speed may point off the path that codes keep to.
+        targets = torch.cat([PLACE_WEIGHT * wanted, speeds[chosen]], 1)
+        known = torch.cat([PLACE_WEIGHT * states[:, :size], speeds], 1)
+        chosen = torch.cat([torch.cdist(part, known).argmin(1) for part in targets.split(1024)])
+        return states[chosen, :size].reshape(codes.shape), speeds[chosen].reshape(codes.shape)
+
+
+def _in_last_flight(contacts: Contacts, codes: Tensor, t: Tensor) -> Tensor:
+    """`(sequence, time, code)`: the last run of two frames or more that holds no bounce.
+
+    The model's bounce leaves an object a little off its true path. If the frames either side of one
+    both counted in full, that would be taken for speed.
+    """
+    places = codes.nan_to_num().unflatten(-1, (-1, 2))
+    sooner = torch.cat([-codes.new_ones(len(contacts.edges)), codes.new_ones(1)])
+    touches = contacts.acceleration(places, 0 * places, sooner).flatten(-2).abs() > SUDDEN
+    speeds = codes.diff(dim=1) / t.diff()[..., None].to(codes)
+    is_kicked = speeds.diff(dim=1).abs() > SUDDEN
+    # Of the two intervals beside a kick, that of the bounce covers less ground.
+    was_slower = speeds[:, :-1].abs() < speeds[:, 1:].abs()
+    bounces = touches[:, :-1] | touches[:, 1:]
+    bounces[:, :-1] |= is_kicked & was_slower
+    bounces[:, 1:] |= is_kicked & ~was_slower
+    flights = nn.functional.pad(bounces.cumsum(1), (0, 0, 1, 0))
+    is_free = nn.functional.pad(~bounces & speeds.isfinite(), (0, 0, 1, 0))
+    return flights == (flights * is_free).amax(1, keepdim=True)

@@ -1,0 +1,66 @@
+"""The decoder of codes: the scene draws a frame, and a small network retouches it."""
+
+from __future__ import annotations
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from pyro_gpode.models.decoders import Decoder
+from pyro_gpode.video.base import like
+from pyro_gpode.video.coding import Coding
+
+DARKEST = 2e-3
+"""A drawn pixel is kept so far from 0 and 1, where it would have no logit."""
+
+REACH = 4.0
+"""The network's output is in units of so many logits."""
+
+PIXELS_AT_ONCE = 2**18
+"""More would not stay in the processor's cache."""
+
+
+class Sketch(Decoder):
+    """Called with positions alone, it draws the typical content."""
+
+    def __init__(self, positions: int, event: tuple[int, ...], width: int, coding: Coding) -> None:
+        super().__init__(positions, event, width)
+        self.coding, colours = coding, len(coding.scene.background)
+        # Each hidden unit serves two by two pixels, which is three times as fast.
+        first, last = nn.Conv2d(4 * colours, width, 3, padding=1), nn.Conv2d(width, 4 * colours, 1)
+        nn.init.zeros_(last.weight)
+        nn.init.zeros_(last.get_parameter("bias"))
+        self.retouch = nn.Sequential(
+            nn.PixelUnshuffle(2), first, nn.SiLU(), last, nn.PixelShuffle(2)
+        )
+
+    def forward(self, position: Tensor) -> Tensor:
+        return self.along(position[:, None], None, jitters=False)[:, 0]
+
+    def along(self, path: Tensor, content: Tensor | None, jitters: bool) -> Tensor:
+        """Logits `(..., time, *event)`, from `(..., time, state)` and the `(..., content)`.
+
+        With `jitters` the codes get the error of reading and drawing, as a real frame's would have.
+        """
+        coding, codes = self.coding, self.codes_of(path)
+        # An angle's error is that of the look, which is drawn anyway.
+        if jitters and coding.motion is not None and not coding.scene.is_phase:
+            noise = like(np.hypot(coding.motion.noise, coding.jitter), codes)
+            codes = codes + noise * torch.randn_like(codes)
+        content = codes.new_zeros(coding.content_size) if content is None else content
+        rows = torch.broadcast_shapes(codes.shape[:-1], (*content.shape[:-1], 1))
+        count = max(1, PIXELS_AT_ONCE // coding.scene.background.size)
+        flat = (part.expand(*rows, -1).flatten(0, -2) for part in (codes, content[..., None, :]))
+        parts = zip(*(part.split(count) for part in flat), strict=True)
+        return torch.cat([self._logits(*some) for some in parts]).reshape(*rows, *self.event)
+
+    def codes_of(self, position: Tensor) -> Tensor:
+        """Each object's position holds its codes, and then its effects."""
+        by_object = position[..., : self.positions].unflatten(-1, (self.coding.objects, -1))
+        return by_object[..., : self.coding.size // self.coding.objects].flatten(-2)
+
+    def _logits(self, codes: Tensor, content: Tensor) -> Tensor:
+        drawn = self.coding.draw(codes, content)
+        height, width = drawn.shape[-2:]
+        even = nn.functional.pad(drawn.clamp(-1, 2), (0, width % 2, 0, height % 2))
+        return drawn.logit(DARKEST) + REACH * self.retouch(even)[..., :height, :width]
