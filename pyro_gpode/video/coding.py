@@ -106,7 +106,9 @@ class Coding:
             np.zeros(3),
         )
         misfit, missing, contrast = coding._read_frames(data)[2]
-        usual = [*np.quantile([misfit, missing], 0.9, axis=1), np.quantile(contrast, 0.01) / 2]
+        # A hand that lets the thing go may spoil more than a tenth of a short film.
+        most_misfit = min(np.quantile(misfit, 0.9), 2 * np.median(misfit))
+        usual = [most_misfit, np.quantile(missing, 0.9), np.quantile(contrast, 0.01) / 2]
         jitter = _jitter(scene, film, codes, film.by_stretch(looks)) / coding.scale
         return replace(coding, usual=np.array(usual), jitter=jitter)
 
