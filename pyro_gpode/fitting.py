@@ -213,6 +213,8 @@ def _check_same(
         ):
             continue  # the run keeps what was chosen
         now, before = plain(name, getattr(given, name)), record.settings[name]
+        if name == "prior" and record.coding and set(str(now).split("+")) <= set(before.split("+")):
+            continue  # the evidence added the others
         if name == "model":
             now = kind_of_subclass(given.model) or now
         if not (

@@ -252,8 +252,7 @@ def _adopted(data: Sequences, settings: Settings, options: dict[str, Any]) -> La
     plan = model.plan.because(ASKED, **changes)
     if plan.guide == "shooting" and isinstance(model, GPODE) and not plan.segment:
         plan = plan.because("a quarter of the window", segment=max(2, plan.window // 4))
-    if model.coding is None:
-        refuse_mismatches(data, plan.settings)
+    refuse_mismatches(data, plan.settings, with_codes=model.coding is not None)
     model = model.with_plan(plan)
     model.supplied = {"model", "guide", "inducing_guide"} - changes.keys()
     return model

@@ -128,7 +128,8 @@ class Coded:
             is_cut = self.bounces[1].swapaxes(1, 2).reshape(t.shape)
         # At order 2 an effect is a speed that never changes, and nothing reads its position.
         unseen = [*range(size, size + form.effects)] if form.order == 2 else []
-        unseen += [0] * self.coding.scene.is_phase
+        if self.coding.scene.is_phase and not form.effects:  # an effect may say where its 0 lies
+            unseen.append(0)
         neighbours = (objects - 1) * form.pairwise
         unseen += range(form.order * y.shape[2], form.order * y.shape[2] + 2 * neighbours)
         y, t, u = _stretches(y, t, u, is_cut)

@@ -14,7 +14,6 @@ from pyro_gpode.building.codes_fit import Coded, Form
 from pyro_gpode.building.construction import construct, device_of
 from pyro_gpode.building.laplace_start import start_field
 from pyro_gpode.fields.contacts import STEPS_PER_CONTACT
-from pyro_gpode.laplace.bases import Bumps
 from pyro_gpode.laplace.newton import Mode
 from pyro_gpode.laplace.noise import LEAST
 from pyro_gpode.models import GPSDE, LatentModel
@@ -81,19 +80,19 @@ class FittedCodes:
     def _plan(self, asked: dict[str, Any], settings: Settings, kind: str) -> Plan:
         coded, form, point = self.coded, self.form, self.mode.point
         coding, scaling = coded.coding, coded.scaling
-        gp = [basis for basis in point.prior.bases if isinstance(basis, Bumps)]
+        gp = point.prior.gp
         names = ["linear" if point.prior.terms[0].chances is None else "polynomial"]
-        names += ["pairwise"] * form.pairwise + [gp_kernel(settings).name for _ in gp]
+        names += ["pairwise"] * form.pairwise
+        names += [gp_kernel(settings).name] * bool(gp or len(own_terms(settings)) > 1)
         step = point.course.series.max_step
         if form.bounces and coded.bounces:
             step = min(step, coded.bounces[0].duration / STEPS_PER_CONTACT)
         draft = Draft(settings.given(model=kind, prior="+".join(names)), asked)
         draft.reasons = {"model": CHOSEN, "prior": CHOSEN} | draft.reasons
-        draft.settings = draft.settings.given(
-            effects=form.effects, content=coding.content_size, num_inducing=gp[0].size if gp else 1
-        )
+        draft.default("the evidence chose it", num_inducing=gp.basis.size if gp else 1)
+        draft.default("as many as the frames need", content=coding.content_size)
         size = form.order * (coding.size + coding.objects * form.effects)
-        draft.default(CHOSEN, order=form.order, latent_dim=size)
+        draft.default(CHOSEN, effects=form.effects, order=form.order, latent_dim=size)
         draft.default("its error is small beside the noise", max_step=step * scaling.unit)
         draft.default("images are read as codes", **FIXED)
         draft.default("training only retouches the frames", **RETOUCHING)
@@ -106,7 +105,12 @@ class FittedCodes:
         return draft.plan()
 
 
+def own_terms(settings: Settings) -> list[kernels.Kernel]:
+    """Those of the user's prior that act on each object alone. With none, the evidence chooses."""
+    terms = kernels.parse(settings.prior or "pairwise").terms
+    return [term for term in terms if not isinstance(term, kernels.Pairwise)]
+
+
 def gp_kernel(settings: Settings) -> kernels.StationaryKernel:
-    """The one that the user's prior names, and else the RBF."""
-    terms = kernels.parse(settings.prior or "rbf").terms
-    return next((t for t in terms if isinstance(t, kernels.StationaryKernel)), kernels.RBF())
+    named = (term for term in own_terms(settings) if isinstance(term, kernels.StationaryKernel))
+    return next(named, kernels.RBF())

@@ -32,12 +32,17 @@ _NOT_WITH_CODES = (
 )
 
 
-def refuse_mismatches(data: Sequences, settings: Settings) -> None:
+def refuse_mismatches(data: Sequences, settings: Settings, with_codes: bool = False) -> None:
+    """`with_codes` says that the model reads images as codes."""
     for (name, value), message in (_NOT_FOR_IMAGES if data.is_images else _NOT_FOR_VECTORS).items():
         if getattr(settings, name) == value:
             raise UsageError(message)
-    _refuse_without_codes(data, settings)
-    if cause := population_cause(data, settings):
+    if not with_codes and (option := option_of_codes(data, settings)):
+        other = (codes_obstacle(settings) or "pg.build") if data.is_images else "a table"
+        raise UsageError(
+            f"{option} is for images that fit reads as codes, which does not go with {other}."
+        )
+    if not with_codes and (cause := population_cause(data, settings)):
         _refuse_for_population(data, settings, cause)
     if settings.delay and not data.u.shape[2]:
         raise UsageError("--delay needs inputs. Name them with --inputs.")
@@ -89,20 +94,21 @@ def codes_obstacle(settings: Settings) -> str | None:
     return next((name for name, stands in obstacles.items() if stands), None)
 
 
-def _refuse_without_codes(data: Sequences, settings: Settings) -> None:
-    terms = kernels.parse(settings.prior or "rbf").terms
-    needs = {
-        "--prior pairwise": any(isinstance(term, kernels.Pairwise) for term in terms),
+def option_of_codes(data: Sequences, settings: Settings) -> str | None:
+    """One that only a model of codes takes, if any is given."""
+    given = {
+        "--prior pairwise": asks_pairs(settings),
         "--content": settings.content is not None,
         "--effects": bool(settings.effects) and data.is_images,
         "--encoder codes": settings.encoder == "codes",
         "--decoder sketch": settings.decoder == "sketch",
     }
-    for name in (name for name, is_given in needs.items() if is_given):
-        obstacle = (codes_obstacle(settings) or "pg.build") if data.is_images else "a table"
-        raise UsageError(
-            f"{name} is for images that fit reads as codes, which does not go with {obstacle}."
-        )
+    return next((name for name, is_given in given.items() if is_given), None)
+
+
+def asks_pairs(settings: Settings) -> bool:
+    terms = kernels.parse(settings.prior or "rbf").terms
+    return any(isinstance(term, kernels.Pairwise) for term in terms)
 
 
 def linear_obstacle(data: Sequences, settings: Settings) -> str | None:

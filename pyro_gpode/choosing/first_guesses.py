@@ -143,8 +143,9 @@ def _tracked(data: Sequences, follow: str, kind: type) -> Scene | None:
 
 def _misfit(scene: Scene, film: Film, codes: np.ndarray) -> float:
     filled = bridged(codes)
-    drawn = scene.decode(filled, film.by_stretch(scene.looks(film, filled))).clip(0, 1)
-    return float(np.square(drawn - film.frames).mean() / film.frames.var(0).mean().clip(1e-12))
+    left = film.frames - scene.decode(filled, film.by_stretch(scene.looks(film, filled))).clip(0, 1)
+    left -= film.by_stretch(left)  # the content will hold what stays put
+    return float(np.square(left).mean() / film.frames.var(0).mean().clip(1e-12))
 
 
 def _about(data: Sequences, frames: int) -> Sequences:

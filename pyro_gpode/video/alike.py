@@ -16,10 +16,13 @@ from pyro_gpode.video.film import Film
 from pyro_gpode.video.following import EDGE, blurred, distances, strength_of
 from pyro_gpode.video.sprites import Sprite
 
-MOST_OBJECTS, MOST_FRAMES, MOST_LOOKS = 8, 3000, 48
+MOST_OBJECTS, MOST_FRAMES, MOST_LOOKS, LOOKED_AT = 8, 3000, 48, 8
 
 HIDDEN = 0.25
 """An object that shows less than this share of its usual weight is hidden."""
+
+BOLD_EDGE = 0.55, 0.8
+"""As `EDGE`, for grounds that differ from one sequence to the next."""
 
 CLUSTERING_ROUNDS = 4
 
@@ -57,10 +60,12 @@ class Finder:
             noise = min(5 * float(np.median(strength)), EDGE[0] * contrast)
             for count in {1, int(np.clip(blobs, 1, MOST_OBJECTS))}:
                 radius = max(1.0, float(np.median(inside.sum((1, 2))) / count / np.pi) ** 0.5)
-                for low, high in ((noise, 2 * contrast), (EDGE[0] * contrast, EDGE[1] * contrast)):
+                for low, high in ((noise, 2 * contrast), *contrast * np.array([EDGE, BOLD_EDGE])):
                     weights = ((strength - low) / (high - low)).clip(0, 1).sum((1, 2))
                     weight = float(np.median(weights)) / count
-                    finders.append(cls(background, sign, low, high, count, weight, radius))
+                    finders.append(
+                        cls(background, sign, float(low), float(high), count, weight, radius)
+                    )
         return finders
 
     def places(self, film: Film) -> np.ndarray:
@@ -105,6 +110,8 @@ class Alike(Scene):
     painter: Sprite | Album
     variants: np.ndarray
     """`(look, colour, side, side)`: the ways in which the objects' sprites differ."""
+    dims: bool = False
+    """Whether pictures from the album are brighter in some sequences than in others."""
 
     @classmethod
     def of(
@@ -119,7 +126,10 @@ class Alike(Scene):
         background = _ground(frames, seen, finder)
         changes, nothing = frames - background, frames[:0]
         if not by_sprite:
-            return cls(background, finder, Album.of(seen, changes), nothing)
+            scene = cls(background, finder, Album.of(seen, changes), nothing, dims=True)
+            early = _beginnings(film)
+            gains = film.only(early).by_stretch(scene.looks(film.only(early), places[early]))
+            return replace(scene, dims=most_looks != 0 and bool(gains.var() > WORTHWHILE_LOOK))
         reach = _reach(changes, seen, finder)
         apart = np.linalg.norm(seen[:, :, None] - seen[:, None], axis=-1)
         is_alone = (apart < 1.4 * reach + finder.radius).sum(-1) == 1
@@ -154,6 +164,11 @@ class Alike(Scene):
         return np.split(codes, self.finder.count, -1)
 
     def looks(self, film: Film, codes: np.ndarray) -> np.ndarray:
+        if self.dims:
+            at = np.nan_to_num(codes).reshape(len(codes), -1)
+            drawn = replace(self, dims=False).decode(at) - self.background
+            gains = (drawn * (film.frames - self.background)).sum((1, 2, 3))
+            return (gains / np.square(drawn).sum((1, 2, 3)).clip(1e-9))[:, None]
         if not len(self.variants):
             return super().looks(film, codes)
         left = self._left_over(film, codes.reshape(len(codes), -1, 2))
@@ -162,7 +177,8 @@ class Alike(Scene):
     def draw(self, codes: Tensor, looks: Tensor) -> Tensor:
         frames, places = like(self.background, codes), codes.unflatten(1, (-1, 2))
         if isinstance(self.painter, Album):
-            return frames + self.painter.changes(places)
+            gains = looks[:, :, None, None] if self.dims else 1
+            return frames + gains * self.painter.changes(places)
         looks = looks.reshape(len(codes), self.finder.count, len(self.variants))
         for k in range(self.finder.count):
             own = (
@@ -186,13 +202,20 @@ class Alike(Scene):
         assert isinstance(self.painter, Sprite)
         if len(film.sequences) == 1 or most_looks == 0:
             return self
-        first = np.concatenate([frames[:8] for frames in film.sequences[: MOST_FRAMES // 8]])
+        first = _beginnings(film)
         early = film.only(first)
         left = early.by_stretch(self._left_over(early, places[first]))
         most = max(1, (most_looks or MOST_LOOKS) // self.finder.count)
         axes, sizes = principal_axes(left.reshape(-1, left.shape[-1]), most)
         kept = axes[sizes**2 > WORTHWHILE_LOOK * np.square(self.painter.paint).sum()]
         return replace(self, variants=kept.reshape(-1, *self.painter.paint.shape))
+
+
+def _beginnings(film: Film) -> np.ndarray:
+    """The first few frames of many sequences, by number."""
+    return np.concatenate(
+        [frames[:LOOKED_AT] for frames in film.sequences[: MOST_FRAMES // LOOKED_AT]]
+    )
 
 
 def _ground(frames: np.ndarray, places: np.ndarray, finder: Finder) -> np.ndarray:

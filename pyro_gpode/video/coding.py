@@ -14,9 +14,9 @@ from pyro_gpode.fields.contacts import Contacts
 from pyro_gpode.video.base import Scene, bridged, like, principal_axes, some_of
 from pyro_gpode.video.film import DARK, Film
 
-MOST_FRAMES, MOST_GROUNDS = 2000, 16
+MOST_FRAMES, MOST_GROUNDS = 3000, 96
 
-WORTHWHILE_GROUND = 0.004
+WORTHWHILE_GROUND = 0.002
 """A way in which the ground differs is kept if it holds this share of the frames' variance."""
 
 DOUBT_POWER = 4

@@ -16,6 +16,9 @@ from pyro_gpode.video.film import Film
 MOST_STRAY, MOST_STRAY_SHARE = 0.4, 0.02
 """Places may lie off the curve by so many pixels, or by this share of their spread along it."""
 
+TRIAL_SLACK = 5.0
+"""Where forecasts decide whether a rail is kept, it may be so many times as loose."""
+
 DEGREE, POINTS = 4, 400
 
 LEAST_GAP = 0.3
@@ -30,7 +33,8 @@ class Rail:
     """The usual distance from it, in pixels."""
 
     @classmethod
-    def of(cls, places: np.ndarray) -> Rail:
+    def of(cls, places: np.ndarray, slack: float = 1.0) -> Rail:
+        """`slack` is a factor on how far the places may stray."""
         places = places[np.isfinite(places[:, 0])]
         centre = places.mean(0)
         axes = np.linalg.svd(places - centre, full_matrices=False)[2]
@@ -38,19 +42,22 @@ class Rail:
         along, across = axes @ (places - centre).T
         curve = Polynomial.fit(along, across, min(DEGREE, len(np.unique(along.round())) - 1))
         stray = float(np.std(across - curve(along)))
-        if stray > max(MOST_STRAY, MOST_STRAY_SHARE * along.std()):
-            return cls._on_circle(places)
+        if stray > slack * max(MOST_STRAY, MOST_STRAY_SHARE * along.std()):
+            return cls._on_circle(places, slack)
         grid = np.linspace(along.min() - 1, along.max() + 1, POINTS)
         return cls(np.column_stack([grid, curve(grid)]) @ axes + centre, stray)
 
     @classmethod
-    def _on_circle(cls, places: np.ndarray) -> Rail:
+    def _on_circle(cls, places: np.ndarray, slack: float) -> Rail:
         """An arc that bends too far for a polynomial. A whole circle has no beginning."""
         design = np.column_stack([2 * places, np.ones(len(places))])
         centre = np.linalg.lstsq(design, np.square(places).sum(1))[0][:2]
         radii, angles = np.hypot(*(places - centre).T), np.sort(np.arctan2(*(places - centre).T))
         gaps = np.diff(angles, append=angles[0] + 2 * np.pi)
-        if radii.std() > min(MOST_STRAY, MOST_STRAY_SHARE * radii.mean()) or gaps.max() < LEAST_GAP:
+        if (
+            radii.std() > slack * min(MOST_STRAY, MOST_STRAY_SHARE * radii.mean())
+            or gaps.max() < LEAST_GAP
+        ):
             return cls(np.empty((0, 2)), 0.0)
         opening = angles[gaps.argmax()] + gaps.max() / 2
         grid = opening + np.linspace(LEAST_GAP / 4, 2 * np.pi - LEAST_GAP / 4, POINTS)
@@ -99,7 +106,7 @@ class OnRail(Scene):
     @classmethod
     def of(cls, free: Scene, film: Film) -> OnRail | None:
         """None if the object keeps to no rail."""
-        rail = Rail.of(free.encode(film))
+        rail = Rail.of(free.encode(film), TRIAL_SLACK)
         return cls(free.background, free, rail) if len(rail.points) else None
 
     @property

@@ -53,7 +53,7 @@ class Spinning(Scene):
         axes, whitened = whitened_components(film, COMPONENTS)
         sizes, follows = 1 / np.linalg.norm(axes, axis=1), np.diff(film.owners) == 0
         follows &= np.diff(film.t) > 0
-        steps, background = _first_steps(film, whitened, follows), film.frames.mean(0)
+        steps, background = _first_steps(whitened, follows), film.frames.mean(0)
         for _ in range(ROUNDS):
             planes, rates = _planes(whitened, follows, steps)
             power = np.square(abs(sizes[:, None] * planes)).sum(0)
@@ -153,19 +153,16 @@ class Spinning(Scene):
         return replace(self, pictures=pictures)
 
 
-def _first_steps(film: Film, whitened: np.ndarray, follows: np.ndarray) -> np.ndarray:
+def _first_steps(whitened: np.ndarray, follows: np.ndarray) -> np.ndarray:
     """The angle from each frame to the next, in some unit: from the area that features sweep."""
-    coarse, gaps = whitened[:, :COARSE_COMPONENTS], np.diff(film.t)[follows]
-    swept = coarse[1:][follows, :, None] * coarse[:-1][follows, None]
-    owners = np.unique(film.owners[1:][follows], return_inverse=True)[1]
-    totals = np.add.reduceat(swept - swept.mT, np.flatnonzero(np.diff(owners, prepend=-1)))
-    totals = totals.reshape(len(totals), -1)
-    direction = principal_axes(totals, 1)[0][0]
-    speeds = totals @ direction
-    if speeds.sum() < 0:
-        speeds = -speeds
-    # Sequences differ more in their contrast than in their speed, so only the sign is trusted.
-    return np.sign(speeds)[owners] * gaps
+    coarse = whitened[:, :COARSE_COMPONENTS]
+    before, after = coarse[:-1][follows], coarse[1:][follows]
+    swept = (
+        after[:, :, None] * before[:, None] / np.square(before).sum(1)[:, None, None].clip(1e-12)
+    )
+    swept = (swept - swept.mT).reshape(len(swept), -1)
+    steps = swept @ principal_axes(swept[some_of(len(swept), MOST_FRAMES)], 1)[0][0]
+    return steps if steps.sum() >= 0 else -steps
 
 
 def _planes(
