@@ -26,7 +26,7 @@ def relative_error(forecast, trained):
 
 @pytest.fixture(scope="module")
 def swinging():
-    return pg.fit(pg.datasets.pendulum(40, frames=25), **QUIET)
+    return pg.fit(pg.datasets.pendulum(40, frames=25), model="sde", **QUIET)
 
 
 @pytest.fixture(scope="module")
@@ -95,6 +95,17 @@ def test_it_is_one_pyro_model_with_a_bernoulli_likelihood(spinning):
     assert np.isfinite(Trace_ELBO().loss(model, guide, batch))
     drawn = Predictive(model, guide=guide, num_samples=20)(batch.unobserved())["obs"]
     assert (drawn.mean(0) - batch.y).square().mean() < 0.25 * batch.y.var()
+
+
+def test_moments_and_simulations_agree_with_the_samples(swinging):
+    test = pg.datasets.pendulum(2, seed=1, frames=10)
+    states = swinging.predict(test, context=4, num_samples=50).latent
+    mean, covariance = swinging.moments(test, context=4)
+    np.testing.assert_allclose(mean[..., :2], states.mean(0)[..., :2], atol=0.05)
+    assert (np.einsum("stii->sti", covariance) < 2 * states.var(0)).all()
+    start = dict(zip(swinging.state_names, mean[0, 3], strict=True))
+    simulated = swinging.simulate(start, test.t[0, 3:], num_samples=4)
+    assert np.square(simulated.mean[0] - test.y[0, 3:]).mean() < 0.03 * test.y.var()
 
 
 def test_a_stored_run_gives_the_same_samples_and_a_track(swinging, tmp_path):

@@ -64,7 +64,7 @@ def first_guesses(data: Sequences, unseen: Sequences, settings: Settings) -> lis
 
     if follow in ("auto", "objects"):
         consider(_alike(data, settings.content))
-    if follow in ("auto", "angle"):
+    if follow in ("auto", "angle") and settings.content not in (0, 1):  # a plane takes two
         spinning = partial(_spinning, most_looks=settings.content)
         consider(iter([(spinning(data), spinning)]))
     if follow in ("auto", "features"):

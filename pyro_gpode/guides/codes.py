@@ -80,7 +80,7 @@ class FilteredCodes(StateGuide):
         variance = precision.reciprocal() + noise.square() / STRETCH**0.5
         return self.family((weights * seen).sum(1) / precision, variance.sqrt()).to_event(1)
 
-    def filtered(self, sites: Sites, rows: Batch) -> Sweep:
+    def filtered(self, sites: Sites, rows: Batch, method: str | None = None) -> Sweep:
         """Over the rows, which begin with a frame of the context."""
         codes, doubts, _ = self._read(rows)
         is_seen = codes.isfinite() & rows.context[..., None]
@@ -102,7 +102,8 @@ class FilteredCodes(StateGuide):
         sound = is_seen.all(-1) & (doubts[..., 0] < SOUND)
         start = self._first_belief(codes, doubts, sound, rows.t, count_draws(sites))
         schedule = self.forcing.schedule(rows.t, rows.u)
-        return run_filter(system, start, schedule, measurement, replace(self.stepper, checks=False))
+        stepper = replace(self.stepper, method=method or self.stepper.method)
+        return run_filter(system, start, schedule, measurement, stepper)
 
     def _read(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
         """The codes, their doubts and the content."""

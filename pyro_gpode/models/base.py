@@ -274,7 +274,8 @@ class LatentModel(nn.Module):
         mask = self.observation.mask(~np.isnan(y))
         given = data.context_rows(context)
         codes = None
-        if self.coding is not None:  # a frame's reading may depend on its neighbours
+        if self.coding is not None and given.any():
+            # A frame's reading may depend on its neighbours, so it must not see later ones.
             seen = data if context is None else data.first(context)
             codes = torch.tensor(np.concatenate(self.coding.read(seen), -1)).to(like)
         return Batch(

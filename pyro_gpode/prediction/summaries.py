@@ -13,6 +13,7 @@ from torch import Tensor
 from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import DivergenceError, UsageError, check_size
 from pyro_gpode.fields.process import Sites
+from pyro_gpode.guides.codes import FilteredCodes
 from pyro_gpode.guides.guide import FieldGuide
 from pyro_gpode.guides.whitened import WhitenedGuide
 from pyro_gpode.inference.base import Pieces
@@ -25,8 +26,11 @@ from pyro_gpode.prediction.points import Points
 from pyro_gpode.prediction.posterior import Posterior
 from pyro_gpode.prediction.questions import located
 from pyro_gpode.randomness import Stream, seeded
+from pyro_gpode.solvers.belief import Belief
 from pyro_gpode.solvers.engine import solve
 from pyro_gpode.solvers.smoother import smooth
+
+START_DRAWS = 32
 
 
 @torch.inference_mode(False)
@@ -47,9 +51,16 @@ def moments(
     size = model.plan.latent_dim
     both = torch.zeros(*data.t.shape, 1 + size, size, dtype=torch.float64)
     sites = _central_sites(posterior)
-    for pieces in posterior.condition(sites, batch, (0, Stream.FORECAST)):
+    key, moments_of = (0, Stream.FORECAST), _moments_of
+    if model.coding is None:
+        groups = posterior.condition(sites, batch, key)
+    else:  # its filter begins at the first frame given
+        both[:], moments_of = torch.nan, _moments_of_codes
+        onward = Pieces.whole(batch.between(batch.start, batch.lengths), Belief(), key)
+        groups = [replace(onward, first_rows=batch.start)]
+    for pieces in groups:
         try:
-            mean, covariance = _moments_of(posterior, model.drawing_by(method), sites, pieces)
+            mean, covariance = moments_of(posterior, model.drawing_by(method), sites, pieces)
         except DivergenceError as error:
             raise located(pieces.located(error), data) from None
         inside, outside = pieces.places()
@@ -187,6 +198,20 @@ def _moments_of(
         path = solve(dynamics.system, start, dynamics.schedule(batch), dynamics.stepper)
     assert path.covariance is not None
     return path.states, path.covariance
+
+
+def _moments_of_codes(
+    posterior: Posterior, model: GPSDE, sites: Sites, pieces: Pieces
+) -> tuple[Tensor, Tensor]:
+    """By the guide's filter. From one frame it starts at random states, whose spread is added."""
+    guide = getattr(posterior.fitted.guide, "states", None)
+    assert isinstance(guide, FilteredCodes)
+    sites = {site: values.expand(START_DRAWS, *values.shape[1:]) for site, values in sites.items()}
+    with posterior.fitted.scope(), seeded(*pieces.key):
+        means, covariances = smooth(guide.filtered(sites, pieces.batch, model.path_method))
+    apart = means - means.mean(0)
+    covariances = covariances + apart[..., None] * apart[..., None, :]
+    return means.mean(0, keepdim=True), covariances.mean(0, keepdim=True)
 
 
 def _central_sites(posterior: Posterior) -> Sites:
