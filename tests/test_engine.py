@@ -1,5 +1,6 @@
 """A model is run by one differentiable `solve`, and rows are assimilated into a belief."""
 
+from dataclasses import replace
 from itertools import pairwise
 
 import numpy as np
@@ -13,7 +14,12 @@ import pyro_gpode as pg
 from pyro_gpode.inference import filter as filtering
 from pyro_gpode.prediction.questions import from_state, sample_paths
 from pyro_gpode.solvers.belief import Belief
-from tests.examples import QUICK, spirals
+from pyro_gpode.solvers.engine import run_filter
+from pyro_gpode.solvers.moments import Measurement
+from pyro_gpode.solvers.schedule import Schedule
+from pyro_gpode.solvers.sde_steppers import MomentMatching
+from pyro_gpode.solvers.system import Diffusion, System
+from tests.examples import QUICK, prior_sites, process, spirals
 from tests.test_subjects import BRIEF, drug, table
 
 pytestmark = pytest.mark.filterwarnings("ignore:From .* leaves the region")
@@ -141,3 +147,23 @@ def test_later_rows_with_no_name_may_be_another_sequence_and_are_refused():
         (pg.Sequences(np.nan * y[:, 5:], t[5:]), y[:, 5:]),
     ):
         assert_allclose(result.predict(rows, num_samples=50).mean, expected, rtol=0.15)
+
+
+@pytest.mark.parametrize("backend", ["fused", "torch"])
+def test_effects_under_the_sde_act_as_inputs_that_never_change(backend):
+    built = process("rbf+linear", states=2, inputs=1, features=0)
+    sites, effects = prior_sites(built, 3), torch.randn(1, 4, 1).double()
+    field, noise = built.field(sites), 0.3 * torch.eye(2).double()[None]
+    diffusion = Diffusion(built.at(sites), [None, None], noise.new_tensor(0.2), noise, at_mean=True)
+    t, y = torch.linspace(0, 1, 6).double().expand(4, -1), torch.randn(4, 6, 1).double()
+    seen, one = torch.ones(4, 6, 1, dtype=torch.bool), y.new_ones(1, 1, 1, 1)
+    measurement = Measurement(
+        y, seen, seen[..., 0], torch.eye(1, 2).double()[None, None, None], 0 * one, one
+    )
+    start = Belief(y.new_zeros(1, 4, 2), torch.eye(2).double().expand(1, 4, 2, 2))
+    stepper = MomentMatching(0.1, backend, method="linearized")
+    as_inputs = Schedule(t, effects[0, :, None].expand(-1, 6, -1))
+    expected = run_filter(System(field, diffusion), start, as_inputs, measurement, stepper)
+    own = System(replace(field, effects=effects), diffusion)
+    found = run_filter(own, start, Schedule(t, y[..., :0]), measurement, stepper)
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-5)

@@ -142,6 +142,7 @@ def test_nuts_runs_on_doses_and_subjects(population):
         {"physics": drug(positive=True), "prior": "none", "model": "sde"},
         {"physics": drug(), "prior": "none", "solver": "dopri5", "steps": 3},
         {"latent_dim": 1, "prior": "linear", "effects": 1},
+        {"latent_dim": 1, "prior": "linear", "effects": 1, "model": "sde"},
         {"latent_dim": 1, "model": "sde", "num_inducing": 4, "lengthscale": 1.0},
     ],
 )
@@ -246,7 +247,6 @@ def test_a_column_that_cannot_be_honoured_is_refused_by_name(column):
         ({"doses": {}}, {}, "which state 'AMT' adds to"),
         ({"varying": ["speed"]}, {}, "varying names 'speed'"),
         ({"states": {"amount": dist.Normal(0.0, 1.0)}, "positive": True}, {}, "below 0"),
-        ({}, {"model": "sde", "effects": 1}, "--model ode"),
         ({}, {"latent_dim": 3}, "--latent-dim"),
     ],
 )

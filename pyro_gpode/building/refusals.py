@@ -191,8 +191,6 @@ def _refuse_for_population(data: Sequences, settings: Settings, cause: str) -> N
     if named and settings.latent_dim not in (None, len(physics.states)):
         raise UsageError("The physics names its states. Leave --latent-dim out.")
     natural = named or bool(data.labels.doses)
-    if settings.model == "sde" and settings.effects:
-        raise UsageError("--effects needs --model ode. Under the SDE, physics may have `varying`.")
     if settings.effects and physics and (physics.positive or settings.prior == "none"):
         raise UsageError("--effects does not go with positive states or --prior none. Use varying.")
     obstacles = {

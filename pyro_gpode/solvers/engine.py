@@ -2,8 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
+
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from pyro_gpode.errors import DivergenceError
 from pyro_gpode.fields.drawn import LEAST_STATE
@@ -25,6 +30,9 @@ def solve(system: System, start: Belief, schedule: Schedule, stepper: Stepper) -
     the system, the start and the inputs.
     """
     system = system.given(start.parameters)
+    if system.field.effects is not None:
+        path = solve(*system.carrying(start), schedule, stepper)
+        return Path._make(_leading(path, start.state.shape[-1], vectors=(0,)))
     if start.last_row is not None:
         longer = stepper.advance(system, start, start.last_row.followed_by(schedule))
         path = Path._make(None if part is None else part[:, :, 1:] for part in longer)
@@ -55,6 +63,10 @@ def run_filter(
     `start` holds at the first row, before its measurement, or else comes from earlier rows.
     """
     system = system.given(start.parameters)
+    if (effects := system.field.effects) is not None:
+        blind = replace(measurement, matrix=pad(measurement.matrix, (0, effects.shape[-1])))
+        score, *moments = run_filter(*system.carrying(start), schedule, blind, stepper)
+        return Sweep(score, *_leading(moments, start.state.shape[-1], vectors=(0, 2)))
     if start.last_row is not None:
         schedule, measurement = start.last_row.followed_by(schedule), measurement.after_empty_row()
     sweep = stepper.sweep(system, start, schedule.grid(stepper.max_step, even=True), measurement)
@@ -63,6 +75,15 @@ def run_filter(
     if stepper.checks:
         refuse_blow_up(sweep.mean, sweep.covariance)
     return sweep
+
+
+def _leading(moments: Iterable[Tensor | None], size: int, vectors: tuple[int, ...]) -> list[Any]:
+    """Of the first coordinates alone. The moments at the places `vectors` are those, and the rest
+    are matrices."""
+    return [
+        part if part is None else part[..., :size] if k in vectors else part[..., :size, :size]
+        for k, part in enumerate(moments)
+    ]
 
 
 def belief_at(path: Path, schedule: Schedule, row: Tensor, parameters: dict[str, Tensor]) -> Belief:

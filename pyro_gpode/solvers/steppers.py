@@ -80,11 +80,8 @@ class OdeStepper(Stepper):
         state = start.sample(field.draws)
         if not grid.steps.shape[1]:
             return Path(grid.at_times(state[:, :, None]))
-        size = state.shape[-1]
-        if field.effects is not None:
-            field, state = field.carrying(state)
         states = self.step_through(field, state, grid, field.kicks(grid.doses, len(state)))
-        return Path(grid.at_times(states)[..., :size])
+        return Path(grid.at_times(states))
 
     def for_drift(self) -> Stepper:
         return self

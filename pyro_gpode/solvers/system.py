@@ -10,6 +10,7 @@ from torch.nn.functional import pad
 
 from pyro_gpode.fields.drawn import DrawnField, Part, with_inputs
 from pyro_gpode.fields.terms import SparseGP, WeightGP
+from pyro_gpode.solvers.belief import Belief
 
 DOSE_GAINS, EFFECTS = "gains of the doses", "effects on the field"
 """Among a sequence's own parameters, which cannot clash with a function's argument names."""
@@ -41,6 +42,20 @@ class Diffusion:
         lead = z.shape[-1] - self.noise.shape[1]
         return pad(total, (lead, 0, lead, 0))
 
+    def beside_constants(self, count: int) -> Diffusion:
+        """For a state with so many more coordinates at its end, which get no noise."""
+        noise, sparse = (
+            pad(self.noise, (0, 0, 0, count)),
+            [gp for gp in self.gps if isinstance(gp, SparseGP)],
+        )
+        if self.learned is not None:
+            return replace(self, noise=noise, learned=pad(self.learned, (0, count)))
+        gps: list[SparseGP | WeightGP] = []
+        for gp in sparse:  # the weights of the other terms are given, and leave no doubt
+            factors = noise.new_ones(gp.outputs) if gp.relevance is None else gp.relevance
+            gps.append(replace(gp, outputs=gp.outputs + count, relevance=pad(factors, (0, count))))
+        return replace(self, gps=gps, spreads=[None] * len(gps), noise=noise)
+
 
 @dataclass(frozen=True)
 class System:
@@ -60,3 +75,16 @@ class System:
         effects = parameters.get(EFFECTS, self.field.effects)
         field = replace(self.field, terms=terms, gains=parameters.get(DOSE_GAINS), effects=effects)
         return System(field, self.diffusion)
+
+    def carrying(self, start: Belief) -> tuple[System, Belief]:
+        """The system and its start, with the effects as further coordinates that never move."""
+        assert self.field.effects is not None
+        count, draws = self.field.effects.shape[-1], max(self.field.draws, len(start.state))
+        field, mean = self.field.carrying(start.state.expand(draws, -1, -1))
+        covariance = (
+            None if start.covariance is None else pad(start.covariance, (0, count, 0, count))
+        )
+        diffusion = self.diffusion and self.diffusion.beside_constants(count)
+        return System(field, diffusion), replace(
+            start, mean=mean, covariance=covariance, parameters={}
+        )
