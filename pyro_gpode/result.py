@@ -102,7 +102,7 @@ class Result(Forecaster):
     def update(self, data: Any, progress: bool = False, revised: bool = False) -> Result:
         """A new result that has gone on to train on these rows too. They may include the old ones.
 
-        The model is chosen again only for images, and rows that were held out are now trained on too. A row
+        Only for images is the model chosen again. Held-out rows are now trained on too. A row
         at a known time replaces the old one. If most of a sequence changes by much, it could also
         be another sequence, and is taken as a correction only with `revised=True`.
         """

@@ -1,6 +1,7 @@
 """What a user gets from the second-order fit: intervals that hold, the noise, and self-checks."""
 
 import numpy as np
+import pyro
 import pyro.distributions as dist
 import pytest
 import torch
@@ -217,3 +218,16 @@ def test_an_ode_that_new_rows_rule_out_learns_their_misfit_as_noise():
     updated = result.update(kicked)
     assert (result.plan.guide_start, updated.plan.guide_start) == ("laplace", "guess")
     assert updated.parameters()["noise"].min() > 3 * result.parameters()["noise"].max()
+
+
+def test_the_amortized_guides_states_follow_the_drawn_field():
+    data = spirals(1, rows=30)
+    result = pg.fit(data, model="ode", progress=False)
+    batch = result.model.batch(data)
+    guided = pyro.poutine.trace(pyro.plate("draws", 400, dim=-2)(result.guide)).get_trace(batch)
+    weights = guided.nodes["inducing_polynomial"]["value"].reshape(400, -1).detach().double()
+    states = guided.nodes["position"]["value"].reshape(400, -1).detach().double()
+    design = torch.cat([weights, torch.ones(400, 1)], 1)
+    left = states - design @ torch.linalg.lstsq(design, states).solution
+    # By chance alone, the twenty weights would explain a twentieth.
+    assert (left.var(0) < 0.85 * states.var(0)).all()

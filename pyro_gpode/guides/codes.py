@@ -59,9 +59,7 @@ class FilteredCodes(StateGuide):
             mean, covariance = (part[:, :, 0] for part in smooth(self.filtered(sites, rows)))
             scale = covariance.diagonal(dim1=-2, dim2=-1).nan_to_num(1).clamp(1e-10, 1).sqrt()
             loc, scale = (part if len(part) > 1 else part[0] for part in (mean.nan_to_num(), scale))
-        parts = (part.chunk(len(self.sites), -1) for part in (loc, scale))
-        for site, own_loc, own_scale in zip(self.sites, *parts, strict=True):
-            pyro.sample(site, self.family(own_loc, own_scale).to_event(1))
+        self.sample_at(loc, scale)
         if self.coding.content_size:
             pyro.sample(CONTENT, self.content(batch))
 

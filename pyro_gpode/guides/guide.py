@@ -22,6 +22,7 @@ from pyro_gpode.fields.free_values import OwnSite
 from pyro_gpode.guides.codes import FilteredCodes
 from pyro_gpode.guides.inducing import Full, InducingGuide
 from pyro_gpode.guides.own import OwnGuide
+from pyro_gpode.guides.shifted import Shifted
 from pyro_gpode.guides.states import StateGuide
 from pyro_gpode.guides.whitened import WhitenedGuide
 from pyro_gpode.models.base import Gaussians, LatentModel, register
@@ -108,10 +109,12 @@ class Guide(nn.Module):
         self.states: StateGuide | None = None
         if model.coding is not None and states == "amortized":
             self.states = FilteredCodes(model, data)
+        elif model.state_sites and states == "amortized" and isinstance(self.field, WhitenedGuide):
+            self.states = Shifted(model, data, self.field)
         elif model.state_sites:
             self.states = tables.member(tables.STATE_GUIDES, states)(model, data)
         if isinstance(self.field, WhitenedGuide) and self.states and not model.supplied:
-            # With states that are independent of it, the ELBO would make the field far too sure.
+            # Windows know less than the whole sequences that gave Laplace's approximation.
             # A model that the user gave may have been fitted to other rows, and has to learn.
             self.field.requires_grad_(False)
         if isinstance(self.field, FieldGuide):

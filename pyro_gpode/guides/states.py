@@ -37,9 +37,12 @@ class StateGuide(nn.Module):
         self.sample(batch)
 
     def sample(self, batch: Batch) -> None:
-        locs, scales = (part.chunk(len(self.sites), -1) for part in self(batch))
-        for site, loc, scale in zip(self.sites, locs, scales, strict=True):
-            pyro.sample(site, self.family(loc, scale).to_event(1))
+        self.sample_at(*self(batch))
+
+    def sample_at(self, loc: Tensor, scale: Tensor) -> None:
+        locs, scales = (part.chunk(len(self.sites), -1) for part in (loc, scale))
+        for site, own_loc, own_scale in zip(self.sites, locs, scales, strict=True):
+            pyro.sample(site, self.family(own_loc, own_scale).to_event(1))
 
 
 class Amortized(StateGuide):
