@@ -224,10 +224,17 @@ def test_the_amortized_guides_states_follow_the_drawn_field():
     data = spirals(1, rows=30)
     result = pg.fit(data, model="ode", progress=False)
     batch = result.model.batch(data)
-    guided = pyro.poutine.trace(pyro.plate("draws", 400, dim=-2)(result.guide)).get_trace(batch)
-    weights = guided.nodes["inducing_polynomial"]["value"].reshape(400, -1).detach().double()
-    states = guided.nodes["position"]["value"].reshape(400, -1).detach().double()
-    design = torch.cat([weights, torch.ones(400, 1)], 1)
-    left = states - design @ torch.linalg.lstsq(design, states).solution
-    # By chance alone, the twenty weights would explain a twentieth.
-    assert (left.var(0) < 0.85 * states.var(0)).all()
+    elbo = pyro.infer.Trace_ELBO(200, max_plate_nesting=1, vectorize_particles=True)
+
+    def misfit(follows):
+        torch.manual_seed(0)
+        states = result.guide.states
+        loc, scale = states(batch)
+        states.forward = lambda batch: (loc, 1e-3 * scale)
+        if not follows:
+            states.sample_under = lambda sites, batch: states.sample(batch)
+        loss = elbo.loss(result.model, result.guide, batch)
+        del states.forward
+        return loss
+
+    assert misfit(follows=True) < misfit(follows=False) - 1

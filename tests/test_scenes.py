@@ -8,9 +8,10 @@ from scipy.special import ellipk
 import pyro_gpode as pg
 from pyro_gpode.data.digits import threes, turning
 from pyro_gpode.fields.contacts import Contacts
+from pyro_gpode.fields.drawn import row_jacobian
 from pyro_gpode.fields.objects import ObjectsProcess
-from pyro_gpode.kernels.pairwise import pair_features
-from pyro_gpode.laplace.bases import Pairs
+from pyro_gpode.kernels.of_codes import pair_features
+from pyro_gpode.laplace.bases import Pairs, Waves
 from pyro_gpode.prediction.pixels import PixelErrors
 from pyro_gpode.solvers.reference import rk4_step
 from pyro_gpode.units import FieldUnits, Units
@@ -22,6 +23,7 @@ from pyro_gpode.video.projected import slowest_features
 from pyro_gpode.video.spinning import Spinning
 from pyro_gpode.video.storing import flattened, rebuilt
 from tests.examples import prior_sites
+from tests.examples import process as process_of
 
 DOWN, RIGHT = np.indices((32, 32)) - 15.5
 
@@ -126,6 +128,20 @@ def test_a_pairwise_field_treats_all_objects_alike_and_matches_the_fits_basis():
 
     exact = torch.func.jacrev(push)(x[0, :2])
     np.testing.assert_allclose(basis.jacobian(local, weights.numpy().T)[0, :, :2], exact, atol=1e-3)
+
+
+def test_the_periodic_field_repeats_and_matches_the_fits_basis():
+    process = process_of("periodic", states=2, inputs=0, order=2)
+    sites, state = prior_sites(process, 1), torch.randn(1, 5, 2).double()
+    field, local = process.field(sites), Waves().at(state[0].numpy())
+    weights = 0.6**0.5 * sites["inducing_periodic"][0].numpy()
+    with torch.no_grad():
+        torch.testing.assert_close(
+            field(state + torch.tensor([2 * np.pi, 0])), field(state), atol=1e-5, rtol=0
+        )
+        np.testing.assert_allclose(local.values @ weights, field(state)[0, :, 1:], atol=1e-6)
+    slopes = row_jacobian(field, state)[0, :, 1:].detach()
+    np.testing.assert_allclose(Waves().jacobian(local, weights.T), slopes, atol=1e-6)
 
 
 def test_pixel_errors_give_the_spread_and_the_quantiles_of_known_noise():

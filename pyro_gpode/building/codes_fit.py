@@ -70,7 +70,8 @@ class Coded:
         codes = np.where(reading.doubts < MOST_DOUBT, reading.codes, np.nan)
         if np.isfinite(codes).all(-1).sum() < LEAST_STRETCH:
             raise NumericalError("Too few frames can be read.")
-        rows = _survey(codes, (data.t - scaling.origin) / scaling.spacing).rows_per_radian
+        shown = np.dstack([np.cos(codes), np.sin(codes)]) if coding.scene.is_loop else codes
+        rows = _survey(shown, (data.t - scaling.origin) / scaling.spacing).rows_per_radian
         scaling = replace(scaling, unit=scaling.spacing * rows)
         by_object = codes.reshape(*codes.shape[:2], coding.objects, -1)
         return cls(coding, scaling, by_object, scaling.times(data), scaling.inputs(data), rows)
@@ -108,6 +109,8 @@ class Coded:
         later = np.concatenate(others)
         later = np.random.default_rng(0).permutation(later[some_of(len(later), MOST_STATES)])
         states = np.vstack([firsts, later]).astype(np.float32)
+        if self.coding.scene.is_loop:
+            states[:, 0] = np.angle(np.exp(1j * states[:, 0]))
         is_few = len(firsts) < MANY_STARTS
         return states, len(states) if is_few else round((1 + LATER_STARTS) * len(firsts))
 
@@ -130,10 +133,12 @@ class Coded:
         unseen = [*range(size, size + form.effects)] if form.order == 2 else []
         if self.coding.scene.is_phase and not form.effects:  # an effect may say where its 0 lies
             unseen.append(0)
+        unseen += [0] * self.coding.scene.is_loop  # the periodic term alone sees it
         neighbours = (objects - 1) * form.pairwise
         unseen += range(form.order * y.shape[2], form.order * y.shape[2] + 2 * neighbours)
         y, t, u = _stretches(y, t, u, is_cut)
-        return Series(y, t, u, step, forcing, "gaussian", tuple(unseen), form.effects, neighbours)
+        structure = tuple(unseen), form.effects, neighbours, self.coding.scene.is_loop
+        return Series(y, t, u, step, forcing, "gaussian", *structure)
 
 
 def _survey(codes: np.ndarray, t: np.ndarray) -> Survey:

@@ -14,6 +14,7 @@ from pyro_gpode.building.codes_fit import Coded, Form
 from pyro_gpode.building.construction import construct, device_of
 from pyro_gpode.building.laplace_start import start_field
 from pyro_gpode.fields.contacts import STEPS_PER_CONTACT
+from pyro_gpode.kernels.of_codes import CodesKernel
 from pyro_gpode.laplace.newton import Mode
 from pyro_gpode.laplace.noise import LEAST
 from pyro_gpode.models import GPSDE, LatentModel
@@ -82,7 +83,7 @@ class FittedCodes:
         coding, scaling = coded.coding, coded.scaling
         gp = point.prior.gp
         names = ["linear" if point.prior.terms[0].chances is None else "polynomial"]
-        names += ["pairwise"] * form.pairwise
+        names += ["pairwise"] * form.pairwise + ["periodic"] * coding.scene.is_loop
         names += [gp_kernel(settings).name] * bool(gp or len(own_terms(settings)) > 1)
         step = point.course.series.max_step
         if form.bounces and coded.bounces:
@@ -108,7 +109,7 @@ class FittedCodes:
 def own_terms(settings: Settings) -> list[kernels.Kernel]:
     """Those of the user's prior that act on each object alone. With none, the evidence chooses."""
     terms = kernels.parse(settings.prior or "pairwise").terms
-    return [term for term in terms if not isinstance(term, kernels.Pairwise)]
+    return [term for term in terms if not isinstance(term, CodesKernel)]
 
 
 def gp_kernel(settings: Settings) -> kernels.StationaryKernel:

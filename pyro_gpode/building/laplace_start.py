@@ -14,7 +14,8 @@ from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.fields.free_values import places_of, shared_sites, size_of
 from pyro_gpode.fields.process import FieldProcess
 from pyro_gpode.fields.terms import Term
-from pyro_gpode.kernels import Pairwise, Polynomial
+from pyro_gpode.kernels import Polynomial
+from pyro_gpode.kernels.of_codes import CodesKernel
 from pyro_gpode.laplace import prior
 from pyro_gpode.laplace.bases import Bumps
 from pyro_gpode.laplace.checks import is_law
@@ -64,7 +65,7 @@ def start_field(model: LatentModel, mode: Mode, levels_off: bool) -> None:
     point, process = mode.point, model.process
     for term in process.terms:
         is_gp = _is_gp(term)
-        found = point.prior.gp if is_gp else point.prior.terms[isinstance(term.kernel, Pairwise)]
+        found = point.prior.gp if is_gp else point.prior.terms[isinstance(term.kernel, CodesKernel)]
         _start_term(term, found)
         if isinstance(term.kernel, Polynomial) and levels_off:
             _limit(term, point)

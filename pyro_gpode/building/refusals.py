@@ -8,6 +8,7 @@ from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import UsageError
 from pyro_gpode.fields.terms import SMOOTHNESS
 from pyro_gpode.kernels.base import Sum
+from pyro_gpode.kernels.of_codes import CodesKernel
 from pyro_gpode.settings import Settings, flag
 from pyro_gpode.solvers.updates import FAMILIES
 from pyro_gpode.tables import COUNTS, MODELS
@@ -78,7 +79,7 @@ def refuse_mismatches(data: Sequences, settings: Settings, with_codes: bool = Fa
 def codes_obstacle(settings: Settings) -> str | None:
     """What keeps images from being read as codes, if anything does."""
     terms = kernels.parse(settings.prior or "pairwise").terms
-    own = Sum(parts=tuple(term for term in terms if not isinstance(term, kernels.Pairwise)))
+    own = Sum(parts=tuple(term for term in terms if not isinstance(term, CodesKernel)))
     obstacles = {
         "a model of your own": settings.model not in ("auto", *MODELS),
         "this --guide": settings.guide != "amortized",
@@ -96,8 +97,10 @@ def codes_obstacle(settings: Settings) -> str | None:
 
 def option_of_codes(data: Sequences, settings: Settings) -> str | None:
     """One that only a model of codes takes, if any is given."""
+    terms = kernels.parse(settings.prior or "rbf").terms
     given = {
         "--prior pairwise": asks_pairs(settings),
+        "--prior periodic": any(isinstance(term, kernels.Periodic) for term in terms),
         "--content": settings.content is not None,
         "--effects": bool(settings.effects) and data.is_images,
         "--encoder codes": settings.encoder == "codes",

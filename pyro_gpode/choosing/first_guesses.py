@@ -17,7 +17,7 @@ from pyro_gpode.video.coding import Coding
 from pyro_gpode.video.film import Film
 from pyro_gpode.video.finding import tracked_scenes
 from pyro_gpode.video.projected import Projected, slowest_features
-from pyro_gpode.video.rails import OnRail
+from pyro_gpode.video.rails import on_its_curve
 from pyro_gpode.video.spinning import Spinning
 
 SURVEYED_FRAMES, DRAWN_FRAMES, MOST_FRAMES = 500, 4000, 10_000
@@ -103,7 +103,7 @@ def _alike(data: Sequences, most_looks: int | None) -> Iterator[Way]:
 
     def on_rail(frames: Sequences, free: Scene | None = None) -> Scene | None:
         free = free or fit(frames)
-        return free and OnRail.of(free, Film.of(frames, free.background))
+        return free and on_its_curve(free, Film.of(frames, free.background))
 
     yield (fitted := fit(data)), fit
     if fitted is not None and finder.count == 1:

@@ -137,7 +137,8 @@ class Trials:
         forcing = forcing_of(plan, coded.scaling)
         arguments = form.order * size + coded.u.shape[2] + forcing.clock.size
         polynomial = size * math.comb(arguments + 3, 3) <= MOST_POLYNOMIAL_WEIGHTS
-        may_curve &= arguments > coded.coding.scene.is_phase  # it needs something to see
+        scene = coded.coding.scene
+        may_curve &= arguments > (scene.is_phase or scene.is_loop)  # it needs something to see
         if terms := own_terms(settings):
             polynomial = any(isinstance(term, kernels.Polynomial) for term in terms)
             may_curve &= len(terms) > 1

@@ -32,13 +32,14 @@ from pyro_gpode.kernels import (
     Matern32,
     Matern52,
     Pairwise,
+    Periodic,
     Polynomial,
     ScalarKernel,
     StationaryKernel,
     WeightKernel,
 )
 from pyro_gpode.kernels.base import Hyperparameter
-from pyro_gpode.kernels.pairwise import pair_features
+from pyro_gpode.kernels.of_codes import CodesKernel, harmonics, pair_features
 from pyro_gpode.kernels.structured import StructuredKernel
 
 JITTERS = (1e-5, 1e-4, 1e-3, 1e-2)
@@ -183,7 +184,7 @@ class SparseGP:
 class WeightGP:
     """A kernel with finitely many weights, at a given variance for each draw."""
 
-    kernel: WeightKernel | Polynomial | Pairwise
+    kernel: WeightKernel | Polynomial | CodesKernel
     variance: Tensor
     inputs: int
     outputs: int
@@ -206,6 +207,10 @@ class WeightGP:
             return (Affine(scale * self.kernel.affine(weights, self.inputs)),)
         if isinstance(self.kernel, Pairwise):  # it takes the offsets between objects
             return (Function(lambda apart: pair_features(apart) @ (scale * weights)),)
+        if isinstance(self.kernel, Periodic):
+            multiples, phases = (scale.new_tensor(part)[None] for part in harmonics())
+            first = torch.eye(1, self.inputs).to(scale)
+            return (Fourier(first, multiples[..., None] * first, phases, scale * weights),)
         assert self.limits is not None
         return (Cubic(scale * weights, *self.limits),)
 
@@ -254,7 +259,7 @@ class Term(nn.Module):
             self.noise_shape = features, inputs + kernel.extra_noise + 1 + outputs
         elif isinstance(kernel, WeightKernel):
             self.shape = kernel.weight_shape(inputs, outputs)
-        elif isinstance(kernel, Pairwise):
+        elif isinstance(kernel, CodesKernel):
             self.shape = kernel.size, outputs
         elif isinstance(kernel, Polynomial):
             self.shape = math.comb(inputs + 3, 3), outputs
@@ -274,7 +279,7 @@ class Term(nn.Module):
         """The GP at the drawn hyperparameters, or at point estimates where they have no prior."""
         variance = self._value("variance", sites)
         relevance = self.logs["relevance"].exp() if "relevance" in self.logs else None
-        if isinstance(self.kernel, WeightKernel | Polynomial | Pairwise):
+        if isinstance(self.kernel, WeightKernel | Polynomial | CodesKernel):
             limits = (self.reach, self.ceiling) if isinstance(self.kernel, Polynomial) else None
             return WeightGP(self.kernel, variance, self.inputs, self.outputs, relevance, limits)
         assert isinstance(self.kernel, StationaryKernel)

@@ -3,7 +3,7 @@
 from pyro_gpode.errors import UsageError
 from pyro_gpode.kernels.base import Kernel, ScalarKernel, StationaryKernel, Sum, WeightKernel
 from pyro_gpode.kernels.linear import Gyroscopic, Linear, Polynomial, Rotation
-from pyro_gpode.kernels.pairwise import Pairwise
+from pyro_gpode.kernels.of_codes import Pairwise, Periodic
 from pyro_gpode.kernels.scalar import RBF, Matern32, Matern52
 from pyro_gpode.kernels.structured import CurlFree, DivergenceFree, Hamiltonian
 
@@ -18,6 +18,7 @@ __all__ = [
     "Matern32",
     "Matern52",
     "Pairwise",
+    "Periodic",
     "Polynomial",
     "Rotation",
     "ScalarKernel",
@@ -39,6 +40,7 @@ KERNELS: dict[str, type[Kernel]] = {
         Rotation,
         Gyroscopic,
         Pairwise,
+        Periodic,
     )
 }
 

@@ -14,8 +14,8 @@ import torch
 
 from pyro_gpode.fields.drawn import profile
 from pyro_gpode.fields.terms import SMOOTHNESS, SparseGP
-from pyro_gpode.kernels import Pairwise, StationaryKernel
-from pyro_gpode.kernels.pairwise import pair_features
+from pyro_gpode.kernels import Pairwise, Periodic, StationaryKernel
+from pyro_gpode.kernels.of_codes import harmonics, pair_features
 
 Array = np.ndarray
 
@@ -132,15 +132,37 @@ class Bumps:
         return SparseGP(self.kernel, points, lengthscale, torch.ones(1), 1).whitener[0].numpy()
 
 
+class _WithSlopes:
+    """Its `falls` are the slopes of its functions by the first few arguments, which are all that
+    they depend on: `(point, function, argument)`."""
+
+    def jacobian(self, local: Local, weights: Array) -> Array:
+        others = local.x.shape[1] - local.falls.shape[2]
+        return np.pad(weights @ local.falls, [(0, 0), (0, 0), (0, others)])
+
+    def pull_back(self, local: Local, by_jacobian: Array) -> Array:
+        return np.tensordot(by_jacobian[..., : local.falls.shape[2]], local.falls, ((0, 2), (0, 2)))
+
+
+class Waves(_WithSlopes):
+    """The `Periodic` kernel's functions."""
+
+    size = Periodic.size
+
+    def at(self, x: Array) -> Local:
+        multiples, phases = harmonics()
+        angles = x[:, :1] * multiples + phases
+        return Local(x, np.cos(angles), (-multiples * np.sin(angles))[..., None])
+
+
 @dataclass(frozen=True, eq=False)
-class Pairs:
+class Pairs(_WithSlopes):
     """The `Pairwise` kernel's functions. The last arguments are the places of the other objects."""
 
     neighbours: int
     size = Pairwise.size
 
     def at(self, x: Array) -> Local:
-        """Its `falls` are the slopes by the object's own place, `(point, function, 2)`."""
         apart = torch.from_numpy(
             x[:, None, :2] - x[:, -2 * self.neighbours :].reshape(len(x), -1, 2)
         )
@@ -148,14 +170,8 @@ class Pairs:
         slopes = [(pair_features(apart + step) - values) / NUDGE for step in NUDGE * torch.eye(2)]
         return Local(x, values.numpy(), torch.stack(slopes, -1).numpy())
 
-    def jacobian(self, local: Local, weights: Array) -> Array:
-        return np.pad(weights @ local.falls, [(0, 0), (0, 0), (0, local.x.shape[1] - 2)])
 
-    def pull_back(self, local: Local, by_jacobian: Array) -> Array:
-        return np.tensordot(by_jacobian[..., :2], local.falls, ((0, 2), (0, 2)))
-
-
-Basis = Monomials | Bumps | Pairs
+Basis = Monomials | Bumps | Pairs | Waves
 
 
 def _profile(a: Array, b: Array, kernel: StationaryKernel) -> tuple[Array, Array]:

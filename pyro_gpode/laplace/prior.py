@@ -12,8 +12,9 @@ from functools import cached_property
 import numpy as np
 from scipy.special import logit
 
+from pyro_gpode.kernels.of_codes import harmonics
 from pyro_gpode.laplace import subsets
-from pyro_gpode.laplace.bases import Basis, Bumps, Monomials, Pairs
+from pyro_gpode.laplace.bases import Basis, Bumps, Monomials, Pairs, Waves
 from pyro_gpode.laplace.course import Course
 from pyro_gpode.laplace.linearized import split
 from pyro_gpode.laplace.subsets import inverse_root
@@ -64,6 +65,9 @@ class Term:
         x, rates = np.hstack([path, course.inputs]), _rates(course, path[:, -outputs:])
         defining, series = outputs - course.series.channels, course.series
         rates[outputs - series.effects :] = 0
+        if isinstance(basis, Waves):  # higher harmonics are fainter, as under a smooth kernel
+            usual = np.outer(rates**2, harmonics()[0] ** -4)
+            return cls(basis, usual, usual)
         if isinstance(basis, Pairs):  # a push along one axis accelerates along that one alone
             usual = np.kron(rates[:, None] ** 2 * np.eye(outputs, 2), np.ones(basis.size // 2))
             return cls(basis, usual, FIRST_GP_SHARE * usual)

@@ -9,7 +9,7 @@ import numpy as np
 
 from pyro_gpode.errors import NumericalError
 from pyro_gpode.kernels.linear import linear_factors, polynomial_factors
-from pyro_gpode.laplace.bases import Monomials, Pairs
+from pyro_gpode.laplace.bases import Monomials, Pairs, Waves
 from pyro_gpode.laplace.course import Course
 from pyro_gpode.laplace.first import FromLinear, Guess
 from pyro_gpode.laplace.gp_term import WantedGP, with_doubted_gp, with_gp
@@ -118,8 +118,9 @@ def _begun(course: Course, guess: Guess, wanted: Wanted) -> Mode:
     term = Term.along(basis, course, path, outputs, sparse=wanted.polynomial)
     # Around a centre that was fitted, weights are small for no merit of the prior.
     prior = Prior((replace(term, is_fixed=centre is not None),), centre)
-    if neighbours:
-        prior = prior.with_term(1, Term.along(Pairs(neighbours), course, path, outputs))
+    if neighbours or course.series.periodic:
+        second = Pairs(neighbours) if neighbours else Waves()
+        prior = prior.with_term(1, Term.along(second, course, path, outputs))
     # While no weight reads the effects, the smoother would put them all back at 0.
     first = course.with_effects_measured(path) if course.series.effects else course
     point = Point.of(first, prior, np.zeros(len(prior.spreads)), guess.noise, path)

@@ -30,6 +30,8 @@ class Series:
     """So many of the last channels have no rate, and so stay as each sequence begins."""
     neighbours: int = 0
     """The inputs are the places of so many other objects, which push the first two channels."""
+    periodic: bool = False
+    """Whether the first channel is an angle in radians, on which the field depends periodically."""
 
     @property
     def channels(self) -> int:

@@ -40,6 +40,11 @@ class Scene:
         return False
 
     @property
+    def is_loop(self) -> bool:
+        """Whether the code is an angle in radians, which looks the same after a whole turn."""
+        return False
+
+    @property
     def followed(self) -> list[tuple[int, float]]:
         """For each object that has a place, its first code and how far it strays from that."""
         return []

@@ -94,10 +94,13 @@ class Coding:
         )
         by_axis = codes.reshape(-1, codes.shape[1] // max(1, scene.like_objects)).mean(0)
         centre = np.resize(by_axis, codes.shape[1])
+        scale = max(float(np.sqrt(np.mean((codes - centre) ** 2))), 1e-6)
+        if scene.is_loop:  # the periodic prior takes radians
+            centre, scale = 0 * centre, 1.0
         coding = cls(
             scene,
             centre,
-            max(float(np.sqrt(np.mean((codes - centre) ** 2))), 1e-6),
+            scale,
             grounds,
             steady.mean(0),
             content_scale,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -23,6 +24,30 @@ DEGREE, POINTS = 4, 400
 
 LEAST_GAP = 0.3
 """In radians, between the ends of an arc."""
+
+
+class _Circle(NamedTuple):
+    """Angles are 0 straight down, and grow to the right."""
+
+    centre: np.ndarray
+    radius: float
+    stray: float
+    gap: float
+    opening: float
+    """The widest angle in which no place lies, and its middle."""
+
+    @classmethod
+    def of(cls, places: np.ndarray, slack: float) -> _Circle | None:
+        """None if the places lie on none."""
+        design = np.column_stack([2 * places, np.ones(len(places))])
+        centre = np.linalg.lstsq(design, np.square(places).sum(1))[0][:2]
+        around = (places - centre) @ [1, 1j]
+        radii, angles = abs(around), np.sort(np.angle(around))
+        if radii.std() > slack * min(MOST_STRAY, MOST_STRAY_SHARE * radii.mean()):
+            return None
+        gaps = np.diff(angles, append=angles[0] + 2 * np.pi)
+        opening = angles[gaps.argmax()] + gaps.max() / 2
+        return cls(centre, float(radii.mean()), float(radii.std()), gaps.max(), opening)
 
 
 @dataclass(frozen=True)
@@ -50,19 +75,12 @@ class Rail:
     @classmethod
     def _on_circle(cls, places: np.ndarray, slack: float) -> Rail:
         """An arc that bends too far for a polynomial. A whole circle has no beginning."""
-        design = np.column_stack([2 * places, np.ones(len(places))])
-        centre = np.linalg.lstsq(design, np.square(places).sum(1))[0][:2]
-        radii, angles = np.hypot(*(places - centre).T), np.sort(np.arctan2(*(places - centre).T))
-        gaps = np.diff(angles, append=angles[0] + 2 * np.pi)
-        if (
-            radii.std() > slack * min(MOST_STRAY, MOST_STRAY_SHARE * radii.mean())
-            or gaps.max() < LEAST_GAP
-        ):
+        circle = _Circle.of(places, slack)
+        if circle is None or circle.gap < LEAST_GAP:
             return cls(np.empty((0, 2)), 0.0)
-        opening = angles[gaps.argmax()] + gaps.max() / 2
-        grid = opening + np.linspace(LEAST_GAP / 4, 2 * np.pi - LEAST_GAP / 4, POINTS)
-        points = centre + radii.mean() * np.column_stack([np.sin(grid), np.cos(grid)])
-        return cls(points, float(radii.std()))
+        grid = circle.opening + np.linspace(LEAST_GAP / 4, 2 * np.pi - LEAST_GAP / 4, POINTS)
+        points = circle.centre + circle.radius * np.column_stack([np.cos(grid), np.sin(grid)])
+        return cls(points, circle.stray)
 
     @property
     def names(self) -> list[str]:
@@ -103,12 +121,6 @@ class OnRail(Scene):
     free: Scene
     rail: Rail
 
-    @classmethod
-    def of(cls, free: Scene, film: Film) -> OnRail | None:
-        """None if the object keeps to no rail."""
-        rail = Rail.of(free.encode(film), TRIAL_SLACK)
-        return cls(free.background, free, rail) if len(rail.points) else None
-
     @property
     def names(self) -> list[str]:
         return self.rail.names
@@ -132,3 +144,58 @@ class OnRail(Scene):
 
     def places(self, codes: np.ndarray) -> list[np.ndarray]:
         return [self.rail.places(torch.tensor(codes)).numpy()]
+
+
+@dataclass(frozen=True)
+class OnLoop(Scene):
+    """As `OnRail`, for an object that goes all the way round a circle."""
+
+    background: np.ndarray
+    free: Scene
+    centre: np.ndarray
+    radius: float
+    stray: float
+
+    @property
+    def names(self) -> list[str]:
+        return ["angle"]
+
+    @property
+    def description(self) -> str:
+        return "the angle of an object's centre on a circle"
+
+    @property
+    def is_loop(self) -> bool:
+        return True
+
+    @property
+    def followed(self) -> list[tuple[int, float]]:
+        return [(0, self.stray)]
+
+    def encode(self, film: Film) -> np.ndarray:
+        angles = np.angle((self.free.encode(film) - self.centre) @ [1, 1j])
+        for frames in film.sequences:
+            seen = frames[np.isfinite(angles[frames])]
+            angles[seen] = np.unwrap(angles[seen])
+        return angles[:, None]
+
+    def looks(self, film: Film, codes: np.ndarray) -> np.ndarray:
+        return self.free.looks(film, self.places(codes)[0])
+
+    def draw(self, codes: Tensor, looks: Tensor) -> Tensor:
+        return self.free.draw(self._places(codes), looks)
+
+    def places(self, codes: np.ndarray) -> list[np.ndarray]:
+        return [self._places(torch.tensor(codes)).numpy()]
+
+    def _places(self, codes: Tensor) -> Tensor:
+        return like(self.centre, codes) + self.radius * torch.cat([codes.cos(), codes.sin()], -1)
+
+
+def on_its_curve(free: Scene, film: Film) -> OnRail | OnLoop | None:
+    """A scene of one object with a single code, unless that object moves freely."""
+    places = free.encode(film)
+    if len((rail := Rail.of(places, TRIAL_SLACK)).points):
+        return OnRail(free.background, free, rail)
+    circle = _Circle.of(places[np.isfinite(places[:, 0])], TRIAL_SLACK)
+    return circle and OnLoop(free.background, free, circle.centre, circle.radius, circle.stray)

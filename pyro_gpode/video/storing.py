@@ -14,14 +14,14 @@ from pyro_gpode.video.arms import Arm
 from pyro_gpode.video.coding import Coding, Motion
 from pyro_gpode.video.following import Look
 from pyro_gpode.video.projected import Projected
-from pyro_gpode.video.rails import OnRail, Rail
+from pyro_gpode.video.rails import OnLoop, OnRail, Rail
 from pyro_gpode.video.scenes import Objects, Thing, Turning
 from pyro_gpode.video.spinning import Spinning
 from pyro_gpode.video.sprites import Sprite
 
 KINDS: tuple[type, ...] = (
     *(list, Coding, Motion, Contacts, Alike, Finder, Album, Spinning, Projected),
-    *(Objects, Thing, Look, Rail, Sprite, Turning, Arm, OnRail),
+    *(Objects, Thing, Look, Rail, Sprite, Turning, Arm, OnRail, OnLoop),
 )
 """A class is stored as its place here, and its fields by their names. So only add to the end."""
 
