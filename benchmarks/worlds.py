@@ -164,6 +164,16 @@ def turning_threes(trial: Trial, **options: Any) -> Row:
     return bands(result, pg.rotating_digits("test", 3), angles)
 
 
+def growth(trial: Trial, count: int, frames: int) -> Row:
+    """Run each size in a process of its own, so that the peak is its own."""
+    data, started = pg.datasets.pendulum(count, trial.seed, frames=frames), time.monotonic()
+    trial.fit(data)
+    return {
+        "fit_seconds": time.monotonic() - started,
+        "peak_mb": resource.getrusage(0).ru_maxrss / 1024,
+    }
+
+
 DESIGNED: dict[str, World | None] = {
     "pendulum": pg.datasets.pendulum,
     "uneven": partial(pg.datasets.pendulum, uneven=True),
@@ -179,6 +189,8 @@ CASES: dict[str, Case] = {
 }
 CASES |= {f"{k}-neural": partial(world, v, file="models/neural_ode") for k, v in DESIGNED.items()}
 CASES |= {f"threes-{model}": partial(turning_threes, model=model) for model in ("ode", "sde")}
+SIZES = {"base": (100, 25), "sequences": (1000, 25), "frames": (100, 250)}
+CASES |= {f"growth-{k}": partial(growth, count=n, frames=t) for k, (n, t) in SIZES.items()}
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
