@@ -130,10 +130,12 @@ def scored(trial: Trial, data: pg.Sequences, given: int, places: list[np.ndarray
         "tracker_error": simple_tracker(frames, given),
     }.items():
         row[name] = np.square(ahead - frames[given:]).mean() / by_mean
+    if not places:
+        return row
     track = result.track(data, context=given)
     save(pg.plots.track(track, data), trial.figure())
     misses, inside = [], []
-    for _, rows in track.groupby("object") if places else ():
+    for _, rows in track.groupby("object"):
         mean, low, high = (
             (rows[[f"x_{kind}", f"y_{kind}"]].to_numpy() + 0.5) / ZOOM
             for kind in ("mean", "q05", "q95")
@@ -141,7 +143,7 @@ def scored(trial: Trial, data: pg.Sequences, given: int, places: list[np.ndarray
         truth = min(places, key=lambda path, mean=mean: abs(path - mean).mean())
         misses.append(np.linalg.norm(mean - truth, axis=1)[:given].max())
         inside.append(((low < truth) & (truth < high))[given:].mean())
-    return row | ({"worst_pixels": max(misses), "coverage90": np.mean(inside)} if places else {})
+    return row | {"worst_pixels": max(misses), "coverage90": np.mean(inside)}
 
 
 def generated(make: Callable[[Generator], Clip], number: int, trial: Trial) -> Row:

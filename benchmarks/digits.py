@@ -48,7 +48,7 @@ def held_out_angle(trial: Trial) -> Row:
 
 def sde(method: str, trial: Trial) -> Row:
     """Trained with one moment method, and forecast by all three solvers."""
-    result = trial.fit(pg.rotating_digits(), model="sde", moments=method)
+    result = trial.fit(pg.rotating_digits(), model="sde", moments=method, latent_dim=6)
     test, row, spreads = pg.rotating_digits("test"), {}, {}
     for solver in ("linearized", "cubature", "euler-maruyama"):
         found = result.predict(test, context=1, num_samples=64, moments=solver)
@@ -66,9 +66,10 @@ CASES: dict[str, Case] = {
     "rbf": partial(turns, file="benchmarks/presets/digits_rbf"),
     "second-order": partial(turns, file="benchmarks/presets/digits_second_order"),
     "divergence-free": partial(turns, file="benchmarks/presets/digits_divergence_free"),
-    "variance-0.7": partial(turns, variance=0.7),
-    "upright": partial(turns, upright=True),
-    "order-2": partial(turns, order=2),
+    "six-states": partial(turns, latent_dim=6),
+    "variance-0.7": partial(turns, latent_dim=6, variance=0.7),
+    "upright": partial(turns, latent_dim=6, upright=True),
+    "order-2": partial(turns, latent_dim=6, order=2),
     "large": partial(turns, file="models/digits_large"),
     "held-out-angle": held_out_angle,
     "sde-cubature": partial(sde, "cubature"),

@@ -15,7 +15,7 @@ from pyro_gpode.data.batch import Batch
 from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import FilterObstacle, UsageError
 from pyro_gpode.fields.free_values import OwnSite
-from pyro_gpode.models.base import HOOKS, LatentModel
+from pyro_gpode.models.base import CONTENT, HOOKS, LatentModel
 from pyro_gpode.models.own_modules import evaluating
 from pyro_gpode.models.replay import replay
 from pyro_gpode.randomness import Stream, seeded
@@ -87,10 +87,9 @@ class _Finding(Messenger):
 
     def __init__(self, model: LatentModel, batch: Batch) -> None:
         super().__init__()
-        self.batch, self.known = (
-            batch,
-            {*model.process.event_shapes, *model.state_sites, "segments"},
-        )
+        self.batch = batch
+        self.known = {*model.process.event_shapes, *model.state_sites, "segments"}
+        self.known |= {CONTENT} if model.coding else set()
         self.known |= set(model.population.separate if model.population else ())
         self.sites: dict[str, OwnSite] = {}
         self.seen: set[str] = set()
