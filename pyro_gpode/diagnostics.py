@@ -8,8 +8,10 @@ import numpy as np
 from torch import Tensor
 
 from pyro_gpode.prediction import importance
+from pyro_gpode.prediction.accuracy import solver_error
 from pyro_gpode.prediction.posterior import Posterior
 from pyro_gpode.runs.record import Choice
+from pyro_gpode.training.objective import elbo_of
 
 LEAST_STEPS = 10
 
@@ -27,7 +29,7 @@ class Diagnostics:
     pareto_k: float | None
     """Of the guide's importance weights. Above 0.7, the guide misses a part of the posterior."""
     solver_error: float | None
-    """What steps of half the length would change, as a root mean square in units of the noise."""
+    """What a far more accurate solver would change in a few draws, in units of their noise."""
 
     def __getitem__(self, name: str) -> bool | float | None:
         return vars(self)[name]
@@ -37,13 +39,13 @@ def diagnosed(posterior: Posterior, choice: Choice, history: Tensor) -> Diagnost
     chains, k = posterior.chains, None
     if chains is not None and chains.pareto_k is None:
         mixed = chains.doubt(posterior.model.process.noise_shapes) is None
-        return Diagnostics(mixed, None, choice.solver_error)
+        return Diagnostics(mixed, None, solver_error(posterior))
     if chains is not None:
         k = chains.pareto_k
     elif importance.can_be_tested(posterior):
         k = importance.weighed(posterior, importance.TESTING_DRAWS).pareto_k
     converged = _has_levelled(history) if choice.converged is None else choice.converged
-    return Diagnostics(converged, k, choice.solver_error)
+    return Diagnostics(converged, k, solver_error(posterior))
 
 
 def log_evidence(posterior: Posterior, choice: Choice) -> float:
@@ -52,13 +54,16 @@ def log_evidence(posterior: Posterior, choice: Choice) -> float:
     if found is None:
         count = EVIDENCE_DRAWS["images" if data.is_images else "vectors"]
         found = importance.weighed(posterior, count).log_evidence
+        # A GP whose variance was tuned can always tie with none. So each tuned number costs 1,
+        # as in Akaike's criterion.
+        found -= sum(len(term.logs) for term in model.process.terms) if model.population else 0
     targets = model.likelihood.targets(data)
     slopes = np.broadcast_to(model.likelihood.log_jacobian(targets), targets.shape)
     return found + float(slopes[np.isfinite(targets)].sum())
 
 
 def _has_levelled(history: Tensor) -> bool:
-    elbo = (history[:, 0] - history[:, 1:].sum(1)).double()
+    elbo = elbo_of(history).double()
     elbo = elbo[elbo.isfinite()]
     if len(elbo) < LEAST_STEPS:
         return False

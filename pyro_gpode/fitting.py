@@ -9,6 +9,7 @@ import threading
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -37,6 +38,7 @@ from pyro_gpode.settings import Settings, flag, without_defaults
 from pyro_gpode.solvers.fused.runtime import announcing_compilation
 from pyro_gpode.training.ranks import any_rank, join, ranks
 from pyro_gpode.training.trainer import Trainer
+from pyro_gpode.updating import solved_accurately
 
 
 @torch.inference_mode(False)
@@ -122,6 +124,9 @@ def _begun(
         model = model.with_plan(model.plan.because(why, follow=options.get("follow", "auto")))
     if model.plan.likelihood == "gaussian" and not trained.is_images:
         warn_of_wild_values(modelled)
+    if model.mode and model.mode.rival:
+        warnings.warn(model.mode.rival, stacklevel=1)
+        choice = replace(choice, rival=model.mode.rival)
     posterior = prepared(model, guide, modelled)
     return Record.of(posterior.model, trained, held, choice, view), posterior
 
@@ -147,8 +152,18 @@ def _train(
             trainer.rehearse()
             folder.create(record, current())
         trainer.run(lambda: _save(folder, current()) if folder else None, interrupted, progress)
-    result = Result(record, corrected(tune_refit_rows(posterior)), trainer.history)
-    if folder:
+    accurate = corrected(solved_accurately(tune_refit_rows(posterior), progress))
+    step, has_changed = accurate.model.plan.max_step, accurate.fitted is not posterior.fitted
+    if has_changed:
+        record = replace(
+            record,
+            settings=record.settings | {"max_step": step},
+            reasons=dict(accurate.model.plan.reasons),
+        )
+    result = Result(record, accurate, trainer.history)
+    if folder and has_changed:
+        folder.create(record, result._checkpoint())
+    elif folder:
         _save(folder, result._checkpoint())
     return result
 

@@ -33,7 +33,7 @@ from pyro_gpode.prediction.region import departures
 from pyro_gpode.runs.record import Choice, Record
 from pyro_gpode.settings import number
 
-SMALL_BACKTEST = {"vectors": (10, 64), "images": (4, 8)}
+SMALL_BACKTEST = {"vectors": (10, 64), "images": (4, 8), "subjects": (4, 32)}
 """The origins and samples of the backtest in a summary."""
 
 REDRAWS = 8
@@ -276,7 +276,8 @@ class Forecaster:
         """The scores from a few origins, and whether training saw those rows."""
         data = self._asked(None, None)
         seen = bool((rows_seen(data, self.data) == data.observed.sum(1)).all())
-        count, samples = SMALL_BACKTEST["images" if data.is_images else "vectors"]
+        kind = "subjects" if self.model.sequence_sites else "vectors"
+        count, samples = SMALL_BACKTEST["images" if data.is_images else kind]
         origins = Origins.unseen(data, self.data, self.model, None, count, quiet=True)
         return self._scored(origins.windows, origins.context, samples, 0, None), seen
 
@@ -347,7 +348,7 @@ class Forecaster:
         self.model.scaling.warn_of_drops(asked, self._record.modelled)
         if until is None:
             return asked
-        held = asked.u[..., : len(asked.labels.held)]
+        held = asked.u[..., : len(asked.labels.held) - len(asked.labels.infusions)]
         # A subject's covariates stay as they are, and it gets no more doses than the data lists.
         steady = (
             self.model.starts_at_first_row and not (np.nanmax(held, 1) > np.nanmin(held, 1)).any()

@@ -122,6 +122,17 @@ class Plan:
         is_plain = self.scale == "plain" and not (self.log or self.same_units)
         return self.from_laplace and is_plain
 
+    @property
+    def solver_remedy(self) -> str:
+        """A sentence for a user whose equations were not solved well."""
+        if self.model == "sde":
+            return "Lower --max-step. Stiff equations need --model ode."
+        if self.solver != "auto":
+            return "Use --solver auto, which controls its error and takes stiff equations."
+        if self.backend == "torch" or self.device != "cpu":
+            return "Stiff equations need the compiled solver: leave out --backend and --device."
+        return "Check the equations' signs and units. If they are stiff, they must run compiled."
+
     def because(self, reason: str, **options: object) -> Plan:
         """With these options changed, for this reason. None leaves an option as it is."""
         given = [name for name, value in options.items() if value is not None]

@@ -119,7 +119,11 @@ class Settings(_Options):
     encoder: Part | None = _option(
         "model", "what the amortized guide runs", choices=tables.ENCODERS
     )
-    solver: str = _option("model", "for the ODE", "rk4", choices=tables.SOLVERS)
+    solver: str | None = _option(
+        "model",
+        "for the ODE; auto controls the error, and is the default with physics",
+        choices=tables.SOLVERS,
+    )
     moments: str = _option("model", "for the SDE", "cubature", choices=("linearized", "cubature"))
     diffusion: str | None = _option(
         "model",

@@ -153,10 +153,10 @@ def _cautions(result: Forecaster) -> list[str]:
         cautions.append(UNFINISHED)
     if result.choice.converged is False:
         cautions.append("The search for the posterior's mode has not converged.")
+    if result.choice.rival:
+        cautions.append(result.choice.rival)
     if (chains := result._posterior.chains) and (doubt := chains.doubt(model.process.noise_shapes)):
         cautions.append(doubt)
-    if model.plan.physics and model.scaling.log and not model.scaling.state_scale:
-        cautions.append("The physics receives logarithms, since its states have no names.")
     return cautions
 
 

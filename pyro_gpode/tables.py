@@ -13,6 +13,7 @@ MODELS = {
     "sde": "pyro_gpode.models.sde:GPSDE",
 }
 SOLVERS = {
+    "auto": "pyro_gpode.solvers.steppers:Adaptive",
     "rk4": "pyro_gpode.solvers.steppers:RK4",
     "dopri5": "pyro_gpode.solvers.steppers:Dopri5",
 }

@@ -132,6 +132,13 @@ class FieldUnits:
     order: int = 1
     effects: int = 0
     """How many of a sequence's own numbers the field sees between the state and the inputs."""
+    names: tuple[str, ...] = ()
+    """Of the inputs."""
+    origin: float = 0.0
+    span: float = 1.0
+    """In the time that physics gets, where the model's begins and how long the training data is."""
+    logarithm: Logarithm | None = None
+    """The rest of the way to the natural units of physics, where `state` stops short."""
 
     def inputs_to_user(self, seen: Tensor) -> Tensor:
         """From the inputs followed by the clock or the doses, which are left out."""

@@ -1,8 +1,9 @@
-"""Go on from a fit, on more data. The choice of model carries over."""
+"""Go on from a fit, on more data or with a finer solver. The choice of model carries over."""
 
 from __future__ import annotations
 
 import math
+import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -24,6 +25,7 @@ from pyro_gpode.guides.joint import JointGuide, SharedGuide
 from pyro_gpode.models import LatentModel
 from pyro_gpode.models.base import Start
 from pyro_gpode.plan import Budget, Plan
+from pyro_gpode.prediction.accuracy import solver_error
 from pyro_gpode.prediction.importance import corrected
 from pyro_gpode.prediction.posterior import Posterior, prepared
 from pyro_gpode.prediction.questions import from_context, sample_paths
@@ -40,6 +42,9 @@ LINEAR_STEP_SHARE = 0.6
 
 POPULATION_STEP_SHARE = 0.3
 """A joint guide starts anew, at the new mode, and keeps its rate."""
+
+ERROR_THAT_MATTERS, MOST_REFINEMENTS = 0.2, 4
+"""Of the solver, in units of the noise. It then adds 2% to the noise."""
 
 KIND_OF_MODEL = (
     *("model", "guide_start", "start", "order", "latent_dim", "scale"),
@@ -58,11 +63,34 @@ def updated(
         posterior, budget = prepared(model, guide, data), model.plan.budget
         choice = replace(found, scores=found.scores or choice.scores)
     else:
-        posterior, budget = _carried_over(before, data)
+        posterior, budget = _carried_over(before, data, plan)
     trainer = Trainer(posterior.fitted, posterior.estimator, budget)
     trainer.run(progress=progress)
-    posterior = corrected(posterior.with_refit_rows(before.estimator.refit_rows))
-    return posterior, trainer.history, choice
+    posterior = posterior.with_refit_rows(before.estimator.refit_rows)
+    return corrected(solved_accurately(posterior, progress)), trainer.history, choice
+
+
+def solved_accurately(posterior: Posterior, progress: bool) -> Posterior:
+    """Trained on with ever shorter steps, for as long as the solver's error matters."""
+    if posterior.model.plan.from_laplace and posterior.model.population is None:
+        return posterior  # its search has refined the steps, and training cannot move its field
+    for done in range(MOST_REFINEMENTS + 1):
+        plan, error = posterior.model.plan, solver_error(posterior) or 0
+        if error < ERROR_THAT_MATTERS:
+            return posterior
+        if done == MOST_REFINEMENTS or plan.was_asked("max_step"):
+            break
+        step = min(plan.max_step, posterior.model.scaling.spacing) / 2
+        plan = plan.because("longer steps were too far off", max_step=step)
+        finer, budget = _carried_over(posterior, posterior.estimator.data, plan)
+        Trainer(finer.fitted, finer.estimator, budget).run(progress=progress)
+        posterior = finer.with_refit_rows(posterior.estimator.refit_rows)
+    warnings.warn(
+        f"The solver is off by {error:.2g} times the noise, which biases the fit. "
+        + plan.solver_remedy,
+        stacklevel=1,
+    )
+    return posterior
 
 
 def _fitted_again(plan: Plan, data: Sequences) -> tuple[LatentModel, Callable[..., Any], Choice]:
@@ -84,9 +112,9 @@ def _fitted_again(plan: Plan, data: Sequences) -> tuple[LatentModel, Callable[..
     return chosen(data, asked, progress=False)
 
 
-def _carried_over(before: Posterior, data: Sequences) -> tuple[Posterior, Budget]:
-    (model,), old_guide = unsealed(before.model), before.fitted.guide
-    plan, kept = model.plan, before.fitted.state()
+def _carried_over(before: Posterior, data: Sequences, plan: Plan) -> tuple[Posterior, Budget]:
+    model, old_guide = unsealed(before.model)[0].with_plan(plan), before.fitted.guide
+    kept = before.fitted.state()
     share = LINEAR_STEP_SHARE if plan.start == "linear-only" else STEP_SHARE
     steps, rate = share * plan.steps, RATE_SHARE * plan.learning_rate
     if isinstance(old_guide, JointGuide) and isinstance(old_guide.field, SharedGuide):

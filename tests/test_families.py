@@ -11,7 +11,7 @@ from pyro_gpode.inference.laplace import Laplace
 from pyro_gpode.models.dynamics import Dynamics
 from pyro_gpode.models.likelihoods import Gaussian
 from pyro_gpode.solvers.belief import Belief
-from pyro_gpode.solvers.steppers import OdeStepper
+from pyro_gpode.solvers.steppers import Path, Stepper
 from tests.examples import QUICK, spirals
 
 
@@ -20,9 +20,9 @@ class Wide(Gaussian):
         return dist.Laplace(decoded, 20.0)
 
 
-class Frozen(OdeStepper):
-    def step_through(self, field, state, grid, kicks):
-        return state[:, :, None].expand(-1, -1, grid.steps.shape[1] + 1, -1)
+class Frozen(Stepper):
+    def advance(self, system, start, schedule):
+        return Path(start.state[:, :, None].expand(-1, -1, schedule.t.shape[1], -1))
 
 
 class Still(Dynamics):

@@ -13,7 +13,6 @@ from scipy import stats
 import pyro_gpode as pg
 from pyro_gpode.data.scaling import Scaling
 from pyro_gpode.models.likelihoods import NegativeBinomial
-from tests.examples import QUICK, spirals
 
 pytestmark = pytest.mark.filterwarnings("ignore:From .* leaves the region")
 
@@ -203,15 +202,6 @@ def test_the_negative_binomial_is_scipys():
     np.testing.assert_allclose(likelihood(location).log_prob(y).detach(), expected, atol=1e-3)
 
 
-def test_unnamed_physics_is_warned_of_logarithms():
-    data = pg.Sequences(np.exp(spirals().y))
-    physics = pg.Physics(
-        lambda state, inputs, k: -k[..., None] * state, {"k": dist.Normal(0.0, 1.0)}
-    )
-    with pytest.warns(UserWarning, match="logarithms"):
-        pg.fit(data, physics=physics, log=True, **QUICK)
-
-
 NONMEM = """ID,TIME,AMT,DV,WT,EVID,DVID
 1,0,100,0,70,1,cp
 1,0,.,0,70,0,cp
@@ -232,7 +222,7 @@ def test_the_pharmacometric_table_is_read_with_its_flags(tmp_path):
     assert pg.read(pd.read_csv(path, na_values="."), inputs="WT").fingerprint == data.fingerprint
 
 
-@pytest.mark.parametrize("column", ["SS", "ADDL", "RATE", "CENS", "EVID"])
+@pytest.mark.parametrize("column", ["SS", "ADDL", "CENS", "EVID"])
 def test_a_column_that_cannot_be_honoured_is_refused_by_name(column):
     frame = table([0.2]).assign(**{column: 0})
     frame.loc[0, column] = 7

@@ -97,7 +97,7 @@ class FittedCodes:
         draft.default("its error is small beside the noise", max_step=step * scaling.unit)
         draft.default("images are read as codes", **FIXED)
         draft.default("training only retouches the frames", **RETOUCHING)
-        draft.default(USUAL, diffusion="conditional" if kind == "sde" else None)
+        draft.default(USUAL, solver="rk4", diffusion="conditional" if kind == "sde" else None)
         cycle = 2 * math.pi * coded.rows_per_radian
         needed = 1 if form.order == 1 and not form.effects else USUAL_CONTEXT
         draft.default("so many frames show the state", context=needed)

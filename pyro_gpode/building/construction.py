@@ -26,7 +26,7 @@ from pyro_gpode.noise_sites import STEADY
 from pyro_gpode.plan import Plan
 from pyro_gpode.subjects.learned import Learned
 from pyro_gpode.subjects.mechanism import Mechanism
-from pyro_gpode.units import FieldUnits, Units
+from pyro_gpode.units import FieldUnits, Logarithm, Units
 from pyro_gpode.video.coding import Coding
 
 MOST_INDUCING_VALUES = 16_384
@@ -130,13 +130,17 @@ def field_units(plan: Plan, scaling: Scaling, coding: Coding | None = None) -> F
     if plan.order == 2:
         scale[len(scale) // 2 :] = scale[: len(scale) // 2] / scaling.unit
     is_curved = plan.decoder == "identity" and not scaling.log
-    inputs = scaling.input_units
+    holds_logs, inputs = scaling.log and not scaling.state_scale, scaling.input_units
     return FieldUnits(
         Units(offset, scale, scaling.curve if is_curved else None),
         Units(inputs.offset[scaling.held], inputs.scale[scaling.held]),
         scaling.unit,
         plan.order,
         plan.effects if coding is None else 0,
+        tuple(scaling.input_names[scaling.held]),
+        0.0 if scaling.dates else scaling.origin,
+        scaling.span,
+        Logarithm(torch.tensor(scaling.shift)) if holds_logs and scaling.natural_physics else None,
     )
 
 

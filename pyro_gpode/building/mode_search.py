@@ -26,7 +26,7 @@ from pyro_gpode.noise_sites import PRIOR_SPREAD, STEADY, USUAL
 from pyro_gpode.randomness import Stream, seeded
 from pyro_gpode.subjects.mode import Mode, Point
 
-DIFFERENCE = 1e-6
+DIFFERENCE = 1e-5
 DAMPINGS = (0.0, 1e-4, 1e-3, 1e-2, 0.1, 1.0, 10.0, 1e3)
 """Levenberg's factors, which are all tried at once."""
 

@@ -53,6 +53,8 @@ def refuse_mismatches(data: Sequences, settings: Settings, with_codes: bool = Fa
         raise UsageError("--scale does not go with images, --log, counts or physics. Leave it out.")
     if settings.between_rows == "linear" and (settings.stride or 1) > 1:
         raise UsageError("--between-rows linear needs every row. Leave --stride out.")
+    if settings.between_rows == "linear" and data.labels.infusions:
+        raise UsageError("An infusion's rate holds between rows. Leave --between-rows out.")
     if (settings.harmonics or 1) > 1 and not settings.period:
         raise UsageError("--harmonics needs --period.")
     if settings.start not in (None, "slopes") and (obstacle := linear_obstacle(data, settings)):
@@ -62,7 +64,7 @@ def refuse_mismatches(data: Sequences, settings: Settings, with_codes: bool = Fa
     if settings.model == "sde":
         if settings.guide == "shooting":
             raise UsageError("The SDE's own noise does what shooting would. Use another --guide.")
-        if settings.solver != "rk4":
+        if settings.solver not in (None, "rk4"):
             raise UsageError(
                 "The SDE's moments take fixed steps. Use --solver rk4, and --max-step for accuracy."
             )
@@ -186,9 +188,9 @@ def population_cause(data: Sequences, settings: Settings) -> str | None:
 
 def _refuse_for_population(data: Sequences, settings: Settings, cause: str) -> None:
     physics = settings.physics
-    if not kernels.parse(settings.prior or "rbf").terms and not (physics and physics.parameters):
+    if not kernels.parse(settings.prior or "rbf").terms and not (physics and physics.priors):
         raise UsageError(
-            "--prior none needs physics with a parameter, or nothing is left to learn."
+            "--prior none needs physics with an unknown parameter, or nothing is left to learn."
         )
     named = bool(physics and physics.states)
     if named and settings.latent_dim not in (None, len(physics.states)):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import warnings
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -58,6 +57,11 @@ def settle(data: Sequences, draft: Draft, groundwork: Groundwork | None = None) 
     physics = draft.settings.physics
     if physics is not None and not isinstance(physics, Physics):
         raise UsageError(f"physics is a {type(physics).__name__}; expected a pg.Physics.")
+    if physics:
+        physics.require_arguments(data.labels.held)
+    if physics and draft.settings.model != "sde":
+        draft.default("no fixed step suits every draw of the physics", solver="auto")
+    draft.default(USUAL, solver="rk4")
     natural = bool(data.labels.doses or (physics and physics.states))
     if math.isnan((data if natural else data.packed(data.observed)).spacing):
         raise UsageError(
@@ -85,12 +89,6 @@ def settle(data: Sequences, draft: Draft, groundwork: Groundwork | None = None) 
         _check_steps(data, draft.filled.max_step)
         return Settled(draft.plan(), scaling, None, np.zeros((0, 0)))
     draft.default(USUAL, effects=0)
-    if physics and scaling.log:
-        warnings.warn(
-            "Under --log or counts, this physics receives the logarithms of the channels, and "
-            "must return their rates. With named `states` it works in natural units.",
-            stacklevel=1,
-        )
     defaults = defaults_for(data.is_images)(data, draft)
     if asked.start != "slopes":
         defaults = LinearDefaults(data, draft, groundwork or Groundwork())
@@ -144,6 +142,7 @@ def in_numbers(data: Sequences, settings: Settings) -> Settings:
         rows = data.in_rows(settings.horizon, "--horizon")
         settings = settings.given(horizon=number("horizon", rows, int, 1, 10**7))
     clocked = settings.time_input or data.labels.time in data.labels.reading.get("inputs", ())
+    clocked |= isinstance(settings.physics, Physics) and settings.physics.rates_need_time
     return settings.given(**lengths, time_input=clocked)
 
 

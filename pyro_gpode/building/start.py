@@ -115,7 +115,7 @@ def _regression(model: LatentModel, x: Tensor, rates: Tensor) -> dict[str, Tenso
     process = model.process
     sites = process.typical()
     if process.physics:
-        rates = rates - process.physics.part(sites, process.units)(x[None])[0].nan_to_num(0, 0, 0)
+        rates = rates - process.equations.part(sites)(x[None])[0].nan_to_num(0, 0, 0)
     sizes = [term.shape[0] * term.shape[1] for term in process.terms]
     if not 0 < sum(sizes) <= MOST_REGRESSED_WEIGHTS or not rates.any():
         return {term.site: torch.zeros(term.shape) for term in process.terms}

@@ -66,9 +66,9 @@ def in_natural_units(data: Sequences, draft: Draft, scaling: Scaling) -> Scaling
         draft.default(USUAL, diffusion="conditional")
 
     offset, scale = scaling.input_offset.copy(), scaling.input_scale.copy()
-    for column in range(len(labels.held), len(labels.inputs)):
-        amounts = data.u[..., column][data.u[..., column] != 0]
-        if not len(amounts) and not (physics and physics.states):
+    for column in range(len(labels.held) - len(labels.infusions), len(labels.inputs)):
+        amounts = data.u[..., column][np.nan_to_num(data.u[..., column]) != 0]
+        if not (len(amounts) or labels.infusions or (physics and physics.states)):
             raise UsageError(f"{labels.inputs[column]} holds no dose to learn its effect from.")
         offset[column], scale[column] = 0, abs(amounts).mean() if len(amounts) else 1
     return replace(

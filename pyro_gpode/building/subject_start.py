@@ -4,24 +4,23 @@ from __future__ import annotations
 
 import copy
 import math
-import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from typing import cast
 
 import numpy as np
 import pyro
 import torch
 from torch import Tensor
+from torch.distributions import constraints
 
+from pyro_gpode.building import rivals
 from pyro_gpode.building.construction import field_units
 from pyro_gpode.building.mode_search import VARIANCE_RANGE, Search
 from pyro_gpode.building.start import place_inducing_points
 from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import NumericalError
 from pyro_gpode.fields.free_values import at, places_of, size_of
-from pyro_gpode.fields.physics import Physics
 from pyro_gpode.models import GPSDE, LatentModel
 from pyro_gpode.models.own_modules import copied
 from pyro_gpode.subjects.mechanism import Mechanism
@@ -30,7 +29,10 @@ from pyro_gpode.subjects.mode import Mode, Point
 SCREENED, TRIED = 256, 3
 """So many draws of the prior are scored, and the best of them are searched from."""
 
-SHORT_SEARCH, LONG_SEARCH = 8, 30
+NARROW_SPREAD, STARTS_PER_SPREAD, MOST_STARTS = 1.5, 3, 96
+"""Each unit by which a prior's logarithm spreads more than the first adds so many searches."""
+
+SHORT_SEARCH, LONG_SEARCH, MOST_ENDED = 8, 30, 4
 FIRST_ROWS = 10
 """A search sees so many values of each sequence, then twice as many, and so on. On all of a long
 oscillation at once it would slip by whole cycles."""
@@ -68,7 +70,7 @@ def _settle(model: LatentModel, data: Sequences, find: Callable[[_Start], Mode])
     with pyro.poutine.block(), pyro.get_param_store().scope(), pyro.validation_enabled(False):
         start = _Start(model, data)
         mode, search = find(start), start.search(set())
-        mode = search.narrowed(search.marginal(mode))
+        mode = replace(search.narrowed(search.marginal(mode)), rival=start.rival)
     trial = start.trial
     model.load_state_dict(trial.state_dict())
     model.scaling, model.process.units, model.mode = trial.scaling, trial.process.units, mode
@@ -83,6 +85,7 @@ class _Start:
         self.batch, self.widest_step = self.trial.batch(data), model.plan.max_step
         self.places = places_of(self.population.shared)
         self.iterations = min(LONG_SEARCH, model.plan.steps)
+        self.rival: str | None = None
         self._use_step(self.widest_step)
 
     def from_slopes(self) -> Mode:
@@ -114,15 +117,10 @@ class _Start:
             with suppress(NumericalError, torch.linalg.LinAlgError):
                 mode = self._growing(point, held)
                 found.append((mode, copy.deepcopy(self.trial.state_dict())))
-        mode = self._best(found)
+        mode = self._best_of_many(found, held)
         self._choose_step(mode.point, MOST_STEPS)
         mode = self.search(held).run(mode.point, self.iterations)
-        if not self._choose_step(mode.point, MOST_STEPS):
-            warnings.warn(
-                "The solver's steps are too long for these equations, so the fit is not exact. "
-                "Lower --max-step, or try --solver dopri5.",
-                stacklevel=1,
-            )
+        self._choose_step(mode.point, MOST_STEPS)
         if named:
             self._rescale(mode.point)
         before = copy.deepcopy(self.trial.state_dict())
@@ -132,6 +130,25 @@ class _Start:
             found += self._with_large_gp(mode.point)
         return self._best(found)
 
+    def _best_of_many(self, found: list[tuple[Mode, dict[str, Tensor]]], held: set[str]) -> Mode:
+        """The short searches that came near the best, at other places, are run to their ends."""
+        self._best(found)  # which refuses if all have failed
+        ended: list[tuple[Mode, dict[str, Tensor]]] = []
+        ranked = sorted(found, key=lambda pair: -np.nan_to_num(pair[0].evidence, nan=-np.inf))
+        for mode, state in ranked:
+            is_near = mode.evidence > ranked[0][0].evidence - 2 * rivals.ABOUT_AS_GOOD
+            is_new = all(rivals.are_apart(mode, other) for other, _ in ended)
+            if is_near and is_new and len(ended) < MOST_ENDED:
+                self.trial.load_state_dict(state)
+                with suppress(NumericalError, torch.linalg.LinAlgError):
+                    mode = self.search(held).run(mode.point, self.iterations)
+                    ended.append((mode, copy.deepcopy(self.trial.state_dict())))
+        best = self._best(ended or found)
+        if physics := self.trial.plan.physics:
+            modes = [mode for mode, _ in ended]
+            self.rival = rivals.described(best, modes, self.population.shared, physics.priors)
+        return best
+
     def _with_large_gp(self, point: Point) -> list[tuple[Mode, dict[str, Tensor]]]:
         """A term that is left out may be as large as those that are known, and then the equations
         alone lead nowhere near the data. So this search begins at the priors' centres, with
@@ -139,7 +156,7 @@ class _Start:
         trial, typical = self.trial, self._typical()
         x = self._arguments(point, measured=True)
         sites = at(self.population.shared, typical.shared[None])
-        known = cast(Physics, trial.plan.physics).part(sites, trial.process.units)(x[None])
+        known = trial.process.equations.part(sites)(x[None])
         self._place(
             x, LENGTHSCALES[1] * x.std(0).clamp(min=0.1) if trial.plan.lengthscale is None else None
         )
@@ -210,8 +227,8 @@ class _Start:
         found = [pair for pair in found if math.isfinite(pair[0].evidence)]
         if not found:
             raise NumericalError(
-                "The equations blow up at every parameter value that was tried. Check their signs "
-                "and units, narrow the priors, or lower --max-step."
+                "The equations blow up at every parameter value that was tried. Narrower priors "
+                f"may help. {self.trial.plan.solver_remedy}"
             )
         mode, state = max(found, key=lambda pair: pair[0].evidence)
         self.trial.load_state_dict(state)
@@ -258,7 +275,17 @@ class _Start:
         draws = torch.randn(SCREENED, len(typical.shared)).to(typical.shared) * search.moving
         points = self._around(draws, 1.0)
         costs = search.costs(Point(draws, torch.stack([point.separate for point in points])))
-        return [typical, *(points[k] for k in costs.argsort()[:TRIED])]
+        best = costs.argsort()[: min(self._starts, int(costs.isfinite().sum()))]
+        return [typical, *(points[k] for k in best)]
+
+    @property
+    def _starts(self) -> int:
+        """The spread of an unbounded parameter has a unit, and so does not say if it is wide."""
+        physics, sites = self.trial.plan.physics, self.population.shared | self.population.separate
+        priors = physics.priors if physics else {}
+        bounded = [name for name, prior in priors.items() if prior.support is not constraints.real]
+        excess = sum(max(0, float(sites[name].spread) - NARROW_SPREAD) for name in bounded)
+        return min(TRIED + round(STARTS_PER_SPREAD * excess), MOST_STARTS)
 
     def _decaying(self, rate: float) -> Point:
         """Each dose raises every state. Hidden ones drain into the channels, which decay."""
@@ -320,11 +347,11 @@ class _Start:
         x = torch.cat([states, effects, inputs], 1)
         return x[:: len(x) // MOST_POINTS + 1]
 
-    def _choose_step(self, point: Point, most: int) -> bool:
-        """Halve the step until a finer one changes little. False if that is not reached."""
+    def _choose_step(self, point: Point, most: int) -> None:
+        """Halve a fixed step until a finer one changes little, or a sequence takes `most`."""
         plan = self.trial.plan
         if plan.solver != "rk4":
-            return True
+            return
         span = float(np.nanmax(np.nanmax(self.data.t, 1) - self.data.t[:, 0]))
         step = self.widest_step
         while True:
@@ -335,10 +362,9 @@ class _Start:
             error = (search.replayed(point.alone())[0].emission.location - finer.location).square()
             information = finer.slope_and_information(search.batch.y)[1]
             allowed = (STEP_ERROR**2 / information).clamp(min=NEGLIGIBLE_ERROR**2)
-            if (error / allowed)[0][search.mask].mean() < 1:
-                return True
-            if plan.was_asked("max_step") or 2 * span / step > most:
-                return False
+            is_accurate = (error / allowed)[0][search.mask].mean() < 1
+            if is_accurate or plan.was_asked("max_step") or 2 * span / step > most:
+                return
             step /= 2
 
     def _use_step(self, step: float) -> None:

@@ -82,6 +82,8 @@ class VectorDefaults(Defaults):
         most = MOST_INDUCING // 2 if coupled else MOST_INDUCING
         reason = f"the field has {coordinates} argument(s)"
         draft.default(reason, num_inducing=min(INDUCING_PER_COORDINATE * coordinates, most))
+        if settings.physics is not None and settings.solver == "auto":
+            draft.default("each feature adds to the graph that is solved", num_features=32)
         if not self._compiles():
             draft.default("this field is not compiled, so its steps are slow", steps=500)
         elif settings.model == "ode":
@@ -113,4 +115,5 @@ class VectorDefaults(Defaults):
             or isinstance(term, StructuredKernel | kernels.WeightKernel | kernels.Polynomial)
             for term in self.terms
         )
-        return settings.physics is None and settings.solver == "rk4" and all(fused)
+        is_fixed = settings.physics is None and settings.solver == "rk4"
+        return all(fused) and (is_fixed or settings.solver == "auto")

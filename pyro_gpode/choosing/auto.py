@@ -112,7 +112,7 @@ def _implied(data: Sequences, settings: Settings, asked: dict[str, Any]) -> tupl
     for name in ODE_OPTIONS:
         if name in asked:
             return "ode", f"{flag(name)} is given"
-    if settings.solver != "rk4":
+    if settings.solver not in (None, "rk4"):
         return "ode", "only the ODE takes this --solver"
     for name in SDE_OPTIONS:
         if name in asked:

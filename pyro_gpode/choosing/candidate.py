@@ -174,9 +174,7 @@ class Candidate:
         count = len(mode.point.course.values)
         is_whole = count == np.isfinite(model.scaling.select(self.posterior.estimator.data.y)).sum()
         evidence = float(mode.log_evidence) if is_whole else None
-        return Choice(
-            scores, evidence, bool(mode.converged), math.sqrt(mode.point.solver_error() / count)
-        )
+        return Choice(scores, evidence, bool(mode.converged))
 
     def explained(self, reason: str, horizon: int | None = None) -> None:
         """Put the choice's outcome in the plan."""

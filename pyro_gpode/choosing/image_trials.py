@@ -95,7 +95,7 @@ class Trials:
         settings = self.settings
         if settings.model != "auto":
             return (settings.model,)
-        if settings.solver != "rk4":
+        if settings.solver not in (None, "rk4"):
             return ("ode",)
         return ("sde",) if settings.diffusion or settings.moments != "cubature" else ("sde", "ode")
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import sys
 from collections.abc import Callable
 from contextlib import suppress
@@ -168,8 +167,7 @@ def _built(
     model = model.with_plan(
         plan if plan.was_asked("model") else plan.because(why, model=plan.model)
     )
-    error = math.sqrt(mode.point.solver_error() / len(mode.point.course.values))
-    return model, build_guide(model, data), Choice(scores, None, bool(mode.converged), error)
+    return model, build_guide(model, data), Choice(scores, None, bool(mode.converged))
 
 
 def _on_all_frames(trials: Trials, winner: Trial, data: Sequences) -> Trial:

@@ -178,3 +178,5 @@ def _draw(result: Result, scores: Scores, metrics: dict[str, Any], folder: RunFo
         keep(plots.phase(predicted), "phase.png")
         structured = all(term.kernel.square for term in result.model.process.terms)
         keep(plots.field(result, structured or bool(result.plan.physics), predicted), "field.png")
+        if result.plan.physics and result.model.process.terms:
+            keep(plots.missing_terms(result), "missing_terms.png")

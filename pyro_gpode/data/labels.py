@@ -18,6 +18,11 @@ LAST_DATE = 2e11
 """In seconds: about the year 8300. The calendar is not followed past it."""
 
 
+def infusion_of(dose: str) -> str:
+    """The name of the input that holds the rate at which this dose column is infused."""
+    return f"{dose} rate"
+
+
 @dataclass(frozen=True)
 class Labels:
     """The user's names for things. With `dates`, times are seconds since 1970 in UTC."""
@@ -61,6 +66,11 @@ class Labels:
     def held(self) -> list[str]:
         """The inputs that are not doses."""
         return self.inputs[: len(self.inputs) - len(self.doses)]
+
+    @property
+    def infusions(self) -> list[str]:
+        """The inputs that hold the rates at which doses are infused: the last of `held`."""
+        return [infusion_of(dose) for dose in self.doses if infusion_of(dose) in self.inputs]
 
     def shown(self, t: np.ndarray) -> Any:
         """A vector of times as numbers or dates."""

@@ -51,6 +51,10 @@ class Scaling:
     doses: list[str] = field(default_factory=list)
     state_scale: list[float] = field(default_factory=list)
     """If the state is in natural units, its usual size; with the names that the model matches."""
+    input_names: list[str] = field(default_factory=list)
+    dates: bool = False
+    natural_physics: bool = False
+    """False in runs of formats 1 and 2, whose unnamed physics took the channels' logarithms."""
 
     @classmethod
     def of(
@@ -101,6 +105,9 @@ class Scaling:
             spacing=spacing,
             unit=spacing,
             power=curve.power if curve else 1.0,
+            input_names=data.labels.inputs,
+            dates=data.labels.dates,
+            natural_physics=True,
         )
 
     @property

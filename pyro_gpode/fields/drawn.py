@@ -151,7 +151,7 @@ class Radial:
 
 @dataclass(frozen=True)
 class Function:
-    """Any other part, such as a user's kernel or known physics. It runs on the torch back end."""
+    """Any other part, such as a user's kernel. It runs on the torch back end."""
 
     function: Callable[[Tensor], Tensor]
 
@@ -162,7 +162,27 @@ class Function:
         return row_jacobian(self.function, x)
 
 
-Part = Affine | Cubic | Fourier | Radial | Function
+@dataclass(frozen=True)
+class Known:
+    """`rate(x, parameters) @ mixing`. Since `rate` holds nothing that is drawn, it can be traced
+    once for all draws. `parameters` is `(draw, row or 1, parameter)`."""
+
+    rate: Callable[[Tensor, Tensor], Tensor]
+    parameters: Tensor
+    mixing: Tensor | None = None
+
+    def __call__(self, x: Tensor) -> Tensor:
+        parameters = self.parameters
+        if (rows := parameters.shape[1]) > 1:  # the SDE's moments ask at several points for each
+            parameters = parameters.repeat_interleave(x.shape[1] // rows, 1)
+        rate = self.rate(x, parameters)
+        return rate if self.mixing is None else rate @ self.mixing
+
+    def jacobian(self, x: Tensor) -> Tensor:
+        return row_jacobian(self, x)
+
+
+Part = Affine | Cubic | Fourier | Radial | Known | Function
 
 
 LEAST_STATE = 1e-30
@@ -179,6 +199,8 @@ def spread_over(part: Part, matrix: Tensor) -> Part:
         return Cubic(part.weights @ matrix, part.reach, part.ceiling @ matrix.abs())
     if isinstance(part, Radial) and part.mixing is None:
         return replace(part, weights=part.weights @ matrix)
+    if isinstance(part, Known) and part.mixing is None:
+        return replace(part, mixing=matrix[None])
     return Function(lambda x: part(x) @ matrix)
 
 

@@ -1,4 +1,4 @@
-"""Known physics as the GP's mean function."""
+"""Known physics as the user states it: equations, their parameters, and the states' starts."""
 
 from __future__ import annotations
 
@@ -7,43 +7,54 @@ import math
 import numbers
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 
+import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
 from pyro_gpode.errors import UsageError
-from pyro_gpode.fields.drawn import LEAST_STATE, Function
-from pyro_gpode.units import FieldUnits
+
+TIME = "t"
+
+Equation = Callable[..., Tensor]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Physics:
     """The part of the equations that is known, in the user's units of state and time.
 
-    `function(state, inputs, **parameters)` maps `(..., state)` and `(..., input)` to the rate of
-    change of the state or, at order 2, to the acceleration. `parameters` maps the name of each
-    unknown scalar to its prior; it arrives in a shape that broadcasts with `state[..., 0]`.
+    Args:
+        function: `function(state, inputs, **parameters)` maps `(..., state)` and `(..., input)` to
+            the rate of change of the state or, at order 2, to the acceleration. It gets the
+            parameters that it names, and likewise the time `t` and any input. Each of those
+            broadcasts with `state[..., 0]`.
+        parameters: For each name a scalar prior, or a number if it is known.
+        states: Each state's name, in order, with its value at a sequence's first row: a number, a
+            prior, or a function of the parameters and inputs that it names. Without `states`, the
+            state is the channels and then hidden coordinates. The other arguments need them.
+        positive: Keep the states from falling below 0.
+        observe: Called like `function`, it gives the channels. Otherwise each channel is the state
+            of its name.
+        varying: Parameters with a value for each sequence. A dict also gives each spread's prior.
+        learn: The states whose rates get a GP. By default, all.
+        doses: The state that each dose column adds to.
 
-    Without `states`, the state is the channels, or under `log` and counts their logarithms, and
-    then hidden coordinates. The other arguments need `states`.
+    Example:
+        >>> pg.Physics(lambda x, u, k: -k[..., None] * x, {"k": dist.LogNormal(0.0, 1.0)})
     """
 
-    function: Callable[..., Tensor]
-    parameters: dict[str, Distribution] = field(default_factory=dict)
-    states: dict[str, float | Distribution] = field(default_factory=dict)
-    """Each state's name, in order, with its value at a sequence's first row, or a prior on it."""
+    function: Equation
+    parameters: dict[str, Distribution | float] = field(default_factory=dict)
+    states: dict[str, float | Distribution | Equation] = field(default_factory=dict)
     positive: bool = False
-    observe: Callable[..., Tensor] | None = None
-    """Called like `function`, it gives the channels. Otherwise each is the state of its name."""
+    observe: Equation | None = None
     varying: Collection[str] = ()
-    """Parameters with a value for each sequence. A dict also gives the prior of each spread."""
     learn: Collection[str] | None = None
-    """The states whose rates get a GP. By default, all."""
     doses: dict[str, str] = field(default_factory=dict)
-    """The state that each dose column adds to."""
 
     def __post_init__(self) -> None:
-        for name in ("states", "doses"):
+        for name in ("parameters", "states", "doses"):
             if getattr(self, name) is None:
                 object.__setattr__(self, name, {})
             if not isinstance(getattr(self, name), Mapping):
@@ -55,72 +66,70 @@ class Physics:
         for name in ("positive", "observe", "varying", "learn", "doses"):
             if getattr(self, name) and not self.states:
                 raise UsageError(f"Physics needs named states for {name}. Give states={{...}}.")
-        _require_among("varying", self.varying, "parameters", self.parameters)
+        for name, value in self.parameters.items():
+            if not (isinstance(value, Distribution) or _is_number(value)):
+                raise UsageError(f"The parameter {name!r} needs a scalar prior or a finite number.")
+        _require_among("varying", self.varying, "parameters with a prior", self.priors)
         _require_among("learn", self.learn or (), "states", self.states)
         _require_among("doses", self.doses.values(), "states", self.states)
         for name, start in self.states.items():
             self._check_start(name, start)
-        if self.states:
-            used = {*_taken(self.function, self.parameters), *_taken(self.observe, self.parameters)}
-            for name in sorted(self.parameters.keys() - used):
-                raise UsageError(f"No function of the physics takes the parameter {name!r}.")
+        used = {name for signature in self._signatures.values() for name in signature.names}
+        for name in sorted(self.priors.keys() - used) if self.states else ():
+            raise UsageError(f"No function of the physics takes the parameter {name!r}.")
 
-    def part(self, sites: dict[str, Tensor], units: FieldUnits) -> Function:
-        """The known field, in the model's units, at `(draw,)` or `(draw, row)` parameters."""
-        values = {
-            name: sites[name].reshape(len(sites[name]), -1)
-            for name in _taken(self.function, self.parameters)
-        }
-        states = len(units.state)
-        outputs = states // units.order
-        to_model = units.time / units.state.scale[-outputs:]
+    @cached_property
+    def priors(self) -> dict[str, Distribution]:
+        """Of the parameters that are unknown."""
+        return {k: v for k, v in self.parameters.items() if isinstance(v, Distribution)}
 
-        def rate(x: Tensor) -> Tensor:
-            state = units.state.to_user(x[..., :states])
-            if self.positive:  # a stage of the solver may overshoot
-                state = state.clamp(min=LEAST_STATE)
-            inputs = units.inputs_to_user(x[..., states + units.effects :])
-            # The SDE's moments ask at several points for each subject.
-            own = {
-                name: value.repeat_interleave(x.shape[1] // value.shape[1], 1)
-                if value.shape[1] > 1
-                else value
-                for name, value in values.items()
-            }
-            known = self.function(state, inputs, **own)
-            expected = (*x.shape[:-1], outputs)
-            if getattr(known, "shape", None) != expected:
-                raise UsageError(
-                    f"The physics returned {_described(known)}; expected {expected}. "
-                    "Stack one rate for each state, or each position at order 2, on the last axis."
-                )
-            return (known * to_model.to(x)).to(x)
+    @property
+    def rates_need_time(self) -> bool:
+        return TIME in self.names_in(self.function) and TIME not in self.parameters
 
-        return Function(rate)
+    def names_in(self, equation: Equation) -> tuple[str, ...]:
+        """The arguments that one of its functions takes by name."""
+        return self._signatures[equation].names
 
-    def observed(
-        self, state: Tensor, inputs: Tensor, parameters: dict[str, Tensor], channels: int
+    def call(
+        self, equation: Equation, known: Mapping[str, Tensor], like: Tensor, *leading: Tensor
     ) -> Tensor:
-        """What `observe` makes of `(..., state)`: `(..., channel)`."""
-        assert self.observe is not None
-        values = {name: parameters[name] for name in _taken(self.observe, self.parameters)}
-        seen, expected = self.observe(state, inputs, **values), (*state.shape[:-1], channels)
-        if channels == 1 and getattr(seen, "shape", None) == expected[:-1]:
-            seen = seen[..., None]
-        if getattr(seen, "shape", None) != expected:
-            raise UsageError(
-                f"observe returned {_described(seen)}; expected {expected}. Stack one value for "
-                "each channel on the last axis."
-            )
-        return seen.to(state)
+        """One of its functions, with the `known` values and fixed numbers that it names."""
+        values = {}
+        for name in self.names_in(equation):
+            if name in self.parameters and name not in self.priors:
+                values[name] = like.new_tensor(float(self.parameters[name]))  # type: ignore[arg-type]
+            elif name in known:
+                values[name] = known[name]
+        return equation(*leading, **values)
+
+    def require_arguments(self, inputs: Collection[str]) -> None:
+        """Refuse a function that needs something which neither the physics nor the data has."""
+        offered = [*self.parameters, *inputs, TIME]
+        for signature in self._signatures.values():
+            for name in sorted(set(signature.required) - set(offered)):
+                raise UsageError(
+                    f"A function of the physics takes {name!r}, which is none of the parameters, "
+                    f"the inputs and the time: {', '.join(offered)}."
+                )
+
+    @cached_property
+    def _signatures(self) -> dict[Equation, _Signature]:
+        starts = [start for start in self.states.values() if is_equation(start)]
+        leading = [(self.function, 2), (self.observe, 2), *((start, 0) for start in starts)]
+        return {f: _Signature.of(f, count, self.parameters) for f, count in leading if callable(f)}
 
     def _check_start(self, name: str, start: object) -> None:
         if isinstance(start, Distribution) and not start.batch_shape + start.event_shape:
             least = float(getattr(start.support, "lower_bound", -math.inf))
-        elif isinstance(start, numbers.Real) and math.isfinite(start):
-            least = float(start)
+        elif _is_number(start):
+            least = float(start)  # type: ignore[arg-type]
+        elif is_equation(start):
+            return
         else:
-            raise UsageError(f"The state {name!r} needs a number or a scalar prior to start from.")
+            raise UsageError(
+                f"The state {name!r} needs a number, a scalar prior or a function to start from."
+            )
         if self.positive and least < 0:
             raise UsageError(
                 f"The state {name!r} is to stay positive, but may start below 0. Give a number "
@@ -128,22 +137,35 @@ class Physics:
             )
 
 
+@dataclass(frozen=True)
+class _Signature:
+    names: tuple[str, ...]
+    required: tuple[str, ...]
+
+    @classmethod
+    def of(cls, equation: Equation, leading: int, parameters: Collection[str]) -> _Signature:
+        """The `leading` arguments are given by place. `**others` takes every parameter."""
+        arguments = list(inspect.signature(equation).parameters.values())
+        by_name = [
+            a for a in arguments[leading:] if a.kind not in (a.VAR_POSITIONAL, a.VAR_KEYWORD)
+        ]
+        takes_all = any(argument.kind is argument.VAR_KEYWORD for argument in arguments)
+        names = [*(argument.name for argument in by_name), *(parameters if takes_all else ())]
+        required = (argument.name for argument in by_name if argument.default is argument.empty)
+        return cls(tuple(dict.fromkeys(names)), tuple(required))
+
+
+def is_equation(start: object) -> bool:
+    return callable(start) and not isinstance(start, Distribution)  # Pyro's are callable too
+
+
+def _is_number(value: object) -> bool:
+    if isinstance(value, Tensor):
+        return not value.dim() and bool(torch.isfinite(value))
+    return isinstance(value, numbers.Real) and math.isfinite(value)
+
+
 def _require_among(what: str, names: Collection[str], kind: str, known: Collection[str]) -> None:
     for name in names:
         if name not in known:
             raise UsageError(f"{what} names {name!r}, but the {kind} are: {', '.join(known)}.")
-
-
-def _taken(function: Callable[..., Tensor] | None, names: Collection[str]) -> list[str]:
-    """The parameters that a function asks for."""
-    if function is None:
-        return []
-    arguments = inspect.signature(function).parameters
-    takes_all = any(argument.kind is argument.VAR_KEYWORD for argument in arguments.values())
-    return [name for name in names if takes_all or name in arguments]
-
-
-def _described(value: object) -> str:
-    return (
-        f"shape {tuple(value.shape)}" if isinstance(value, Tensor) else f"a {type(value).__name__}"
-    )

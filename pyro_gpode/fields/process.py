@@ -11,6 +11,7 @@ from torch.distributions import Distribution
 
 from pyro_gpode.errors import UsageError
 from pyro_gpode.fields.drawn import Affine, DrawnField, spread_over
+from pyro_gpode.fields.equations import Equations
 from pyro_gpode.fields.physics import Physics
 from pyro_gpode.fields.priors import on_device, standard_normal
 from pyro_gpode.fields.terms import SparseGP, Term, WeightGP
@@ -69,7 +70,7 @@ class FieldProcess(nn.Module):
         self.hyperpriors: dict[str, Distribution] = {
             site: prior for term in self.terms for site, prior in term.hyperpriors.items()
         }
-        for name, prior in (physics.parameters if physics else {}).items():
+        for name, prior in (physics.priors if physics else {}).items():
             if (
                 prior.batch_shape
                 or prior.event_shape
@@ -84,6 +85,12 @@ class FieldProcess(nn.Module):
         if name in self.hyperpriors:
             raise UsageError(f"The model has a site {name!r} of its own. Rename that parameter.")
         self.hyperpriors[name] = prior
+
+    @property
+    def equations(self) -> Equations:
+        """Of its physics, which it must have."""
+        assert self.physics is not None
+        return Equations(self.physics, self.units, self.like.dtype)
 
     @property
     def noise_shapes(self) -> dict[str, tuple[int, int]]:
@@ -143,7 +150,7 @@ class FieldProcess(nn.Module):
         if self.linear_mean is not None:
             terms["linear"] = (*terms.get("linear", ()), Affine(self.linear_mean[None]))
         if self.physics:
-            terms["physics"] = (self.physics.part(sites, self.units),)
+            terms["physics"] = (self.equations.part(sites),)
         typical = self.like.new_zeros(1, 1, self.units.effects) if self.units.effects else None
         positive = bool(self.physics and self.physics.positive)
         return DrawnField(terms, count_draws(sites), self.units.order, None, typical, positive)

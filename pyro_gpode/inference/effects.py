@@ -15,8 +15,11 @@ from pyro_gpode.fields.process import Sites, count_draws
 from pyro_gpode.models import LatentModel
 from pyro_gpode.models.replay import replaying
 
-ITERATIONS, SETTLED = 25, 1e-3
+ITERATIONS, SETTLED = 25, 0.01
 """The second is the fall of the cost that a further step must promise."""
+
+FRESH_CURVATURE = (0, 1, 2, 4, 8, 16)
+"""The iterations that compute it anew. It costs a gradient for each value, and soon settles."""
 
 DIFFERENCE = 3e-3
 LEAST_CURVATURE = 0.1
@@ -38,8 +41,9 @@ def draw_effects(model: LatentModel, sites: Sites, batch: Batch, state: Tensor |
     free = free if state is None else torch.cat([free, state], -1)
     cost, gradient = joint.cost_and_gradient(free)
     length = torch.ones_like(cost)
-    for _ in range(ITERATIONS):
-        root = joint.covariance_root(free, gradient)
+    for done in range(ITERATIONS):
+        if done in FRESH_CURVATURE:
+            root = joint.covariance_root(free, gradient)
         step = (root @ root.mT @ gradient[..., None])[..., 0]
         if ((step * gradient).sum(-1) * length < SETTLED).all():
             break

@@ -7,7 +7,6 @@ import itertools
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -92,6 +91,7 @@ class LatentModel(nn.Module):
     path_method: str | None = None
     checks = True
     """Whether a path that blows up raises."""
+    is_finer = False
 
     def __init__(
         self,
@@ -177,10 +177,8 @@ class LatentModel(nn.Module):
         return Dynamics(self.system(self.field(sites)), self.forcing, self.stepper)
 
     def system(self, field: DrawnField, diffusion: Diffusion | None = None) -> System:
-        physics, own_physics = self.process.physics, None
-        if physics is not None and physics.varying:
-            own_physics = partial(physics.part, units=self.process.units)
-        return System(field, diffusion, own_physics)
+        varies = self.process.physics is not None and self.process.physics.varying
+        return System(field, diffusion, self.process.equations.part if varies else None)
 
     def decode(self, path: Tensor) -> Tensor:
         """The likelihood's input, `(..., *event)`, from the position in `(..., state)`."""
@@ -235,7 +233,9 @@ class LatentModel(nn.Module):
     @property
     def stepper(self) -> Stepper:
         family = tables.member(tables.SOLVERS, self.plan.solver)
-        return family(self.plan.max_step / self.scaling.unit, self.plan.backend, self.checks)
+        stepper = family(self.plan.max_step / self.scaling.unit, self.plan.backend, self.checks)
+        stepper = stepper.beside(self.likelihood.least_noise)
+        return stepper.finer() if self.is_finer else stepper
 
     @property
     def starts_at_first_row(self) -> bool:
@@ -341,6 +341,13 @@ class LatentModel(nn.Module):
         """The same parameters, with paths that may blow up."""
         model = copy.copy(self)
         model.checks = False
+        return model
+
+    def finer(self) -> Self:
+        """The same parameters, with equations that are solved far more accurately."""
+        step = min(self.plan.max_step, self.scaling.spacing)
+        model = self.with_plan(replace(self.plan, max_step=step))
+        model.is_finer = True
         return model
 
 

@@ -61,9 +61,9 @@ class Dynamics:
         """The same equations with no noise in them, and in one piece."""
         return Dynamics(self.system, self.forcing, self.stepper.for_drift())
 
-    def obstacle(self, like: Tensor) -> str | None:
+    def obstacle(self, state: Tensor, batch: Batch) -> str | None:
         """What keeps it off the compiled back end, if anything does."""
-        return self.stepper.obstacle(self.field, like)
+        return self.stepper.obstacle_under(self.field, state, self.schedule(batch))
 
     def through(self, state: Tensor, batch: Batch) -> Tensor:
         """What `solve` gives where no handler stands in for it."""

@@ -24,6 +24,9 @@ from pyro_gpode.units import Logarithm, SignedPower, Units
 NOISE_FLOOR = 1e-3
 """The least noise, relative to a channel's spread. Noise-free data would drive it to 0."""
 
+USUAL_LEAST_NOISE = 0.01
+"""For a likelihood that has no scale of its own."""
+
 QUADRATURE_NODES = 5
 
 
@@ -41,6 +44,11 @@ class Likelihood(nn.Module):
     def information(self, decoded: Tensor, y: Tensor) -> Tensor:
         """A positive stand-in for the curvature of `-log p(y)` in `decoded`."""
         return self(decoded).variance.reciprocal()
+
+    @property
+    def least_noise(self) -> float:
+        """Of any channel, relative to its spread."""
+        return USUAL_LEAST_NOISE
 
     def declare(self, process: FieldProcess, may_grow: bool) -> None:
         """Make the noise uncertain, by global sites."""
@@ -165,6 +173,10 @@ class Gaussian(Likelihood):
     def noise(self) -> Tensor:
         """The part that does not grow. Outside a draw, it is the estimate."""
         return self.log_noise.exp() + self.floor if self.drawn is None else self.drawn
+
+    @property
+    def least_noise(self) -> float:
+        return float(self.noise.detach().min())
 
     @property
     def zero(self) -> Tensor:

@@ -167,7 +167,8 @@ class GPSDE(LatentModel):
             self.plan.moments if self.path_method in (None, "euler-maruyama") else self.path_method
         )
         max_step = self.plan.max_step / self.scaling.unit
-        return MomentMatching(max_step, self.plan.backend, self.checks, str(method))
+        stepper = MomentMatching(max_step, self.plan.backend, self.checks, str(method))
+        return stepper.finer() if self.is_finer else stepper
 
     @property
     def _sampler(self) -> Stepper:

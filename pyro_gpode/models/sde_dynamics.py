@@ -37,9 +37,9 @@ class SDE(Dynamics):
         # One draw from each row's Gaussian is an unbiased estimate of the expected score.
         return mean + (factor(covariance) @ torch.randn_like(mean)[..., None])[..., 0]
 
-    def obstacle(self, like: Tensor) -> str | None:
+    def obstacle(self, state: Tensor, batch: Batch) -> str | None:
         assert self.system.diffusion is not None
-        return super().obstacle(like) or unusual(self.system.diffusion)
+        return super().obstacle(state, batch) or unusual(self.system.diffusion)
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """Figures. Each function returns a Matplotlib `Figure`, and touches no global state."""
 
-from pyro_gpode.plots.dynamics import field, latent, phase
+from pyro_gpode.plots.dynamics import field, latent, missing_terms, phase
 from pyro_gpode.plots.forecasts import animate, forecast
 from pyro_gpode.plots.portrait import portrait
 from pyro_gpode.plots.scores import backtest, elbo, horizon
@@ -14,6 +14,7 @@ __all__ = [
     "forecast",
     "horizon",
     "latent",
+    "missing_terms",
     "phase",
     "portrait",
     "track",

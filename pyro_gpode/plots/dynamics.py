@@ -3,9 +3,12 @@
 import numpy as np
 from matplotlib.figure import Figure
 
+from pyro_gpode.errors import UsageError
 from pyro_gpode.plots.style import GIVEN, LATER, MODEL, TRUTH, literal, panels
 from pyro_gpode.prediction.forecast import Forecast
 from pyro_gpode.result import Result
+
+MOST_PANELS = 4
 
 
 def latent(found: Forecast, trained_span: float = np.inf) -> Figure:
@@ -69,6 +72,39 @@ def phase(found: Forecast) -> Figure:
         xlabel=names[0], ylabel=names[1] if len(names) > 1 else f"rate of change of {names[0]}"
     )
     axis.legend(handles=axis.lines[: min(2, len(names))], frameon=False)
+    return figure
+
+
+def missing_terms(result: Result, num_samples: int = 200) -> Figure:
+    """What the GP adds to each rate of a mechanism, with its 90% band, beside the known rate.
+
+    Each row is one rate, and each column one state, over the range that the data visits. The other
+    states stay at their medians. A band that holds 0 throughout shows nothing to be missing.
+    """
+    shares, names = result.residual_shares(), result.state_names
+    rates = sorted((name for name in shares if shares[name]), key=shares.__getitem__)[::-1]
+    if not rates:
+        raise UsageError('This run has no GP beside its physics. Fit without prior="none".')
+    paths = np.median(result.predict(result.data, num_samples=8).latent, 0)
+    points = paths[np.isfinite(paths[..., 0])]
+    figure, axes = panels(
+        min(len(rates), MOST_PANELS), min(len(names), MOST_PANELS), 3.8, 2.8, sharex="col"
+    )
+    for column, column_axes in enumerate(axes.T):
+        states = np.tile(np.median(points, 0), (41, 1))
+        line = states[:, column] = np.linspace(points[:, column].min(), points[:, column].max(), 41)
+        known = result.field(states, term="physics", num_samples=num_samples)
+        added = result.field(states, num_samples=num_samples) - known
+        for axis, name in zip(column_axes, rates, strict=False):
+            rate = names.index(name)
+            band = np.percentile(added[..., rate], [5, 95], axis=0)
+            axis.axhline(0, color="0.7", linewidth=0.8)
+            axis.plot(line, known[..., rate].mean(0), "--", color=TRUTH, label="the equations")
+            axis.plot(line, added[..., rate].mean(0), color=MODEL, label="what the GP adds")
+            axis.fill_between(line, *band, color=MODEL, alpha=0.2, linewidth=0)
+            axis.set_ylabel(f"rate of {literal(name)}")
+        column_axes[-1].set_xlabel(literal(names[column]))
+    figure.legend(handles=axes[0, 0].lines[1:], loc="outside upper center", ncols=2, frameon=False)
     return figure
 
 

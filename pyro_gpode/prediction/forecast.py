@@ -137,7 +137,7 @@ def forecast(
             with seeded(*pieces.key, Stream.OBSERVATION_NOISE):
                 totals.add(run, pieces, draws)
     except DivergenceError as error:
-        raise located(error, data) from None
+        raise located(error, data, model.plan) from None
     mean, spread = totals.finish(count)
     samples, latent, density = totals.samples, totals.latent, totals.density.cpu().numpy()
     density += model.likelihood.log_jacobian(batch.y.cpu().numpy()) - math.log(count)

@@ -82,9 +82,14 @@ def can_be_tested(posterior: Posterior) -> bool:
     model = posterior.model
     if model.state_sites or not (model.filters or model.draws_functions):
         return False
+    return _count_unknowns(posterior) <= FEW_UNKNOWNS
+
+
+def _count_unknowns(posterior: Posterior) -> int:
+    model = posterior.model
     shared = sum(math.prod(shape) for shape in model.process.event_shapes.values())
     own = sum(site.size for site in model.own_sites.values()) * len(posterior.estimator.data)
-    return shared + own <= FEW_UNKNOWNS
+    return shared + own
 
 
 def corrected(posterior: Posterior) -> Posterior:
@@ -92,15 +97,18 @@ def corrected(posterior: Posterior) -> Posterior:
     model = posterior.model
     if not (model.plan.from_laplace and model.population and can_be_tested(posterior)):
         return posterior
-    rounds = [weighed(posterior, CORRECTING_DRAWS)]
+    # The guide's own round is not pooled, since its weights look best when it misses the tails.
+    last, rounds = weighed(posterior, TESTING_DRAWS), []
     for number in range(1, MATCHED_ROUNDS + 1):
         try:
-            proposal = _matched(model.population, rounds[-1], model.process.like)
+            proposal = _matched(model.population, last, model.process.like)
         except torch.linalg.LinAlgError:  # a few draws have all the weight
             return posterior
-        rounds.append(weighed(posterior, CORRECTING_DRAWS, proposal, number))
-    # The guide's own round is left out, since its weights look best when it misses the tails.
-    found = _joined(rounds[1:])
+        rounds.append(last := weighed(posterior, CORRECTING_DRAWS, proposal, number))
+        found = _joined(rounds)
+        # With fewer draws than unknowns, their moments would make the next round no better.
+        if last.effective_draws < _count_unknowns(posterior) or found.effective_draws > KEPT_DRAWS:
+            break
     if found.effective_draws < LEAST_EFFECTIVE_DRAWS:
         return posterior
     with seeded(model.plan.seed, Stream.DIAGNOSTICS):

@@ -59,7 +59,8 @@ def run_nuts(fitted: ModelAndGuide, data: Sequences, options: NutsOptions) -> Ch
             start = {name: drawn.nodes[name]["value"].double() for name in names}
             store = pyro.get_param_store()
             in_float64 = {name: value.detach().double() for name, value in store.items()}
-            with store.scope():  # for a subclass's own `pyro.param`s
+            # The scope is for a subclass's own `pyro.param`s.
+            with store.scope(), pyro.validation_enabled(False):
                 for name, value in in_float64.items():
                     store[name] = value
                 chains.append(_run_chain(model, data, start, options, field))
@@ -136,11 +137,8 @@ def _root_by_differences(potential: Callable[[Tensor], Tensor], centre: Tensor) 
 
 
 def _refuse_inexact(model: LatentModel) -> None:
-    if model.plan.solver != "rk4" or model.plan.segment:
-        raise UsageError(
-            "NUTS needs one rollout with fixed steps. Fit with --solver rk4, and a guide other "
-            "than shooting."
-        )
+    if model.plan.segment:
+        raise UsageError("NUTS needs a path in one piece. Fit with a guide other than shooting.")
     if isinstance(model, GPSDE) and (not model.filters or model.plan.diffusion == "marginal"):
         raise UsageError(
             "NUTS needs a likelihood without sampling noise: the ODE, or the conditional SDE "

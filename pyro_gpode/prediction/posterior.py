@@ -16,6 +16,7 @@ from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import DivergenceError
 from pyro_gpode.fields.process import Sites, count_draws
 from pyro_gpode.guides import Guide
+from pyro_gpode.guides.joint import JointGuide
 from pyro_gpode.inference.base import Estimator, Key, Pieces, estimator_for
 from pyro_gpode.models import LatentModel
 from pyro_gpode.models.base import HOOKS
@@ -72,7 +73,8 @@ class Posterior:
         """A sentence on how the equations are solved, and why."""
         with seeded(0, Stream.FIRST_CALL):
             sites = self.sites(1)
-        obstacle = self.dynamics(sites, self.model).obstacle(self.model.process.like)
+        state = self.model.process.like.new_zeros(self.model.plan.latent_dim)
+        obstacle = self.dynamics(sites, self.model).obstacle(state, self.blank)
         if self.model.has_objects:
             obstacle = "walls, or several objects"
         is_sampled = self.model.draws_functions or self.model.coding
@@ -88,6 +90,9 @@ class Posterior:
         if self.chains is not None and not prior:
             return self.chains.take(first, count)
         with self.fitted.scope():
+            if count > 1 and not prior and self._draws_together:
+                with pyro.plate("draws", count, dim=-2):
+                    return self._draw_sites(prior, together=True)
             draws = [self._draw_sites(prior) for _ in range(count)]
         return {site: torch.cat([draw[site] for draw in draws]) for site in draws[0]}
 
@@ -124,7 +129,14 @@ class Posterior:
                     raise pieces.located(error) from None
                 yield draws, pieces, run
 
-    def _draw_sites(self, prior: bool) -> Sites:
+    @property
+    def _draws_together(self) -> bool:
+        """Whether the guide is a population's, with no part or site of the user's own."""
+        guide = self.fitted.guide
+        is_plain = type(guide) is JointGuide and not (guide.own_global or guide.own_per_sequence)
+        return is_plain and not self.model.edits(*HOOKS)
+
+    def _draw_sites(self, prior: bool, together: bool = False) -> Sites:
         model, guide, stored = self.model, self.fitted.guide, self.estimator.stored_sites
         own = [name for name, site in model.own_sites.items() if not site.per_sequence]
         source: Any
@@ -139,7 +151,8 @@ class Posterior:
             batch = self.estimator.rows.all if stored else self.example
         drawn = pyro.poutine.trace(source).get_trace(batch)
         sites = pyro.poutine.replay(model.sample_field, trace=drawn)()
-        return sites | {site: drawn.nodes[site]["value"][None] for site in (*own, *stored)}
+        values = {site: drawn.nodes[site]["value"] for site in (*own, *stored)}
+        return sites | {site: value if together else value[None] for site, value in values.items()}
 
 
 def prepared(model: LatentModel, guide: Callable[..., Any], data: Sequences) -> Posterior:

@@ -16,6 +16,7 @@ from pyro_gpode.errors import DivergenceError, UsageError
 from pyro_gpode.fields.process import Sites
 from pyro_gpode.inference.base import Key, Pieces
 from pyro_gpode.models.replay import Replay
+from pyro_gpode.plan import Plan
 from pyro_gpode.prediction.posterior import Posterior
 from pyro_gpode.randomness import Stream
 from pyro_gpode.solvers.belief import Belief
@@ -150,20 +151,21 @@ def _sample_paths(posterior: Posterior, question: Question, count: int, seed: in
                 location = run.emission.standardized()[:, *inside]
                 values[draws, *outside] = model.likelihood.location_units.to_user(location)
     except DivergenceError as error:
-        raise located(error, question.data) from None
+        raise located(error, question.data, model.plan) from None
     return Paths(states, values)
 
 
-def located(error: DivergenceError, data: Sequences) -> DivergenceError:
+def located(error: DivergenceError, data: Sequences, plan: Plan) -> DivergenceError:
     """The error in the user's terms."""
     if error.row is None or error.column is None:
         return error
     times = data.t[error.row, : error.column + 1]
     time = data.labels.shown(times[np.isfinite(times)][-1:])[0]
+    remedy = "Lower --max-step, or use a prior that stays bounded, such as rbf."
     return DivergenceError(
         f"The forecast of sequence {data.labels.ids[error.row]} diverges at time {time}: the drawn "
-        "fields carry the state off to infinity. Forecast to an earlier time, lower --max-step, "
-        "or use a prior that stays bounded, such as rbf.",
+        "fields carry the state off to infinity. Earlier times can be forecast. "
+        + (plan.solver_remedy if plan.physics else remedy),
         error.row,
         error.column,
     )

@@ -62,7 +62,7 @@ def moments(
         try:
             mean, covariance = moments_of(posterior, model.drawing_by(method), sites, pieces)
         except DivergenceError as error:
-            raise located(pieces.located(error), data) from None
+            raise located(pieces.located(error), data, model.plan) from None
         inside, outside = pieces.places()
         both[outside[0].cpu(), outside[1].cpu()] = torch.cat(
             [mean[0, ..., None, :], covariance[0]], -2

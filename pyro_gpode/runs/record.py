@@ -37,13 +37,14 @@ class Choice:
     """Each candidate's CRPS on the rows kept back, in standard deviations of the data."""
     log_evidence: float | None = None
     converged: bool | None = None
-    solver_error: float | None = None
-    """These three are the second-order fit's, in the model's units, if there was one."""
+    """These two are the second-order fit's, in the model's units, if there was one."""
+    rival: str | None = None
+    """A sentence on another mode of a mechanism's posterior, if one fits about as well."""
 
     @classmethod
     def from_dict(cls, values: dict[str, Any]) -> Choice:
         scores = {str(name): float(score) for name, score in values["scores"].items()}
-        kinds = {"log_evidence": float, "converged": bool, "solver_error": float}
+        kinds = {"log_evidence": float, "converged": bool, "rival": str}
         found: dict[str, Any] = {
             k: kind(values[k]) for k, kind in kinds.items() if values.get(k) is not None
         }

@@ -1,4 +1,4 @@
-"""Rollouts by torchdiffeq: the reference, and the back end for GPUs and users' own parts."""
+"""Fixed steps in torch: the reference, and the back end for GPUs and users' own parts."""
 
 from collections.abc import Callable
 from functools import partial
@@ -7,11 +7,7 @@ import torch
 from torch import Tensor
 from torchdiffeq import odeint
 
-from pyro_gpode.errors import DivergenceError
 from pyro_gpode.fields.drawn import LEAST_STATE, DrawnField
-
-# The norm makes the worst row set the step size, so that no row hides in an average.
-_ADAPTIVE = {"max_num_steps": 2000, "norm": lambda error: error.abs().max()}
 
 
 def integrate(
@@ -20,7 +16,6 @@ def integrate(
     steps: Tensor,
     inputs: Tensor,
     kicks: Tensor | None = None,
-    method: str = "rk4",
 ) -> Tensor:
     """The state before the first step and after each: `(draw, row, step + 1, state)`.
 
@@ -28,15 +23,12 @@ def integrate(
     stopped at 0 after it.
     """
     lengths, held = steps.T[..., None].unbind(), inputs.unbind(1)
-    if method == "rk4" and kicks is None and not field.positive:
+    if kicks is None and not field.positive:
         return _in_one_call(field, state, lengths, held)
     states, moves = [state], () if kicks is None else kicks.unbind(2)
     for j, (length, u) in enumerate(zip(lengths, held, strict=True)):
         state = state + moves[j] if moves else state
-        if method == "rk4":
-            state = rk4_step(partial(field, inputs=u), state, length)
-        else:
-            state = _adaptive_step(partial(field, inputs=u), state, length, method, j)
+        state = rk4_step(partial(field, inputs=u), state, length)
         state = state.clamp(min=LEAST_STATE) if field.positive else state
         states.append(state)
     return torch.stack(states, 2)
@@ -63,24 +55,3 @@ def _in_one_call(
 
     times = torch.arange(len(lengths) + 1).to(state)
     return odeint(rate, state, times, method="rk4").movedim(0, 2)
-
-
-def _adaptive_step(
-    rate: Callable[[Tensor], Tensor], state: Tensor, length: Tensor, method: str, number: int
-) -> Tensor:
-    unit, tolerances = torch.tensor([0.0, 1.0]).to(state), {"rtol": 1e-5, "atol": 1e-6}
-    try:
-        ends = odeint(
-            lambda _, z: length * rate(z),
-            state,
-            unit,
-            method=method,
-            options=_ADAPTIVE,
-            **tolerances,
-        )
-    except AssertionError as error:
-        raise DivergenceError(
-            f"{method} could not finish solver step {number + 1}: the field is stiff or blows up "
-            "there. Use --solver rk4, or a prior without a linear part."
-        ) from error
-    return ends[-1]

@@ -28,9 +28,13 @@ class Schedule:
         return self.clock.extend(self.inputs, self.t)
 
     @property
-    def is_stepwise(self) -> bool:
-        """Whether what the field sees changes only at the rows."""
-        return not (self.ramps or self.clock.size)
+    def slopes(self) -> Tensor:
+        """`(sequence, time, input)`, in float64: how fast the inputs change after each row."""
+        if not self.ramps:
+            return torch.zeros_like(self.inputs, dtype=torch.float64)
+        gaps = self.t.diff()[..., None]
+        slopes = self.inputs.diff(dim=1) * (gaps != 0) / torch.where(gaps == 0, 1, gaps)
+        return torch.nn.functional.pad(slopes, (0, 0, 0, 1))
 
     def grid(self, max_step: float, even: bool = False) -> Grid:
         return Grid.of(self.t, self.inputs, max_step, self.clock, even, self.ramps, self.doses)

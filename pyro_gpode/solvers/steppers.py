@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
 
-import torch
 from torch import Tensor
 
 from pyro_gpode.errors import UsageError
-from pyro_gpode.fields.drawn import DrawnField, Function
+from pyro_gpode.fields.drawn import DrawnField, Function, Known
 from pyro_gpode.solvers import reference
+from pyro_gpode.solvers.adaptive import compiled, in_torch
+from pyro_gpode.solvers.adaptive.graph import Graph
+from pyro_gpode.solvers.adaptive.tableaux import NOISE_SHARE, TOLERANCES
 from pyro_gpode.solvers.belief import Belief
-from pyro_gpode.solvers.grid import Grid
 from pyro_gpode.solvers.schedule import Schedule
 from pyro_gpode.solvers.system import System
+
+FINER = 4
+"""Steps that are so many times shorter have about this to the fourth power less error."""
 
 
 class Path(NamedTuple):
@@ -39,6 +43,14 @@ class Stepper:
         """From `start`, which holds at the schedule's first row, to each of its rows."""
         raise NotImplementedError
 
+    def beside(self, noise: float) -> Stepper:
+        """For values that are measured with this noise, relative to their spread."""
+        return self
+
+    def finer(self) -> Self:
+        """One whose error is far smaller, to check this one by."""
+        return replace(self, max_step=self.max_step / FINER)
+
     def for_drift(self) -> Stepper:
         """The stepper that follows the rate alone, and so can also go back in time."""
         return RK4(self.max_step, self.backend, self.checks)
@@ -47,9 +59,13 @@ class Stepper:
         """What keeps this field off the compiled back end, if anything does."""
         if like.device.type != "cpu":
             return f"--device {like.device.type}"
-        if any(isinstance(part, Function) for part in field.parts):
+        if any(isinstance(part, Function | Known) for part in field.parts):
             return "known physics, or a kernel or term of your own"
         return "--backend torch" if self.backend == "torch" else None
+
+    def obstacle_under(self, field: DrawnField, state: Tensor, schedule: Schedule) -> str | None:
+        """As `obstacle`, for a stepper that has to know what the field is solved through."""
+        return self.obstacle(field, state)
 
     def fuses(self, field: DrawnField, like: Tensor) -> bool:
         """Whether the compiled back end runs this field. If it cannot, insisting is refused."""
@@ -59,59 +75,63 @@ class Stepper:
         return obstacle is None
 
 
-@dataclass(frozen=True)
-class OdeStepper(Stepper):
-    """It follows the rate alone. A subclass gives `step_through`, and may lay out its own grid."""
-
-    def step_through(
-        self, field: DrawnField, state: Tensor, grid: Grid, kicks: Tensor | None
-    ) -> Tensor:
-        """The state before the first step and after each: `(draw, sequence, step + 1, state)`.
-
-        `kicks`, `(draw, sequence, step, state)`, are added to the state just before each step.
-        """
-        raise NotImplementedError
-
-    def grid(self, schedule: Schedule) -> Grid:
-        return schedule.grid(self.max_step)
+class RK4(Stepper):
+    """Equal steps of the 3/8 rule: compiled where that is possible, and else by torchdiffeq."""
 
     def advance(self, system: System, start: Belief, schedule: Schedule) -> Path:
-        field, grid = system.field, self.grid(schedule)
+        field, grid = system.field, schedule.grid(self.max_step)
         state = start.sample(field.draws)
         if not grid.steps.shape[1]:
             return Path(grid.at_times(state[:, :, None]))
-        states = self.step_through(field, state, grid, field.kicks(grid.doses, len(state)))
-        return Path(grid.at_times(states))
+        integrate = reference.integrate
+        if self.fuses(field, state):
+            from pyro_gpode.solvers.fused.rk4 import integrate  # Numba is slow to import
+        kicks = field.kicks(grid.doses, len(state))
+        return Path(grid.at_times(integrate(field, state, grid.steps, grid.inputs, kicks)))
+
+
+@dataclass(frozen=True)
+class Adaptive(Stepper):
+    """Each draw of each sequence takes the steps that its own error asks for. Compiled, it goes on
+    by an implicit method once a path turns out to be stiff."""
+
+    tolerance: float = TOLERANCES[0]
+
+    def advance(self, system: System, start: Belief, schedule: Schedule) -> Path:
+        field, state = system.field, start.sample(system.field.draws)
+        graph = self._graph(field, state, schedule)
+        if not isinstance(graph, str):
+            return Path(
+                compiled.solve(graph, field, state, schedule, self.tolerance, self.max_step)
+            )
+        if self.backend == "fused":
+            raise UsageError(f"--backend fused does not cover {graph}. Use --backend auto.")
+        return Path(in_torch.solve(field, state, schedule, self.tolerance, self.max_step))
+
+    def beside(self, noise: float) -> Stepper:
+        least, most = TOLERANCES
+        return replace(self, tolerance=min(max(NOISE_SHARE * noise, least), most))
+
+    def finer(self) -> Self:
+        return replace(self, tolerance=self.tolerance / FINER**4)
 
     def for_drift(self) -> Stepper:
         return self
 
+    def obstacle_under(self, field: DrawnField, state: Tensor, schedule: Schedule) -> str | None:
+        graph = self._graph(field, state, schedule)
+        return graph if isinstance(graph, str) else None
 
-class RK4(OdeStepper):
-    """Equal steps of the 3/8 rule: compiled where that is possible, and else by torchdiffeq."""
-
-    def step_through(
-        self, field: DrawnField, state: Tensor, grid: Grid, kicks: Tensor | None
-    ) -> Tensor:
-        if self.fuses(field, state):
-            from pyro_gpode.solvers.fused import rk4  # Numba is slow to import
-
-            return rk4.integrate(field, state, grid.steps, grid.inputs, kicks)
-        return reference.integrate(field, state, grid.steps, grid.inputs, kicks, "rk4")
+    def _graph(self, field: DrawnField, state: Tensor, schedule: Schedule) -> Graph | str:
+        if state.device.type != "cpu":
+            return f"--device {state.device.type}"
+        if self.backend == "torch":
+            return "--backend torch"
+        return compiled.graph_of(field, state.shape[-1], schedule.inputs.shape[-1], schedule.clock)
 
 
-class Dopri5(OdeStepper):
-    """torchdiffeq's adaptive steps."""
+class Dopri5(Adaptive):
+    """The explicit method alone, and always in torch."""
 
-    def grid(self, schedule: Schedule) -> Grid:
-        # It needs no limit on its steps, unless the inputs change along the way.
-        return schedule.grid(torch.inf if schedule.is_stepwise else self.max_step)
-
-    def step_through(
-        self, field: DrawnField, state: Tensor, grid: Grid, kicks: Tensor | None
-    ) -> Tensor:
-        self.fuses(field, state)  # which refuses --backend fused
-        return reference.integrate(field, state, grid.steps, grid.inputs, kicks, "dopri5")
-
-    def obstacle(self, field: DrawnField, like: Tensor) -> str | None:
+    def _graph(self, field: DrawnField, state: Tensor, schedule: Schedule) -> Graph | str:
         return "--solver dopri5"

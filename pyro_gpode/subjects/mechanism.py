@@ -30,7 +30,7 @@ class Mechanism(Population):
             if isinstance(start, Distribution):
                 self.priors[f"initial_{name}"] = start
         for name in physics.varying:
-            prior = physics.parameters[name]
+            prior = physics.priors[name]
             # A bounded parameter varies on a logarithmic scale, which has no unit.
             unit = described(prior, False).spread if prior.support is constraints.real else 1.0
             spread = spread_prior(torch.as_tensor(unit))
@@ -42,17 +42,22 @@ class Mechanism(Population):
 
     def begin(self, sites: Sites, own: Sites, batch: Batch) -> tuple[Tensor, Sites]:
         physics, like, units = self.physics, self.process.like, self.process.units
-        starts = [
-            own[f"initial_{name}"]
-            if isinstance(start, Distribution)
-            else like.new_full((1, 1), start)
-            for name, start in physics.states.items()
-        ]
-        state = units.state.to_model(torch.stack(torch.broadcast_tensors(*starts), -1))
         parameters = {
             name: own[name] if name in physics.varying else sites[name][:, None]
-            for name in physics.parameters
+            for name in physics.priors
         }
+        starts = []
+        for name, start in physics.states.items():
+            if isinstance(start, Distribution):
+                starts.append(own[f"initial_{name}"])
+            elif callable(start):
+                first = self.process.equations.start(
+                    start, batch.t[:, 0], batch.u[:, 0], parameters
+                )
+                starts.append(torch.atleast_2d(first))
+            else:
+                starts.append(like.new_full((1, 1), float(start)))
+        state = units.state.to_model(torch.stack(torch.broadcast_tensors(*starts), -1))
         if doses := self.scaling.doses:
             names = list(physics.states)
             targets = torch.eye(len(names))[[names.index(physics.doses[name]) for name in doses]]
@@ -64,13 +69,12 @@ class Mechanism(Population):
         physics, channels = self.physics, self.scaling.channels
         if physics.observe is None:
             return states[..., [list(physics.states).index(name) for name in channels]]
-        inputs = self.process.units.inputs_to_user(batch.u).expand(*states.shape[:-1], -1)
         parameters = {
             name: value[..., None] if states.dim() > 3 else value[0, :, None]
             for name, value in (batch.parameters or {}).items()
-            if name in physics.parameters
+            if name in physics.priors
         }
-        return physics.observed(states, inputs, parameters, len(channels))
+        return self.process.equations.observed(states, batch.t, batch.u, parameters, len(channels))
 
     def _match_names(self) -> None:
         physics, scaling = self.physics, self.scaling

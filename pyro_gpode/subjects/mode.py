@@ -33,3 +33,5 @@ class Mode:
     own_slope: Tensor
     """These three are the likelihood's alone, without the population's prior."""
     evidence: float
+    rival: str | None = None
+    """A sentence on another mode, if one fits about as well."""

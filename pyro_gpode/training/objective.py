@@ -18,6 +18,11 @@ from pyro_gpode.training.ranks import ranks, shard
 TERMS = ("likelihood", "state_kl", "field_kl")
 
 
+def elbo_of(terms: Tensor) -> Tensor:
+    """From `(..., term)`."""
+    return terms[..., 0] - terms[..., 1:].sum(-1)
+
+
 class Objective(Trace_ELBO):
     """After each step, `terms` holds the expected log-likelihood and the two divergences."""
 

@@ -19,7 +19,7 @@ from pyro_gpode.inference.base import Estimator
 from pyro_gpode.plan import Budget
 from pyro_gpode.randomness import Stream, seeded
 from pyro_gpode.training.fitted import ModelAndGuide
-from pyro_gpode.training.objective import TERMS, Objective, Training
+from pyro_gpode.training.objective import TERMS, Objective, Training, elbo_of
 from pyro_gpode.training.optimizer import GuardedAdam
 from pyro_gpode.training.tensors import INDUCING_MEAN
 
@@ -30,6 +30,9 @@ PATIENCE = 10
 """Bad steps in a row, after which training goes back to its last good state."""
 
 MOST_RETREATS = 4
+
+COLLAPSE = 20.0
+"""A step is bad if its ELBO has fallen by so many times its own size and the number of values."""
 
 MORE_PARTICLES = 4
 """A check of the ELBO takes so many times as many as a step."""
@@ -112,7 +115,7 @@ class Trainer:
             self.objective.loss(self.fitted.model, self.fitted.guide, self._batch(0.0))
 
     def step(self, keep: bool = False) -> float:
-        """One step of SVI. A bad one changes no parameter."""
+        """One step of SVI. One whose numbers are not finite changes no parameter."""
         trial = self.done // self.trial_steps if self.trial_steps else 0
         index = self.done - min(trial, self.budget.restarts - 1) * self.trial_steps
         before = self._snapshot() if keep else None
@@ -120,10 +123,12 @@ class Trainer:
         with seeded(self.plan.seed, Stream.TRAINING, index, self.retreats), self.fitted.scope():
             self.svi.step(self._batch(index / self.budget.steps))
         terms = torch.tensor(self.objective.terms)
-        self.history[index] = terms if self.optimizer.stepped else math.nan
-        self.failures = 0 if self.optimizer.stepped else self.failures + 1
-        if before and self.optimizer.stepped:
-            self.kept["good"] = before
+        is_sound = self.optimizer.stepped and not self._has_collapsed(terms)
+        self.history[index] = terms if is_sound else math.nan
+        self.failures = 0 if is_sound else self.failures + 1
+        if before and is_sound:
+            recent = self.history[max(0, index - PATIENCE) : index + 1]
+            self.kept["good"] = before | {"level": float(elbo_of(recent).nanmedian())}
         if self.failures >= PATIENCE:
             self._return_to(self.kept["good"])
             self.failures = 0
@@ -135,7 +140,7 @@ class Trainer:
             self._end_trial(trial)
         if self._refines and (self.done % CHECK_EVERY == 0 or self.done == self.total):
             self._check()
-        return float(terms[1:].sum() - terms[0])
+        return -float(elbo_of(terms))
 
     def state(self) -> dict[str, Any]:
         counters = {name: getattr(self, name) for name in ("done", "failures", "retreats")}
@@ -155,6 +160,14 @@ class Trainer:
     @property
     def _refines(self) -> bool:
         return self.plan.from_laplace
+
+    def _has_collapsed(self, terms: torch.Tensor) -> bool:
+        """Whether the ELBO lies far below where it was at the last good state."""
+        level, values = self.kept["good"].get("level", -math.inf), self.estimator.rows.all.y.numel()
+        has_collapsed = bool(elbo_of(terms) < level - COLLAPSE * (abs(level) + values))
+        if has_collapsed:
+            self.objective.failure = "the ELBO collapsed"
+        return has_collapsed
 
     def _checked_elbo(self) -> float:
         model, guide = self.fitted.model, self.fitted.guide
@@ -182,7 +195,7 @@ class Trainer:
     def _end_trial(self, trial: int) -> None:
         """All trials see the same windows and draws, so their last losses can be compared."""
         recent = self.history[self.trial_steps * 2 // 3 : self.trial_steps]
-        elbo = float((recent[:, 0] - recent[:, 1:].sum(1)).nan_to_num(-1e30).median())
+        elbo = float(elbo_of(recent).nan_to_num(-1e30).median())
         if "best" not in self.kept or elbo > self.kept["best"]["elbo"]:
             self.kept["best"] = self._snapshot() | {"elbo": elbo, "history": self.history.clone()}
         if trial + 1 == self.budget.restarts:
@@ -208,8 +221,10 @@ class Trainer:
         self.optimizer.set_state(copy.deepcopy(snapshot["optimizer"]))
 
     def _advice(self) -> str:
+        remedy = "Lower --variance or --max-step."
         return (
             f"Training stopped at step {self.done}, with its last good state kept: "
-            f"{self.objective.failure.rstrip('.')}. Lower --learning-rate, --variance or "
-            "--max-step, or try --likelihood student-t if the data has outliers."
+            f"{self.objective.failure.rstrip('.')}. Lower --learning-rate, or try --likelihood "
+            "student-t if the data has outliers. "
+            + (self.plan.solver_remedy if self.plan.physics else remedy)
         )

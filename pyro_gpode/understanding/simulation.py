@@ -63,6 +63,7 @@ def input_table(inputs: Any, labels: Labels, means: np.ndarray, rows: int) -> np
     for name in labels.doses:
         if rows > 1 and np.ndim(inputs.get(name, 0)) == 0 and inputs.get(name, 0):
             raise UsageError(f"{name} is a dose. Give an amount for each time, and 0 for none.")
+    columns = dict.fromkeys(labels.infusions, np.zeros(rows)) | columns
     if left_out := [name for name in labels.held if name not in columns]:
         warnings.warn(f"{', '.join(left_out)}: held at the training mean.", stacklevel=1)
     table = np.tile(means, (rows, 1))

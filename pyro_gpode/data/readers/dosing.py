@@ -9,23 +9,18 @@ import pandas as pd
 from natsort import natsorted
 
 from pyro_gpode.data.readers import cells, codes
+from pyro_gpode.data.readers.regimens import REGIMEN
 from pyro_gpode.errors import UsageError
 from pyro_gpode.settings import Reading, names_in
 
-_INFUSION = "an infusion. Give its rate in --inputs, with a row where it ends, and no amount"
-UNHONOURED = {
-    "SS": "a steady state. Write out the doses that lead to it",
-    "ADDL": "further doses. Write a row for each",
-    "II": "an interval between doses. Write a row for each dose",
-    **dict.fromkeys(("RATE", "DUR", "TINF"), _INFUSION),
-}
+STEADY_STATE = "SS"
 CENSORED = ("CENS", "CENSORING", "BLQ", "BQL", "BLOQ", "ALQ")
 ROUTES = ("CMT", "ADM", "ADMID", "ROUTE")
 OUTPUTS = ("DVID", "YTYPE", "OBSID", "CMT")
 """The first of these that the table has says which output a row measures."""
 COMMENTS = ("C", "IGNORE", "EXCLUDE", "EXCL")
 UNSET = ("0", "0.0", "FALSE", "F", "NO", "N")
-FLAGS = {"MDV", "EVID", *UNHONOURED, *CENSORED, *ROUTES, *OUTPUTS}
+FLAGS = {"MDV", "EVID", STEADY_STATE, *REGIMEN, *CENSORED, *ROUTES, *OUTPUTS}
 
 MEASUREMENT, DOSE, OTHER, RESET, RESET_AND_DOSE = range(5)
 """The values of `EVID`."""
@@ -42,6 +37,8 @@ class Events:
     resets: pd.Index = field(default_factory=lambda: pd.Index([]))
     """The lines at which a subject starts afresh, after earlier rows."""
     left_out: dict[str, str] = field(default_factory=dict)
+    regimen: pd.DataFrame = field(default_factory=pd.DataFrame)
+    """The table's columns among `REGIMEN`, as numbers."""
 
 
 def apply_flags(frame: pd.DataFrame, reading: Reading) -> Events:
@@ -87,7 +84,8 @@ def apply_flags(frame: pd.DataFrame, reading: Reading) -> Events:
         frame, reading = _by_output(frame, reading, measured, kinds)
     elif "DV" in known:
         reading = reading.otherwise(columns=measured)
-    return Events(frame, reading, resets, left_out)
+    regimen = pd.DataFrame({name: _numbers(flags[name]) for name in REGIMEN if name in flags})
+    return Events(frame, reading, resets, left_out, regimen)
 
 
 def _without_comments(
@@ -117,8 +115,12 @@ def _refuse_unhonoured(
 ) -> None:
     """`doses` marks the rows in which each dose column has an amount."""
     for name, column in flags.items():
-        if name in UNHONOURED and (rows := _is_set(column)).any():
-            why = f"line {rows.idxmax()} has {UNHONOURED[name]}"
+        if name == STEADY_STATE and (rows := _is_set(column)).any():
+            why = (
+                f"line {rows.idxmax()} has a steady state. Give the doses before it by ADDL and II"
+            )
+        elif name in REGIMEN and not doses and (rows := _is_set(column)).any():
+            why = f"line {rows.idxmax()} has no dose. Name the column of amounts in --doses"
         elif name in CENSORED and (rows := _is_set(column) & ~unmeasured).any():
             why = (
                 f"line {rows.idxmax()} has a censored value. Mark such rows with an MDV of 1, or "

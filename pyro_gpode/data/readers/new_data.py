@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from pyro_gpode.data import zones
+from pyro_gpode.data.labels import infusion_of
 from pyro_gpode.data.readers import in_zone, read_with
 from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.data.uneven import of_rows
@@ -32,6 +33,7 @@ def read_like(source: Any, trained: Sequences, **options: Any) -> Sequences:
         ) from None
     data = _on_the_runs_clock(data, trained, reading.timezone)
     data = data.with_labels(data.labels.guarded_by(trained.labels.guards))
+    data = _with_the_runs_infusions(data, trained)
     _check_inputs(data)
     own, known = data.labels, trained.labels
     if (own.channels, own.inputs) == (known.channels, known.inputs):
@@ -45,6 +47,23 @@ def read_like(source: Any, trained: Sequences, **options: Any) -> Sequences:
     )
     y = data.y if data.is_images else data.y[..., channels]
     return Sequences(y, data.t, data.u[..., inputs], labels)
+
+
+def _with_the_runs_infusions(data: Sequences, trained: Sequences) -> Sequences:
+    """A table with no column for infusions has none."""
+    own, known = data.labels, trained.labels
+    if bool(own.infusions) == bool(known.infusions) or not own.doses:
+        return data
+    first = len(own.held) - len(own.infusions)
+    others, rates, doses = np.split(data.u, [first, len(own.held)], -1)
+    if np.nan_to_num(rates).any():
+        raise UsageError(
+            "This data has infusions, and the run has no input for them. With equations, fit "
+            "again on a table with a column RATE, which may be all 0."
+        )
+    names = [infusion_of(dose) for dose in own.doses] if known.infusions else []
+    u = np.concatenate([others, np.zeros((*data.t.shape, len(names))), doses], -1)
+    return Sequences(data.y, data.t, u, replace(own, inputs=own.held[:first] + names + own.doses))
 
 
 def _order(names: list[str], known: list[str]) -> list[int]:

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from pyro_gpode.data.labels import Labels
-from pyro_gpode.data.readers import cells, dosing, roles, series, time_parts, times
+from pyro_gpode.data.readers import cells, dosing, regimens, roles, series, time_parts, times
 from pyro_gpode.data.readers.table import UNNAMED_FIRST, Table
 from pyro_gpode.data.sequences import FlatRows, Sequences
 from pyro_gpode.data.uneven import of_rows
@@ -97,10 +97,13 @@ def sequences(table: Table, reading: Reading) -> Sequences:
         reading=reading.chosen(),
         **_sequence_names(naming, from_text=bool(table.separator)),
     )
+    index = pd.MultiIndex.from_arrays([owner, np.asarray(t, float)])
+    block = pd.DataFrame({name: values[name] for name in channels + inputs}, index)
+    block, labels = regimens.written_out(block, events.regimen.reindex(frame.index), labels)
+    owner, t = (block.index.get_level_values(level).to_numpy() for level in (0, 1))
     order = np.lexsort([t, owner])
-    block = np.column_stack([values[name] for name in channels + inputs])[order]
-    y, u = np.split(block, [len(channels)], 1)
-    return of_rows(FlatRows(y, np.asarray(t, float)[order], u, np.bincount(owner)), labels)
+    y, u = (block[names].to_numpy(float)[order] for names in (channels, labels.inputs))
+    return of_rows(FlatRows(y, t[order], u, np.bincount(owner)), labels)
 
 
 def _without_ignored(frame: pd.DataFrame, reading: Reading) -> tuple[pd.DataFrame, dict[str, str]]:

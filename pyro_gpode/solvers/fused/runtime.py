@@ -31,6 +31,13 @@ def inner(function: Callable[..., Any]) -> Any:
     return numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)(function)
 
 
+def lean(function: Callable[..., Any]) -> Any:
+    """As `inner`, for one that makes no array. Counting references would take most of its time."""
+    return numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, _nrt=False, **_OPTIONS)(
+        function
+    )
+
+
 def entry(function: Callable[..., Any]) -> Any:
     """Compile a loop that Python calls, and cache it on disk.
 
@@ -102,5 +109,6 @@ def _source_digest() -> str:
     here = Path(__file__).parent
     paths = sorted(here.glob("*.py"))
     paths += [here.parent / name for name in ("moments.py", "updates.py")]  # for their constants
+    paths += [here.parent / "adaptive" / name for name in ("rules.py", "tableaux.py")]
     sources = b"".join(path.read_bytes() for path in paths)
     return hashlib.sha256(sources).hexdigest()[:8]

@@ -1,0 +1,1 @@
+"""Steps under error control, for each draw and each sequence by itself."""
