@@ -54,9 +54,10 @@ def log_evidence(posterior: Posterior, choice: Choice) -> float:
     if found is None:
         count = EVIDENCE_DRAWS["images" if data.is_images else "vectors"]
         found = importance.weighed(posterior, count).log_evidence
+    if model.plan.physics:
         # A GP whose variance was tuned can always tie with none. So each tuned number costs 1,
         # as in Akaike's criterion.
-        found -= sum(len(term.logs) for term in model.process.terms) if model.population else 0
+        found -= sum(len(term.logs) for term in model.process.terms)
     targets = model.likelihood.targets(data)
     slopes = np.broadcast_to(model.likelihood.log_jacobian(targets), targets.shape)
     return found + float(slopes[np.isfinite(targets)].sum())

@@ -97,7 +97,7 @@ def _fitted_again(plan: Plan, data: Sequences) -> tuple[LatentModel, Callable[..
     """The same kind of model, with the terms that the evidence now wants. If the new rows rule it
     out, a model is chosen anew."""
     asked = {name: value for name, value in vars(plan.settings).items() if plan.was_asked(name)}
-    if data.is_images:
+    if data.is_images or plan.physics:
         return chosen(data, asked, progress=False)
     kept = {name: getattr(plan, name) for name in KIND_OF_MODEL}
     with suppress(NumericalError):

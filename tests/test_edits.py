@@ -163,7 +163,7 @@ def test_a_site_per_sequence_is_exact_in_training_for_new_sequences_and_in_nuts(
         assert_allclose(draws.mean(0), mean, atol=slack * spread)
         assert_allclose(draws.std(0), spread, rtol=slack)
     mean, spread = exact(new, 2)
-    forecast = result.predict(new, context=2, num_samples=128)
+    forecast = result.predict(new, context=2, num_samples=384)
     assert_allclose((forecast.mean[:, -1, 0] - scaling.offset) / scaling.scale, mean, atol=0.1)
     assert forecast.std.mean() / scaling.scale == pytest.approx(np.hypot(spread, 0.5), rel=0.07)
 

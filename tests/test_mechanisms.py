@@ -7,9 +7,11 @@ import pandas as pd
 import pyro.distributions as dist
 import pytest
 import torch
+from scipy.integrate import solve_ivp
 
 import pyro_gpode as pg
-from tests.examples import QUICK
+from pyro_gpode.training.trainer import Trainer
+from tests.examples import QUICK, spirals
 from tests.test_subjects import drug
 
 pytestmark = pytest.mark.filterwarnings("ignore:From .* leaves the region")
@@ -66,6 +68,25 @@ def test_unnamed_physics_gets_natural_units_under_log_but_not_in_an_old_run(orde
     path.write_text(json.dumps(about))
     before = pg.load(tmp_path, **parts).field([state], term="physics")[0, 0, -1]
     assert before == pytest.approx(-x / 2 + 0.1 * state[-1], rel=1e-4)
+
+
+def test_unnamed_physics_keeps_its_parameter_beside_a_gp_that_learns_the_friction():
+    t = np.linspace(0, 8, 40)
+    path = solve_ivp(
+        lambda _, x: [x[1], -2 * np.sin(x[0]) - 0.2 * x[1]], (0, 8), [2.5, 0], t_eval=t, rtol=1e-8
+    )
+    physics = pg.Physics(
+        lambda x, u, g: torch.stack([x[..., 1], -g * x[..., 0].sin()], -1), {"g": RATE}
+    )
+    result = pg.fit(
+        pg.Sequences(noisy(path.y.T, 0.03)[None], t),
+        physics=physics,
+        num_inducing=8,
+        progress=False,
+    )
+    low, high = np.percentile(result.parameters()["g"], [1, 99])
+    assert 1.7 < low < 2 < high < 2.3
+    assert result.field([[0, 1.0]], term="rbf")[:, 0, 1].mean() == pytest.approx(-0.2, abs=0.06)
 
 
 def regimen(samples, **dose):
@@ -142,28 +163,40 @@ def test_modes_that_fit_equally_well_are_named(tmp_path):
 
 
 def test_steps_that_are_too_long_are_shortened_or_else_warned_of(tmp_path):
-    t = np.arange(40.0)
-    data = pg.Sequences(noisy(np.stack([np.sin(2 * t), np.cos(2 * t)], -1), 0.003)[None], t)
-    turning = pg.Physics(lambda x, u: 2 * torch.stack([x[..., 1], -x[..., 0]], -1))
-    options = {
-        "physics": turning,
-        "solver": "rk4",
-        "prior": "linear",
-        "variance": 1e-4,
-        "steps": 20,
-        "progress": False,
-    }
+    t = np.arange(12.0)
+    data = pg.Sequences(noisy(np.stack([np.sin(1.5 * t), np.cos(1.5 * t)], -1), 0.003)[None], t)
+    turning = pg.Physics(
+        lambda x, u, speed: speed[..., None] * torch.stack([x[..., 1], -x[..., 0]], -1),
+        {"speed": dist.LogNormal(0.4, 0.1)},
+        {"y0": 0.0, "y1": 1.0},
+    )
+    options = {"physics": turning, "solver": "rk4", "prior": "none", "guide_start": "laplace"}
     with pytest.warns(UserWarning, match="solver is off .* --solver auto"):
-        coarse = pg.fit(data, max_step=1.0, **options)
+        coarse = pg.fit(data, max_step=1.0, progress=False, **options)
     assert coarse.diagnostics.solver_error > 0.5
 
     def build_model(data):
-        model = pg.build_model(data, **{k: v for k, v in options.items() if k != "progress"})
+        model = pg.build_model(data, **options)
         return model.with_plan(model.plan.because("a guess", max_step=1.0))
 
     result = pg.fit(data, model=build_model, out=tmp_path, progress=False)
-    assert result.plan.max_step < 1 and result.diagnostics.solver_error < 0.2
-    assert pg.load(tmp_path, model=build_model).plan.max_step == result.plan.max_step
+    assert result.diagnostics.solver_error < 0.2
+    assert median(result, "speed") == pytest.approx(1.5, abs=1e-3)
+    assert pg.load(tmp_path, model=build_model).plan.max_step == result.plan.max_step < 1
+
+
+def test_training_that_collapses_goes_back_to_its_last_good_state(monkeypatch):
+    step = Trainer.step
+
+    def spoilt(trainer, keep=False):
+        if trainer.done == 20:
+            trainer.fitted.model.likelihood.log_noise.data.fill_(-20)
+        return step(trainer, keep)
+
+    monkeypatch.setattr(Trainer, "step", spoilt)
+    result = pg.fit(spirals(), **QUICK | {"model": "ode", "guide_start": "guess", "steps": 45})
+    assert result.history[20:30].isnan().all() and result.history[30:].isfinite().all()
+    assert result.model.likelihood.noise.min() > 0.01
 
 
 @pytest.mark.parametrize("saturates", [True, False])

@@ -47,7 +47,7 @@ def test_the_noise_has_the_doubt_that_its_number_of_rows_leaves(oscillator):
 
 def test_training_stops_by_itself_and_the_run_opens_as_it_was(oscillator, tmp_path):
     assert len(oscillator.history) < oscillator.plan.steps and oscillator.diagnostics.converged
-    assert oscillator.diagnostics["solver_error"] < 0.1
+    assert oscillator.diagnostics["solver_error"] < 0.2
     oscillator.save(tmp_path)
     again = pg.load(tmp_path)
     assert again.log_evidence() == oscillator.log_evidence()

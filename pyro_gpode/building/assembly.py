@@ -26,7 +26,8 @@ from pyro_gpode.building.laplace_fit import with_mode
 from pyro_gpode.building.laplace_start import start_from_mode
 from pyro_gpode.building.linear_defaults import Groundwork
 from pyro_gpode.building.linear_start import start_from_linear
-from pyro_gpode.building.refusals import population_cause, refuse_mismatches
+from pyro_gpode.building.physics_start import start_physics
+from pyro_gpode.building.refusals import refuse_mismatches, searches_paths
 from pyro_gpode.building.settling import DURATIONS, Settled, settle
 from pyro_gpode.building.start import start_from_data
 from pyro_gpode.building.subject_start import start_population
@@ -210,12 +211,14 @@ def _from_data(
     if model.population is not None and not saved:
         inspect_edits(model, data)
         model = start_population(model, data)
+    elif model.plan.physics and model.plan.from_laplace and settled.survey and not saved:
+        model = start_physics(model, data, settled.survey)
     return model
 
 
 def _fitted(settled: Settled, data: Sequences, groundwork: Groundwork) -> Settled:
-    """A population's second-order fit needs its model, and comes later."""
-    if settled.plan.from_laplace and not population_cause(data, settled.plan.settings):
+    """The second-order fit of a population or of physics needs its model, and comes later."""
+    if settled.plan.from_laplace and not searches_paths(data, settled.plan.settings):
         return with_mode(settled, data, groundwork)
     return settled
 

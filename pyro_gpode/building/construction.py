@@ -43,7 +43,7 @@ def construct(
     family = subclass or tables.member(tables.MODELS, plan.model)
     outputs = plan.latent_dim // plan.order
     effects = plan.effects if coding is None else 0
-    has_population = bool(scaling.state_scale or effects or plan.prior == "none")
+    searches_paths = bool(scaling.state_scale or effects or plan.physics)
     check_size(
         plan.num_inducing * outputs,
         "The number of inducing values",
@@ -64,7 +64,7 @@ def construct(
         plan.num_features if family.draws_functions else 0,
         plan.physics,
         centred=plan.starts_linear,
-        graded=plan.from_laplace and not has_population,
+        graded=plan.from_laplace and not searches_paths,
     )
     if plan.state_prior is not None:
         shape = plan.state_prior.batch_shape + plan.state_prior.event_shape
@@ -79,7 +79,7 @@ def construct(
         decoder = tables.member(tables.DECODERS, decoder)(outputs, scaling.modelled, plan.width)
     likelihood = tables.member(tables.LIKELIHOODS, plan.likelihood)(scaling, plan.same_units)
     if plan.from_laplace:
-        likelihood.declare(process, plan.lets_noise_grow and not has_population)
+        likelihood.declare(process, plan.lets_noise_grow and not searches_paths)
     if (plan.starts_linear or plan.from_laplace) and isinstance(likelihood, Gaussian):
         likelihood.floor = LEAST_NOISE  # a linear model can fit precise data precisely
     if plan.from_laplace and STEADY in process.hyperpriors:

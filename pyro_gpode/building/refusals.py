@@ -145,13 +145,15 @@ def laplace_obstacle(data: Sequences, settings: Settings) -> str | None:
         "a model of your own": settings.model not in ("auto", *MODELS),
         "this --guide": settings.guide not in ("amortized", "joint"),
     }
-    if not (data.is_images or population_cause(data, settings)):
+    if settings.physics and not population_cause(data, settings):
+        obstacles["physics with no named states under the SDE"] = settings.model == "sde"
+        obstacles["--restarts"] = (settings.restarts or 1) > 1
+    if not (data.is_images or searches_paths(data, settings)):
         channels, order = data.changing_channels, settings.order or 1
         size = settings.latent_dim or order * channels
         has_own_start = settings.start == "slopes" or settings.model == "ode" or order == 2
         obstacles |= {
             "this --prior": not _is_separable(settings.prior or "rbf+linear"),
-            "physics whose states have no names": settings.physics is not None,
             "a state prior": settings.state_prior is not None,
             "this --decoder": settings.decoder not in (None, "identity"),
             "so many channels": settings.decoder is None and channels > MOST_DIRECT_CHANNELS,
@@ -184,6 +186,11 @@ def population_cause(data: Sequences, settings: Settings) -> str | None:
         "--prior none": settings.prior == "none",
     }
     return next((name for name, holds in causes.items() if holds), None)
+
+
+def searches_paths(data: Sequences, settings: Settings) -> bool:
+    """Whether the second-order fit runs the model itself, and solves each path from its start."""
+    return bool(settings.physics or population_cause(data, settings))
 
 
 def _refuse_for_population(data: Sequences, settings: Settings, cause: str) -> None:

@@ -37,11 +37,17 @@ FIRST_ROWS = 10
 """A search sees so many values of each sequence, then twice as many, and so on. On all of a long
 oscillation at once it would slip by whole cycles."""
 
+WILD_COST = 1e12
+"""A path that costs more is as good as blown up."""
+
 SMALL_VARIANCE = 1e-3
 """Where a GP starts beside a mechanism. It grows only as far as the evidence asks."""
 
 STEP_ERROR, NEGLIGIBLE_ERROR, MOST_STEPS = 0.03, 1e-3, 1000
 """The solver may be off by this share of the noise, or this share of the data's spread."""
+
+LEAST_GAIN = 1.0
+"""A GP that adds less to the log evidence has nothing to explain, and is not searched further."""
 
 LENGTHSCALES = 1.5, 3.0, 6.0
 """Those that are tried, in standard deviations of each argument."""
@@ -54,7 +60,8 @@ MOST_POINTS, MATCHING_RIDGE, PROCESS_NOISE = 1000, 1e-2, 0.03
 
 def start_population(model: LatentModel, data: Sequences) -> LatentModel:
     """The model with its parameters, its units and its step found, and with a `Mode`."""
-    model = _settle(model, data, _Start.from_slopes if model.start else _Start.from_mechanism)
+    is_learned = model.start and not model.plan.physics
+    model = _settle(model, data, _Start.from_slopes if is_learned else _Start.from_mechanism)
     if isinstance(model, GPSDE) and model.filters:
         model.process_log_noise.data.fill_(math.log(PROCESS_NOISE))
     return model
@@ -94,10 +101,6 @@ class _Start:
         assert first is not None
         for site, values in first.inducing.items():
             point.shared[self.places[site]] = values.flatten().to(point.shared)
-        states = first.states[torch.arange(len(self.data)), self.batch.start.cpu()].to(point.shared)
-        place = places_of(self.population.separate)["initial_deviation"]
-        point.separate[:, place] = states
-        point.shared[self.places["initial_centre"]] = states.mean(0) / 2
         return self._best_lengthscale(self._growing(point, set()).point, set())
 
     def from_earlier(self, shared: Tensor) -> Mode:
@@ -108,7 +111,7 @@ class _Start:
     def from_mechanism(self) -> Mode:
         """From the best of several searches without the GP, or for doses with its linear part."""
         process, named = self.trial.process, isinstance(self.population, Mechanism)
-        held = {term.site for term in process.terms if named or term.noise_shape}
+        held = {term.site for term in process.terms if process.physics or term.noise_shape}
         self._choose_step(self._typical(), MOST_STEPS // 8)
         before = copy.deepcopy(self.trial.state_dict())
         found = []
@@ -124,11 +127,14 @@ class _Start:
         if named:
             self._rescale(mode.point)
         before = copy.deepcopy(self.trial.state_dict())
-        found = [(self._best_lengthscale(mode.point, held), copy.deepcopy(self.trial.state_dict()))]
-        if named and held:
-            self.trial.load_state_dict(before)
-            found += self._with_large_gp(mode.point)
-        return self._best(found)
+        helped = self._best_lengthscale(mode.point, held)
+        if not (process.physics and held):
+            return helped
+        found = [(helped, copy.deepcopy(self.trial.state_dict()))]
+        self.trial.load_state_dict(before)
+        helped = self._best(found + self._with_large_gp(mode.point))
+        has_gained = helped.evidence > mode.evidence + LEAST_GAIN
+        return self._without_idle_arguments(helped) if has_gained else helped
 
     def _best_of_many(self, found: list[tuple[Mode, dict[str, Tensor]]], held: set[str]) -> Mode:
         """The short searches that came near the best, at other places, are run to their ends."""
@@ -151,10 +157,11 @@ class _Start:
 
     def _with_large_gp(self, point: Point) -> list[tuple[Mode, dict[str, Tensor]]]:
         """A term that is left out may be as large as those that are known, and then the equations
-        alone lead nowhere near the data. So this search begins at the priors' centres, with
-        inducing points where the measured states are."""
+        alone lead nowhere near the data. So this search begins at the priors' centres, with a GP
+        that makes up what those lack of the measured states' slopes."""
         trial, typical = self.trial, self._typical()
-        x = self._arguments(point, measured=True)
+        states = self._measured(point)
+        x = self._arguments(point, states)
         sites = at(self.population.shared, typical.shared[None])
         known = trial.process.equations.part(sites)(x[None])
         self._place(
@@ -164,6 +171,11 @@ class _Start:
             if "variance" in term.logs:
                 term.logs["variance"].copy_(known.square().mean().clamp(*VARIANCE_RANGE).log())
         try:
+            if not self.data.labels.doses:  # whose jumps would spoil the slopes
+                lacking = _thinned(self._slopes(states))[:, -known.shape[-1] :] - known[0]
+                learned = trial.process.learned
+                lacking = lacking if learned is None else lacking @ learned.T
+                typical = self._matching(typical, x, lacking.nan_to_num(0, 0, 0).flatten())
             mode = self._best_lengthscale(self._growing(typical, set()).point, set())
         except (NumericalError, torch.linalg.LinAlgError):
             return []
@@ -186,13 +198,16 @@ class _Start:
                     term.logs["variance"].fill_(math.log(trial.plan.variance or SMALL_VARIANCE))
             lengthscale = None if factor is None else factor * sizes
             found += self._with_lengthscale(lengthscale, point, x, field)
-        mode = self._best(found)
-        if not (free and isinstance(self.population, Mechanism) and 1 < len(sizes) <= MOST_DROPPED):
+        return self._best(found)
+
+    def _without_idle_arguments(self, mode: Mode) -> Mode:
+        """A term that is left out seldom depends on every state. A GP that thinks so would trade
+        with the parameters."""
+        trial, x = self.trial, self._arguments(mode.point)
+        term = next((term for term in trial.process.terms if "lengthscale" in term.logs), None)
+        if term is None or trial.plan.lengthscale or not 1 < x.shape[1] <= MOST_DROPPED:
             return mode
-        # A term that is left out seldom depends on every state. A GP that thinks so would trade
-        # with the parameters.
-        for argument in range(len(sizes)):
-            term = next(term for term in trial.process.terms if "lengthscale" in term.logs)
+        for argument in range(x.shape[1]):
             longer = term.logs["lengthscale"].exp()
             longer[argument] *= IRRELEVANT
             found = [(mode, copy.deepcopy(trial.state_dict()))]
@@ -258,7 +273,7 @@ class _Start:
         return self._around(like.new_zeros(1, size_of(self.population.shared)))[0]
 
     def _around(self, shared: Tensor, scatter: float = 0) -> list[Point]:
-        """Points whose subjects are all near their centre."""
+        """Points whose subjects are all near their centre, or else start where their data does."""
         centre, _ = self.population.hierarchy(at(self.population.shared, shared))
         separate = centre.repeat(1, len(self.data), 1)
         for name, place in places_of(self.population.separate).items():
@@ -266,11 +281,15 @@ class _Start:
                 separate[..., place] += 0.3 * torch.randn_like(separate[..., place])
             elif name not in self.population.varies:
                 separate[..., place] += scatter * torch.randn_like(centre[..., place])
+            elif name == "initial_deviation" and (first := self.trial.start):  # by smoothing
+                rows = torch.arange(len(self.data)), self.batch.start.cpu()
+                separate[..., place] = states = first.states[rows].to(shared)
+                shared[:, self.places["initial_centre"]] = states.mean(0) / 2
         return list(map(Point, shared, separate))
 
     def _guesses(self, held: set[str]) -> list[Point]:
         search, typical = self.search(held, FIRST_ROWS), self._typical()
-        if not isinstance(self.population, Mechanism) and not self.trial.plan.physics:
+        if not self.trial.plan.physics:
             return [self._decaying(rate) for rate in (0.3, 2.0)]
         draws = torch.randn(SCREENED, len(typical.shared)).to(typical.shared) * search.moving
         points = self._around(draws, 1.0)
@@ -303,15 +322,19 @@ class _Start:
         return point
 
     def _growing(self, point: Point, held: set[str], scales: bool = True) -> Mode:
-        rows, longest = FIRST_ROWS, int(self.data.observed.sum(1).max())
-        while 1.5 * rows < longest:
-            point = (
-                self.search(held, rows)
-                .run(point, min(SHORT_SEARCH // 2, self.iterations), scales)
-                .point
-            )
-            rows *= 2
-        return self.search(held).run(point, min(SHORT_SEARCH, self.iterations), scales)
+        """Short searches on ever more rows of each sequence, but never past a blow-up."""
+        reached, rows, longest = 0, FIRST_ROWS, int(self.data.observed.sum(1).max())
+        while True:
+            rows = rows if 1.5 * rows < longest else longest
+            while not self.search(held, rows).costs(point.alone()) < WILD_COST:
+                if rows <= reached + 1:
+                    raise NumericalError("The equations blow up at the parameters that were tried.")
+                rows = (rows + reached) // 2
+            if rows == longest:
+                return self.search(held).run(point, min(SHORT_SEARCH, self.iterations), scales)
+            iterations = min(SHORT_SEARCH // 2, self.iterations)
+            point = self.search(held, rows).run(point, iterations, scales).point
+            reached, rows = rows, 2 * rows
 
     def search(self, held: set[str], rows: int | None = None) -> Search:
         batch = self.batch
@@ -331,21 +354,40 @@ class _Start:
         self.trial.scaling = replace(self.trial.scaling, state_scale=sizes.tolist())
         self.trial.process.units = field_units(self.trial.plan, self.trial.scaling)
 
-    def _arguments(self, point: Point, measured: bool = False) -> Tensor:
-        """What the field sees along the paths. If `measured`, the data stands for its states."""
+    def _arguments(self, point: Point, states: Tensor | None = None) -> Tensor:
+        """What the field sees along the paths, or at these `states` in their place."""
         trial, batch, real = self.trial, self.batch, torch.tensor(np.isfinite(self.data.t))
         inputs = trial.forcing.schedule(batch.t, batch.u).seen[real]
         place = places_of(self.population.separate).get("effects_deviation", slice(0))
         effects = point.separate[real.nonzero()[:, 0], place]
-        states, physics = self._paths(point), trial.plan.physics
-        if measured and physics and physics.observe is None:
-            places = [list(physics.states).index(name) for name in trial.scaling.channels]
-            values = torch.tensor(self.data.y)[real] / trial.process.units.state.scale[places]
-            states[:, places] = values.to(states).where(
-                values.isfinite().to(states.device), states[:, places]
+        states = self._paths(point) if states is None else states
+        return _thinned(torch.cat([states, effects, inputs], 1))
+
+    def _measured(self, point: Point) -> Tensor:
+        """As `_paths`, with the data in the place of the states that it measures."""
+        states, physics, scaling = self._paths(point), self.trial.plan.physics, self.trial.scaling
+        if physics is None or physics.observe is not None:
+            return states
+        if scaling.state_scale:
+            names = list(physics.states or scaling.channels)
+            places = [names.index(name) for name in scaling.channels]
+            values = self.data.y / np.array(scaling.state_scale)[places]
+        else:
+            values, places = scaling.values(self.data), list(range(scaling.modelled[0]))
+        rows = torch.tensor(values[np.isfinite(self.data.t)]).to(states)
+        states[:, places] = rows.where(rows.isfinite(), states[:, places])
+        return states
+
+    def _slopes(self, states: Tensor) -> Tensor:
+        """By central differences in each sequence; not finite where rows share a time."""
+        lengths = self.batch.lengths.tolist()
+        slopes: list[Tensor] = []
+        for t, path in zip(self.batch.t, states.split(lengths), strict=True):
+            is_long = len(path) > 1
+            slopes += (
+                torch.gradient(path, spacing=(t[: len(path)],), dim=0) if is_long else [0 * path]
             )
-        x = torch.cat([states, effects, inputs], 1)
-        return x[:: len(x) // MOST_POINTS + 1]
+        return torch.cat(slopes)
 
     def _choose_step(self, point: Point, most: int) -> None:
         """Halve a fixed step until a finer one changes little, or a sequence takes `most`."""
@@ -369,3 +411,7 @@ class _Start:
 
     def _use_step(self, step: float) -> None:
         self.trial = self.trial.with_plan(replace(self.trial.plan, max_step=step)).unchecked()
+
+
+def _thinned(rows: Tensor) -> Tensor:
+    return rows[:: len(rows) // MOST_POINTS + 1]

@@ -50,7 +50,9 @@ class VectorDefaults(Defaults):
         if self.draft.filled.guide_start == "laplace":
             hidden = 0  # the evidence decides on hidden states, through other candidates
         self._size_from_features(survey.features.count, hidden, least=1)
-        if self.draft.filled.guide_start == "laplace":
+        if self.draft.filled.guide_start == "laplace" and self.draft.settings.physics:
+            self.draft.default("a linear term would stand in for the parameters", prior="rbf")
+        elif self.draft.filled.guide_start == "laplace":
             self.draft.default("the evidence keeps the terms that it wants", prior="polynomial+rbf")
         self.draft.default("its linear part goes on beyond the data", prior="rbf+linear")
         if self.draft.settings.model == "sde":
@@ -80,6 +82,8 @@ class VectorDefaults(Defaults):
         coupled = any(isinstance(term, StructuredKernel) for term in self.terms)
         coordinates = draft.filled.latent_dim + self.data.u.shape[2]
         most = MOST_INDUCING // 2 if coupled else MOST_INDUCING
+        if settings.physics and settings.guide_start == "laplace":
+            draft.default("each inducing value costs a rollout at the start", num_inducing=24)
         reason = f"the field has {coordinates} argument(s)"
         draft.default(reason, num_inducing=min(INDUCING_PER_COORDINATE * coordinates, most))
         if settings.physics is not None and settings.solver == "auto":

@@ -18,6 +18,7 @@ from pyro_gpode.building.refusals import (
     laplace_obstacle,
     linear_obstacle,
     population_cause,
+    searches_paths,
 )
 from pyro_gpode.building.settling import settle
 from pyro_gpode.choosing.candidate import Candidate
@@ -87,9 +88,17 @@ def _as_asked(
     """The model that the options name, from the second-order fit if that suits it."""
     if common["guide_start"] != "laplace":
         return *build(data, **asked), Choice()
-    if population_cause(data, Settings().given(**asked)):
-        model, guide = build(data, **asked | common)
-        return model.with_plan(model.plan.because(SECOND_ORDER_FIT, **common)), guide, Choice()
+    if searches_paths(data, Settings().given(**asked)):
+        try:
+            model, guide = build(data, **asked | common)
+        except NumericalError:
+            if population_cause(data, Settings().given(**asked)):
+                raise
+            return *build(data, **asked | {"guide_start": None}), Choice()  # it takes short windows
+        assert model.mode is not None
+        is_needed = model.population is None and math.isfinite(model.mode.evidence)
+        choice = Choice(log_evidence=model.mode.evidence if is_needed else None)
+        return model.with_plan(model.plan.because(SECOND_ORDER_FIT, **common)), guide, choice
     found = []
     for options in whole_states(data, asked | common):
         with suppress(NumericalError):

@@ -23,6 +23,9 @@ BANK_STARTS, BANK_LATER = 32, 96
 REFIT_CONTEXTS = (1, 3, 9, 27)
 """The lengths of segment that are tried for vectors, in contexts."""
 
+WINDOWS_IN_A_PIECE = 2
+"""Physics with no named states is fitted to pieces of this length."""
+
 WHOLE_PATH_WINDOWS = 8
 """The longest segment that is tried after a second-order fit, in windows."""
 
@@ -72,7 +75,9 @@ class Segmented(Estimator):
     def refit_rows_to_try(self) -> list[int]:
         plan = self.model.plan
         longest = min(self.rows.longest, max(plan.window, plan.context))
-        if plan.from_laplace:  # one path was seen to fit whole sequences
+        if plan.from_laplace and plan.physics:  # one path was seen to fit so many rows
+            return [min(self.rows.longest, WINDOWS_IN_A_PIECE * plan.window)]
+        if plan.from_laplace:  # and here whole sequences
             longest = min(self.rows.longest, WHOLE_PATH_WINDOWS * plan.window)
         if self.model.scaling.is_images:
             return [min(longest, IMAGE_REFIT_CONTEXTS * plan.context)]
