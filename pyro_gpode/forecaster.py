@@ -12,6 +12,7 @@ import numpy as np
 import pandas as pd
 from torch import Tensor
 
+from pyro_gpode.data.angles import unwrapped
 from pyro_gpode.data.holdout import Holdout
 from pyro_gpode.data.identity import rows_seen
 from pyro_gpode.data.lead_in import with_lead_in
@@ -20,7 +21,7 @@ from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import UsageError
 from pyro_gpode.models import GPSDE, LatentModel
 from pyro_gpode.models.observation import Images, Vectors
-from pyro_gpode.plan import Plan
+from pyro_gpode.plan import Plan, lengths_in
 from pyro_gpode.prediction import tracks
 from pyro_gpode.prediction.forecast import Forecast, forecast
 from pyro_gpode.prediction.metrics import Scores, scored_pixels
@@ -180,8 +181,8 @@ class Forecaster:
             by_horizon: Add the error at each number of rows ahead.
 
         Returns:
-            `mse`, `nll`, `crps` and `coverage90` in the user's units, and under `trivial` the same
-            for each baseline.
+            `mse`, `nll`, `crps` and `coverage90` in the user's units; under `trivial` the same
+            for each baseline, and under `by_channel` for each channel of a table.
         """
         asked = self._asked(data, None)
         seen, rows = rows_seen(asked, self.data), asked.observed.sum(1)
@@ -221,8 +222,9 @@ class Forecaster:
             horizon: A number of rows or, for dates, a duration such as `"24h"`.
             origins: The most forecasts to make.
         """
-        windows = Origins.unseen(self._asked(data, None), self.data, self.model, horizon, origins)
-        scores = self._scored(windows.windows, windows.context, num_samples, seed, None)
+        asked = self._asked(data, None)
+        windows = Origins.unseen(asked, self.data, self.model, horizon, origins)
+        scores = self._scored(windows.windows, windows.context, num_samples, seed, None, asked)
         for sentence in scores.shortcomings():
             warnings.warn(sentence, stacklevel=2)
         curves = {"mse_by_horizon": scores.by_horizon()} | scores.intervals_by_horizon()
@@ -235,11 +237,13 @@ class Forecaster:
                 "stand in for them.",
                 stacklevel=3,
             )
-        if predicted.data.is_images:
+        if predicted.data.is_images or self._record.view.turns:
             return predicted
         trained, labels = self._record.modelled, predicted.data.labels
         times = departures(predicted.samples, rows, predicted.t, trained, self.model.scaling)
-        for first in np.flatnonzero(np.isfinite(times))[:1]:
+        # A linear model's band holds its doubt about a trend. A curved field's may not.
+        is_linear = self.plan.start == "linear-only" and self.plan.from_laplace
+        for first in [] if is_linear else np.flatnonzero(np.isfinite(times))[:1]:
             which = f" of sequence {labels.ids[first]}" if len(times) > 1 else ""
             warnings.warn(
                 f"From {labels.time} {labels.shown(times[[first]])[0]}, the forecast{which} leaves "
@@ -279,7 +283,7 @@ class Forecaster:
         kind = "subjects" if self.model.sequence_sites else "vectors"
         count, samples = SMALL_BACKTEST["images" if data.is_images else kind]
         origins = Origins.unseen(data, self.data, self.model, None, count, quiet=True)
-        return self._scored(origins.windows, origins.context, samples, 0, None), seen
+        return self._scored(origins.windows, origins.context, samples, 0, None, data), seen
 
     def _scored(
         self,
@@ -288,16 +292,18 @@ class Forecaster:
         count: int | None,
         seed: int,
         moments: str | None,
+        history: Sequences | None = None,
     ) -> Scores:
-        draws, period = self._draws(count, seed, moments), self.plan.period
+        draws = self._draws(count, seed, moments)
         if data.is_images:
             pixels = scored_pixels(data, draws[0])
             predicted = self._forecast(data, context, *draws, pixels=pixels)
             return Scores(
                 replace(predicted, pixel_errors=self._pixel_errors), self.data, pixels=pixels
             )
-        season = max(1, round(period / self.data.spacing)) if period else None
-        return Scores(self._forecast(data, context, *draws), self._record.modelled, season=season)
+        period = max(lengths_in(self.plan.period) or lengths_in(self.plan.seasons), default=None)
+        trained = self.data if self._record.view.turns else self._record.modelled
+        return Scores(self._forecast(data, context, *draws), trained, period, history=history)
 
     @cached_property
     def _pixel_errors(self) -> PixelErrors:
@@ -317,12 +323,19 @@ class Forecaster:
         only_future: bool = False,
         pixels: np.ndarray | None = None,
     ) -> Forecast:
-        posterior, scene = self._posterior, self._record.view.scene
-        modelled, modelled_context, lead = data, context, np.zeros(len(data), int)
+        posterior, scene, turns = self._posterior, self._record.view.scene, self._record.view.turns
+        modelled, modelled_context, lead = unwrapped(data, turns), context, np.zeros(len(data), int)
+        for name in (
+            [] if prior or scene else self.model.scaling.moved_constants(data.first(context))
+        ):
+            raise UsageError(
+                f"Channel {name} never changed in training, so the run cannot follow it now that "
+                "it has. Use `update` on these rows, or fit again."
+            )
         if scene is not None:
             modelled, modelled_context = tracks.encoded(scene, data.first(context)), None
         elif self.model.starts_at_first_row:
-            modelled, lead = with_lead_in(data, self.data)
+            modelled, lead = with_lead_in(modelled, self.data)
         given = modelled.context_rows(modelled_context)
         wanted = np.isfinite(modelled.t) & (np.arange(given.shape[1]) >= lead[:, None])
         if only_future:
@@ -337,7 +350,7 @@ class Forecaster:
         if question.data is modelled and (only_future or lead.any()):
             answer = answer._only(wanted)
         if scene is None:
-            return answer
+            return answer._wrapped(turns)
         frames = data.packed(wanted) if only_future else data
         given = frames.context_rows(0 if prior or only_future else context)
         return tracks.decoded(scene, answer, frames, given, pixels)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any, cast
 
@@ -16,6 +16,11 @@ from pyro_gpode.settings import Settings
 ASKED = "asked for"
 USUAL = "the default"
 SAVED = "saved with the run"
+
+
+def lengths_in(option: float | Sequence[float] | None) -> tuple[float, ...]:
+    """Of an option that may hold several."""
+    return () if option is None else tuple(option) if isinstance(option, Sequence) else (option,)
 
 
 @dataclass(frozen=True)
@@ -63,7 +68,9 @@ class Plan:
     harmonics: int
     same_units: bool
     time_input: bool
-    period: float | None
+    period: float | Sequence[float] | None
+    seasons: Sequence[float] | None
+    wander: bool | None
     delay: float | None
     """One delay for all inputs. Without it, the scaling holds an estimate for each."""
 
@@ -119,7 +126,7 @@ class Plan:
     @property
     def lets_noise_grow(self) -> bool:
         """With the level of a channel. A curved scale does that already."""
-        is_plain = self.scale == "plain" and not (self.log or self.same_units)
+        is_plain = self.scale == "plain" and not (self.log or self.same_units or self.seasons)
         return self.from_laplace and is_plain
 
     @property

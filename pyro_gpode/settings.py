@@ -8,7 +8,7 @@ import math
 import numbers
 import os
 import re
-from collections.abc import Collection, Container, Iterable
+from collections.abc import Collection, Container, Iterable, Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, Self
 
@@ -163,8 +163,16 @@ class Settings(_Options):
         "data", "give all channels one scale and noise level", False, kind=bool
     )
     time_input: bool = _option("data", "let the field change with time", False, kind=bool)
-    period: Duration | None = _option(
-        "data", "let the field see the phase of time in this period, as 12 or 24h"
+    period: Duration | Sequence[Duration] | None = _option(
+        "data", "the lengths of the seasons, as 12 or 24h,7D; the field sees their phases"
+    )
+    seasons: Duration | Sequence[Duration] | None = _option(
+        "data",
+        "add a pattern that repeats with these periods to the channels, or none (default: those "
+        "of --period or of the dates, if that fits better)",
+    )
+    wander: bool | None = _option(
+        "data", "take each channel for a level and a damped trend that wander", kind=bool
     )
     scale: str | None = _option(
         "data", "the scale on which channels are modelled", choices=("plain", "sqrt", "log")

@@ -14,12 +14,13 @@ from torch import Tensor
 
 from pyro_gpode.building.assembly import build_guide
 from pyro_gpode.building.linear_defaults import Groundwork
+from pyro_gpode.building.settling import as_durations
 from pyro_gpode.building.subject_start import restart_population
 from pyro_gpode.choosing.auto import chosen
 from pyro_gpode.choosing.candidate import Candidate
 from pyro_gpode.choosing.stability import runs_away
 from pyro_gpode.data.sequences import Sequences
-from pyro_gpode.errors import NumericalError
+from pyro_gpode.errors import NumericalError, UsageError
 from pyro_gpode.guides import PerSequence
 from pyro_gpode.guides.joint import JointGuide, SharedGuide
 from pyro_gpode.models import LatentModel
@@ -48,7 +49,7 @@ ERROR_THAT_MATTERS, MOST_REFINEMENTS = 0.2, 4
 
 KIND_OF_MODEL = (
     *("model", "guide_start", "start", "order", "latent_dim", "scale"),
-    *("between_rows", "harmonics", "horizon", "follow"),
+    *("between_rows", "harmonics", "horizon", "follow", "seasons", "wander", "likelihood"),
 )
 
 
@@ -58,7 +59,15 @@ def updated(
 ) -> tuple[Posterior, Tensor, Choice]:
     """The new posterior, the history of its training, and what its second-order fit found."""
     plan = before.model.plan
-    if plan.from_laplace and before.model.population is None:
+    if before.model.scaling.moved_constants(data):  # the model needs more channels
+        if before.model.supplied or not isinstance(plan.guide, str):
+            raise UsageError(
+                f"Channel {before.model.scaling.moved_constants(data)[0]} never changed in "
+                "training, and now does. Fit your model again."
+            )
+        model, guide, choice = chosen(data, _asked(plan, data), progress=False)
+        posterior, budget = prepared(model, guide, data), model.plan.budget
+    elif plan.from_laplace and before.model.population is None:
         model, guide, found = _fitted_again(plan, data)
         posterior, budget = prepared(model, guide, data), model.plan.budget
         choice = replace(found, scores=found.scores or choice.scores)
@@ -93,13 +102,18 @@ def solved_accurately(posterior: Posterior, progress: bool) -> Posterior:
     return posterior
 
 
+def _asked(plan: Plan, data: Sequences) -> dict[str, Any]:
+    options = vars(plan.settings).items()
+    return as_durations(data, {name: value for name, value in options if plan.was_asked(name)})
+
+
 def _fitted_again(plan: Plan, data: Sequences) -> tuple[LatentModel, Callable[..., Any], Choice]:
     """The same kind of model, with the terms that the evidence now wants. If the new rows rule it
     out, a model is chosen anew."""
-    asked = {name: value for name, value in vars(plan.settings).items() if plan.was_asked(name)}
+    asked = _asked(plan, data)
     if data.is_images or plan.physics:
         return chosen(data, asked, progress=False)
-    kept = {name: getattr(plan, name) for name in KIND_OF_MODEL}
+    kept = as_durations(data, {name: getattr(plan, name) for name in KIND_OF_MODEL})
     with suppress(NumericalError):
         same = Candidate.of(data, asked, kept, Groundwork(), data)
         if (plan.model == "sde" or same.is_deterministic) and not runs_away(same.posterior):

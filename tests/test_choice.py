@@ -131,7 +131,7 @@ def test_wild_values_are_named_or_under_student_t_passed_over():
 def test_a_winning_baseline_and_narrow_intervals_are_named(fitted):
     data = spirals(seed=3)
     with pytest.warns(UserWarning) as told:
-        fitted.evaluate(pg.Sequences(data.y, 1.5 * data.t), context=8, num_samples=20)
+        fitted.evaluate(pg.Sequences(data.y, 1.35 * data.t), context=8, num_samples=20)
     text = " ".join(str(warning.message) for warning in told)
     assert "autoregression forecast is better" in text and "too narrow" in text
 
@@ -149,7 +149,7 @@ def test_the_autoregression_has_the_closed_forms_mean_and_variance():
 
 def test_the_seasonal_forecast_repeats_the_last_season():
     data = pg.read(np.tile([1.0, 5, 2, 0, 3], 8) + 0.01 * np.arange(40))
-    mean, variance = seasonal_naive(data, data, data.context_rows(30), strongest_season(data))
+    mean, variance = seasonal_naive(data, data, data.context_rows(30), strongest_season(data), data)
     assert_array_equal(mean[0, 30:], np.tile(data.y[0, 25:30], (2, 1)))
     assert variance[0, 35, 0] == pytest.approx(2 * variance[0, 30, 0])
 

@@ -10,7 +10,7 @@ from pyro_gpode import kernels
 from pyro_gpode.building.features import Features
 from pyro_gpode.building.survey import Survey
 from pyro_gpode.data.sequences import Sequences
-from pyro_gpode.plan import Draft, Plan
+from pyro_gpode.plan import Draft, Plan, lengths_in
 
 ODE_STEP, SDE_STEP = 0.35, 0.6
 """The longest solver step, in radians of the data's motion."""
@@ -77,8 +77,8 @@ class Defaults:
         reason = f"the data turns a radian in {rows_per_radian:g} rows"
         typical = int(np.median(self.data.observed.sum(1)))
         limit = self.step_limit(survey)
-        if draft.filled.period:
-            limit = min(limit, draft.filled.period / spacing / STEPS_PER_PERIOD)
+        for period in lengths_in(draft.filled.period):
+            limit = min(limit, period / spacing / STEPS_PER_PERIOD)
         if limit < 1:
             limit = 1 / math.ceil(1 / limit)  # a whole number of steps to a row
         stride = min(int(rows_per_radian / ROWS_KEPT_PER_RADIAN), typical // LEAST_ROWS_KEPT)

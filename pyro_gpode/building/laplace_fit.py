@@ -18,6 +18,7 @@ from pyro_gpode.laplace.first import FromLinear, FromSlopes, Guess
 from pyro_gpode.laplace.gp_term import WantedGP
 from pyro_gpode.laplace.newton import Mode
 from pyro_gpode.laplace.noise import Noise, Sensors
+from pyro_gpode.linear.series import ALL_ARGUMENTS
 from pyro_gpode.models.dynamics import forcing_of
 from pyro_gpode.plan import Plan
 
@@ -58,6 +59,8 @@ def with_mode(settled: Settled, data: Sequences, groundwork: Groundwork) -> Sett
     series = series_of(
         values, data, scaling, groundwork.fitted_rows, step / scaling.unit, forcing, "gaussian"
     )
+    if plan.wander:
+        series = replace(series, unseen=(ALL_ARGUMENTS,))
     wanted = _wanted(settled, is_final=groundwork.fitted_rows is None)
     found = search.fitted(series, _guesses(settled), wanted, groundwork.earlier)
     if plan.latent_dim > values.shape[-1] and found.mode.point.noise.drives:
@@ -69,9 +72,9 @@ def _guesses(settled: Settled) -> list[Guess]:
     plan, survey, sensors = settled.plan, settled.survey, _sensors(settled)
     assert survey is not None
     if settled.linear is not None:
-        system = settled.linear.system.in_chain()
+        system = settled.linear.system if plan.wander else settled.linear.system.in_chain()
         rows = survey.rows_per_radian  # the linear model counts time in rows
-        noise = Noise.of(sensors, system.noise, math.sqrt(rows) * system.root, mixes=True)
+        noise = Noise.of(sensors, system.noise, math.sqrt(rows) * system.root, not plan.wander)
         return [FromLinear(noise, rows * np.hstack([system.drift, system.forcing]))]
     return from_slopes(survey, sensors, plan.order)
 

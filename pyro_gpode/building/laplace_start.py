@@ -40,7 +40,7 @@ CEILING = 2.0
 
 UNSEEN_REACH = 2.33
 """Process noise that the data neither shows nor rules out keeps its prior's shape. The level that
-would just have shown lies so many of that prior's spreads up, where 1% of the draws exceed it."""
+would just have shown lies so many of that prior's spreads up, and 1% of the draws stop there."""
 
 RESIDUAL_SHARE = 0.2
 """Along the data, the GP's doubt between inducing points adds at most this to process noise."""
@@ -133,8 +133,10 @@ def _start_diffusion(model: GPSDE, mode: Mode) -> None:
     point, noise = mode.point, mode.point.noise
     root, rates = noise.mixing, noise.shocks**2
     if mode.unseen_shocks is not None:
-        root = np.diag(mode.unseen_shocks) / (USUAL * math.exp(UNSEEN_REACH * PRIOR_SPREAD))
-        rates = mode.unseen_shocks**2
+        assert model.shocks is not None
+        ceiling = USUAL * math.exp(UNSEEN_REACH * PRIOR_SPREAD)
+        model.shocks.ceiling.fill_(ceiling)
+        root, rates = np.diag(mode.unseen_shocks) / ceiling, mode.unseen_shocks**2
     # Far from the data, the GP's doubt acts as noise that lasts for up to a radian.
     time_scale = 1.0
     for term, local in zip(point.prior.terms, point.steps.locals[0], strict=True):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from pyro_gpode.data.scaling import Scaling
 from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import UsageError
 from pyro_gpode.laplace.search import Found
-from pyro_gpode.linear import search
+from pyro_gpode.linear import search, wandering
 from pyro_gpode.linear.likelihood import Refined
 from pyro_gpode.linear.series import Series
 from pyro_gpode.plan import Draft
@@ -78,8 +78,16 @@ class LinearDefaults(VectorDefaults):
         """Fit the linear model, which settles the state's size and the solver's step."""
         draft, settings = self.draft, self.draft.settings
         series = self._series(survey, scaling, clock)
+        if settings.wander:
+            step = series.max_step if settings.max_step else min(1.0, self._clock_limit(clock))
+            draft.default(
+                "a level, a trend and a swerve",
+                latent_dim=wandering.STATES * series.channels,
+                max_step=step * scaling.unit,
+            )
+            return wandering.wandering(replace(series, max_step=step))
         iterations = min(search.ITERATIONS, settings.steps or search.ITERATIONS)
-        key = settings.scale, settings.between_rows, clock
+        key = settings.scale, settings.between_rows, settings.seasons, settings.likelihood, clock
         systems = self.groundwork.systems.setdefault(key, [])
         if settings.latent_dim is None:
             if not systems:
@@ -130,6 +138,4 @@ class LinearDefaults(VectorDefaults):
 
     @staticmethod
     def _clock_limit(clock: Clock) -> float:
-        if clock.period is None:
-            return np.inf
-        return clock.period / clock.harmonics / STEPS_PER_HARMONIC
+        return min(clock.periods, default=np.inf) / clock.harmonics / STEPS_PER_HARMONIC

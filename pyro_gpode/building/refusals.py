@@ -9,6 +9,7 @@ from pyro_gpode.errors import UsageError
 from pyro_gpode.fields.terms import SMOOTHNESS
 from pyro_gpode.kernels.base import Sum
 from pyro_gpode.kernels.of_codes import CodesKernel
+from pyro_gpode.linear.wandering import STATES as WANDERING_STATES
 from pyro_gpode.settings import Settings, flag
 from pyro_gpode.solvers.updates import FAMILIES
 from pyro_gpode.tables import COUNTS, MODELS
@@ -27,9 +28,12 @@ _NOT_FOR_VECTORS = {
     ("encoder", "conv"): "--encoder conv is for images. Use projection.",
 }
 
+MOST_WANDERING = 4
+"""Channels. Each has three states."""
+
 _NOT_WITH_CODES = (
     *("latent_dim", "width", "lengthscale", "variance", "physics", "state_prior", "log", "scale"),
-    *("start", "stride", "restarts", "segment", "delay"),
+    *("start", "stride", "restarts", "segment", "delay", "seasons", "wander"),
 )
 
 
@@ -59,6 +63,9 @@ def refuse_mismatches(data: Sequences, settings: Settings, with_codes: bool = Fa
         raise UsageError("--harmonics needs --period.")
     if settings.start not in (None, "slopes") and (obstacle := linear_obstacle(data, settings)):
         raise UsageError(f"--start {settings.start} does not go with {obstacle}. Leave it out.")
+    for name, stands in (("seasons", settings.seasons), ("wander", settings.wander)):
+        if stands and (obstacle := structure_obstacle(data, settings, name)):
+            raise UsageError(f"{flag(name)} does not go with {obstacle}. Leave it out.")
     if settings.segment and settings.guide != "shooting":
         raise UsageError("--segment needs --guide shooting.")
     if settings.model == "sde":
@@ -136,6 +143,21 @@ def linear_obstacle(data: Sequences, settings: Settings) -> str | None:
         "--diffusion marginal": settings.diffusion == "marginal",
     }
     return next((name for name, stands in obstacles.items() if stands), None)
+
+
+def structure_obstacle(data: Sequences, settings: Settings, option: str) -> str | None:
+    """What keeps a model from having `seasons` or from being one that may `wander`."""
+    obstacles = {"counts": settings.likelihood in COUNTS}
+    if option == "wander":
+        size = WANDERING_STATES * data.changing_channels
+        obstacles = {
+            "inputs": bool(data.u.shape[2]),
+            "this --latent-dim": settings.latent_dim not in (None, size),
+            "a curved field": settings.start not in (None, "linear-only"),
+            "so many channels": data.changing_channels > MOST_WANDERING,
+        }
+    own = next((name for name, stands in obstacles.items() if stands), None)
+    return own or linear_obstacle(data, settings) or laplace_obstacle(data, settings)
 
 
 def laplace_obstacle(data: Sequences, settings: Settings) -> str | None:

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
+from datetime import timedelta
+from typing import Any
 
 import numpy as np
 import torch
 
-from pyro_gpode.building import subject_defaults
+from pyro_gpode.building import seasons, subject_defaults
 from pyro_gpode.building.defaults import Defaults
 from pyro_gpode.building.delay import estimate_delays
 from pyro_gpode.building.image_defaults import ImageDefaults
@@ -24,12 +26,12 @@ from pyro_gpode.fields.physics import Physics
 from pyro_gpode.laplace.search import Found
 from pyro_gpode.linear.likelihood import Refined
 from pyro_gpode.models.dynamics import forcing_of
-from pyro_gpode.plan import USUAL, Draft, Plan
-from pyro_gpode.settings import Settings, flag, number
+from pyro_gpode.plan import USUAL, Draft, Plan, lengths_in
+from pyro_gpode.settings import Settings, flag, names_in, number
 from pyro_gpode.solvers.grid import STEPS_REMEDY
 from pyro_gpode.tables import COUNTS
 
-DURATIONS = ("period", "delay", "max_step")
+DURATIONS = ("period", "seasons", "delay", "max_step")
 """The options that are lengths of time."""
 
 LEAST_HORIZON = 16
@@ -94,7 +96,12 @@ def settle(data: Sequences, draft: Draft, groundwork: Groundwork | None = None) 
         defaults = LinearDefaults(data, draft, groundwork or Groundwork())
     defaults.choose_decoder(scaling.modelled)
 
-    survey = _survey(data, defaults, scaling)
+    values = scaling.values(data)
+    if asked.seasons:
+        rows = groundwork.fitted_rows if groundwork else None
+        pattern = seasons.pattern_of(data, scaling, tuple(asked.seasons), rows)
+        scaling, values = pattern.added_to(scaling), pattern.rest
+    survey = _survey(data, defaults, scaling, values)
     scaling = replace(scaling, delay=_delays(data, asked.delay, scaling, survey))
     clock = forcing_of(asked, scaling).clock
     if asked.max_step or asked.start != "slopes":
@@ -110,7 +117,10 @@ def settle(data: Sequences, draft: Draft, groundwork: Groundwork | None = None) 
     if draft.settings.decoder == "identity":
         structured = _keeping_structure(scaling, defaults)
         if structured is not scaling:
-            scaling, survey = structured, _survey(data, defaults, structured)
+            scaling, survey = (
+                structured,
+                _survey(data, defaults, structured, structured.values(data)),
+            )
 
     defaults.choose_times(survey, scaling.unit)
     _check_steps(data, draft.filled.max_step)
@@ -130,20 +140,35 @@ def defaults_for(images: bool) -> type[Defaults]:
 
 def in_numbers(data: Sequences, settings: Settings) -> Settings:
     """The settings with their durations as numbers, which for dates are seconds."""
-    lengths = {
-        name: data.labels.duration(value, flag(name))
-        for name in DURATIONS
-        if (value := getattr(settings, name)) is not None
-    }
-    for name in ("period", "max_step"):
-        if lengths.get(name, 1) <= 0:
+    lengths: dict[str, Any] = {}
+    for name in (name for name in DURATIONS if getattr(settings, name) is not None):
+        value = getattr(settings, name)
+        parts = names_in(value) if isinstance(value, str) else value
+        parts = list(parts) if isinstance(parts, list | tuple) else [parts]
+        parts = [] if name == "seasons" and parts == ["none"] else parts
+        found = tuple(data.labels.duration(part, flag(name)) for part in parts)
+        if name != "delay" and 0 in found:
             raise UsageError(f"{flag(name)} must be longer than 0.")
+        if len(found) != 1 and name not in ("period", "seasons"):
+            raise UsageError(f"{flag(name)} is {value!r}; expected one length of time.")
+        lengths[name] = found[0] if len(found) == 1 and name != "seasons" else found
     if settings.horizon is not None:
         rows = data.in_rows(settings.horizon, "--horizon")
         settings = settings.given(horizon=number("horizon", rows, int, 1, 10**7))
     clocked = settings.time_input or data.labels.time in data.labels.reading.get("inputs", ())
     clocked |= isinstance(settings.physics, Physics) and settings.physics.rates_need_time
     return settings.given(**lengths, time_input=clocked)
+
+
+def as_durations(data: Sequences, options: dict[str, Any]) -> dict[str, Any]:
+    """The inverse of `in_numbers`, so that a plan's options can be given again."""
+    if not data.labels.dates:
+        return options
+    lengths = {name: options[name] for name in DURATIONS if options.get(name) is not None}
+    return options | {
+        name: [timedelta(seconds=length) for length in lengths_in(value)]
+        for name, value in lengths.items()
+    }
 
 
 def _check_steps(data: Sequences, max_step: float) -> None:
@@ -153,9 +178,8 @@ def _check_steps(data: Sequences, max_step: float) -> None:
     check_size(steps, "The number of solver steps", STEPS_REMEDY, MAX_SOLVER_STEPS)
 
 
-def _survey(data: Sequences, defaults: Defaults, scaling: Scaling) -> Survey:
-    features = defaults.features(scaling.values(data))
-    return Survey.of(features, (data.t - scaling.origin) / scaling.unit)
+def _survey(data: Sequences, defaults: Defaults, scaling: Scaling, values: np.ndarray) -> Survey:
+    return Survey.of(defaults.features(values), (data.t - scaling.origin) / scaling.unit)
 
 
 def _delays(data: Sequences, asked: float | None, scaling: Scaling, survey: Survey) -> np.ndarray:

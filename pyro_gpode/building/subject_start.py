@@ -20,6 +20,7 @@ from pyro_gpode.building.subject_workbench import FIRST_ROWS, MOST_STEPS, Found,
 from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import NumericalError
 from pyro_gpode.models import GPSDE, LatentModel
+from pyro_gpode.models.likelihoods import Gaussian
 from pyro_gpode.subjects.mechanism import Mechanism
 from pyro_gpode.subjects.mode import Mode, Point
 
@@ -32,6 +33,9 @@ NARROW_SPREAD, STARTS_PER_SPREAD, MOST_STARTS = 1.5, 3, 96
 MOST_ENDED = 4
 """So many of the searches are run to their ends."""
 
+
+NEAR_THE_DATA = 0.4
+"""Equations that miss by more of a channel's spread may lack a large term."""
 
 LEAST_GAIN = 1.0
 """A GP that adds less to the log evidence has nothing to explain, and is not searched further."""
@@ -104,9 +108,11 @@ class _Start:
         self.work.choose_step(mode.point, MOST_STEPS)
         if named:
             self._rescale(mode.point)
-        before = self.work.snapshot()
+        before, likelihood = self.work.snapshot(), self.work.model.likelihood
+        is_near = isinstance(likelihood, Gaussian) and likelihood.noise.max() < NEAR_THE_DATA
         helped = self.gp.best_lengthscale(mode.point, held)
-        if not (process.physics and held):
+        is_enough = is_near and helped.evidence < mode.evidence + LEAST_GAIN
+        if is_enough or not (process.physics and held):
             return helped
         found = [(helped, self.work.snapshot())]
         self.work.model.load_state_dict(before)

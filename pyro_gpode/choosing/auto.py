@@ -137,7 +137,7 @@ def _contest(
     data: Sequences, asked: dict[str, Any], common: dict[str, Any], progress: bool
 ) -> Contest:
     # This also refuses bad data and options, before any candidate is built.
-    usual = {"model": "sde", "start": "slopes", "guide_start": "guess"}
+    usual = {"model": "sde", "start": "slopes", "guide_start": "guess", "wander": False}
     settled = settle(data, Draft(Settings().given(**asked | usual), asked))
     assert settled.survey is not None
     plan, half_cycle = settled.plan, math.pi * settled.survey.rows_per_radian

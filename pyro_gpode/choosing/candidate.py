@@ -13,7 +13,7 @@ from pyro_gpode import kernels
 from pyro_gpode.building.assembly import build_candidate, build_guide
 from pyro_gpode.building.linear_defaults import Groundwork
 from pyro_gpode.building.settling import Settled
-from pyro_gpode.choosing.stability import strays_when_pushed
+from pyro_gpode.choosing.stability import keeps_moving_on, strays_when_pushed
 from pyro_gpode.choosing.validation import Validation
 from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.laplace.checks import is_law, looks_right
@@ -97,9 +97,19 @@ class Candidate:
 
     @property
     def log_odds(self) -> float:
-        """The evidence, less what each claim has to earn: a hidden state, or no curve at all."""
-        hidden = self.plan.latent_dim - self.posterior.model.features
-        return self.log_evidence - WORTHWHILE * (hidden + (self.plan.start == "linear-only"))
+        """The evidence, less what each claim has to earn: a hidden state, a curved scale, or no
+        curve at all. A level that wanders is such a claim too, unless the data keeps moving on."""
+        plan, hidden = self.plan, self.plan.latent_dim - self.posterior.model.features
+        claims = hidden + (plan.start == "linear-only")
+        if plan.wander:
+            claims = -1 if self.is_for_new_ground else 1
+        return self.log_evidence - WORTHWHILE * (claims + (plan.scale != "plain") / 2)
+
+    @cached_property
+    def is_for_new_ground(self) -> bool:
+        """Whether it wanders, on data that has been leaving its earlier range. A field that was
+        learned within that range would be put to use outside it."""
+        return bool(self.plan.wander) and keeps_moving_on(self.settled.survey)
 
     @cached_property
     def looks_right(self) -> bool:
@@ -117,6 +127,8 @@ class Candidate:
             "GP-ODE" if plan.model == "ode" else kinds[plan.start],
             f"{plan.latent_dim} state(s)",
         ]
+        if plan.wander:
+            parts = ["a level and a trend that wander"]
         if plan.from_laplace and plan.start != "linear-only":
             parts.append("+".join(term.name for term in self.posterior.model.process.terms))
         if plan.order == 2:
@@ -127,6 +139,10 @@ class Candidate:
             parts.append("inputs linear between rows")
         if plan.harmonics > 1:
             parts.append(f"{plan.harmonics} harmonics")
+        if plan.seasons:
+            parts.append(f"{len(plan.seasons)} seasonal pattern(s)")
+        if plan.likelihood != "gaussian":
+            parts.append(f"{plan.likelihood} noise")
         if plan.time_input:
             parts.append("a trend")
         return ", ".join(parts)

@@ -6,14 +6,16 @@ import math
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from pyro_gpode.building.linear_defaults import Groundwork
+from pyro_gpode.building.refusals import structure_obstacle
 from pyro_gpode.choosing.candidate import Candidate, needs_gp
 from pyro_gpode.choosing.stability import runs_away
 from pyro_gpode.choosing.validation import Validation
-from pyro_gpode.choosing.variants import may_ramp, variants, whole_states
+from pyro_gpode.choosing.variants import likelihoods_to_try, may_ramp, variants, whole_states
+from pyro_gpode.data.outliers import without_wild_values
 from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import NumericalError
 from pyro_gpode.laplace.trials import WORTHWHILE
@@ -61,6 +63,8 @@ class Contest:
     """None if the data is too short to keep rows back. The evidence then decides alone."""
     tell: Callable[[str], None]
     scores: dict[str, float] = field(default_factory=dict)
+    known: dict[str, Candidate] = field(default_factory=dict)
+    """Those that have been tried, by their options."""
 
     def __post_init__(self) -> None:
         self.groundwork = Groundwork(self.validation.fitted_rows if self.validation else None)
@@ -68,6 +72,7 @@ class Contest:
 
     def run(self) -> tuple[Candidate, Choice]:
         """The winner, ready to be trained on all rows."""
+        self._choose_likelihood()
         curved: list[Candidate] = []
         for options in whole_states(self.data, self.asked | self.common):
             curved += self._tried(options)
@@ -76,11 +81,13 @@ class Contest:
             if best and best.is_deterministic and not self._baseline_beats(best):
                 return self._finished(best, "the rows follow one path, with white noise")
         linear = self._best_linear()
-        if self.asked.get("start") != "linear-only":
+        is_linear = self.asked.get("start") == "linear-only" or self.asked.get("wander")
+        if not is_linear:
             curved += self._curved(linear, curved)
-        rivals = curved if needs_gp(self.asked) else [linear, *curved]
+        rivals = curved if needs_gp(self.asked) else [linear, *self._wandering(linear), *curved]
         winner = self._best(rivals)
-        if winner.plan.from_laplace and not any(rival.looks_right for rival in rivals):
+        is_wrong = winner.plan.from_laplace and not any(rival.looks_right for rival in rivals)
+        if is_wrong and not (winner.plan.seasons or winner.plan.wander):  # which it would lack
             winner = self._best([winner, *self._trained_on_forecasts()])
         return self._finished(winner, "no likelier candidate forecasts about as well")
 
@@ -119,6 +126,29 @@ class Contest:
                 if again.crps <= LOST_GROUND * winner.crps:
                     return again
         return winner.going_on(self.data)
+
+    def _choose_likelihood(self) -> None:
+        """By linear models, which are quick. All later candidates take the winner's."""
+        others = likelihoods_to_try(self.data, self.asked)
+        if not others or "likelihood" in self.common:
+            return
+        found = self._tried({"start": "linear-only"})
+        for name in others:
+            found += self._tried({"start": "linear-only", "likelihood": name})
+        if found and (best := self._best(found).options.get("likelihood")):
+            self.common, self.scores = self.common | {"likelihood": best}, {}
+            if self.validation and best == "student-t":
+                # Wild values would decide the scores, and they are no candidate's fault.
+                self.validation = self.validation.on(without_wild_values(self.data))
+                self.baseline, self.known = self.validation.autoregression_crps(), {}
+
+    def _wandering(self, linear: Candidate) -> list[Candidate]:
+        """On the same scale as the best linear model, and with its seasons."""
+        settings = replace(linear.plan.settings, latent_dim=self.asked.get("latent_dim"))
+        is_named = self.asked.keys() & {"wander", "start"}
+        if is_named or structure_obstacle(self.data, settings, "wander"):
+            return []
+        return self._tried(linear.options | {"wander": True, "latent_dim": None})
 
     def _best_linear(self) -> Candidate:
         best = self._best(self._tried({"start": "linear-only"}))
@@ -185,6 +215,8 @@ class Contest:
     def _tried(self, options: dict[str, Any], earlier: Candidate | None = None) -> list[Candidate]:
         """The candidate, fitted and scored, unless that fails. It may go on from an `earlier`."""
         training = self.validation.training if self.validation else self.data
+        if (key := repr(sorted((self.common | options).items()))) in self.known:
+            return [self.known[key]]
         try:
             candidate = Candidate.of(
                 self.data, self.asked, self.common | options, self.groundwork, training
@@ -202,6 +234,7 @@ class Contest:
         evidence = f"log evidence {candidate.log_evidence:<9.1f} "
         crps = f"CRPS {candidate.crps:<9.4g} " if self.validation else ""
         self.tell(f"  {evidence}{crps}{candidate.name}")
+        self.known[key] = candidate
         return [candidate]
 
     def _best(self, candidates: list[Candidate]) -> Candidate:
@@ -224,6 +257,7 @@ class Contest:
         if first.plan.start == "linear-only" != second.plan.start:
             return True  # it is the safer one beyond the data
         is_favourite = second.looks_right and second.log_odds > first.log_odds + WORTHWHILE
+        is_favourite |= second.is_for_new_ground and second.log_odds > first.log_odds
         confidence = self.validation.confidence(second.by_origin - first.by_origin)
         return confidence > (SURE if is_favourite else CLEAR)
 

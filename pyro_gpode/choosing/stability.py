@@ -3,6 +3,7 @@
 import numpy as np
 import torch
 
+from pyro_gpode.building.survey import Survey
 from pyro_gpode.data.scaling import held_inputs
 from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import NumericalError
@@ -18,6 +19,22 @@ FEW = 0.1
 PUSH, TOO_FAR = 1.3, 3.0
 """Paths start at the first multiple of the fitted states, and are lost past the second multiple of
 the channels' extent."""
+
+
+def keeps_moving_on(survey: Survey | None) -> bool:
+    """Whether in some channel most of the last third lies outside nearly all of the first half."""
+    assert survey is not None
+    values = survey.features.values
+    is_measured = np.isfinite(values).any(-1)
+    progress = is_measured.cumsum(1) / is_measured.sum(1, keepdims=True).clip(1)
+    early, late = (
+        values[is_measured & (progress <= 1 / 2)],
+        values[is_measured & (progress > 2 / 3)],
+    )
+    if not (np.isfinite(early).any(0) & np.isfinite(late).any(0)).all():
+        return False
+    low, high = np.nanquantile(early, [0.05, 0.95], axis=0)
+    return bool((((late < low) | (late > high)).sum(0) > np.isfinite(late).sum(0) / 2).any())
 
 
 def runs_away(posterior: Posterior) -> bool:

@@ -71,6 +71,12 @@ class Validation:
         spread = np.nanstd(data.y[data.observed], 0)
         return cls(fitted_rows, training, origins, horizon, np.where(spread > 0, spread, 1))
 
+    def on(self, data: Sequences) -> Validation:
+        """The same cut of other values in the same rows."""
+        same = Validation.of(data, self.horizon, 0)
+        assert same is not None
+        return same
+
     def confidence(self, gains: np.ndarray) -> float:
         """That a gain at each origin is above 0 on average, by Student's test."""
         # About so many of the overlapping forecasts could have gone another way.

@@ -4,15 +4,20 @@ from typing import Any
 
 import numpy as np
 
+from pyro_gpode.building import seasons
+from pyro_gpode.building.refusals import structure_obstacle
+from pyro_gpode.building.settling import as_durations
+from pyro_gpode.data.outliers import wild_values
+from pyro_gpode.data.scaling import Scaling
 from pyro_gpode.data.sequences import Sequences
-from pyro_gpode.plan import Plan
+from pyro_gpode.plan import Plan, lengths_in
 from pyro_gpode.tables import COUNTS
 
 UNEXPLAINED = 0.05
 """An input follows the channels if they leave less than this share of its changes."""
 
-HARMONICS = (2, 4, 6)
-
+FEW_COUNTS = 10
+"""Past this median, counts are as good as Gaussian."""
 
 MOST_SECOND_ORDER_CHANNELS = 3
 
@@ -20,6 +25,8 @@ MOST_SECOND_ORDER_CHANNELS = 3
 def whole_states(data: Sequences, given: dict[str, Any]) -> list[dict[str, Any]]:
     """The options under which the state is the channels, or the channels and their slopes."""
     if given.get("guide_start") != "laplace" or given.get("start", "slopes") != "slopes":
+        return []
+    if given.get("wander"):
         return []
     channels = data.changing_channels
     orders = (1, 2) if channels <= MOST_SECOND_ORDER_CHANNELS else (1,)
@@ -34,16 +41,42 @@ def whole_states(data: Sequences, given: dict[str, Any]) -> list[dict[str, Any]]
 def variants(data: Sequences, asked: dict[str, Any], plan: Plan) -> list[dict[str, Any]]:
     """Changes to try in turn, of the options that the user left open."""
     changes: list[dict[str, Any]] = []
+    if periods := seasons_to_try(data, asked, plan):
+        # A pattern can stand in for states, so the size is searched again.
+        changes.append(as_durations(data, {"seasons": periods, "latent_dim": None}))
     direct = plan.decoder == "identity" and not (plan.log or plan.same_units)
     if "scale" not in asked and direct and plan.likelihood not in COUNTS and np.nanmin(data.y) >= 0:
         changes += [{"scale": "sqrt"}, {"scale": "log"}]
     if may_ramp(data, asked, plan):
         changes.append({"between_rows": "linear"})
-    if "harmonics" not in asked and plan.period:
-        most = round(plan.period / data.spacing) // 2
-        # Harmonics can stand in for states, so the size is searched again.
-        changes += [{"harmonics": k, "latent_dim": None} for k in HARMONICS if k <= most]
     return changes
+
+
+def seasons_to_try(data: Sequences, asked: dict[str, Any], plan: Plan) -> tuple[float, ...]:
+    """The user's periods, or those of the calendar whose patterns the evidence wants."""
+    if "seasons" in asked or structure_obstacle(data, plan.settings, "seasons"):
+        return ()
+    if plan.period:
+        return lengths_in(plan.period)
+    scaling, gain = Scaling.of(data, plan.log, False, plan.same_units), 0.0
+    kept: tuple[float, ...] = ()
+    for period in seasons.of_calendar(data):
+        more = seasons.pattern_of(data, scaling, (*kept, period), None).gain
+        if more > gain + seasons.LEAST_GAIN:
+            kept, gain = (*kept, period), more
+    return kept
+
+
+def likelihoods_to_try(data: Sequences, asked: dict[str, Any]) -> list[str]:
+    """Besides the Gaussian."""
+    if "likelihood" in asked:
+        return []
+    values = data.y[np.isfinite(data.y)]
+    are_counts = values.min() == 0 and not (values % 1).any() and np.median(values) < FEW_COUNTS
+    is_plain = not (asked.get("log") or asked.get("seasons") or "scale" in asked)
+    return ["poisson"] * bool(are_counts and is_plain) + ["student-t"] * bool(
+        wild_values(data).any()
+    )
 
 
 def may_ramp(data: Sequences, asked: dict[str, Any], plan: Plan) -> bool:

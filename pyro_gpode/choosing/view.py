@@ -6,6 +6,7 @@ from typing import Any
 
 from pyro_gpode import tables
 from pyro_gpode.building.refusals import codes_obstacle, population_cause
+from pyro_gpode.data.angles import turns_in
 from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.data.uneven import Cuts
 from pyro_gpode.errors import UsageError
@@ -24,7 +25,9 @@ def view_of(data: Sequences, options: dict[str, Any]) -> tuple[View, str | None]
         # Other guides, and a user's own model, may hold something for each whole sequence.
         on_windows = built_in and settings.guide == "amortized"
         on_windows &= not population_cause(data, settings)
-        return View(Cuts.of(data) if on_windows else Cuts()), None
+        is_plain = not (settings.log or settings.likelihood in tables.COUNTS or settings.scale)
+        turns = turns_in(data) if is_plain and not data.labels.doses else ()
+        return View(Cuts.of(data) if on_windows else Cuts(), turns=turns), None
     if not (obstacle := codes_obstacle(settings)):
         return View(), None
     if settings.follow in ("auto", "features"):

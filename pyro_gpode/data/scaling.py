@@ -55,6 +55,10 @@ class Scaling:
     dates: bool = False
     natural_physics: bool = False
     """False in runs of formats 1 and 2, whose unnamed physics took the channels' logarithms."""
+    season_frequencies: list[float] = field(default_factory=list)
+    """In turns for each of the user's units of time, from the `origin`."""
+    season_weights: list[list[float]] = field(default_factory=list)
+    """`(2 * frequency, channel)`: of the sines and then the cosines, in the model's units."""
 
     @classmethod
     def of(
@@ -160,6 +164,13 @@ class Scaling:
                 f"{len(self.input_scale)}. Give the same inputs as in training."
             )
 
+    def moved_constants(self, data: Sequences) -> list[str]:
+        """The channels that never changed in training, and have another value in this data."""
+        if self.is_images or list(data.y.shape[2:]) != self.event:
+            return []
+        differs = np.isfinite(data.y) & ~np.isclose(data.y, self.constants, 1e-6, 0)
+        return [data.labels.channels[k] for k in np.flatnonzero(differs.any((0, 1)) & ~self.keep)]
+
     def warn_of_drops(self, data: Sequences, trained: Sequences) -> None:
         """On a curved scale, a value a little below the training data may lie very far below it."""
         if self.power == 1 or data.y.shape[2:] != trained.y.shape[2:]:
@@ -184,6 +195,12 @@ class Scaling:
         if self.log:
             _check_logarithm(data, self.keep, self.shift)
         return self.channel_units.to_model(self.select(data.y))
+
+    def season(self, t: Tensor) -> Tensor:
+        """`(..., channel)`: what is added to the channels at these of the model's times."""
+        angles = 2 * torch.pi * self.unit * t[..., None] * t.new_tensor(self.season_frequencies)
+        weights = t.new_tensor(self.season_weights).reshape(-1, *self.modelled)
+        return torch.cat([angles.sin(), angles.cos()], -1) @ weights
 
     def restore(self, values: np.ndarray) -> np.ndarray:
         """The inverse of `values`."""

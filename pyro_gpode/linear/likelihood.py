@@ -50,6 +50,12 @@ class Refined:
         return -2 * self.log_likelihood + self.system.parameters * math.log(max(self.values, 8))
 
 
+def log_likelihood_of(series: Series, system: LinearSystem) -> float:
+    objective = _Objective(series, system)
+    with np.errstate(all="ignore"):
+        return -objective(objective.start)[0]
+
+
 def refine(series: Series, guess: LinearSystem, iterations: int) -> Refined:
     """A step that makes the likelihood infinite is refused, so the result is never worse."""
     objective = _Objective(series, guess)

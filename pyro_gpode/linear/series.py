@@ -12,6 +12,9 @@ import torch
 from pyro_gpode.solvers.grid import Grid
 from pyro_gpode.solvers.schedule import Forcing
 
+ALL_ARGUMENTS = -1
+"""Among the `unseen` it stands for the factor 1 that pads each monomial, and so holds all at 0."""
+
 
 @dataclass(frozen=True)
 class Series:

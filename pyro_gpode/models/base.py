@@ -206,6 +206,8 @@ class LatentModel(nn.Module):
     def _located(self, path: Tensor, batch: Batch) -> Tensor:
         if isinstance(self.decoder, Sketch):
             return self.decoder.along(path, batch.content, jitters=not batch.scored)
+        if self.scaling.season_weights:
+            return self.decode(path) + self.scaling.season(batch.t).to(path)
         if self.population is None or not self.scaling.state_scale:
             return self.decode(path)
         states = self.process.units.state.to_user(path)
@@ -305,6 +307,10 @@ class LatentModel(nn.Module):
             return draws
         own = self.population.values(draws, {name: draws[name] for name in self.population.varies})
         return draws | {f"{name}_by_sequence": values for name, values in own.items()}
+
+    def plausible(self, draws: Sites) -> Sites:
+        """The guide's draws, without any tail that the data rules out and a Gaussian cannot."""
+        return draws
 
     def use_posterior(self, gaussians: Callable[[], Gaussians | None]) -> None:
         """Learn where the guide's inducing moments are, for a model that integrates them out."""

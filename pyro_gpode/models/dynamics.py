@@ -13,7 +13,7 @@ from torch import Tensor
 from pyro_gpode.data.batch import Batch
 from pyro_gpode.data.scaling import Scaling
 from pyro_gpode.fields.drawn import DrawnField, Function
-from pyro_gpode.plan import Plan
+from pyro_gpode.plan import Plan, lengths_in
 from pyro_gpode.solvers import engine
 from pyro_gpode.solvers.belief import Belief
 from pyro_gpode.solvers.grid import Clock
@@ -112,6 +112,6 @@ def by_draw(state: Tensor, draws: int) -> tuple[Tensor, tuple[int, ...]]:
 
 def forcing_of(plan: Plan, scaling: Scaling) -> Forcing:
     span = scaling.span / scaling.unit if plan.time_input else None
-    period = plan.period / scaling.unit if plan.period else None
-    clock = Clock(span, period, plan.harmonics)
+    periods = tuple(period / scaling.unit for period in lengths_in(plan.period))
+    clock = Clock(span, periods, plan.harmonics)
     return Forcing(clock, plan.between_rows == "linear", len(scaling.doses))

@@ -40,6 +40,8 @@ class Shocks(nn.Module):
     def __init__(self, size: int) -> None:
         super().__init__()
         self.guess = nn.Buffer(torch.eye(size))
+        self.ceiling = nn.Buffer(torch.tensor(math.inf))
+        """On the site of the process noise, if the data shows none but rules out more than this."""
         self.log_scale = nn.Parameter(torch.zeros(size))
         self.lower = nn.Parameter(torch.zeros(size, size))
 
@@ -130,6 +132,11 @@ class GPSDE(LatentModel):
         self.log_time_scale.fill_(math.log(time_scale))
         for part in (self.shocks, self.process_log_noise, self.log_time_scale):
             part.requires_grad_(False)
+
+    def plausible(self, draws: Sites) -> Sites:
+        if self.shocks is None or PROCESS not in draws:
+            return draws
+        return draws | {PROCESS: draws[PROCESS].minimum(self.shocks.ceiling)}
 
     def use_posterior(self, gaussians: Callable[[], Gaussians | None]) -> None:
         self._posterior = gaussians

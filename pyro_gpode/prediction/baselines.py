@@ -1,6 +1,6 @@
 """What a user might pick instead: an autoregression, and last season's value.
 
-Both count in rows, whatever the times, and give each value a Gaussian forecast.
+The first counts in rows, and the second in time. Both give each value a Gaussian forecast.
 """
 
 from __future__ import annotations
@@ -16,6 +16,9 @@ from pyro_gpode.data.sequences import Sequences
 MOST_LAGS, ROWS_PER_LAG = 24, 8
 MOST_COEFFICIENTS, MOST_ROWS = 400, 20_000
 """For each channel. They keep the fit to a second or so."""
+
+SAME_SPACING = 1.4
+"""Spacings within this factor count as the same."""
 
 LARGEST = 1e6
 """In standard deviations. An unstable autoregression is stopped here, and still loses."""
@@ -89,21 +92,56 @@ class Autoregression:
 
 
 def seasonal_naive(
-    trained: Sequences, data: Sequences, given: np.ndarray, season: int
+    trained: Sequences, data: Sequences, given: np.ndarray, period: float, history: Sequences
 ) -> Gaussians:
-    """The last given value at the same phase, or the training mean where there is none."""
-    rows = trained.y[trained.observed]
+    """The last value at the same phase, or the training mean where there is none.
+
+    Before a sequence's first row, it looks at the rows of that name in the `history`.
+    """
+    rows, season = trained.y[trained.observed], max(1, round(period / trained.spacing))
     variance = np.nanvar(rows, 0)
     squares = np.square(trained.y[:, season:] - trained.y[:, :-season])
     # One pair of independent values stands in where the data holds no two seasons.
     change = (np.nansum(squares, (0, 1)) + 2 * variance) / (np.isfinite(squares).sum((0, 1)) + 1)
-    means, variances = np.where(given[..., None], data.y, np.nan), np.zeros_like(data.y)
-    for row in range(season, data.t.shape[1]):
-        unknown = np.isnan(means[:, row])
-        np.copyto(means[:, row], means[:, row - season], where=unknown)
-        np.copyto(variances[:, row], variances[:, row - season] + change, where=unknown)
+    means, variances = np.full_like(data.y, np.nan), np.zeros_like(data.y)
+    places = {name: place for place, name in enumerate(history.labels.ids)}
+    for k, name in enumerate(data.labels.ids):
+        t, y, real = data.t[k, given[k]], data.y[k, given[k]], np.isfinite(data.t[k])
+        if (own := places.get(name)) is not None:
+            earlier = history.observed[own] & (history.t[own] < data.t[k, 0])
+            t, y = np.append(history.t[own, earlier], t), np.vstack([history.y[own, earlier], y])
+        if len(t):
+            slack = np.nan_to_num(data.spacing, nan=trained.spacing) / 2
+            back = np.ceil((data.t[k, real] - t[-1] - slack) / period).clip(1)
+            then = data.t[k, real] - back * period
+            nearest = np.searchsorted((t[1:] + t[:-1]) / 2, then)
+            is_near = (abs(t[nearest] - then) <= slack)[:, None]
+            means[k, real], variances[k, real] = (
+                np.where(is_near, y[nearest], np.nan),
+                back[:, None] * change,
+            )
     never = np.isnan(means)
     return np.where(never, np.nanmean(rows, 0), means), np.where(never, variance, variances)
+
+
+def at_spacing_of(trained: Sequences, data: Sequences) -> Sequences | None:
+    """The training data with rows as far apart as those of `data`. None if it has too few."""
+    ratio = np.nan_to_num(data.spacing / trained.spacing, nan=1)
+    if ratio < 1 / SAME_SPACING:
+        return None
+    if ratio < SAME_SPACING:
+        return trained
+    t = trained.t[:, :1] + data.spacing * np.arange(int(trained.t.shape[1] / ratio) + 1)
+    y, u = (np.full((*t.shape, part.shape[2]), np.nan) for part in (trained.y, trained.u))
+    for k, inputs in enumerate(held_inputs(trained)):
+        real, inside = np.isfinite(trained.t[k]), t[k] <= np.nanmax(trained.t[k])
+        rows = np.searchsorted(trained.t[k, real], t[k, inside] + trained.spacing / 2, "right") - 1
+        y[k, inside], t[k, ~inside] = trained.y[k, rows], np.nan
+        # An input acts up to the next row that is kept.
+        u[k, inside] = (
+            np.add.reduceat(inputs[real], rows) / np.diff(rows, append=real.sum()).clip(1)[:, None]
+        )
+    return Sequences(y, t, u, trained.labels)
 
 
 def strongest_season(data: Sequences) -> int:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import math
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import torch
 
+from pyro_gpode.data.angles import Turns, whole_turns
 from pyro_gpode.data.batch import Batch
 from pyro_gpode.data.outputs import output_file
 from pyro_gpode.data.scaling import Scaling
@@ -101,6 +102,18 @@ class Forecast:
             arrays["state_names"] = np.array(self.state_names)
         with output_file(path, self.data.labels) as file:
             np.savez(file, **arrays)
+
+    def _wrapped(self, turns: Turns) -> Forecast:
+        """With each angle's samples moved together by whole turns, so that their spread stays: next
+        to the measured value if there is one, and else with their median in its range."""
+        if not turns:
+            return self
+        data, median = self.data, np.median(self.samples, 0)
+        y = data.y - whole_turns(data.y, turns)
+        nearest = tuple((channel, -turn / 2, turn) for channel, _, turn in turns)
+        shift = np.where(np.isnan(y), whole_turns(median, turns), whole_turns(median - y, nearest))
+        wrapped = Sequences(y, data.t, data.u, data.labels)
+        return replace(self, data=wrapped, mean=self.mean - shift, samples=self.samples - shift)
 
     def _only(self, rows: np.ndarray) -> Forecast:
         """At the rows that this `(sequence, time)` mask marks."""

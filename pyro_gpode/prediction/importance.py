@@ -99,15 +99,19 @@ def corrected(posterior: Posterior) -> Posterior:
         return posterior
     # The guide's own round is not pooled, since its weights look best when it misses the tails.
     last, rounds = weighed(posterior, TESTING_DRAWS), []
+    best = last.effective_draws
     for number in range(1, MATCHED_ROUNDS + 1):
         try:
             proposal = _matched(model.population, last, model.process.like)
         except torch.linalg.LinAlgError:  # a few draws have all the weight
             return posterior
         rounds.append(last := weighed(posterior, CORRECTING_DRAWS, proposal, number))
-        found = _joined(rounds)
+        # One wild weight of an early round would outweigh all the later draws.
+        pools = (_joined(rounds[first:]) for first in range(number))
+        found = max(pools, key=lambda pool: pool.effective_draws)
+        best = max(best, last.effective_draws)
         # With fewer draws than unknowns, their moments would make the next round no better.
-        if last.effective_draws < _count_unknowns(posterior) or found.effective_draws > KEPT_DRAWS:
+        if best < _count_unknowns(posterior) or found.effective_draws > KEPT_DRAWS:
             break
     if found.effective_draws < LEAST_EFFECTIVE_DRAWS:
         return posterior

@@ -11,7 +11,12 @@ from scipy.special import ndtr, ndtri
 
 from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import UsageError
-from pyro_gpode.prediction.baselines import Autoregression, seasonal_naive, strongest_season
+from pyro_gpode.prediction.baselines import (
+    Autoregression,
+    at_spacing_of,
+    seasonal_naive,
+    strongest_season,
+)
 from pyro_gpode.prediction.forecast import Forecast
 from pyro_gpode.prediction.pixels import LEAST_DRAWS
 from pyro_gpode.prediction.verdict import shortcomings
@@ -57,16 +62,18 @@ def covered(samples: np.ndarray, truth: np.ndarray, slack: float = 0.0) -> np.nd
 class Scores:
     """A forecast beside the baselines, which are Gaussian with their training errors.
 
-    `season` is in rows. Without one, the seasonal forecast takes the data's strongest. For images,
-    the forecast's samples hold the `pixels` of each flat frame.
+    Without a `period`, the seasonal forecast takes the data's strongest. It also sees the earlier
+    rows of the `history`, by default the training data. For images, the forecast's samples hold the
+    `pixels` of each flat frame.
     """
 
     def __init__(
         self,
         forecast: Forecast,
         trained: Sequences,
-        season: int | None = None,
+        period: float | None = None,
         pixels: np.ndarray | None = None,
+        history: Sequences | None = None,
     ) -> None:
         self.forecast, self.pixels, data = forecast, pixels, forecast.data
         self.scored = ~np.isnan(data.y) & ~_by_value(forecast.given, data.y)
@@ -93,14 +100,14 @@ class Scores:
         if not data.is_images:
             self.variances = {"mean": self.variance, "last": self._drift()}
             given = forecast.given
-            fitted = Autoregression.of(trained, int(given.sum(1).max()))
-            for name, (mean, variance) in {
-                "autoregression": fitted.forecast(data, given),
-                "seasonal_naive": seasonal_naive(
-                    trained, data, given, season or strongest_season(trained)
-                ),
-            }.items():
-                self.means[name], self.variances[name] = mean, variance
+            if (alike := at_spacing_of(trained, data)) is not None:
+                fitted = Autoregression.of(alike, int(given.sum(1).max()))
+                name = "autoregression"
+                self.means[name], self.variances[name] = fitted.forecast(data, given)
+            period = period or strongest_season(trained) * trained.spacing
+            self.means["seasonal_naive"], self.variances["seasonal_naive"] = seasonal_naive(
+                trained, data, given, period, history or trained
+            )
 
     @cached_property
     def summary(self) -> dict[str, Any]:
@@ -115,9 +122,24 @@ class Scores:
         scores["nll"] = -_mean(predicted.log_density[self.varies])
         distances, inside, scored, counted = self._intervals
         scores |= {"crps": _mean(distances[scored]), "coverage90": _mean(inside[counted])}
-        return scores | {
-            "trivial": {name: self._trivial(name) for name in self.means if name != "model"}
-        }
+        trivial = {name: self._trivial(name) for name in self.means if name != "model"}
+        by_channel = {} if self.pixels is not None else {"by_channel": self._by_channel()}
+        return scores | by_channel | {"trivial": trivial}
+
+    def _by_channel(self) -> dict[str, dict[str, float]]:
+        """For those that have values to score."""
+        found, (distances, inside, _, _) = self.forecast, self._intervals
+        squares, scores = np.square(found.mean - found.data.y), {}
+        for k, name in enumerate(found.data.labels.channels):
+            if (rows := self.varies[..., k]).any():
+                each = {
+                    "mse": squares,
+                    "nll": -found.log_density,
+                    "crps": distances,
+                    "coverage90": inside,
+                }
+                scores[name] = {key: _mean(values[..., k][rows]) for key, values in each.items()}
+        return scores
 
     def by_horizon(self) -> dict[str, list[float]]:
         """The squared error of each forecast, by the number of observed rows since the context."""

@@ -94,7 +94,8 @@ class Posterior:
                 with pyro.plate("draws", count, dim=-2):
                     return self._draw_sites(prior, together=True)
             draws = [self._draw_sites(prior) for _ in range(count)]
-        return {site: torch.cat([draw[site] for draw in draws]) for site in draws[0]}
+        sites = {site: torch.cat([draw[site] for draw in draws]) for site in draws[0]}
+        return sites if prior else self.model.plausible(sites)
 
     def site_chunks(
         self, count: int, seed: int, prior: bool = False
@@ -117,7 +118,7 @@ class Posterior:
     ) -> Iterator[tuple[slice, Pieces, Replay]]:
         """This model, or a variant of it, run over the pieces, a few draws and pieces at a time."""
         sites = model.global_sites(sites)
-        reach = RUNAWAY_REACH if model.plan.from_laplace and not model.population else math.inf
+        reach = RUNAWAY_REACH if model.plan.from_laplace and not model.plan.physics else math.inf
         for group in groups:
             for draws, pieces in _small_parts(group, count_draws(sites)):
                 some = {site: values[draws] for site, values in sites.items()}

@@ -18,6 +18,7 @@ from pyro_gpode.inference.base import Key, Pieces
 from pyro_gpode.models.replay import Replay
 from pyro_gpode.plan import Plan
 from pyro_gpode.prediction.posterior import Posterior
+from pyro_gpode.prediction.surprise import noise_floors, noisier
 from pyro_gpode.randomness import Stream
 from pyro_gpode.solvers.belief import Belief
 
@@ -30,11 +31,13 @@ class Question:
     """The rows to answer for."""
     batch: Batch
     """The same rows as tensors."""
-    begin: Callable[[Sites, slice, slice, Key], list[Pieces]]
+    begin: Callable[[Sites, slice, Tensor, Key], list[Pieces]]
     """From some draws of the sites, their numbers and some sequences, to the pieces to run."""
     given: np.ndarray
     """`(sequence, time)`: those of the rows that the answer may know."""
     prior: bool = False
+    noise_floors: Tensor | None = None
+    """`(sequence, output)`: the least process noise that each one's last rows allow."""
 
 
 def from_context(
@@ -43,10 +46,10 @@ def from_context(
     """All rows, given the first `context` that hold a value."""
     whole, given = posterior.model.batch(data, context=context), data.context_rows(context)
 
-    def begin(sites: Sites, _: slice, sequences: slice, key: Key) -> list[Pieces]:
+    def begin(sites: Sites, _: slice, sequences: Tensor, key: Key) -> list[Pieces]:
         return posterior.condition(sites, whole.select(sequences).unobserved(), key)
 
-    return Question(data, whole, begin, given)
+    return Question(data, whole, begin, given, noise_floors=noise_floors(posterior, whole))
 
 
 def after_context(
@@ -58,21 +61,22 @@ def after_context(
     future = whole.between(last + 1, whole.lengths).blind()
 
     @torch.no_grad()
-    def begin(sites: Sites, _: slice, sequences: slice, key: Key) -> list[Pieces]:
+    def begin(sites: Sites, _: slice, sequences: Tensor, key: Key) -> list[Pieces]:
         past = whole.select(sequences).up_to(last[sequences]).unobserved()
         with posterior.fitted.scope():
             belief = posterior.estimator.present(sites, past, key)
         return [Pieces.whole(future.select(sequences), belief, (*key, 3))]
 
     later = data.packed(rows_after(everything.given, data))
-    return Question(later, future, begin, np.zeros(later.t.shape, bool))
+    nothing = np.zeros(later.t.shape, bool)
+    return Question(later, future, begin, nothing, noise_floors=everything.noise_floors)
 
 
 def from_prior(posterior: Posterior, data: Sequences) -> Question:
     """All rows, under the prior of the field and of the initial state."""
     whole = posterior.model.batch(data)
 
-    def begin(_: Sites, __: slice, sequences: slice, key: Key) -> list[Pieces]:
+    def begin(_: Sites, __: slice, sequences: Tensor, key: Key) -> list[Pieces]:
         return [Pieces.whole(whole.select(sequences).blind(), Belief(), key)]
 
     nothing = np.zeros(data.t.shape, bool)
@@ -92,7 +96,7 @@ def from_state(
     batch = replace(batch, u=model.scaling.scaled_inputs(batch.t, inputs.to(batch.t)).to(batch.y))
     belief = Belief() if states is None else Belief(states.to(batch.y), time=batch.t[:, 0])
 
-    def begin(_: Sites, draws: slice, sequences: slice, key: Key) -> list[Pieces]:
+    def begin(_: Sites, draws: slice, sequences: Tensor, key: Key) -> list[Pieces]:
         return [Pieces.whole(batch.select(sequences), belief.select(sequences, draws), key)]
 
     return Question(data, batch, begin, np.zeros(data.t.shape, bool))
@@ -115,13 +119,26 @@ def replays(
     """The model's runs, each with the numbers of its draws and with its place among the rows."""
     model = posterior.model.drawing_by(moments)
     model = model.under_prior() if question.prior else model
-    for draws, sites in posterior.site_chunks(count, seed, question.prior):
-        for top in range(0, len(question.data), SEQUENCES_AT_ONCE):
-            key = seed, Stream.FORECAST, draws.start, top
-            groups = question.begin(sites, draws, slice(top, top + SEQUENCES_AT_ONCE), key)
-            groups = [replace(pieces, sequences=pieces.sequences + top) for pieces in groups]
+    for draws, drawn in posterior.site_chunks(count, seed, question.prior):
+        for sequences, floor in _alike(question):
+            key = seed, Stream.FORECAST, draws.start, int(sequences[0])
+            sites = noisier(drawn, floor)
+            groups = question.begin(sites, draws, sequences, key)
+            groups = [replace(pieces, sequences=sequences[pieces.sequences]) for pieces in groups]
             for some, pieces, run in posterior.replays(model, sites, groups):
                 yield slice(draws.start + some.start, draws.start + some.stop), pieces, run
+
+
+def _alike(question: Question) -> Iterator[tuple[Tensor, Tensor | None]]:
+    """A few sequences at a time, with the floor on their process noise."""
+    everyone, floors = (
+        torch.arange(len(question.batch)).to(question.batch.lengths),
+        question.noise_floors,
+    )
+    for floor in [None] if floors is None else floors.unique(dim=0):
+        alike = everyone if floor is None else everyone[(floors == floor).all(1)]
+        for sequences in alike.split(SEQUENCES_AT_ONCE):
+            yield sequences, floor
 
 
 class Paths(NamedTuple):

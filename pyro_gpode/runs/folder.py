@@ -150,6 +150,7 @@ class RunFolder(Directory):
             "reasons": record.reasons,
             "choice": asdict(record.choice),
             "cuts": asdict(record.view.cuts),
+            "turns": record.view.turns,
             "scene": list(scene),
             "own": record.own,
             "features": record.features,
@@ -206,7 +207,11 @@ class RunFolder(Directory):
                 data,
                 holdout,
                 Choice.from_dict(about["choice"]),
-                View(Cuts(**about["cuts"]), from_arrays(scene) if scene else None),
+                View(
+                    Cuts(**about["cuts"]),
+                    from_arrays(scene) if scene else None,
+                    tuple((int(k), float(a), float(b)) for k, a, b in about["turns"]),
+                ),
                 rebuilt(content, "coding"),
             )
             record.check()

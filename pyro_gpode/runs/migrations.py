@@ -3,6 +3,8 @@
 import math
 from typing import Any
 
+import torch
+
 _POWERS_OF_THE_NOISE = {
     "model.likelihood.log_noise": 1,
     "model.process_log_noise": 1,
@@ -22,7 +24,13 @@ def migrated(about: dict[str, Any], checkpoint: dict[str, Any]) -> dict[str, Any
         about = _from_format_2(about)
     if "guide_start" not in about["settings"]:
         about = _without_corrections(about, checkpoint)
-    return about | {"settings": {"content": None} | about["settings"]}
+    if "model.shocks.guess" in checkpoint["parameters"]:
+        checkpoint["parameters"].setdefault("model.shocks.ceiling", torch.tensor(math.inf))
+    return (
+        {"turns": []}
+        | about
+        | {"settings": dict.fromkeys(("content", "seasons", "wander")) | about["settings"]}
+    )
 
 
 def _without_corrections(about: dict[str, Any], checkpoint: dict[str, Any]) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from torch import nn
 from pyro_gpode import kernels, tables
 from pyro_gpode.building.assembly import SavedModel, build_guide, rebuild_own
 from pyro_gpode.building.construction import construct, device_of, kind_of_subclass
+from pyro_gpode.data.angles import Turns, unwrapped
 from pyro_gpode.data.holdout import Holdout
 from pyro_gpode.data.scaling import Scaling
 from pyro_gpode.data.sequences import Sequences
@@ -57,9 +58,12 @@ class View:
 
     cuts: Cuts = Cuts()
     scene: Scene | None = None
+    turns: Turns = ()
 
     def of(self, data: Sequences) -> Sequences:
-        return encoded(self.scene, data) if self.scene else self.cuts.applied(data)
+        if self.scene:
+            return encoded(self.scene, data)
+        return self.cuts.applied(unwrapped(data, self.turns))
 
 
 @dataclass(frozen=True)
@@ -188,6 +192,8 @@ def plain(name: str, value: Any) -> Any:
             and all(isinstance(v, str | int | float | None) for t in terms for v in t.values())
             else None
         )
+    if name in ("period", "seasons") and isinstance(value, list | tuple):
+        return list(value)
     if name == "device":
         return str(value)
     if name in ("model", "guide") and str(value).endswith(".py"):

@@ -15,22 +15,22 @@ STEPS_REMEDY = "Check the times for a stray value or another unit, or raise --ma
 
 @dataclass(frozen=True)
 class Clock:
-    """Time as an input: a trend that runs from -1 to 1 over `span`, and a phase in `period`."""
+    """Time as an input: a trend that runs from -1 to 1 over `span`, and a phase in each period."""
 
     span: float | None = None
-    period: float | None = None
+    periods: tuple[float, ...] = ()
     harmonics: int = 1
     """How many multiples of the phase it shows."""
 
     @property
     def size(self) -> int:
-        return (self.span is not None) + (2 * self.harmonics if self.period is not None else 0)
+        return (self.span is not None) + 2 * self.harmonics * len(self.periods)
 
     def extend(self, inputs: Tensor, t: Tensor) -> Tensor:
         """`inputs`, of shape `(..., input)`, with the clock's readings at `t` after them."""
         readings = [] if self.span is None else [2 * t / self.span - 1]
-        if self.period is not None:
-            angle = 2 * math.pi / self.period * t
+        for period in self.periods:
+            angle = 2 * math.pi / period * t
             for multiple in range(1, self.harmonics + 1):
                 readings += [(multiple * angle).sin(), (multiple * angle).cos()]
         return torch.cat([inputs, torch.stack(readings, -1).to(inputs)], -1) if readings else inputs

@@ -33,7 +33,7 @@ def steady_inputs(space: Space, inputs: Any) -> Tensor:
     """`(1, input)` in the model's units: as stated, and otherwise at their training means."""
     model = space.posterior.model
     scaling, steady = model.scaling, space.inputs.mean(0, keepdim=True)
-    if model.plan.period or model.plan.time_input:
+    if model.plan.period or model.scaling.season_weights or model.plan.time_input:
         warnings.warn("The field changes with time, and is taken at its mean clock.", stacklevel=1)
     table = input_table(inputs, space.data.labels, scaling.input_offset, 1)
     if table[:, len(space.data.labels.held) :].any():

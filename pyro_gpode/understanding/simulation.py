@@ -34,7 +34,7 @@ def simulate(space: Space, start: Any, times: Any, inputs: Any, count: int, seed
     if not np.isfinite(t).all() or (np.diff(t) < 0).any():
         raise UsageError("times must be finite and rise.")
     u = input_table(inputs, labels, posterior.model.scaling.input_offset, len(t))
-    starts = _starts(space, _stated(space, start), count, seed)
+    starts = _starts(space, _without_season(space, _stated(space, start), t[0]), count, seed)
     empty = Sequences(np.full((1, len(t), *trained.y.shape[2:]), np.nan), t, u[None], labels)
     states = None if starts is None else torch.tensor(starts[:, None])
     question = from_state(posterior, empty, states, torch.tensor(held_inputs(empty)))
@@ -84,6 +84,19 @@ def _stated(space: Space, start: Any) -> dict[str, float]:
         if not isinstance(value, numbers.Real) or not math.isfinite(value):
             raise UsageError(f"The start of {name} is {value!r}; expected a number.")
     return {str(name): float(value) for name, value in start.items()}
+
+
+def _without_season(space: Space, stated: dict[str, float], time: float) -> dict[str, float]:
+    """A channel's coordinate in the state is what its season leaves."""
+    scaling = space.posterior.model.scaling
+    if not scaling.season_weights:
+        return stated
+    names, units = np.array(space.data.labels.channels)[scaling.keep], scaling.channel_units
+    season = scaling.season(torch.tensor((time - scaling.origin) / scaling.unit).double()).numpy()
+    values = units.to_user(
+        units.to_model(np.array([stated.get(k, np.nan) for k in names])) - season
+    )
+    return stated | {k: value for k, value in zip(names, values, strict=True) if k in stated}
 
 
 def _starts(space: Space, stated: dict[str, float], count: int, seed: int) -> np.ndarray | None:
