@@ -14,6 +14,7 @@ import pandas as pd
 import torch
 from numpy.typing import ArrayLike
 
+from pyro_gpode.control.live import Live, residuals
 from pyro_gpode.data.merging import merged
 from pyro_gpode.data.readers.new_data import read_like
 from pyro_gpode.diagnostics import Diagnostics, diagnosed, log_evidence
@@ -33,6 +34,7 @@ from pyro_gpode.summary import summary
 from pyro_gpode.understanding.cycles import cycles, with_cycle
 from pyro_gpode.understanding.equations import equations, residual_shares
 from pyro_gpode.understanding.equilibria import equilibria, steady_inputs
+from pyro_gpode.understanding.linearization import Linear, linearize
 from pyro_gpode.understanding.simulation import simulate
 from pyro_gpode.understanding.space import Space
 from pyro_gpode.updating import updated
@@ -79,6 +81,44 @@ class Result(Forecaster):
         space, steady = self._space, steady_inputs(self._space, inputs)
         table = equilibria(space, steady, count, seed)
         return with_cycle(space, table, cycles(space, steady, count, seed))
+
+    def linearize(
+        self, inputs: Any = None, state: Any = None, num_samples: int = 200, seed: int = 0
+    ) -> Linear:
+        """The linear model around an operating point, in the user's units.
+
+        Args:
+            inputs: The steady inputs by name. Those left out are at their training means.
+            state: Some coordinates by name. By default each draw's stable equilibrium.
+            num_samples: How many draws `gain`, `poles` and `step` have.
+            seed: Questions with one seed share their draws.
+
+        Returns:
+            `A`, `B`, `C`, `D` and `delay` of the mean field, with `to_control()` and `table()`.
+        """
+        count, seed, _ = self._draws(num_samples, seed, None)
+        return linearize(self._space, steady_inputs(self._space, inputs), state, count, seed)
+
+    def filter(self, history: Any = None, seed: int = 0) -> Live:
+        """A filter to `update` row by row, which can `predict` and `optimize_inputs` at any time.
+
+        Args:
+            history: Earlier rows of one sequence, as anything that `read` takes. By default none.
+            seed: Of its draws of the field.
+        """
+        seed = self._draws(None, seed, None)[1]
+        return Live(self, None if history is None else self._asked(history, None), seed)
+
+    def residuals(self, data: Any = None, seed: int = 0) -> pd.DataFrame:
+        """A table of the time and each channel's `NAME_z`: its miss, in standard deviations, of
+        what the rows before it predicted. A right model's are independent, with unit spread.
+
+        Args:
+            data: Anything that `read` takes. By default the held-out or the training data.
+            seed: Of the draws of the field.
+        """
+        seed = self._draws(None, seed, None)[1]
+        return residuals(self, self._asked(data, None), seed)
 
     def cycles(self, inputs: Any = None, num_samples: int = 96, seed: int = 0) -> pd.DataFrame:
         """The limit cycle that the data leads to, if any: its period, and each half range."""

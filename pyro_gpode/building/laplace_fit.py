@@ -18,7 +18,6 @@ from pyro_gpode.laplace.first import FromLinear, FromSlopes, Guess
 from pyro_gpode.laplace.gp_term import WantedGP
 from pyro_gpode.laplace.newton import Mode
 from pyro_gpode.laplace.noise import Noise, Sensors
-from pyro_gpode.linear.series import ALL_ARGUMENTS
 from pyro_gpode.models.dynamics import forcing_of
 from pyro_gpode.plan import Plan
 
@@ -59,8 +58,9 @@ def with_mode(settled: Settled, data: Sequences, groundwork: Groundwork) -> Sett
     series = series_of(
         values, data, scaling, groundwork.fitted_rows, step / scaling.unit, forcing, "gaussian"
     )
-    if plan.wander:
-        series = replace(series, unseen=(ALL_ARGUMENTS,))
+    if plan.wander and settled.linear:
+        drifting = np.flatnonzero(settled.linear.system.forcing[:, -1])
+        series = replace(series, drifting=tuple(drifting))
     wanted = _wanted(settled, is_final=groundwork.fitted_rows is None)
     found = search.fitted(series, _guesses(settled), wanted, groundwork.earlier)
     if plan.latent_dim > values.shape[-1] and found.mode.point.noise.drives:

@@ -78,7 +78,10 @@ class Term:
         spreads = np.where(basis.degrees, basis.at(x).values.std(0).clip(LEAST_SPREAD), 1)
         usual = np.outer(SLAB * rates, 1 / spreads) ** 2
         is_input = (basis.degrees == 1) & (basis.factors[:, 2] > len(rates))
-        usual[:defining] *= is_input
+        if series.drifting is None:
+            usual[:defining] *= is_input
+        else:
+            usual *= np.outer(np.isin(np.arange(outputs), series.drifting), basis.degrees == 0)
         usual[:, np.isin(basis.factors - 1, series.unseen).any(1)] = 0
         if not sparse:
             return cls(basis, usual, usual)

@@ -12,9 +12,6 @@ import torch
 from pyro_gpode.solvers.grid import Grid
 from pyro_gpode.solvers.schedule import Forcing
 
-ALL_ARGUMENTS = -1
-"""Among the `unseen` it stands for the factor 1 that pads each monomial, and so holds all at 0."""
-
 
 @dataclass(frozen=True)
 class Series:
@@ -35,6 +32,8 @@ class Series:
     """The inputs are the places of so many other objects, which push the first two channels."""
     periodic: bool = False
     """Whether the first channel is an angle in radians, on which the field depends periodically."""
+    drifting: tuple[int, ...] | None = None
+    """If given, the field is known but for a constant in each of these rates."""
 
     @property
     def channels(self) -> int:

@@ -84,7 +84,7 @@ class GPSDE(LatentModel):
         self.shocks = Shocks(self.process.outputs) if self._is_fitted_at_its_steps else None
         if self._is_fitted_at_its_steps and self.plan.from_laplace and self.coding is None:
             self.process.add_site(PROCESS, noise_prior(self.process.outputs))
-        self._posterior: Callable[[], Gaussians | None] = lambda: None
+        self._posterior: Callable[[], Gaussians | None] | None = None
 
     def __call__(self, batch: Batch) -> Tensor:
         return run_filtered(self, super().__call__, batch)  # around a subclass's own forward too
@@ -146,7 +146,7 @@ class GPSDE(LatentModel):
         draws = count_draws(sites)
         spreads: list[Tensor | None] = [None] * len(self.process.terms)
         if self.plan.diffusion == "marginal":
-            gaussians = self._posterior()
+            gaussians = self._posterior() if self._posterior else None
             if gaussians is None:
                 raise UsageError(
                     "--diffusion marginal needs the mean and covariance of a Gaussian "
@@ -187,7 +187,8 @@ class GPSDE(LatentModel):
         return GaussianSteps(**vars(moments), in_pairs=self.shocks is not None)
 
     def field(self, sites: Sites) -> DrawnField:
-        gaussians = self._posterior() if self.plan.diffusion == "marginal" else None
+        is_marginal = self.plan.diffusion == "marginal"
+        gaussians = self._posterior() if is_marginal and self._posterior else None
         means = {site: loc[None] for site, (loc, _) in (gaussians or {}).items()}
         return replace(self.process.field(sites | means), draws=count_draws(sites))
 

@@ -2,6 +2,7 @@
 
 from pyro_gpode.plots.dynamics import field, latent, missing_terms, phase
 from pyro_gpode.plots.forecasts import animate, forecast
+from pyro_gpode.plots.plants import residuals, step
 from pyro_gpode.plots.portrait import portrait
 from pyro_gpode.plots.scores import backtest, elbo, horizon
 from pyro_gpode.plots.tracks import track
@@ -17,5 +18,7 @@ __all__ = [
     "missing_terms",
     "phase",
     "portrait",
+    "residuals",
+    "step",
     "track",
 ]

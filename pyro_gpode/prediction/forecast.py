@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import math
 import os
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from numbers import Real
 from pathlib import Path
 
 import numpy as np
@@ -21,14 +23,15 @@ from pyro_gpode.inference.base import Pieces
 from pyro_gpode.models import LatentModel
 from pyro_gpode.models.replay import Replay
 from pyro_gpode.prediction import export
+from pyro_gpode.prediction.crossing import Crossing
 from pyro_gpode.prediction.density import is_spiky, smooth_log_density
 from pyro_gpode.prediction.pixels import PixelErrors
 from pyro_gpode.prediction.posterior import Posterior
 from pyro_gpode.prediction.questions import Question, located, replays
 from pyro_gpode.randomness import Stream, seeded
 
-COPIES = 3
-"""Of the samples, while they are put in the user's units and sorted for quantiles."""
+COPIES = 4
+"""Of the samples: one without noise, and others while they are converted and sorted."""
 
 PIXELS_AT_ONCE = 200_000
 
@@ -63,6 +66,8 @@ class Forecast:
     surprise: np.ndarray | None = None
     """`(sequence,)`: for images, how unlike the model the frames given are, in standard units."""
     pixel_errors: PixelErrors | None = None
+    noise_free: np.ndarray | None = None
+    """For tables, `samples` without the measurement noise."""
 
     @property
     def t(self) -> np.ndarray:
@@ -77,6 +82,37 @@ class Forecast:
         parts = np.array_split(rows, min(self.t.size, self.mean.size // PIXELS_AT_ONCE + 1), 1)
         found = [np.quantile(self.pixel_errors.added_to(part), levels, axis=0) for part in parts]
         return np.concatenate(found, -2).reshape(*np.shape(levels), *self.mean.shape)
+
+    def first_crossing(
+        self, name: str, below: float | None = None, above: float | None = None
+    ) -> Crossing:
+        """When each noise-free path first passes a threshold, after the rows given.
+
+        Args:
+            name: A channel, or a state that the physics names.
+            below, above: The threshold, in the user's units. Give one of the two.
+
+        Returns:
+            The `times`, with `probability(by)`, `quantile(levels)` and the share that `never` do.
+        """
+        channels = self.data.labels.channels
+        if self.noise_free is None:
+            raise UsageError("A forecast of images has no channel to cross a threshold.")
+        if name not in (names := [*channels, *self.state_names]):
+            raise UsageError(f"There is no {name!r}, only: {', '.join(dict.fromkeys(names))}.")
+        threshold = above if below is None else below
+        if (
+            (below is None) == (above is None)
+            or not isinstance(threshold, Real)
+            or math.isnan(threshold)
+        ):
+            raise UsageError("Give one number, as either below= or above=.")
+        if name in channels:
+            paths = self.noise_free[..., channels.index(name)]
+        else:
+            paths = self.latent[..., self.state_names.index(name)]
+        excess = (paths - float(threshold)) * (1 if below is None else -1)
+        return Crossing.of(excess, self.t, self.given, self.data.labels)
 
     def to_frame(self) -> pd.DataFrame:
         """A row for each time, with the mean and quantiles of each channel and named state."""
@@ -113,7 +149,21 @@ class Forecast:
         nearest = tuple((channel, -turn / 2, turn) for channel, _, turn in turns)
         shift = np.where(np.isnan(y), whole_turns(median, turns), whole_turns(median - y, nearest))
         wrapped = Sequences(y, data.t, data.u, data.labels)
-        return replace(self, data=wrapped, mean=self.mean - shift, samples=self.samples - shift)
+        return replace(self._mapped(lambda values: values - shift), data=wrapped)
+
+    def _shifted(self, scaling: Scaling, offsets: np.ndarray) -> Forecast:
+        """By `(time, modelled channel)`, in the model's units."""
+        units = scaling.channel_units
+        return self._mapped(
+            lambda y: scaling.with_constants(
+                scaling.restore(units.to_model(scaling.select(y)) + offsets)
+            )
+        )
+
+    def _mapped(self, change: Callable[[np.ndarray], np.ndarray]) -> Forecast:
+        assert self.noise_free is not None
+        mean, samples, noise_free = map(change, (self.mean, self.samples, self.noise_free))
+        return replace(self, mean=mean, samples=samples, noise_free=noise_free)
 
     def _only(self, rows: np.ndarray) -> Forecast:
         """At the rows that this `(sequence, time)` mask marks."""
@@ -122,12 +172,13 @@ class Forecast:
         index, padding = (np.arange(len(rows))[:, None], order), np.isnan(data.t)
         mean, std, density = (array[index] for array in (self.mean, self.std, self.log_density))
         samples, latent = self.samples[:, *index], self.latent[:, *index]
-        for array in (mean[None], std[None], density[None], samples, latent):
-            array[:, padding] = np.nan
+        noise_free = None if self.noise_free is None else self.noise_free[:, *index]
+        for array in (mean[None], std[None], density[None], samples, latent, noise_free):
+            if array is not None:
+                array[:, padding] = np.nan
         given = self.given[index] & ~padding
-        return Forecast(
-            data, given, mean, std, samples, latent, density, self.state_names, None, self.ran_away
-        )
+        found = Forecast(data, given, mean, std, samples, latent, density, self.state_names)
+        return replace(found, ran_away=self.ran_away, noise_free=noise_free)
 
 
 @torch.inference_mode(False)  # under it, refits could not take their gradients
@@ -161,8 +212,10 @@ def forecast(
     mean, samples = scaling.with_constants(mean), scaling.with_constants(samples)
     spread, density = scaling.with_constants(spread, 0), scaling.with_constants(density, np.nan)
     padding = np.isnan(data.t)
-    for array in (mean[None], spread[None], samples, latent):
-        array[:, padding] = np.nan
+    noise_free = None if scaling.is_images else scaling.with_constants(totals.noise_free)
+    for array in (mean[None], spread[None], samples, latent, noise_free):
+        if array is not None:
+            array[:, padding] = np.nan
     names = tuple(model.plan.physics.states) if model.plan.physics else ()
     return Forecast(
         data,
@@ -173,8 +226,8 @@ def forecast(
         latent,
         density,
         names,
-        None,
-        totals.runaways / totals.paths,
+        ran_away=totals.runaways / totals.paths,
+        noise_free=noise_free,
     )
 
 
@@ -217,6 +270,9 @@ class _Totals:
         self.sums, self.squares = np.zeros_like(self.means), np.zeros_like(self.means)
         kept = batch.y.shape[2:] if pixels is None else pixels.shape
         self.samples = np.zeros((count, *batch.t.shape, *kept), dtype)
+        self.noise_free: np.ndarray = np.zeros(
+            0 if model.scaling.is_images else self.samples.shape, dtype
+        )
         self.latent = np.zeros((count, *batch.t.shape, model.plan.latent_dim), dtype)
         self.squares_of_means, self.noise_squares = np.zeros((2, *batch.y.shape), dtype)
         self.density = torch.full_like(
@@ -250,6 +306,7 @@ class _Totals:
         self.sums[outside] += away.sum(0)[inside]
         self.squares[outside] += np.einsum("s...,s...->...", away, away)[inside]
         if not self.model.scaling.is_images:
+            self.noise_free[draws, *outside] = mean[:, *inside]
             self.squares_of_means[outside] += np.square(mean - self.centre).sum(0)[inside]
             self.noise_squares[outside] += np.square(drawn - mean).sum(0)[inside]
         if self.pixels is not None:

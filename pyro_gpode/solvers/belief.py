@@ -49,7 +49,7 @@ class Belief:
             return mean
         return mean + (factor(self.covariance) @ torch.randn_like(mean)[..., None])[..., 0]
 
-    def select(self, sequences: Tensor | slice, draws: slice = slice(None)) -> Belief:
+    def select(self, sequences: Tensor | slice, draws: Tensor | slice = slice(None)) -> Belief:
         def some(values: Tensor) -> Tensor:
             values = values[draws] if len(values) > 1 else values
             return values[:, sequences]

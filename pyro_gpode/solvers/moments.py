@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from pyro_gpode.solvers.grid import Grid
-from pyro_gpode.solvers.updates import UPDATES
+from pyro_gpode.solvers.updates import FREEDOM, UPDATES
 
 JITTER = 1e-12
 """Added to a covariance's diagonal before it is factored, so that it may start at zero."""
@@ -86,6 +86,21 @@ class Measurement:
             for part in (self.matrix, self.bias, self.variance)
         )
         return Measurement(y, mask, used, matrix, bias, variance, self.family, self.growing)
+
+    def moments(self, mean: Tensor, covariance: Tensor) -> tuple[Tensor, Tensor]:
+        """Each value's mean and variance, `(draw, row, time, channel)`, under a Gaussian state."""
+        location = (self.matrix * mean[..., None, :]).sum(-1) + self.bias
+        doubt = ((self.matrix @ covariance) * self.matrix).sum(-1)
+        if self.family == "poisson":
+            rate = (location + doubt / 2).exp()
+            return rate, rate + rate**2 * doubt.expm1()
+        noise = self.variance
+        if self.growing is not None:
+            growth, zero = self.growing
+            noise = noise + growth * ((location - zero) ** 2 + doubt)
+        if self.family == "student-t":
+            noise = noise * FREEDOM / (FREEDOM - 2)
+        return location, doubt + noise
 
     def at(self, k: int) -> tuple[Tensor, ...]:
         """The matrix, bias and variance at one time."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -50,26 +50,41 @@ def equilibria(space: Space, inputs: Tensor, count: int, seed: int) -> pd.DataFr
     columns = dict.fromkeys([*summaries, "found", "stable", "period"], float) | {"supported": bool}
     rows = []
     if space.shows_dynamics:
-        guesses, closure = _guesses(space), Closure.of(space)
-        found = [
-            _roots(space, closure, drawn, guesses, inputs) for drawn in space.fields(count, seed)
-        ]
-        places, modes, valid = (np.concatenate(part) for part in zip(*found, strict=True))
-        isolated = abs(modes).min(-1) > SINGULAR * abs(modes).max(-1)
-        if (valid & ~isolated).any(1).mean() > 0.5:
-            warnings.warn(
-                "The system rests along whole lines of states, as where a total is conserved. "
-                "Only isolated equilibria are listed.",
-                stacklevel=1,
-            )
-        for members in _matched(places / space.spread, modes, valid & isolated):
-            rows.append(_row(space, places[members], modes[members], count))
+        # Inputs drive the hidden states apart from the channels, so no surface holds them.
+        closure = None if space.data.u.shape[2] else Closure.of(space)
+        for found in resting_points(space, closure, inputs, count, seed):
+            rows.append(_row(space, found.places, found.modes, count))
     else:
         warnings.warn(NO_DYNAMICS, stacklevel=1)
     table = pd.DataFrame(rows, columns=list(columns)).astype(columns)
     return table.sort_values(
         ["supported", summaries[0]], ascending=[False, True], ignore_index=True
     )
+
+
+class Rest(NamedTuple):
+    """One equilibrium, in the model's units, under those of the draws that have it."""
+
+    draws: np.ndarray
+    places: np.ndarray
+    modes: np.ndarray
+
+
+def resting_points(
+    space: Space, closure: Closure | None, inputs: Tensor, count: int, seed: int
+) -> list[Rest]:
+    guesses = _guesses(space)
+    found = [_roots(space, closure, drawn, guesses, inputs) for drawn in space.fields(count, seed)]
+    places, modes, valid = (np.concatenate(part) for part in zip(*found, strict=True))
+    isolated = abs(modes).min(-1) > SINGULAR * abs(modes).max(-1)
+    if (valid & ~isolated).any(1).mean() > 0.5:
+        warnings.warn(
+            "The system rests along whole lines of states, as where a total is conserved. "
+            "Only isolated equilibria are listed.",
+            stacklevel=1,
+        )
+    groups = _matched(places / space.spread, modes, valid & isolated)
+    return [Rest(members[0], places[members], modes[members]) for members in groups]
 
 
 def _guesses(space: Space) -> np.ndarray:

@@ -28,11 +28,7 @@ from pyro_gpode.understanding.space import Space
 def simulate(space: Space, start: Any, times: Any, inputs: Any, count: int, seed: int) -> Forecast:
     posterior, trained = space.posterior, space.data
     labels = replace(trained.labels, ids=["0"], sequence=None, keys={}, key_types={})
-    if np.ndim(times) != 1 or not len(times):
-        raise UsageError("times must be a list of times, beginning with that of the start.")
-    t = np.array([labels.instant(time, "times") for time in times])
-    if not np.isfinite(t).all() or (np.diff(t) < 0).any():
-        raise UsageError("times must be finite and rise.")
+    t = instants(times, labels)
     u = input_table(inputs, labels, posterior.model.scaling.input_offset, len(t))
     starts = _starts(space, _without_season(space, _stated(space, start), t[0]), count, seed)
     empty = Sequences(np.full((1, len(t), *trained.y.shape[2:]), np.nan), t, u[None], labels)
@@ -41,8 +37,17 @@ def simulate(space: Space, start: Any, times: Any, inputs: Any, count: int, seed
     return forecast(posterior, question, count, seed)
 
 
-def input_table(inputs: Any, labels: Labels, means: np.ndarray, rows: int) -> np.ndarray:
-    """`(row, input)` from an array, or from a number or a column for each name."""
+def instants(times: Any, labels: Labels) -> np.ndarray:
+    if np.ndim(times) != 1 or not len(times):
+        raise UsageError("times must be a list of times, beginning with that of the start.")
+    t = np.array([labels.instant(time, "times") for time in times])
+    if not np.isfinite(t).all() or (np.diff(t) < 0).any():
+        raise UsageError("times must be finite and rise.")
+    return t
+
+
+def input_columns(inputs: Any, labels: Labels, rows: int) -> dict[str, np.ndarray]:
+    """From an array, or from a number or a column for each name."""
     names = labels.inputs
     if inputs is not None and not names:
         raise UsageError("This run has no inputs or doses. Leave them out.")
@@ -63,13 +68,26 @@ def input_table(inputs: Any, labels: Labels, means: np.ndarray, rows: int) -> np
     for name in labels.doses:
         if rows > 1 and np.ndim(inputs.get(name, 0)) == 0 and inputs.get(name, 0):
             raise UsageError(f"{name} is a dose. Give an amount for each time, and 0 for none.")
-    columns = dict.fromkeys(labels.infusions, np.zeros(rows)) | columns
+    return columns
+
+
+def input_table(inputs: Any, labels: Labels, means: np.ndarray, rows: int) -> np.ndarray:
+    """`(row, input)`, with the training means for what is left out."""
+    columns = dict.fromkeys(labels.infusions, np.zeros(rows)) | input_columns(inputs, labels, rows)
     if left_out := [name for name in labels.held if name not in columns]:
         warnings.warn(f"{', '.join(left_out)}: held at the training mean.", stacklevel=1)
     table = np.tile(means, (rows, 1))
     for name, column in columns.items():
-        table[:, names.index(name)] = column
+        table[:, labels.inputs.index(name)] = column
     return table
+
+
+def starts_at(space: Space, state: Any, count: int, seed: int) -> np.ndarray:
+    """`(sample, state)` in the model's units, from some of the coordinates by name."""
+    starts = _starts(space, _stated(space, state), count, seed)
+    if starts is None:
+        raise UsageError(f"Give a state for some of: {', '.join(space.names)}.")
+    return starts
 
 
 def _stated(space: Space, start: Any) -> dict[str, float]:

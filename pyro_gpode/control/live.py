@@ -1,0 +1,252 @@
+"""A filter that follows a running system, one row at a time."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from pyro_gpode.control import planning
+from pyro_gpode.control.carried import Carried, Draws
+from pyro_gpode.control.goal import Goal
+from pyro_gpode.control.memory import Memory
+from pyro_gpode.control.rows import Rows, by_name
+from pyro_gpode.data.scaling import held_inputs
+from pyro_gpode.data.sequences import Sequences
+from pyro_gpode.errors import UsageError
+from pyro_gpode.forecaster import Forecaster
+from pyro_gpode.models.observation import Vectors
+from pyro_gpode.prediction.forecast import Forecast
+from pyro_gpode.understanding.simulation import input_columns, instants
+
+FRAME = "frame"
+
+IMPOSSIBLE = 1000.0
+"""A value is a fault of the sensor if it lies so many spreads from its prediction, and as many of
+the training data's from that data's mean."""
+
+
+@dataclass(frozen=True)
+class Seen:
+    """What was expected of a row before it came, by channel. A frame is under `"frame"`."""
+
+    mean: dict[str, Any]
+    std: dict[str, Any]
+    z: dict[str, Any]
+    """The miss in standard deviations, on the model's own scale; NaN for a missing value."""
+
+
+@dataclass(frozen=True)
+class Best:
+    """A plan, and what it would bring."""
+
+    inputs: pd.DataFrame
+    """Indexed by the times. Each row holds until the next."""
+    shortfall: dict[str, float]
+    """For each channel that cannot reach its target by the end, the target less its forecast."""
+    keeps_limits: bool
+    _memory: Memory = field(repr=False)
+    _rows: Rows = field(repr=False)
+
+    @cached_property
+    def forecast(self) -> Forecast:
+        """Under these inputs, from the belief that they were planned for."""
+        return self._memory.forecast(self._rows, Vectors.samples)
+
+
+class Live:
+    """What `Result.filter` returns. It can be pickled, with the result and its training data."""
+
+    def __init__(self, result: Forecaster, history: Sequences | None, seed: int) -> None:
+        self._result, self._labels = result, result.data.labels
+        self._event = tuple(result.model.scaling.event)
+        self._memory = blank_memory(result, seed)
+        self._planned: Rows | None = None
+        values = np.zeros((1, 1)) if result.data.is_images else result.data.flat.y
+        self._usual = np.nanmean(values, 0), np.nanstd(values, 0)
+        if history is not None:
+            if len(history) > 1:
+                raise UsageError(f"A filter follows one sequence, and this has {len(history)}.")
+            self._memory = self._memory.knowing(rows_of(history))
+
+    @property
+    def time(self) -> Any:
+        """Of the last row, or None before the first."""
+        t = self._memory.rows.t
+        return self._labels.shown(t[-1:])[0] if len(t) else None
+
+    def update(self, t: Any, values: Any = None, inputs: Any = None) -> Seen:
+        """Take in one row. If it is refused, the filter stays as it was.
+
+        Args:
+            t: A number in the data's unit, or a date. It may not lie before the last row's.
+            values: The measurements by name, of which any may be left out. For images, one frame.
+            inputs: By name. They hold from `t` on, and those left out keep their values. A dose is
+                given once. A second call at the same `t` may set them.
+
+        Returns:
+            The row's `mean`, `std` and `z`, as they were expected before it came.
+        """
+        memory, time = self._memory, self._labels.instant(t, "t")
+        self._refuse_past(time, "t")
+        y = self._values(values)
+        if isinstance(inputs, Mapping | pd.Series):
+            inputs = {name: value for name, value in inputs.items() if name != self._labels.time}
+        is_again = len(memory.rows.t) and time == memory.rows.t[-1]
+        if is_again and np.isnan(y).all():
+            u = by_name(inputs, self._labels.inputs, "input", memory.rows.u[-1])
+            rows = memory.rows._replace(u=np.vstack([memory.rows.u[:-1], u]))
+            self._memory = replace(memory, rows=rows)
+            return self._seen(y, y, y)
+        u = by_name(inputs, self._labels.inputs, "input", self._held(time))
+        later, expected = memory.after(Rows(np.array([time]), y[None], u[None]))
+        mean, std, z = (part[0] for part in expected)
+        self._refuse_impossible(y, z)
+        self._memory = later
+        return self._seen(mean, std, z)
+
+    def predict(self, times: Any, inputs: Any = None, num_samples: int = 200) -> Forecast:
+        """A forecast from the present belief, which stays as it is.
+
+        Args:
+            times: Numbers or dates, from the last row's on.
+            inputs: Each input or dose by name, as one number or one for each time. Those left out
+                keep their values.
+            num_samples: How many paths to draw.
+        """
+        count = self._result._draws(num_samples, 0, None)[0]
+        memory, future = self._future(times, inputs)
+        return memory.forecast(future, count)
+
+    def optimize_inputs(
+        self,
+        times: Any,
+        target: Mapping[str, Any],
+        bounds: Mapping[str, tuple[Any, Any]],
+        limits: Mapping[str, tuple[Any, Any]] | None = None,
+        probability: float = 0.95,
+        *,
+        inputs: Any = None,
+        weights: Mapping[str, float] | None = None,
+        smoothness: float = planning.SMOOTHNESS,
+    ) -> Best:
+        """The inputs or doses that bring the channels closest to a target, in mean square.
+
+        It starts from its last plan, so calling it at each row gives a model-predictive controller.
+        It warns if the target is out of reach, or if no inputs keep the limits.
+
+        Args:
+            times: The first is now. Targets and limits apply at the others.
+            target: By channel, a number or one for each time; NaN where there is none.
+            bounds: For each input to choose, its least and its most, as numbers or for each time.
+            limits: By channel, the least and the most of its noise-free value; None for no limit.
+            probability: With which each limit holds at each time.
+            inputs: The course of other inputs, as for `predict`.
+            weights: On each channel's squared miss. By default, one over its training variance.
+            smoothness: The cost of a change of an input by its training spread, as a miss.
+
+        Returns:
+            The `inputs`, a table with a row for each time, and the `forecast` under them.
+        """
+        memory, future = self._future(times, inputs)
+        goal = Goal.of(self._result, len(future.t), target, bounds, limits, probability, weights)
+        found = planning.planned(memory, future, goal, smoothness, self._planned)
+        self._planned = future = future._replace(u=found.inputs)
+        index = pd.Index(self._labels.as_given(future.t), name=self._labels.time)
+        table = pd.DataFrame(future.u, index, self._labels.inputs, copy=True)
+        return Best(table, found.shortfall, found.keeps_limits, memory, future)
+
+    def _future(self, times: Any, inputs: Any) -> tuple[Memory, Rows]:
+        """The rows to come. If they begin now, their first takes over the last row's doses."""
+        memory, labels, t = self._memory, self._labels, instants(times, self._labels)
+        self._refuse_past(t[0], "The first of the times")
+        if not memory.can_forecast:
+            raise UsageError("The filter has seen no value yet. Give it a history, or a row.")
+        u = np.tile(self._held(t[0]), (len(t), 1))
+        if len(memory.rows.t) and t[0] == memory.rows.t[-1]:
+            u[0] = memory.rows.u[-1]
+            rows = memory.rows._replace(u=np.vstack([memory.rows.u[:-1], self._held(t[0])]))
+            memory = replace(memory, rows=rows)
+        for name, column in input_columns(inputs, labels, len(t)).items():
+            u[:, labels.inputs.index(name)] = column
+        return memory, Rows.empty(
+            t, held_inputs(Rows.empty(t, u, (1,)).sequence(labels))[0], self._event
+        )
+
+    def _held(self, time: float) -> np.ndarray:
+        """The inputs at a new row, if none is given. At first they are at their training means."""
+        rows, labels = self._memory.rows, self._labels
+        u = (rows.u[-1] if len(rows.t) else self._result.model.scaling.input_offset).copy()
+        u[len(labels.held) - (0 if len(rows.t) else len(labels.infusions)) :] = 0
+        return u
+
+    def _values(self, values: Any) -> np.ndarray:
+        nothing = np.full(self._event, np.nan)
+        if values is None:
+            return nothing
+        if self._result.data.is_images:
+            frame = values.get(FRAME) if isinstance(values, Mapping) else values
+            return self._result._asked(np.asarray(frame)[None, None], None).y[0, 0]
+        y = by_name(values, self._labels.channels, "channel", nothing)
+        scaling = self._result.model.scaling
+        for place in np.flatnonzero(~scaling.keep):
+            if abs(y[place] - scaling.constants[place]) > 1e-6 * abs(scaling.constants[place]):
+                raise UsageError(
+                    f"Channel {self._labels.channels[place]} never changed in training, so the run "
+                    "cannot follow it now that it has. Leave it out, or fit again."
+                )
+        return y
+
+    def _refuse_past(self, time: float, what: str) -> None:
+        t = self._memory.rows.t
+        if not math.isfinite(time):
+            raise UsageError(f"{what} is {time}; expected a time.")
+        if len(t) and time < t[-1]:
+            raise UsageError(f"{what} lies before the filter's last row, which is at {self.time}.")
+
+    def _refuse_impossible(self, y: np.ndarray, z: np.ndarray) -> None:
+        centre, spread = self._usual
+        is_far = (abs(y - centre) > IMPOSSIBLE * spread) & ~(abs(z) < IMPOSSIBLE) & (spread > 0)
+        for place in np.flatnonzero(is_far):
+            raise UsageError(
+                f"{self._labels.channels[place]} is {y[place]:g}, which the system cannot have "
+                "reached. If that is a code for a missing value, give None."
+            )
+
+    def _seen(self, *parts: np.ndarray) -> Seen:
+        if self._result.data.is_images:
+            return Seen(*({FRAME: part} for part in parts))
+        names = self._labels.channels
+        return Seen(*(dict(zip(names, part.tolist(), strict=True)) for part in parts))
+
+
+def blank_memory(result: Forecaster, seed: int) -> Memory:
+    scaling = result.model.scaling
+    rows = Rows.empty(np.zeros(0), np.zeros((0, len(scaling.input_scale))), tuple(scaling.event))
+    if Carried.suits(result):
+        return Carried(result, seed, rows, Draws(result, seed))
+    return Memory(result, seed, rows)
+
+
+def rows_of(one: Sequences) -> Rows:
+    real = np.isfinite(one.t[0])
+    return Rows(one.t[0, real], one.y[0, real], held_inputs(one)[0, real])
+
+
+def residuals(result: Forecaster, data: Sequences, seed: int) -> pd.DataFrame:
+    labels, blank, tables = data.labels, blank_memory(result, seed), []
+    for sequence in range(len(data)):
+        rows = rows_of(data[sequence])
+        z = blank.after(rows)[1].z
+        if data.is_images:
+            z = np.sqrt(np.square(z).reshape(len(z), -1).mean(1, keepdims=True))
+        tables.append(pd.DataFrame(z, columns=[f"{name}_z" for name in labels.channels or [FRAME]]))
+    table = pd.concat(tables, ignore_index=True)
+    table.insert(0, labels.time, labels.as_given(data.flat.t))
+    keys = labels.key_columns(data.flat.owners) if len(data) > 1 or labels.sequence else []
+    return pd.concat([*keys, table], axis=1)
