@@ -9,6 +9,7 @@ from pyro_gpode.settings import Settings
 if TYPE_CHECKING:
     from pyro_gpode import datasets, guides, kernels, models, plots
     from pyro_gpode.building.assembly import build, build_model
+    from pyro_gpode.comparison import compare
     from pyro_gpode.data.digits import rotating_digits
     from pyro_gpode.data.readers import read
     from pyro_gpode.data.sequences import Sequences
@@ -30,6 +31,7 @@ __all__ = [
     "UsageError",
     "build",
     "build_model",
+    "compare",
     "datasets",
     "fit",
     "guides",
@@ -58,6 +60,7 @@ _HOMES = {
     "Sequences": "data.sequences",
     "build": "building.assembly",
     "build_model": "building.assembly",
+    "compare": "comparison",
     "fit": "fitting",
     "load": "result",
     "read": "data.readers",

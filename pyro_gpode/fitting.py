@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import math
 import os
 import signal
 import sys
 import threading
+import time
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -73,6 +75,7 @@ def fit(
     Example:
         >>> result = pg.fit("pendulum.csv", holdout=0.2, prior="hamiltonian")
     """
+    started = time.monotonic()
     options = {name: value for name, value in options.items() if value is not None}
     settings = Settings().given(**options)
     folder = None if out is None else RunFolder(Path(out))
@@ -97,13 +100,13 @@ def fit(
             if saved["trainer"] is None:
                 if progress:
                     print(f"There is nothing to resume: {out} has finished.", file=sys.stderr)
-                return Result(record, posterior, saved["history"])
-            return _train(record, posterior, saved, writes, progress)
+                return Result(record, posterior, saved["history"], seconds=saved["seconds"])
+            return _train(record, posterior, saved, writes, progress, started=math.nan)
         if writes:
             writes.check_free(overwrite)
         with writes.being_replaced() if writes else nullcontext():
             record, posterior = _begun(data, holdout, without_defaults(options), progress)
-            return _train(record, posterior, None, writes, progress)
+            return _train(record, posterior, None, writes, progress, started)
 
 
 def _begun(
@@ -137,6 +140,7 @@ def _train(
     saved: dict[str, Any] | None,
     folder: RunFolder | None,
     progress: bool,
+    started: float,
 ) -> Result:
     trainer = Trainer(posterior.fitted, posterior.estimator, posterior.model.plan.budget)
     if progress:
@@ -160,7 +164,7 @@ def _train(
             settings=record.settings | {"max_step": step},
             reasons=dict(accurate.model.plan.reasons),
         )
-    result = Result(record, accurate, trainer.history)
+    result = Result(record, accurate, trainer.history, seconds=time.monotonic() - started)
     if folder and has_changed:
         folder.create(record, result._checkpoint())
     elif folder:

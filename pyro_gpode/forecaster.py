@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -54,6 +55,8 @@ class Forecaster:
     """`(step, 3)`: the expected log-likelihood, and the KL of the states and of the field."""
     _unfinished: bool = False
     """True if training was stopped early, and the user has not asked to use the run as it is."""
+    seconds: float = math.nan
+    """How long `fit` took. It is NaN for a run that was resumed or updated, or is of release 2."""
 
     def __post_init__(self) -> None:
         self._posterior.fitted.seal()
@@ -145,6 +148,13 @@ class Forecaster:
         """Each object's `x` and `y` at each frame's time, in the file's pixels, with quantiles.
 
         It goes through occlusions and on to `until`. Something that turns has an `angle` instead.
+
+        Args:
+            data, context, until: As for `predict`.
+            num_samples, seed: How many draws of the posterior to take, and their seed.
+
+        Returns:
+            A table with a row for each frame and object.
         """
         scene = self._record.followed
         if scene is None:
@@ -184,21 +194,7 @@ class Forecaster:
             `mse`, `nll`, `crps` and `coverage90` in the user's units; under `trivial` the same
             for each baseline, and under `by_channel` for each channel of a table.
         """
-        asked = self._asked(data, None)
-        seen, rows = rows_seen(asked, self.data), asked.observed.sum(1)
-        if (seen == rows).all():
-            warnings.warn(ALL_SEEN, stacklevel=2)
-        elif context is None:
-            context = np.maximum(self._usual_context(asked), seen)[seen < rows]
-            if self.holdout and data is None and self.holdout.context is not None:
-                context = self.holdout.context[seen < rows]
-            asked = asked[seen < rows]
-        elif np.any(np.less(context, seen)):
-            warnings.warn(
-                "--context is shorter than the training part, so rows that training saw are "
-                "scored too. Leave it out to score the other rows alone.",
-                stacklevel=2,
-            )
+        asked, context = self._to_score(data, context)
         scores = self._scores(asked, context, num_samples, seed, moments)
         for sentence in scores.shortcomings():
             warnings.warn(sentence, stacklevel=2)
@@ -229,6 +225,27 @@ class Forecaster:
             warnings.warn(sentence, stacklevel=2)
         curves = {"mse_by_horizon": scores.by_horizon()} | scores.intervals_by_horizon()
         return scores.summary | curves
+
+    def _to_score(
+        self, data: Any, context: int | np.ndarray | None
+    ) -> tuple[Sequences, int | np.ndarray]:
+        """The sequences that hold rows which training did not see, and their contexts."""
+        asked = self._asked(data, None)
+        seen, rows = rows_seen(asked, self.data), asked.observed.sum(1)
+        if (seen == rows).all():
+            warnings.warn(ALL_SEEN, stacklevel=3)
+        elif context is None:
+            context = np.maximum(self._usual_context(asked), seen)[seen < rows]
+            if self.holdout and data is None and self.holdout.context is not None:
+                context = self.holdout.context[seen < rows]
+            asked = asked[seen < rows]
+        elif np.any(np.less(context, seen)):
+            warnings.warn(
+                "--context is shorter than the training part, so rows that training saw are "
+                "scored too. Leave it out to score the other rows alone.",
+                stacklevel=3,
+            )
+        return asked, self._usual_context(asked) if context is None else context
 
     def _checked_for_region(self, predicted: Forecast, rows: np.ndarray) -> Forecast:
         if predicted.ran_away:

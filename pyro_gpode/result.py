@@ -49,7 +49,7 @@ class Result(Forecaster):
 
     def summary(self) -> str:
         """One screen: the data, the model and why, noise, parameters, a backtest and warnings."""
-        return summary(self, self._space)
+        return str(summary(self, self._space))
 
     def simulate(
         self, start: Any, times: Any, inputs: Any = None, num_samples: int = 200, seed: int = 0
@@ -76,6 +76,13 @@ class Result(Forecaster):
         `found` is the share of drawn fields that have it, and `stable` the share of those in which
         it attracts. `supported` says whether data lies near it. The one nearest to the data's
         centre also has the columns of `cycles`, as `cycle_found`, `cycle_period` and so on.
+
+        Args:
+            inputs: The steady inputs by name, in their own units. By default their training means.
+            num_samples, seed: How many draws of the posterior to take, and their seed.
+
+        Returns:
+            A table with a row for each, and each coordinate's mean and 90% interval.
         """
         count, seed, _ = self._draws(num_samples, seed, None)
         space, steady = self._space, steady_inputs(self._space, inputs)
@@ -121,7 +128,15 @@ class Result(Forecaster):
         return residuals(self, self._asked(data, None), seed)
 
     def cycles(self, inputs: Any = None, num_samples: int = 96, seed: int = 0) -> pd.DataFrame:
-        """The limit cycle that the data leads to, if any: its period, and each half range."""
+        """The limit cycle that the data leads to, if any: its period, and each half range.
+
+        Args:
+            inputs: The steady inputs by name, in their own units. By default their training means.
+            num_samples, seed: How many draws of the posterior to take, and their seed.
+
+        Returns:
+            A table with one row for the cycle, or none. Its period is in the data's unit of time.
+        """
         steady = steady_inputs(self._space, inputs)
         return cycles(self._space, steady, *self._draws(num_samples, seed, None)[:2])
 
@@ -129,12 +144,23 @@ class Result(Forecaster):
         """A few polynomial terms for each rate, with the share of it that they have `explained`.
 
         A rate that no short equation fits has no rows, and a warning says so.
+
+        Args:
+            degree: The highest degree of a term.
+            num_samples, seed: How many draws of the posterior to take, and their seed.
+
+        Returns:
+            A table with a row for each term, and its coefficient in the user's units.
         """
         count, seed, _ = self._draws(num_samples, seed, None)
         return equations(self._space, number("degree", degree, int, 1, 9), count, seed)
 
     def residual_shares(self, num_samples: int = 32, seed: int = 0) -> dict[str, float]:
-        """For each state, the share of its rate that the GP gives and the physics does not."""
+        """For each state, the share of its rate that the GP gives and the physics does not.
+
+        Args:
+            num_samples, seed: How many draws of the posterior to take, and their seed.
+        """
         if not self.plan.physics:
             raise UsageError("This run has no physics, so its GP is all of each rate.")
         return residual_shares(self._space, *self._draws(num_samples, seed, None)[:2])
@@ -145,6 +171,11 @@ class Result(Forecaster):
         Only for images is the model chosen again. Held-out rows are now trained on too. A row
         at a known time replaces the old one. If most of a sequence changes by much, it could also
         be another sequence, and is taken as a correction only with `revised=True`.
+
+        Args:
+            data: Anything that `read` takes.
+            progress: Show a progress bar.
+            revised: Take rows that differ much from the known ones as corrections.
         """
         self._require_finished()
         known = merged(self.data, self.holdout.data) if self.holdout else self.data
@@ -182,6 +213,10 @@ class Result(Forecaster):
         """The SDE's Gaussian over the state, without sampling, at the field's posterior mean.
 
         The mean is `(sequence, time, state)` and the covariance `(sequence, time, state, state)`.
+
+        Args:
+            data, context, until: As for `predict`.
+            method: `"linearized"` or `"cubature"`. By default that of training.
         """
         self._require_finished()
         if not isinstance(self.model, GPSDE) or method not in (None, "linearized", "cubature"):
@@ -202,10 +237,19 @@ class Result(Forecaster):
         seed: int = 0,
         prior: bool = False,
     ) -> np.ndarray:
-        """Draws of `d state / dt`, `(sample, ..., state)`, at `(..., state)`, in the user's units.
+        """Draws of `d state / dt`, in the user's units.
 
-        Given only the leading coordinates, it fills in the others' expectation, and answers for
-        those given. `term` picks one part of a sum. Inputs default to their training mean.
+        Args:
+            states: `(..., state)`, in the order of `state_names`. If only the leading coordinates
+                are given, the others take their expectation, and the answer is for those given.
+            inputs: `(..., input)`. By default their training means.
+            time: A time or a date, for a field that changes with time.
+            term: The name of one term of the prior. By default their sum.
+            num_samples, seed: How many draws of the posterior to take, and their seed.
+            prior: Draw from the prior instead.
+
+        Returns:
+            `(sample, ..., state)`.
         """
         when = None if time is None else self.data.labels.instant(time, "time")
         count, seed, _ = self._draws(num_samples, seed, None)
@@ -215,7 +259,16 @@ class Result(Forecaster):
     def diffusion(
         self, states: ArrayLike, inputs: ArrayLike | None = None, *, time: Any = None
     ) -> np.ndarray:
-        """The SDE's `L L^T`, `(..., state, state)`, at `(..., state)`, in the user's units."""
+        """The SDE's `L L^T`: the covariance that its noise adds in a unit of time.
+
+        Args:
+            states: `(..., state)`, in the user's units and in the order of `state_names`.
+            inputs: `(..., input)`. By default their training means.
+            time: A time or a date, for a field that changes with time.
+
+        Returns:
+            `(..., state, state)`, in the user's units.
+        """
         self._require_finished()
         if not isinstance(self.model, GPSDE):
             raise UsageError("Only runs of --model sde have a diffusion.")
@@ -223,7 +276,15 @@ class Result(Forecaster):
         return summaries.diffusion(self._posterior, states, inputs, when)
 
     def parameters(self, num_samples: int = 200, seed: int = 0) -> dict[str, np.ndarray]:
-        """Draws of each channel's `noise`, and of all that has a prior but initial states."""
+        """Draws of each channel's `noise`, and of all that has a prior but initial states.
+
+        Args:
+            num_samples, seed: How many draws of the posterior to take, and their seed.
+
+        Returns:
+            By name, arrays with the draws on their first axis. `noise` and the parameters of
+            physics are in the user's units.
+        """
         return summaries.parameters(self._posterior, *self._draws(num_samples, seed, None)[:2])
 
     def to_arviz(
@@ -231,8 +292,10 @@ class Result(Forecaster):
     ) -> Any:
         """An `InferenceData` of parameters, paths, predictions and pointwise log-likelihoods.
 
-        `options` go to `predict`.
-        After `nuts` it holds each chain's draws once and in order, up to `num_samples` of them.
+        Args:
+            data, seed: As for `predict`.
+            num_samples: After `nuts`, at most so many of each chain's draws, once and in order.
+            **options: Others of `predict`.
         """
         prior = bool(options.get("prior"))
         source, chains = self, None if prior else self._posterior.chains
@@ -263,7 +326,12 @@ class Result(Forecaster):
     ) -> Result:
         """The same fit with draws by NUTS in place of the guide's. For small problems.
 
-        Each chain has `num_samples` draws. It warns if the chains have not mixed.
+        Args:
+            num_samples, warmup: The draws that each chain keeps, and those that it takes before.
+            max_tree_depth: A draw takes at most 2 to this power gradients.
+            seed: Of the chains.
+            progress: Show a progress bar.
+            num_chains: It warns if they have not mixed.
         """
         self._require_finished()
         options = NutsOptions(
@@ -281,7 +349,12 @@ class Result(Forecaster):
         return replace(self, _posterior=posterior)
 
     def save(self, path: str | os.PathLike[str], overwrite: bool = False) -> None:
-        """Write a run folder that `load` and the command line open."""
+        """Write a run folder that `load` and the command line open.
+
+        Args:
+            path: A new or empty folder. It gets a copy of the training data.
+            overwrite: Replace a run that is there.
+        """
         self._require_finished()
         folder = RunFolder(Path(path))
         with folder.locked():
@@ -295,6 +368,7 @@ class Result(Forecaster):
     def _checkpoint(self) -> dict[str, Any]:
         posterior = self._posterior
         saved = checkpoint(posterior.fitted, self.history, memory=posterior.estimator.refit_rows)
+        saved["seconds"] = self.seconds
         if posterior.chains:
             chains = posterior.chains
             saved |= {
@@ -324,4 +398,5 @@ def load(
     stopped_early = saved["trainer"] is not None
     if stopped_early and unfinished:
         posterior = tune_refit_rows(posterior)
-    return Result(record, posterior, saved["history"], stopped_early and not unfinished)
+    is_barred = stopped_early and not unfinished
+    return Result(record, posterior, saved["history"], is_barred, saved["seconds"])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import textwrap
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -43,9 +44,23 @@ def description(result: Forecaster) -> dict[str, Any]:
     }
 
 
-def summary(result: Forecaster, space: Space) -> str:
+@dataclass(frozen=True)
+class Summary:
+    facts: dict[str, str]
+    tables: dict[str, pd.DataFrame]
+    cautions: list[str]
+
+    def __str__(self) -> str:
+        lines = [_wrapped(f"{title}: {text}") for title, text in self.facts.items()]
+        for title, table in self.tables.items():
+            text = table.to_string(float_format="{:.4g}".format, max_rows=MOST_PARAMETERS)
+            lines += [f"{title}:", textwrap.indent(text, "  ")]
+        return "\n".join(lines + [_wrapped(f"Warning: {text}") for text in self.cautions])
+
+
+def summary(result: Forecaster, space: Space) -> Summary:
     if result._unfinished:
-        return _wrapped(f"Data: {result.data.describe()}") + f"\nWarning: {UNFINISHED}"
+        return Summary({"Data": result.data.describe()}, {}, [UNFINISHED])
     plan, cautions = result.plan, _cautions(result)
     parts = {"Data": result.data.describe()}
     parts["Model"] = ", ".join(f"{name} {value}" for name, value in description(result).items())
@@ -63,14 +78,12 @@ def summary(result: Forecaster, space: Space) -> str:
             if large := [name for name, share in shares.items() if share > MUCH_RESIDUAL]:
                 cautions.append(f"The GP carries much of the rate of {', '.join(large)}.")
         scores, seen = result._backtest
-        backtest = _backtest_lines(scores, seen)
+        backtest = _backtest_table(scores, seen)
         cautions += scores.shortcomings()
     except (NumericalError, UsageError) as error:
-        backtest = []
+        backtest = {}
         cautions.append(f"There is no backtest. {error}")
-    lines = [_wrapped(f"{title}: {text}") for title, text in parts.items()]
-    lines += _parameter_lines(result) + backtest
-    return "\n".join(lines + [_wrapped(f"Warning: {text}") for text in cautions])
+    return Summary(parts, _parameter_table(result) | backtest, cautions)
 
 
 def _delays(result: Forecaster) -> list[str]:
@@ -117,7 +130,7 @@ def _noise(result: Forecaster, space: Space) -> str:
     return text
 
 
-def _parameter_lines(result: Forecaster) -> list[str]:
+def _parameter_table(result: Forecaster) -> dict[str, pd.DataFrame]:
     rows, physics = {}, result.plan.physics
     shown_above = {"noise", STEADY, GROWING, PROCESS} - set(physics.parameters if physics else ())
     for name, draws in summaries.parameters(result._posterior, PARAMETER_DRAWS, 0).items():
@@ -129,18 +142,18 @@ def _parameter_lines(result: Forecaster) -> list[str]:
         if not internal and draws[0].size == 1:
             rows[name] = np.percentile(draws, [50, 5, 95])
     if not rows:
-        return []
+        return {}
     table = pd.DataFrame.from_dict(rows, "index", columns=["median", "5%", "95%"])
-    return ["Parameters:", _indented(table, MOST_PARAMETERS)]
+    return {"Parameters": table}
 
 
-def _backtest_lines(scores: Scores, seen: bool) -> list[str]:
+def _backtest_table(scores: Scores, seen: bool) -> dict[str, pd.DataFrame]:
     rows = {"model": scores.summary} | {
         BASELINES[k]: v for k, v in scores.summary["trivial"].items()
     }
     table = pd.DataFrame.from_dict(rows, "index").filter(["mse", "crps", "coverage90"])
     where = "rows that training saw, which flatters the model" if seen else "held-out rows"
-    return [f"Backtest up to {scores.ahead.max()} row(s) ahead, on {where}:", _indented(table)]
+    return {f"Backtest up to {scores.ahead.max()} row(s) ahead, on {where}": table}
 
 
 def _cautions(result: Forecaster) -> list[str]:
@@ -166,7 +179,3 @@ def _listed(items: list[str]) -> str:
 
 def _wrapped(text: str) -> str:
     return textwrap.fill(text, WIDTH, subsequent_indent="  ", break_on_hyphens=False)
-
-
-def _indented(table: pd.DataFrame, most: int | None = None) -> str:
-    return textwrap.indent(table.to_string(float_format="{:.4g}".format, max_rows=most), "  ")

@@ -69,7 +69,9 @@ def test_runs_with_their_own_files_are_compared(capsys, tmp_path):
     for run, file in zip("ab", files, strict=True):
         pg.fit("data.npz", model=file[1], out=run, steps=2, progress=False)
     assert main(["compare", "a", "b", *files[0], *files[1], "--samples", "2"]) == 0
-    assert [line.split()[5] for line in capsys.readouterr().out.splitlines()[1:3]] == ["3", "2"]
+    assert {
+        row[0]: row[5] for row in map(str.split, capsys.readouterr().out.splitlines()[1:3])
+    } == {"a": "3", "b": "2"}
 
 
 def test_it_says_when_it_does_no_better_than_a_trivial_forecast(capsys):

@@ -195,7 +195,7 @@ def test_a_bad_goal_is_refused(plant, change):
         plant.filter(record(40)).optimize_inputs(**asked)
 
 
-def test_a_subject_is_followed_and_dosed():
+def test_a_subject_is_followed_and_dosed(tmp_path):
     rng, t = np.random.default_rng(0), np.arange(8.0)
     rates = 0.3 * np.exp(0.3 * rng.normal(size=(8, 1)))
     y = 10 * np.exp(-rates * t) + rng.normal(0, 0.05, (8, 8))
@@ -210,7 +210,13 @@ def test_a_subject_is_followed_and_dosed():
     )
     data = pg.read(table, time="t", sequence="id", doses="AMT")
     result = pg.fit(data, physics=physics, prior="none", steps=5, progress=False)
-    live = result.filter()
+    result.save(tmp_path)
+    assert (
+        pg.load(tmp_path, physics=physics).diagnostics.pareto_k
+        == result.diagnostics.pareto_k
+        is not None
+    )
+    live = pg.load(tmp_path, physics=physics).filter()
     live.update(0, inputs={"AMT": 10})
     first, second = (live.update(k, {"C": 10 * np.exp(-0.4 * k)}) for k in (1, 2))
     assert second.std["C"] < first.std["C"] / 3 and abs(second.z["C"]) < 2

@@ -71,13 +71,26 @@ _reopened: ContextVar[SavedModel | None] = ContextVar("reopened", default=None)
 
 
 def build(data: Sequences, **options: Any) -> tuple[LatentModel, Callable[..., Any]]:
-    """A Pyro model and guide for the data, not yet fitted. The options are those of `fit`."""
+    """A Pyro model and guide for the data, not yet fitted.
+
+    Args:
+        data: `Sequences`, which set the scaling and the first guesses.
+        **options: As for `fit`.
+
+    Returns:
+        The model and the guide. Call either with `model.batch(data)`.
+    """
     model = build_model(data, **options)
     return model, build_guide(model, data)
 
 
 def build_model(data: Sequences, **options: Any) -> LatentModel:
-    """The model alone, with its parameters started from the data."""
+    """The model alone, with its parameters started from the data.
+
+    Args:
+        data: `Sequences`, which set the scaling and the first guesses.
+        **options: As for `fit`.
+    """
     if not isinstance(data, Sequences):
         raise UsageError(
             f"The data is a {type(data).__name__}. Pass it through pg.read or pg.Sequences."

@@ -9,10 +9,8 @@ from itertools import count, cycle
 from pathlib import Path
 from typing import Any
 
-import pandas as pd
-
 from pyro_gpode import datasets, fitting, plots
-from pyro_gpode.cli import explanation, report, scenario
+from pyro_gpode.cli import comparisons, explanation, report, scenario
 from pyro_gpode.data.labels import Labels
 from pyro_gpode.data.outputs import check_output, output_file
 from pyro_gpode.data.readers import read
@@ -24,7 +22,6 @@ from pyro_gpode.prediction import export
 from pyro_gpode.result import Result, load
 from pyro_gpode.runs.folder import FIGURES, RunFolder
 from pyro_gpode.settings import Reading, flag, number
-from pyro_gpode.summary import description
 from pyro_gpode.training.ranks import leave, ranks
 
 Options = dict[str, Any]
@@ -43,21 +40,7 @@ def fit(options: Options) -> None:
     out = options.setdefault(
         "out", next(p for n in count(1) if not (p := Path("runs") / f"{n:03}").exists())
     )
-    folder, data = RunFolder(out), None
-    if name := options.pop("dataset", None):
-        if sources:
-            raise UsageError("--dataset takes the place of DATA. Give one of them.")
-        data = getattr(datasets, name)(TRAINED + HELD_OUT)
-        options.setdefault("holdout", f"sequences:{HELD_OUT}")
-    if sources:
-        folder.check_apart_from(sources)
-        resumed = options.get("resume") and folder.holds_run
-        data = (
-            read_like(sources, folder.read()[0].data, **reading)
-            if resumed
-            else read(sources, **reading)
-        )
-        print(f"Read {data.describe()}.", file=sys.stderr)
+    folder, data = RunFolder(out), _training_data(sources, reading, options)
     try:
         result = fitting.fit(data, progress=progress, **options)
         if ranks()[0] == 0:
@@ -174,31 +157,45 @@ def simulate(options: Options) -> None:
 
 
 def compare(options: Options) -> None:
+    """A folder of runs, as `grid` makes them, is one recipe at several seeds."""
     figure = options.get("out", Path("compare.png"))
     style.check_format(figure)
-    scores, rows, tests, sources = {}, {}, set(), []
+    recipes: dict[str, list[Result]] = {}
     files = {name: cycle(options.pop(name)) for name in ("model", "guide") if name in options}
-    for path in options["runs"]:
-        own = {name: next(files[name]) for name in RunFolder(path).read()[0].own if name in files}
+    for given in options["runs"]:
+        inner = [path for path in sorted(given.glob("*/")) if RunFolder(path).holds_run]
+        paths = [given] if RunFolder(given).holds_run else inner or [given]
+        own = {k: next(files[k]) for k in RunFolder(paths[0]).read()[0].own if k in files}
         try:
-            result, data = _opened(path, options | own)
+            opened = [_opened(path, options | own) for path in paths]
         except UsageError as error:
-            raise UsageError(f"{path}: {error}") from None
-        sources += _sources(result, data)
-        predicted = scores[str(path)] = result.evaluate(data, by_horizon=True, **_sampling(options))
-        rows[str(path)] = description(result) | predicted
-        tests.add(json.dumps(predicted["mse_by_horizon"]["last"]))
-    if len(tests) > 1:
-        print(
-            "warning: the runs are scored on different data or contexts. --data and --context "
-            "make them alike.",
-            file=sys.stderr,
-        )
-    rows |= report.trivial_rows(next(iter(scores.values())))
-    table = pd.DataFrame.from_dict(rows, orient="index").drop(columns=["trivial", "mse_by_horizon"])
-    print(table.to_string(na_rep="", float_format="{:.4g}".format))
-    style.save(plots.horizon(scores), figure, *sources)
-    print(f"Wrote {figure}", file=sys.stderr)
+            raise UsageError(f"{given}: {error}") from None
+        recipes[str(given)], data = [result for result, _ in opened], opened[0][1]
+    comparisons.show(recipes, data, options, figure)
+
+
+def grid(options: Options) -> None:
+    reading, sources = _reading(options), options.pop("data")
+    comparisons.run_grid(_training_data(sources, reading, options), options)
+
+
+def _training_data(sources: list[str], reading: Options, options: Options) -> Sequences | None:
+    """None stands for the built-in digits."""
+    if name := options.pop("dataset", None):
+        if sources:
+            raise UsageError("--dataset takes the place of DATA. Give one of them.")
+        options.setdefault("holdout", f"sequences:{HELD_OUT}")
+        return getattr(datasets, name)(TRAINED + HELD_OUT)
+    if not sources:
+        return None
+    folder = RunFolder(options["out"])
+    folder.check_apart_from(sources)
+    if options.get("resume") and folder.holds_run:
+        data = read_like(sources, folder.read()[0].data, **reading)
+    else:
+        data = read(sources, **reading)
+    print(f"Read {data.describe()}.", file=sys.stderr)
+    return data
 
 
 def _reading(options: Options) -> Options:

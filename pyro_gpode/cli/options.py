@@ -17,6 +17,7 @@ _COMMANDS = {
     "explain": "print the summary, equilibria and equations, and write them as one HTML page",
     "simulate": "run the system from a stated state, under stated inputs or doses",
     "compare": "set several runs side by side, in a table and a figure",
+    "grid": "fit each combination of guides, priors and seeds, and compare them",
 }
 _DATA = "tables, .npz files, videos or folders of frames"
 
@@ -32,7 +33,9 @@ def parse(argv: list[str]) -> dict[str, Any]:
     overview = "commands, each with its own --help:\n" + "\n".join(
         f"  {k:9} {v}" for k, v in _COMMANDS.items()
     )
-    operands = {"fit": "[DATA ...]", "compare": "RUN ..."}.get(command, "RUN [DATA ...]")
+    operands = {"fit": "[DATA ...]", "grid": "[DATA ...]", "compare": "RUN ..."}.get(
+        command, "RUN [DATA ...]"
+    )
     takes_data = command not in ("explain", "simulate")
     parser = _Parser(
         prog=f"pyro-gpode {command}",
@@ -45,8 +48,8 @@ def parse(argv: list[str]) -> dict[str, Any]:
         allow_abbrev=False,
     )
     parser.add_argument("--version", action="version", version=__version__)
-    if command == "fit":
-        _add_fit(parser)
+    if command in ("fit", "grid"):
+        _add_fit(parser, command)
     elif takes_data:
         _add_use(parser, command)
     else:
@@ -56,14 +59,26 @@ def parse(argv: list[str]) -> dict[str, Any]:
     return vars(parser.parse_intermixed_args(rest)) | {"command": command}
 
 
-def _add_fit(parser: argparse.ArgumentParser) -> None:
+def _add_fit(parser: argparse.ArgumentParser, command: str) -> None:
     add = parser.add_argument
     add("data", nargs="*", default=[], metavar="DATA", help=_DATA)
     add("--dataset", choices=("pendulum", "digits", "balls"), help="generated images, for DATA")
-    add("--out", type=Path, metavar="RUN", help="the run folder (default: a new one under runs/)")
     add("--holdout", help="a share or count to keep back and score; also tail:0.2 or sequences:3")
-    add("--resume", action="store_true", help="go on from the run's last checkpoint")
-    add("--overwrite", action="store_true", help="replace the run in --out")
+    if command == "grid":
+        add("--out", type=Path, required=True, help="a folder for the runs; it keeps finished ones")
+        for name in ("guides", "priors", "inducing-guides"):
+            add(f"--{name}", metavar="A,B", help="those to try")
+        add("--seeds", type=int, metavar="N", help="how many of each (default: 3)")
+        add("--jobs", type=int, metavar="N", help="fits at a time (default: one for each core)")
+    else:
+        add(
+            "--out",
+            type=Path,
+            metavar="RUN",
+            help="the run folder (default: a new one under runs/)",
+        )
+        add("--resume", action="store_true", help="go on from the run's last checkpoint")
+        add("--overwrite", action="store_true", help="replace the run in --out")
     add("--samples", type=int, help="for the closing scores and figures")
     add("--quiet", action="store_true", help="show no progress bar")
     _add_table(parser, Settings)

@@ -27,7 +27,13 @@ def turning(images: np.ndarray, turns: int = 1, upright: bool = False, seed: int
 
 
 def rotating_digits(split: str = "train", turns: int = 1, upright: bool = False) -> Sequences:
-    """The 360 `train`, 40 `test` or 100 `validation` sequences, which share no digit."""
+    """The 360 `train`, 40 `test` or 100 `validation` sequences, which share no digit.
+
+    Args:
+        split: `"train"`, `"test"` or `"validation"`.
+        turns: How many whole turns of 16 frames each sequence has.
+        upright: Begin each with the digit upright, and not at a random angle.
+    """
     start, stop = {"train": (0, 360), "test": (360, 400), "validation": (400, 500)}[split]
     return turning(threes()[start:stop], turns, upright, seed=start)
 

@@ -107,14 +107,19 @@ class Estimator:
         if (held := sites.keys() - shared.keys()) and self.rows.holds(batch):
             own = {site: sites[site][:, batch.indices] for site in held}
         elif model.sequence_sites:
-            # A sequence's own sites hold along all of it, so its context stays in one piece.
-            in_one = self.with_refit_rows(batch.t.shape[1])
-            (first,) = in_one.initial_states(shared | typical_effects(model), batch, key)
-            with seeded(*key, 2):
-                own = draw_effects(model, shared, batch, first.belief.mean)
+            own = self.weighted_draws(shared, batch, key)[0]
         else:
             return self.initial_states(shared, batch, key)
         return [Pieces.whole(batch, Belief(parameters=own), (*key, 0))]
+
+    def weighted_draws(self, sites: Sites, batch: Batch, key: Key) -> tuple[Sites, Tensor]:
+        """Of all that each sequence has of its own, by Laplace's method, with log weights."""
+        # A sequence's own sites hold along all of it, so its context stays in one piece.
+        in_one = self.with_refit_rows(batch.t.shape[1])
+        (first,) = in_one.initial_states(sites | typical_effects(self.model), batch, key)
+        unbroken = self.model.with_plan(replace(self.model.plan, segment=None))
+        with seeded(*key, 2):
+            return draw_effects(unbroken, sites, batch, first.belief.mean)
 
     def assimilate(
         self, sites: Sites, belief: Belief, rows: Batch, key: Key

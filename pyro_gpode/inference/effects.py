@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
+from torch.distributions import Normal
 
 from pyro_gpode.data.batch import Batch
 from pyro_gpode.fields.process import Sites, count_draws
@@ -32,8 +33,13 @@ def typical_effects(model: LatentModel) -> Sites:
     return {name: site.transform(site.centre)[None, None] for name, site in sites}
 
 
-def draw_effects(model: LatentModel, sites: Sites, batch: Batch, state: Tensor | None) -> Sites:
-    """`(draw, sequence, *event)` for each site in the plate. `state` is a first guess."""
+def draw_effects(
+    model: LatentModel, sites: Sites, batch: Batch, state: Tensor | None
+) -> tuple[Sites, Tensor]:
+    """`(draw, sequence, *event)` for each site in the plate, and each draw's log importance weight.
+
+    The weight estimates the context's likelihood given the global sites. `state` is a first guess.
+    """
     context = replace(batch.up_to(batch.last_context_row), scored=True)
     joint = _Joint(model.unchecked(), sites, context)
     size = sum(site.size for site in model.sequence_sites.values())
@@ -54,8 +60,10 @@ def draw_effects(model: LatentModel, sites: Sites, batch: Batch, state: Tensor |
         gradient = torch.where(better[..., None], new_gradient, gradient)
         cost = torch.where(better, new_cost, cost)
         length = torch.where(better, 2 * length, length / 4).clamp(max=2)
-    noise = torch.randn_like(free)[..., None]
-    return joint.values(free + (joint.covariance_root(free, gradient) @ noise)[..., 0])[0]
+    noise, root = torch.randn_like(free), joint.covariance_root(free, gradient)
+    drawn = free + (root @ noise[..., None])[..., 0]
+    log_density = Normal(0, 1).log_prob(noise).sum(-1) - root.slogdet().logabsdet
+    return joint.values(drawn)[0], -joint.cost_and_gradient(drawn)[0] - log_density
 
 
 @dataclass(frozen=True)

@@ -4,12 +4,13 @@ from pyro_gpode.plots.dynamics import field, latent, missing_terms, phase
 from pyro_gpode.plots.forecasts import animate, forecast
 from pyro_gpode.plots.plants import residuals, step
 from pyro_gpode.plots.portrait import portrait
-from pyro_gpode.plots.scores import backtest, elbo, horizon
+from pyro_gpode.plots.scores import backtest, comparison, elbo, horizon
 from pyro_gpode.plots.tracks import track
 
 __all__ = [
     "animate",
     "backtest",
+    "comparison",
     "elbo",
     "field",
     "forecast",

@@ -12,7 +12,12 @@ MOST_PANELS = 4
 
 
 def latent(found: Forecast, trained_span: float = np.inf) -> Figure:
-    """Mean paths in their principal components, over twice `trained_span`; or named states."""
+    """Mean paths in their principal components, over twice `trained_span`; or named states.
+
+    Args:
+        found: What `predict` or `simulate` returns.
+        trained_span: The length of the training sequences, in the data's unit of time.
+    """
     if found.state_names:
         return _named_states(found)
     since = found.t[:12] - found.t[:12, :1]
@@ -57,7 +62,11 @@ def _named_states(found: Forecast) -> Figure:
 
 
 def phase(found: Forecast) -> Figure:
-    """The first two channels against each other, or one channel against its rate of change."""
+    """The first two channels against each other, or one channel against its rate of change.
+
+    Args:
+        found: What `predict` or `simulate` returns.
+    """
     figure, ((axis,),) = panels(1, 1, 5, 4.2)
     names = [literal(name) for name in found.data.labels.channels]
     for n in range(min(len(found.data), 6)):
@@ -80,6 +89,10 @@ def missing_terms(result: Result, num_samples: int = 200) -> Figure:
 
     Each row is one rate, and each column one state, over the range that the data visits. The other
     states stay at their medians. A band that holds 0 throughout shows nothing to be missing.
+
+    Args:
+        result: A fit with physics and a GP.
+        num_samples: The draws behind the band.
     """
     shares, names = result.residual_shares(), result.state_names
     rates = sorted((name for name in shares if shares[name]), key=shares.__getitem__)[::-1]
@@ -109,8 +122,15 @@ def missing_terms(result: Result, num_samples: int = 200) -> Figure:
 
 
 def field(result: Result, parts: bool = False, found: Forecast | None = None) -> Figure:
-    """The mean field over the first two states, on its standard deviation. The others stay at
-    their means. With `parts`, each term of the prior also gets a panel. `found` gives the paths."""
+    """The mean field over the first two states, on its standard deviation.
+
+    The other states stay at their means.
+
+    Args:
+        result: A fitted model.
+        parts: Give each term of the prior a panel too.
+        found: A forecast whose paths to draw.
+    """
     found = found or result.predict(result.data[:6], num_samples=8)
     paths = np.median(found.latent, 0)
     points = paths[np.isfinite(paths[..., 0])]

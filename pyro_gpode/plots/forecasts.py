@@ -15,12 +15,22 @@ from pyro_gpode.prediction.forecast import Forecast
 
 
 def forecast(found: Forecast, trained_span: float = np.inf) -> Figure:
-    """The first few sequences and channels. Frames later than `trained_span` are marked."""
+    """The first few sequences and channels. Frames later than `trained_span` are marked.
+
+    Args:
+        found: What `predict` or `simulate` returns.
+        trained_span: The length of the training sequences, in the data's unit of time.
+    """
     return _frames(found, trained_span) if found.data.is_images else _bands(found)
 
 
 def animate(found: Forecast, path: str | os.PathLike[str]) -> None:
-    """Write a GIF of the first few image sequences: truth, mean and spread, from the top."""
+    """Write a GIF of the first few image sequences: truth, mean and spread, from the top.
+
+    Args:
+        found: What `predict` or `simulate` returns.
+        path: The file to write.
+    """
     shown = slice(0, 8), slice(0, 320)
     rows = [_rgb(array[shown]) for array in (found.data.y, found.mean, _spread(found))]
     frames = np.concatenate([np.concatenate(list(row), 2) for row in rows], 1)

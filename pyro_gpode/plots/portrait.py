@@ -18,7 +18,14 @@ SHADE = "#dbdbdb"
 
 @torch.no_grad()
 def portrait(result: Result, equilibria: pd.DataFrame | None = None) -> Figure:
-    """Over the first two coordinates, with the others at their expectation, and mean inputs."""
+    """The phase portrait over the first two coordinates.
+
+    The others are at their expectation, and the inputs at their means.
+
+    Args:
+        result: A fitted model.
+        equilibria: What `result.equilibria` returns, to mark them.
+    """
     space, size = result._space, min(2, result.plan.latent_dim)
     table = result.equilibria() if equilibria is None else equilibria
     values = space.units.to_user(space.states)[:, :size]

@@ -34,6 +34,27 @@ def elbo(result: Result) -> Figure:
     return figure
 
 
+def comparison(table: pd.DataFrame) -> Figure:
+    """What `pg.compare` returns. Bars reach two standard errors to each side."""
+    titles = {
+        "behind": "log-likelihood behind the best",
+        "mse": "mean squared error",
+        "crps": "CRPS",
+        "coverage90": "inside the 90% interval",
+        "seconds": "seconds to fit",
+    }
+    figure, axes = panels(1, len(titles), 2.7, 0.8 + 0.35 * len(table), sharey=True)
+    places = -np.arange(len(table))
+    for axis, (key, title) in zip(axes[0], titles.items(), strict=True):
+        bars = 2 * table[f"{key}_se"] if f"{key}_se" in table else None
+        axis.errorbar(table[key], places, xerr=bars, fmt="o", color=MODEL)
+        axis.set_title(title, fontsize=10)
+        axis.grid(axis="y", color="0.92")
+    axes[0, 0].set_yticks(places, [literal(str(name)) for name in table.index])
+    axes[0, 3].axvline(0.9, color=MODEL, alpha=0.25, linewidth=5)
+    return figure
+
+
 def horizon(runs: dict[str, dict[str, Any]]) -> Figure:
     """Each named `evaluate(by_horizon=True)`, beside the first one's baselines."""
     figure, ((axis,),) = panels(1, 1, 6.5, 3.4)

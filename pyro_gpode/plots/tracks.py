@@ -13,7 +13,12 @@ EXPOSURES = 4
 
 
 def track(table: pd.DataFrame, film: Sequences) -> Figure:
-    """`table` is `result.track(film)`. The first sequence is drawn."""
+    """The track of each object in the first sequence.
+
+    Args:
+        table: What `result.track(film)` returns.
+        film: The frames to draw it on.
+    """
     labels = film.labels
     if len(film) > 1:
         table = table[table.iloc[:, 0] == table.iloc[0, 0]]

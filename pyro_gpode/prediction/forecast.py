@@ -75,7 +75,14 @@ class Forecast:
         return self.data.t
 
     def quantile(self, levels: float | list[float]) -> np.ndarray:
-        """`(level, sequence, time, *event)`, or without the first axis for a single level."""
+        """Quantiles of the samples, in the user's units.
+
+        Args:
+            levels: One or several numbers between 0 and 1.
+
+        Returns:
+            `(level, sequence, time, *event)`, or without the first axis for a single level.
+        """
         if self.pixel_errors is None:
             return np.quantile(self.samples, levels, axis=0)
         rows = self.samples.reshape(len(self.samples), self.t.size, -1)
@@ -127,7 +134,11 @@ class Forecast:
         )
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the arrays to `.npz`, or the table to `.csv`. A file of data is never replaced."""
+        """Write the arrays to `.npz`, or the table to `.csv`. A file of data is never replaced.
+
+        Args:
+            path: Its suffix says which. An earlier forecast there is replaced.
+        """
         path = Path(path)
         export.check_format(path, self.data.is_images)
         if path.suffix.lower() == ".csv":

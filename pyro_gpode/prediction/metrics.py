@@ -141,6 +141,18 @@ class Scores:
                 scores[name] = {key: _mean(values[..., k][rows]) for key, values in each.items()}
         return scores
 
+    def by_sequence(self) -> dict[str, np.ndarray]:
+        """The `mse` and the `crps` of each; NaN for one with nothing to score."""
+        distances, _, scored, _ = self._intervals
+        squares = np.square(self.forecast.mean - self.forecast.data.y)
+
+        def means(values: np.ndarray, counted: np.ndarray) -> np.ndarray:
+            return (
+                np.ma.array(values, mask=~counted).reshape(len(values), -1).mean(1).filled(np.nan)
+            )
+
+        return {"mse": means(squares, self.scored), "crps": means(distances, scored)}
+
     def by_horizon(self) -> dict[str, list[float]]:
         """The squared error of each forecast, by the number of observed rows since the context."""
         y = self.forecast.data.y

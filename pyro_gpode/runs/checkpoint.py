@@ -40,6 +40,6 @@ def reopened(
     chains = None
     if saved["chain"]:
         draws = {site: values.to(device) for site, values in saved["chain"].items()}
-        chains = Chains(draws, saved["divergent"], pareto_k=saved.get("pareto_k"))
+        chains = Chains(draws, saved["divergent"], pareto_k=saved["pareto_k"])
     posterior = posterior.with_refit_rows(saved["memory"] or 0)
     return replace(posterior, chains=chains)

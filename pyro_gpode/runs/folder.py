@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import io
 import json
+import math
 import os
 import pickle
 import shutil
@@ -245,8 +246,9 @@ class RunFolder(Directory):
                     raise ValueError("its checksum is wrong")
             saved = torch.load(self.file(CHECKPOINT), map_location="cpu", weights_only=True)
             required = ("parameters", "history", "memory", "trainer", "chain")
+            optional = {"divergent": None, "run": None, "pareto_k": None, "seconds": math.nan}
             return {key: saved[key] for key in required} | {
-                key: saved.get(key) for key in ("divergent", "run")
+                key: saved.get(key, absent) for key, absent in optional.items()
             }
 
     @contextmanager

@@ -1,0 +1,148 @@
+"""Several fits side by side, on data that none of them has seen."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Mapping, Sequence
+from functools import reduce
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+from scipy.special import logsumexp
+
+from pyro_gpode.data.angles import unwrapped
+from pyro_gpode.data.identity import rows_seen
+from pyro_gpode.data.sequences import Sequences
+from pyro_gpode.errors import UsageError
+from pyro_gpode.prediction.held_out import log_weights
+from pyro_gpode.prediction.metrics import Scores
+from pyro_gpode.result import Result, load
+
+Fit = Result | str | os.PathLike[str]
+
+
+class Compared(NamedTuple):
+    table: pd.DataFrame
+    first_scores: dict[str, Scores]
+    """Of each recipe's first fit."""
+
+
+def compare(
+    fits: Mapping[str, Fit | Sequence[Fit]],
+    data: Any = None,
+    *,
+    context: int | None = None,
+    num_samples: int | None = None,
+    seed: int = 0,
+) -> pd.DataFrame:
+    """One table of how well each model, prior or guide does on unseen data, the best first.
+
+    Args:
+        fits: By name, a result or its run folder. A list is one recipe at several seeds.
+        data: Anything that `read` takes. By default the data that the fits held out.
+        context: The rows given to each forecast. By default the most that any fit asks for.
+        num_samples: Of each forecast.
+        seed: Of all draws.
+
+    Returns:
+        A row for each name. `log_likelihood` is that of a whole new sequence, in the user's units,
+        as a mean over sequences and seeds, and `elbo` is its lower bound. `behind` is the distance
+        to the best. `mse`, `crps` and `coverage90` are as in `Result.evaluate`, and `seconds` is a
+        fit's time. Columns that end in `_se` hold standard errors over sequences and seeds.
+
+    Example:
+        >>> priors = ["rbf", "divergence-free"]
+        >>> pg.compare({p: pg.fit(data, prior=p, holdout=0.25) for p in priors})
+    """
+    if not isinstance(fits, Mapping) or not fits:
+        raise UsageError('Give the fits by name, as in {"rbf": a, "linear": [b, c]}.')
+    recipes = {name: _results(name, given) for name, given in fits.items()}
+    return compared(recipes, data, context, num_samples, seed).table
+
+
+def compared(
+    recipes: dict[str, list[Result]],
+    data: Any,
+    context: int | None,
+    samples: int | None,
+    seed: int,
+    moments: str | None = None,
+) -> Compared:
+    results = [result for group in recipes.values() for result in group]
+    tests = [result._to_score(data, context) for result in results]
+    if len({asked.fingerprint for asked, _ in tests}) > 1:
+        raise UsageError(
+            "These fits have different data to be scored on. Give them all the same --holdout, or "
+            "give --data that none of them was trained on."
+        )
+    given = reduce(np.maximum, (own for _, own in tests))
+    seen = reduce(
+        np.maximum, (rows_seen(a, r.data) for r, (a, _) in zip(results, tests, strict=True))
+    )
+    seen = np.where(seen == tests[0][0].observed.sum(1), 0, seen)  # of which a warning has told
+    asked = iter(asked for asked, _ in tests)
+    by_sequence, rows = {}, {}
+    first_scores: dict[str, Scores] = {}
+    for name, group in recipes.items():
+        each = []
+        for result, own in zip(group, asked, strict=False):
+            scores = result._scores(own, given, samples, seed, moments)
+            first_scores.setdefault(name, scores)
+            each.append(_likelihoods(result, own, seen, seed) | scores.by_sequence())
+            each[-1]["summary"] = np.array(
+                [scores.summary[key] for key in ("mse", "crps", "coverage90")]
+            )
+        by_sequence[name] = values = {key: np.array([one[key] for one in each]) for key in each[0]}
+        mse, crps, coverage = values["summary"].mean(0)
+        rows[name] = {
+            "log_likelihood": values["log_likelihood"].mean(),
+            "log_likelihood_se": _standard_error(values["log_likelihood"]),
+            "elbo": values["elbo"].mean(),
+            "mse": mse,
+            "mse_se": _standard_error(values["mse"]),
+            "crps": crps,
+            "crps_se": _standard_error(values["crps"]),
+            "coverage90": coverage,
+            "seconds": np.mean([result.seconds for result in group]),
+        }
+    table = pd.DataFrame.from_dict(rows, orient="index")
+    table = table.sort_values(["log_likelihood", "crps"], ascending=[False, True])
+    best, *others = (by_sequence[name]["log_likelihood"] for name in table.index)
+    table.insert(2, "behind", table.log_likelihood.iloc[0] - table.log_likelihood)
+    table.insert(3, "behind_se", [0.0, *(_standard_error(other, best) for other in others)])
+    return Compared(table, first_scores)
+
+
+def _results(name: str, given: Any) -> list[Result]:
+    group = list(given) if isinstance(given, list | tuple) else [given]
+    if not group or not all(isinstance(one, Result | str | os.PathLike) for one in group):
+        raise UsageError(f"{name!r} must be a result, a run folder, or a list of them.")
+    return [one if isinstance(one, Result) else load(one) for one in group]
+
+
+def _likelihoods(
+    result: Result, data: Sequences, seen: np.ndarray, seed: int
+) -> dict[str, np.ndarray]:
+    """Each is `(sequence,)`."""
+    view = result._record.view
+    if view.scene is not None:  # it models a tracker's places, and gives the frames no likelihood
+        return dict.fromkeys(("log_likelihood", "elbo"), np.full(len(data), np.nan))
+    weights = log_weights(result._posterior, unwrapped(data, view.turns), seen, seed)
+    return {
+        "log_likelihood": logsumexp(weights, 0) - math.log(len(weights)),
+        "elbo": weights.mean(0),
+    }
+
+
+@np.errstate(invalid="ignore")
+def _standard_error(values: np.ndarray, other: np.ndarray | None = None) -> float:
+    """Of the mean of `(seed, sequence)`, or of its difference from that of `other`.
+
+    What makes a sequence hard for both cancels in the difference. It is NaN for a single value.
+    """
+    by_sequence = values.mean(0) - (0 if other is None else other.mean(0))
+    samples = [by_sequence, values.mean(1), *([] if other is None else [other.mean(1)])]
+    variances = [pd.Series(sample).sem() ** 2 for sample in samples]
+    return math.sqrt(pd.Series(variances).sum(min_count=1))
