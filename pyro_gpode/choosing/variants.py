@@ -7,6 +7,7 @@ import numpy as np
 from pyro_gpode.building import seasons
 from pyro_gpode.building.refusals import structure_obstacle
 from pyro_gpode.building.settling import as_durations
+from pyro_gpode.building.vector_defaults import MOST_DIRECT_CHANNELS
 from pyro_gpode.data.outliers import wild_values
 from pyro_gpode.data.scaling import Scaling
 from pyro_gpode.data.sequences import Sequences
@@ -74,9 +75,9 @@ def likelihoods_to_try(data: Sequences, asked: dict[str, Any]) -> list[str]:
     values = data.y[np.isfinite(data.y)]
     are_counts = values.min() == 0 and not (values % 1).any() and np.median(values) < FEW_COUNTS
     is_plain = not (asked.get("log") or asked.get("seasons") or "scale" in asked)
-    return ["poisson"] * bool(are_counts and is_plain) + ["student-t"] * bool(
-        wild_values(data).any()
-    )
+    # Many channels dilute a wild value, and make the filter of heavy tails several times slower.
+    has_wild_values = data.changing_channels <= MOST_DIRECT_CHANNELS and wild_values(data).any()
+    return ["poisson"] * bool(are_counts and is_plain) + ["student-t"] * bool(has_wild_values)
 
 
 def may_ramp(data: Sequences, asked: dict[str, Any], plan: Plan) -> bool:
