@@ -67,6 +67,10 @@ def test_the_filter_is_kalmans_under_one_draw_on_uneven_times_with_gaps():
         variance = share**2 * variance + shocks * (share**2 - 1) / (2 * a)
 
 
+def test_an_sdes_solver_error_holds_none_of_its_noise(plant):
+    assert plant.diagnostics.solver_error < 0.05
+
+
 def test_rows_one_by_one_give_the_residuals_which_are_white(plant):
     table = record(seed=1)
     z = plant.residuals(table)

@@ -51,9 +51,20 @@ def _rows(posterior: Posterior) -> Batch:
     return replace(batch, context=given, source="")
 
 
+def _from_first_state(posterior: Posterior, sites: Sites, pieces: Pieces) -> Pieces:
+    """Given a context, a filter would draw each solver a path of its own, with other shocks."""
+    model, batch = posterior.model.unchecked(), pieces.batch
+    with seeded(*pieces.key), posterior.fitted.scope():
+        states = replay(model, batch, model.global_sites(sites), pieces.belief).states
+    start = replace(pieces.belief, mean=states[:, :, 0], time=batch.t[:, 0])
+    return replace(pieces, batch=batch.blind(), belief=start)
+
+
 def _errors(posterior: Posterior, sites: Sites, batch: Batch, pieces: Pieces) -> Tensor:
     """Of each measured value under each draw, where the finer solution is finite."""
     model = posterior.model.unchecked()
+    if model.filters:
+        pieces = _from_first_state(posterior, sites, pieces)
     emissions = []
     for variant, drift_only in ((model, True), (model.finer(), True), (model.finer(), False)):
         with seeded(*pieces.key), posterior.fitted.scope():
