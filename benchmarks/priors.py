@@ -33,15 +33,15 @@ def paths(prior: str, count: int, rng: np.random.Generator) -> np.ndarray:
     return found + NOISE * rng.normal(size=np.shape(found))
 
 
-def ranked(truth: str, trial: Trial) -> Row:
-    """Eight sequences are trained on, and 24 scored."""
-    y = paths(truth, 32, np.random.default_rng([trial.seed, PRIORS.index(truth)]))
-    training = pg.Sequences(y[:8], TIMES)
+def ranked(truth: str, trained: int, trial: Trial) -> Row:
+    """So many sequences are trained on, and 24 more are scored."""
+    y = paths(truth, trained + 24, np.random.default_rng([trial.seed, PRIORS.index(truth)]))
+    training = pg.Sequences(y[:trained], TIMES)
     fits = {prior: trial.fit(training, model="ode", prior=prior, latent_dim=2) for prior in PRIORS}
-    table = pg.compare(fits, pg.Sequences(y[8:], TIMES), num_samples=32)
+    table = pg.compare(fits, pg.Sequences(y[trained:], TIMES), num_samples=32)
     return {"is_first": table.index[0] == truth} | table.behind[list(PRIORS)].to_dict()
 
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
-    run(__doc__, {prior: partial(ranked, prior) for prior in PRIORS})
+    run(__doc__, {f"{p}-{n}": partial(ranked, p, n) for n in (8, 48) for p in PRIORS}, 2)
