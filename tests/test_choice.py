@@ -8,7 +8,6 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import signal
 
 import pyro_gpode as pg
-from pyro_gpode.choosing.contest import Contest
 from pyro_gpode.cli import main
 from pyro_gpode.prediction.baselines import Autoregression, seasonal_naive, strongest_season
 from pyro_gpode.prediction.origins import Origins, rows_seen
@@ -54,7 +53,7 @@ def test_leading_coordinates_get_the_others_expectation():
 
 def test_loading_and_resuming_never_choose_again(grown, monkeypatch):
     result, folder = grown
-    monkeypatch.setattr(Contest, "run", None)
+    monkeypatch.setattr("pyro_gpode.choosing.auto.run_contest", None)
     for again in (pg.load(folder), pg.fit(out=folder, resume=True, model="auto")):
         assert again.choice == result.choice and again.plan.reasons == result.plan.reasons
         assert_array_equal(

@@ -22,7 +22,8 @@ from pyro_gpode.building.refusals import (
 )
 from pyro_gpode.building.settling import settle
 from pyro_gpode.choosing.candidate import Candidate
-from pyro_gpode.choosing.contest import Contest
+from pyro_gpode.choosing.contest import run_contest
+from pyro_gpode.choosing.entries import Entries
 from pyro_gpode.choosing.images import chosen_for_images
 from pyro_gpode.choosing.stability import runs_away
 from pyro_gpode.choosing.validation import Validation
@@ -71,7 +72,7 @@ def chosen(
             model = model.with_plan(model.plan.because(reason, model=model.plan.model))
         return model, guide, choice
     try:
-        winner, choice = _contest(data, asked, common, progress).run()
+        winner, choice = run_contest(_no_entries(data, asked, common, progress))
     except (NumericalError, np.linalg.LinAlgError) as error:
         warnings.warn(
             f"No model could be chosen, so the plain GP-SDE is fitted. {error}", stacklevel=1
@@ -133,9 +134,10 @@ def _implied(data: Sequences, settings: Settings, asked: dict[str, Any]) -> tupl
     return None, ""
 
 
-def _contest(
+def _no_entries(
     data: Sequences, asked: dict[str, Any], common: dict[str, Any], progress: bool
-) -> Contest:
+) -> Entries:
+    """A contest as it begins: with its rows kept back, and no candidate yet."""
     # This also refuses bad data and options, before any candidate is built.
     usual = {"model": "sde", "start": "slopes", "guide_start": "guess", "wander": False}
     settled = settle(data, Draft(Settings().given(**asked | usual), asked))
@@ -159,7 +161,8 @@ def _contest(
 
     if validation:
         tell(f"Comparing models up to {validation.horizon} row(s) ahead, on rows kept back:")
-    return Contest(data, asked, common | {"model": "sde"}, validation, tell)
+    groundwork = Groundwork(validation.fitted_rows if validation else None)
+    return Entries(data, asked, common | {"model": "sde"}, validation, tell, groundwork)
 
 
 def _can_show_all(training: Sequences, data: Sequences) -> bool:

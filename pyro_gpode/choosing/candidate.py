@@ -88,7 +88,7 @@ class Candidate:
         model, data = self.posterior.model, self.posterior.estimator.data
         if (found := self.settled.found) is not None:
             standardized, values = found.mode.log_evidence, len(found.mode.point.course.values)
-        elif self.plan.start == "linear-only" and (linear := self.settled.linear):
+        elif self.is_linear and (linear := self.settled.linear):
             standardized, values = -linear.criterion / 2, linear.values
         else:
             return -math.inf
@@ -100,7 +100,7 @@ class Candidate:
         """The evidence, less what each claim has to earn: a hidden state, a curved scale, or no
         curve at all. A level that wanders is such a claim too, unless the data keeps moving on."""
         plan, hidden = self.plan, self.plan.latent_dim - self.posterior.model.features
-        claims = hidden + (plan.start == "linear-only")
+        claims = hidden + self.is_linear
         if plan.wander:
             claims = -1 if self.is_for_new_ground else 1
         return self.log_evidence - WORTHWHILE * (claims + (plan.scale != "plain") / 2)
@@ -116,6 +116,10 @@ class Candidate:
         return self.settled.found is not None and looks_right(self.settled.found.mode.point)
 
     @property
+    def is_linear(self) -> bool:
+        return self.plan.start == "linear-only"
+
+    @property
     def is_deterministic(self) -> bool:
         return self.settled.found is not None and not self.settled.found.mode.point.noise.drives
 
@@ -129,7 +133,7 @@ class Candidate:
         ]
         if plan.wander:
             parts = ["a level and a trend that wander"]
-        if plan.from_laplace and plan.start != "linear-only":
+        if plan.from_laplace and not self.is_linear:
             parts.append("+".join(term.name for term in self.posterior.model.process.terms))
         if plan.order == 2:
             parts.append("second order")
@@ -157,9 +161,9 @@ class Candidate:
         fitted.restore({name: theirs.get(name, value) for name, value in fitted.state().items()})
 
     def validate(self, validation: Validation) -> None:
-        if not self.plan.from_laplace and self.plan.start != "linear-only":
+        if not self.plan.from_laplace and not self.is_linear:
             self.train()
-        if self.settled.found is not None and self.plan.start != "linear-only":
+        if self.settled.found is not None and not self.is_linear:
             point, windows = self.settled.found.mode.point, validation.origins.windows
             if not is_law(point) and strays_when_pushed(self.posterior, point.steps.path, windows):
                 return

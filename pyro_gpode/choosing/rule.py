@@ -1,0 +1,43 @@
+"""The rule of the choice: the likeliest candidate wins, unless another clearly forecasts better."""
+
+from pyro_gpode.choosing.candidate import Candidate
+from pyro_gpode.choosing.validation import Validation
+from pyro_gpode.errors import NumericalError
+from pyro_gpode.laplace.trials import WORTHWHILE
+
+CLEAR = 0.75
+"""How sure it must be that a candidate forecasts better, for it to beat a likelier one."""
+
+SURE = 0.975
+"""The same, against one that is likelier by 20 to 1, and whose misses look like its own noise."""
+
+LEAST_GAIN = 0.02
+"""As a share of the CRPS. A smaller gain may come from the samples alone."""
+
+
+def best(candidates: list[Candidate], validation: Validation | None) -> Candidate:
+    """Without rows kept back, the evidence decides alone."""
+    if not candidates:
+        raise NumericalError("No candidate could be fitted.")
+    unbeaten = [
+        candidate
+        for candidate in candidates
+        if not (validation and any(beats(other, candidate, validation) for other in candidates))
+    ]
+    return max(unbeaten, key=lambda candidate: candidate.log_odds)
+
+
+def beats(first: Candidate, second: Candidate, validation: Validation) -> bool:
+    """Whether the first clearly forecasts the rows kept back better than the second."""
+    if first.by_origin is None:
+        return False
+    if second.by_origin is None:
+        return True
+    if first.crps >= (1 - LEAST_GAIN) * second.crps:
+        return False
+    if first.is_linear and not second.is_linear:
+        return True  # it is the safer one beyond the data
+    is_favourite = second.looks_right and second.log_odds > first.log_odds + WORTHWHILE
+    is_favourite |= second.is_for_new_ground and second.log_odds > first.log_odds
+    confidence = validation.confidence(second.by_origin - first.by_origin)
+    return confidence > (SURE if is_favourite else CLEAR)
