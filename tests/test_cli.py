@@ -42,7 +42,7 @@ def test_from_a_table_to_a_dated_forecast_under_the_users_names(capsys, tmp_path
         "mean"
     ].keys()
     assert main(["compare", "runs/001"]) == 0
-    assert f"{scores['mse']:.4g}" in capsys.readouterr().out
+    assert f"{scores['mse']:.5g}" in capsys.readouterr().out
 
 
 def test_from_images_to_arrays_and_an_animation(capsys, tmp_path):

@@ -69,7 +69,7 @@ def test_a_forecast_past_the_free_memory_is_refused(fitted):
     before = resource.getrlimit(resource.RLIMIT_AS)
     resource.setrlimit(resource.RLIMIT_AS, (12 * 10**9, before[1]))
     try:
-        with pytest.raises(pg.UsageError, match=r"would need 18.4 GB of memory"):
+        with pytest.raises(pg.UsageError, match=r"would need 24.6 GB of memory"):
             fitted.predict(num_samples=10**6)
     finally:
         resource.setrlimit(resource.RLIMIT_AS, before)

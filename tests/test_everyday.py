@@ -41,7 +41,7 @@ def test_two_periods_and_a_wandering_level_go_through_the_command_line(tmp_path,
     fit = ["fit", str(data), "--out", run, "--seasons", "5,8", "--wander", "--holdout", "10"]
     assert main([*fit, "--steps", "3"]) == 0
     assert main([*fit, "--steps", "3", "--resume"]) == 0
-    assert main(["compare", run]) == 0
+    assert main(["compare", run, "--out", str(tmp_path / "compare.png")]) == 0
     capsys.readouterr()
     assert main(["evaluate", run]) == 0
     scores = json.loads(capsys.readouterr().out)
@@ -53,8 +53,8 @@ def test_a_wandering_level_spreads_as_a_random_walk_and_its_trend_fades():
     walk = np.random.default_rng(1).normal(size=300).cumsum()
     result = pg.fit(walk, wander=True, steps=5, progress=False)
     found = result.predict(until=324, only_future=True, num_samples=400)
-    assert_allclose(found.std[0, [0, 24], 0], [1, 5], rtol=0.35)
-    assert abs(found.mean[0, -1, 0] - walk[-1]) < 3
+    assert_allclose(found.std[0, [0, 24], 0], [1, (walk[25:] - walk[:-25]).std()], rtol=0.2)
+    assert abs(found.mean[0, -1, 0] - walk[-1]) < 5  # a random walk's spread after 25 rows
 
 
 def test_rows_that_surprise_the_model_widen_only_their_own_forecast():

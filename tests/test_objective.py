@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import torch
 
 import pyro_gpode as pg
 from tests.examples import QUICK, spirals
@@ -12,7 +13,7 @@ def share_of_rows_that_update(channels, **options):
 
     class Watched(pg.models.GPSDE):
         def forward(self, batch):
-            if batch.weight != 1:  # a training step
+            if batch.weight != 1 and torch.is_grad_enabled():  # a training step
                 shares.append((batch.context.sum() / batch.observed.sum()).item())
             return super().forward(batch)
 

@@ -63,7 +63,7 @@ ENTRIES: dict[type, dict[str, Entry]] = {
         "log_time_scale": Entry("log_time_scale", LOGARITHM),
         "shocks": Entry("shocks"),
     },
-    Shocks: _GAUSSIAN | {"guess": Entry("guess")},
+    Shocks: _GAUSSIAN | {"guess": Entry("guess"), "ceiling": Entry("ceiling")},
     FieldProcess: {
         "like": Entry("like"),
         "linear_mean": Entry("linear_mean"),
