@@ -19,12 +19,15 @@ def best(candidates: list[Candidate], validation: Validation | None) -> Candidat
     """Without rows kept back, the evidence decides alone."""
     if not candidates:
         raise NumericalError("No candidate could be fitted.")
+    if validation is None:
+        return max(candidates, key=lambda one: one.log_odds)
     unbeaten = [
-        candidate
-        for candidate in candidates
-        if not (validation and any(beats(other, candidate, validation) for other in candidates))
+        one for one in candidates if not any(beats(other, one, validation) for other in candidates)
     ]
-    return max(unbeaten, key=lambda candidate: candidate.log_odds)
+    # Curved terms also gain evidence by imitating noise that the model has wrong. So a curved field
+    # whose misses do not look right has to earn its place by forecasts.
+    trusted = [one for one in unbeaten if one.is_linear or one.looks_right]
+    return max(trusted or unbeaten, key=lambda one: one.log_odds)
 
 
 def beats(first: Candidate, second: Candidate, validation: Validation) -> bool:
