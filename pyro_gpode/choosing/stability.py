@@ -52,9 +52,10 @@ def runs_away(posterior: Posterior) -> bool:
 def strays_when_pushed(posterior: Posterior, path: np.ndarray, windows: Sequences) -> bool:
     """Whether paths from a little outside the fitted `path`, `(point, state)`, go far outside it.
 
-    They run through the times and inputs of the windows.
+    They run through the times and inputs of some of the windows.
     """
     model = posterior.model
+    windows = windows[np.unique(np.linspace(0, len(windows) - 1, SEQUENCES).round().astype(int))]
     picks = np.random.default_rng(model.plan.seed).integers(len(path), size=(DRAWS, len(windows)))
     channels, inputs = slice(model.features), torch.tensor(held_inputs(windows))
 
@@ -64,7 +65,10 @@ def strays_when_pushed(posterior: Posterior, path: np.ndarray, windows: Sequence
         return (abs(states[..., channels]) > TOO_FAR * abs(path[:, channels]).max(0)).any((2, 3))
 
     try:
+        is_lost = strays(PUSH)
+        if is_lost.mean() <= FEW / 2:
+            return False
         # Inputs that were meant for another state may lead far out by themselves.
-        return bool((strays(PUSH) & ~strays(1.0)).mean() > FEW / 2)
+        return bool((is_lost & ~strays(1.0)).mean() > FEW / 2)
     except NumericalError:
         return True

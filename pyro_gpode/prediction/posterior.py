@@ -17,6 +17,7 @@ from pyro_gpode.errors import DivergenceError
 from pyro_gpode.fields.process import Sites, count_draws
 from pyro_gpode.guides import Guide
 from pyro_gpode.guides.joint import JointGuide
+from pyro_gpode.guides.whitened import WhitenedGuide
 from pyro_gpode.inference.base import Estimator, Key, Pieces, estimator_for
 from pyro_gpode.models import LatentModel
 from pyro_gpode.models.base import HOOKS
@@ -92,7 +93,7 @@ class Posterior:
         with self.fitted.scope():
             if count > 1 and not prior and self._draws_together:
                 with pyro.plate("draws", count, dim=-2):
-                    return self._draw_sites(prior, together=True)
+                    return self.model.plausible(self._draw_sites(prior, together=True))
             draws = [self._draw_sites(prior) for _ in range(count)]
         sites = {site: torch.cat([draw[site] for draw in draws]) for site in draws[0]}
         return sites if prior else self.model.plausible(sites)
@@ -132,10 +133,14 @@ class Posterior:
 
     @property
     def _draws_together(self) -> bool:
-        """Whether the guide is a population's, with no part or site of the user's own."""
+        """Whether the guide is a second-order fit's, with no part or site of the user's own."""
         guide = self.fitted.guide
-        is_plain = type(guide) is JointGuide and not (guide.own_global or guide.own_per_sequence)
-        return is_plain and not self.model.edits(*HOOKS)
+        if type(guide) is Guide:
+            is_ours = isinstance(guide.field, WhitenedGuide) and not self.estimator.stored_sites
+        else:
+            is_ours = type(guide) is JointGuide
+        has_own = any(getattr(guide, part, None) for part in ("own_global", "own_per_sequence"))
+        return is_ours and not has_own and not self.model.edits(*HOOKS)
 
     def _draw_sites(self, prior: bool, together: bool = False) -> Sites:
         model, guide, stored = self.model, self.fitted.guide, self.estimator.stored_sites
