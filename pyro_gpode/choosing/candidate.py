@@ -55,6 +55,8 @@ class Candidate:
     settled: Settled
     by_origin: np.ndarray | None = None
     """The CRPS on the rows kept back, unless its paths do not stay in bounds."""
+    is_trained_on_forecasts: bool = False
+    """Whether its field comes from an ODE that SVI fitted to whole windows."""
 
     @classmethod
     def of(
@@ -156,9 +158,10 @@ class Candidate:
         Trainer(self.posterior.fitted, self.posterior.estimator, budget).run()
 
     def take_field(self, other: Candidate) -> None:
-        """Start from all the parameters that the other candidate has too."""
+        """Start from all the parameters that this ODE, trained on windows, has too."""
         fitted, theirs = self.posterior.fitted, other.posterior.fitted.state()
         fitted.restore({name: theirs.get(name, value) for name, value in fitted.state().items()})
+        self.is_trained_on_forecasts = True
 
     def validate(self, validation: Validation) -> None:
         if not self.plan.from_laplace and not self.is_linear:

@@ -24,10 +24,18 @@ def best(candidates: list[Candidate], validation: Validation | None) -> Candidat
     unbeaten = [
         one for one in candidates if not any(beats(other, one, validation) for other in candidates)
     ]
-    # Curved terms also gain evidence by imitating noise that the model has wrong. So a curved field
-    # whose misses do not look right has to earn its place by forecasts.
-    trusted = [one for one in unbeaten if one.is_linear or one.looks_right]
-    return max(trusted or unbeaten, key=lambda one: one.log_odds)
+    return max(unbeaten, key=standing)
+
+
+def standing(candidate: Candidate) -> tuple[bool, bool, float]:
+    """The order among those that forecast about as well.
+
+    The evidence assumes that the model is right. If its misses say otherwise, curved terms gain
+    evidence by imitating noise, and a linear model is safer. A model that is trained on forecasts
+    only enters if all others look wrong, and then it alone aims at what the user wants.
+    """
+    is_trusted = candidate.is_linear or candidate.looks_right
+    return candidate.is_trained_on_forecasts, is_trusted, candidate.log_odds
 
 
 def beats(first: Candidate, second: Candidate, validation: Validation) -> bool:
