@@ -69,7 +69,7 @@ CASES: dict[str, Case] = {
     "six-states": partial(turns, latent_dim=6),
     "variance-0.7": partial(turns, latent_dim=6, variance=0.7),
     "upright": partial(turns, latent_dim=6, upright=True),
-    "order-2": partial(turns, latent_dim=6, order=2),
+    "order-2": partial(turns, latent_dim=12, order=2),
     "large": partial(turns, file="models/digits_large"),
     "held-out-angle": held_out_angle,
     "sde-cubature": partial(sde, "cubature"),
