@@ -29,7 +29,7 @@ from pyro_gpode.data.readers import read
 from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import FileInUse, UsageError
 from pyro_gpode.plan import ASKED, SAVED
-from pyro_gpode.prediction.importance import corrected
+from pyro_gpode.prediction.correction import corrected
 from pyro_gpode.prediction.posterior import Posterior, prepared
 from pyro_gpode.prediction.tuning import tune_refit_rows
 from pyro_gpode.result import Result

@@ -27,7 +27,7 @@ from pyro_gpode.models import LatentModel
 from pyro_gpode.models.base import Start
 from pyro_gpode.plan import Budget, Plan
 from pyro_gpode.prediction.accuracy import solver_error
-from pyro_gpode.prediction.importance import corrected
+from pyro_gpode.prediction.correction import corrected
 from pyro_gpode.prediction.posterior import Posterior, prepared
 from pyro_gpode.prediction.questions import from_context, sample_paths
 from pyro_gpode.randomness import Stream, seeded

@@ -215,3 +215,34 @@ def test_the_gp_earns_its_place_only_where_the_equations_miss_something(saturate
     _, known, added = pg.plots.missing_terms(helped).axes[0].lines
     true = -0.3 * known.get_xdata().clip(0) ** 0.5 if saturates else -0.2 * known.get_xdata()
     assert np.median(abs(known.get_ydata() + added.get_ydata() - true)) < 0.02
+
+
+def test_parameters_that_trade_off_along_a_bent_ridge_get_their_exact_intervals():
+    """The data gives only the sum of two rates, so their priors decide how it is shared."""
+    t = np.linspace(0, 3, 30)
+    y = np.exp(-t) + np.random.default_rng(0).normal(0, 0.005, 30)
+    two_exits = pg.Physics(
+        lambda state, inputs, a, b: -(a + b)[..., None] * state,
+        {"a": RATE, "b": RATE},
+        states={"y0": 1.0},
+    )
+    result = pg.fit(pg.Sequences(y[None, :, None], t), physics=two_exits, **ALONE)
+    a = torch.linspace(1e-4, 1 - 1e-4, 5000)
+    shares = (RATE.log_prob(a) + RATE.log_prob(1 - a)).softmax(0).cumsum(0)
+    exact = a[torch.searchsorted(shares, torch.tensor([0.05, 0.5, 0.95]))]
+    found = np.percentile(result.parameters(2000)["a"], [5, 50, 95])
+    assert found == pytest.approx(exact.numpy(), abs=0.03)
+    assert result.diagnostics.pareto_k < 0.7
+
+
+@pytest.mark.parametrize("likelihood", ["negative-binomial", "gaussian"])
+def test_whole_numbers_are_counts_only_if_their_noise_grows_with_them(likelihood):
+    rng, t = np.random.default_rng(0), np.linspace(0, 4, 40)
+    level = 1000 * np.exp(-t)
+    y = rng.normal(level, 3).round() if likelihood == "gaussian" else rng.poisson(level)
+    decay = pg.Physics(
+        lambda state, inputs, k: -k[..., None] * state, {"k": RATE}, states={"y0": 1000.0}
+    )
+    result = pg.fit(pg.Sequences(y[None, :, None], t), physics=decay, **ALONE)
+    assert result.plan.likelihood == likelihood
+    assert result.parameters()["k"].mean() == pytest.approx(1, abs=0.03)

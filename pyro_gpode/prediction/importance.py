@@ -1,41 +1,30 @@
-"""Importance weights: they test a guide, correct it, and give the evidence."""
+"""Importance weights: they test a guide, and give the evidence."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable
 from contextlib import nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 import pyro
-import pyro.distributions as dist
 import torch
 from pyro.poutine.util import prune_subsample_sites
 from scipy import stats
 from torch import Tensor
 
 from pyro_gpode.data.batch import Batch
-from pyro_gpode.fields.free_values import free_of, size_of
 from pyro_gpode.fields.process import Sites
-from pyro_gpode.guides.whitened import give_values
-from pyro_gpode.prediction.chains import Chains
 from pyro_gpode.prediction.posterior import Posterior
 from pyro_gpode.randomness import Stream, seeded
-from pyro_gpode.subjects.population import Population
 
 FEW_UNKNOWNS = 60
 """In more dimensions even a good guide has wild weights, so they say nothing."""
 
-CORRECTING_DRAWS, KEPT_DRAWS, TESTING_DRAWS = 4000, 2000, 1000
-
-MATCHED_ROUNDS, TAIL_FREEDOM = 3, 6.0
-"""After the guide's own round, draws come from a Student-t with the last one's weighted moments."""
-
-LEAST_EFFECTIVE_DRAWS = 100
-"""With fewer, the guide is left as it is."""
+TESTING_DRAWS = 1000
 
 VALUES_AT_ONCE = 2_000_000
 
@@ -82,64 +71,22 @@ def can_be_tested(posterior: Posterior) -> bool:
     model = posterior.model
     if model.state_sites or not (model.filters or model.draws_functions):
         return False
-    return _count_unknowns(posterior) <= FEW_UNKNOWNS
+    return count_unknowns(posterior) <= FEW_UNKNOWNS
 
 
-def _count_unknowns(posterior: Posterior) -> int:
+def log_jacobian(posterior: Posterior) -> float:
+    """What turns a log density of the training values in the model's units into the user's."""
+    likelihood = posterior.model.likelihood
+    targets = likelihood.targets(posterior.estimator.data)
+    slopes = np.broadcast_to(likelihood.log_jacobian(targets), targets.shape)
+    return float(slopes[np.isfinite(targets)].sum())
+
+
+def count_unknowns(posterior: Posterior) -> int:
     model = posterior.model
     shared = sum(math.prod(shape) for shape in model.process.event_shapes.values())
     own = sum(site.size for site in model.own_sites.values()) * len(posterior.estimator.data)
     return shared + own
-
-
-def corrected(posterior: Posterior) -> Posterior:
-    """A mechanism's posterior with weighted draws in the guide's place, if weights can mend it."""
-    model = posterior.model
-    if not (model.plan.from_laplace and model.population and can_be_tested(posterior)):
-        return posterior
-    # The guide's own round is not pooled, since its weights look best when it misses the tails.
-    last, rounds = weighed(posterior, TESTING_DRAWS), []
-    best = last.effective_draws
-    for number in range(1, MATCHED_ROUNDS + 1):
-        try:
-            proposal = _matched(model.population, last, model.process.like)
-        except torch.linalg.LinAlgError:  # a few draws have all the weight
-            return posterior
-        rounds.append(last := weighed(posterior, CORRECTING_DRAWS, proposal, number))
-        # One wild weight of an early round would outweigh all the later draws.
-        pools = (_joined(rounds[first:]) for first in range(number))
-        found = max(pools, key=lambda pool: pool.effective_draws)
-        best = max(best, last.effective_draws)
-        # With fewer draws than unknowns, their moments would make the next round no better.
-        if best < _count_unknowns(posterior) or found.effective_draws > KEPT_DRAWS:
-            break
-    if found.effective_draws < LEAST_EFFECTIVE_DRAWS:
-        return posterior
-    with seeded(model.plan.seed, Stream.DIAGNOSTICS):
-        chains = Chains(found.resampled(KEPT_DRAWS), None, pareto_k=found.pareto_k)
-    return replace(posterior, chains=chains)
-
-
-def _matched(population: Population, found: Weighed, like: Tensor) -> Callable[[Batch], None]:
-    """A guide with heavy tails, and with the weighted moments of all free values."""
-    shared, separate = population.shared, population.separate
-    parts = [free_of(sites, found.draws).flatten(1) for sites in (shared, separate) if sites]
-    free = torch.cat(parts, 1).double()
-    root = torch.linalg.cholesky(
-        torch.cov(free.T, correction=0, aweights=found.weights).reshape(free.shape[1], -1)
-    )
-    family = dist.MultivariateStudentT(TAIL_FREEDOM, found.weights @ free, root)
-
-    def guide(batch: Batch) -> None:
-        drawn = pyro.sample("all_free_values", family, infer={"is_auxiliary": True})
-        give_values(shared, drawn[..., : size_of(shared)], 0.0, like)
-        own = drawn[..., size_of(shared) :].reshape(
-            *drawn.shape[:-2], len(batch), size_of(separate)
-        )
-        with batch.plate():
-            give_values(separate, own, 0.0, like)
-
-    return guide
 
 
 @torch.inference_mode(False)
@@ -154,10 +101,10 @@ def weighed(
         parts = [
             _weighed(posterior, guide, min(at_once, count - k)) for k in range(0, count, at_once)
         ]
-    return _joined(parts)
+    return joined(parts)
 
 
-def _joined(parts: list[Weighed]) -> Weighed:
+def joined(parts: list[Weighed]) -> Weighed:
     draws = {name: torch.cat([part.draws[name] for part in parts]) for name in parts[0].draws}
     return Weighed(torch.cat([part.log_weights for part in parts]), draws)
 
