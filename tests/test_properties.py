@@ -2,9 +2,11 @@
 
 import numpy as np
 import pytest
+from scipy import signal
 
 import pyro_gpode as pg
 from benchmarks import systems
+from pyro_gpode.building.delay import estimate_delays
 from pyro_gpode.data.holdout import split
 from tests.examples import PRIORS, QUICK, images, spirals
 
@@ -108,6 +110,15 @@ def test_counts_and_positive_quantities_stay_so():
     drawn = pg.fit(counts, likelihood="poisson", **QUICK).predict(num_samples=8).samples
     assert (drawn % 1 == 0).all() and drawn.mean() == pytest.approx(counts.mean(), rel=0.3)
     assert pg.fit(counts + 0.01, log=True, **QUICK).predict(num_samples=8).samples.min() > 0
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_delay_ends_where_a_gentle_response_begins(seed):
+    rng = np.random.default_rng(seed)
+    u = rng.normal(size=30).repeat(10)
+    two_lags = signal.cont2discrete(([1], np.polymul([8, 1], [3, 1])), 1)
+    y = signal.lfilter(np.r_[0, 0, 0, two_lags[0][0]], two_lags[1], u) + rng.normal(0, 0.005, 300)
+    assert estimate_delays(y[None, :, None], u[None, :, None]) == [3]
 
 
 def test_a_delayed_input_is_found_and_followed():

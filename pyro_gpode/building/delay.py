@@ -8,12 +8,16 @@ _MOST_LAGS = 40
 _GAIN, _GAIN_PER_ROW = 20, 0.02
 """What a lag must gain in deviance: far beyond chance among 40 lags, and 2% of the variance."""
 
+_GAIN_OF_ONSET = 8
+"""The same for one earlier row, which is a single test. Chance gains this once in 200 times."""
+
 
 def estimate_delays(values: np.ndarray, u: np.ndarray) -> np.ndarray:
     """The dead time of each input, in rows, from a linear model of each row given those before.
 
     An input's lag is the one that helps that model most. It counts only if it beats no lag by far
-    more than chance would, so a slow response is left for the dynamics to explain.
+    more than chance would, so a slow response is left for the dynamics to explain. A response
+    that begins gently helps most some rows after its onset, so the lag then moves back to that.
     """
     lags = np.zeros(u.shape[-1], int)
     most = min(_MOST_LAGS, values.shape[1] // 4)
@@ -24,8 +28,9 @@ def estimate_delays(values: np.ndarray, u: np.ndarray) -> np.ndarray:
         return lags
     target = values[:, rows][usable]
 
-    def misfit(trial: np.ndarray) -> float:
+    def misfit(trial: np.ndarray, *more: np.ndarray) -> float:
         acting = [u[:, rows - lag - k, i][usable] for i, lag in enumerate(trial) for k in (1, 2)]
+        acting += more
         design = np.column_stack([past[usable], *acting, np.ones(len(target))])
         residual = target - design @ np.linalg.lstsq(design, target)[0]
         return float(len(target) * np.log(residual.var(0) + 1e-12).sum())
@@ -36,4 +41,15 @@ def estimate_delays(values: np.ndarray, u: np.ndarray) -> np.ndarray:
         misfits = np.array([misfit(trial) for trial in trials])
         if misfits[:2].min() - misfits.min() > _GAIN + _GAIN_PER_ROW * len(target):
             lags[column] = misfits.argmin()
+    best = lags.copy()
+    for column in np.flatnonzero(best):
+        # Older inputs help to see through the noise of past rows. Without them in the model, a
+        # newer one would stand in for them, and pass for the onset.
+        more = [u[:, rows - best[column] - k, column][usable] for k in range(3, _ORDER + 1)]
+        while lags[column]:
+            before = misfit(best, *more)
+            more.append(u[:, rows - lags[column], column][usable])
+            if before - misfit(best, *more) < _GAIN_OF_ONSET:
+                break
+            lags[column] -= 1
     return lags
