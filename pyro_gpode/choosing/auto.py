@@ -23,6 +23,7 @@ from pyro_gpode.building.refusals import (
 from pyro_gpode.building.settling import settle
 from pyro_gpode.choosing.candidate import Candidate
 from pyro_gpode.choosing.contest import run_contest
+from pyro_gpode.choosing.counts import with_likelier_noise
 from pyro_gpode.choosing.entries import Entries
 from pyro_gpode.choosing.images import chosen_for_images
 from pyro_gpode.choosing.stability import runs_away
@@ -96,6 +97,7 @@ def _as_asked(
             if population_cause(data, Settings().given(**asked)):
                 raise
             return *build(data, **asked | {"guide_start": None}), Choice()  # it takes short windows
+        model, guide = with_likelier_noise((model, guide), data, asked | common)
         assert model.mode is not None
         is_needed = model.population is None and math.isfinite(model.mode.evidence)
         choice = Choice(log_evidence=model.mode.evidence if is_needed else None)

@@ -109,6 +109,12 @@ class Sequences:
         return f"<Sequences: {self.describe()}>"
 
     @property
+    def are_counts(self) -> bool:
+        """Whether all values are whole numbers, and none is negative."""
+        values = self.y[np.isfinite(self.y)]
+        return bool((values >= 0).all() and not (values % 1).any())
+
+    @property
     def is_images(self) -> bool:
         return self.y.ndim > 3
 
