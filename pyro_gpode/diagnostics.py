@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-import numpy as np
 from torch import Tensor
 
 from pyro_gpode.prediction import importance
@@ -36,16 +35,20 @@ class Diagnostics:
 
 
 def diagnosed(posterior: Posterior, choice: Choice, history: Tensor) -> Diagnostics:
-    chains, k = posterior.chains, None
+    chains = posterior.chains
     if chains is not None and chains.pareto_k is None:
         mixed = chains.doubt(posterior.model.process.noise_shapes) is None
         return Diagnostics(mixed, None, solver_error(posterior))
-    if chains is not None:
-        k = chains.pareto_k
-    elif importance.can_be_tested(posterior):
-        k = importance.weighed(posterior, importance.TESTING_DRAWS).pareto_k
     converged = _has_levelled(history) if choice.converged is None else choice.converged
-    return Diagnostics(converged, k, solver_error(posterior))
+    return Diagnostics(converged, pareto_k(posterior), solver_error(posterior))
+
+
+def pareto_k(posterior: Posterior) -> float | None:
+    if posterior.chains is not None:
+        return posterior.chains.pareto_k
+    if importance.can_be_tested(posterior):
+        return importance.weighed(posterior, importance.TESTING_DRAWS).pareto_k
+    return None
 
 
 def log_evidence(posterior: Posterior, choice: Choice) -> float:
@@ -58,9 +61,7 @@ def log_evidence(posterior: Posterior, choice: Choice) -> float:
         # A GP whose variance was tuned can always tie with none. So each tuned number costs 1,
         # as in Akaike's criterion.
         found -= sum(len(term.logs) for term in model.process.terms)
-    targets = model.likelihood.targets(data)
-    slopes = np.broadcast_to(model.likelihood.log_jacobian(targets), targets.shape)
-    return found + float(slopes[np.isfinite(targets)].sum())
+    return found + importance.log_jacobian(posterior)
 
 
 def _has_levelled(history: Tensor) -> bool:

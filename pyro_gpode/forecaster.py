@@ -250,8 +250,8 @@ class Forecaster:
     def _checked_for_region(self, predicted: Forecast, rows: np.ndarray) -> Forecast:
         if predicted.ran_away:
             warnings.warn(
-                f"{predicted.ran_away:.1%} of the drawn paths ran off to infinity, and other draws "
-                "stand in for them.",
+                f"{predicted.ran_away:.1%} of the drawn paths ran off to infinity, where no data "
+                "pins the field down. Other draws stand in for them.",
                 stacklevel=3,
             )
         if predicted.data.is_images or self._record.view.turns:

@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from pyro_gpode.choosing.contest import BASELINE_WINS
+from pyro_gpode.diagnostics import pareto_k
 from pyro_gpode.errors import NumericalError, UsageError
 from pyro_gpode.forecaster import Forecaster
 from pyro_gpode.models import GPSDE
@@ -29,6 +30,8 @@ MOST_PARAMETERS = 10
 PARAMETER_DRAWS = 400
 SHARE_DRAWS = NOISE_DRAWS = 32
 UNFINISHED = "Training has not finished. fit --resume finishes it."
+DOUBTFUL_K = 0.7
+"""Past this, importance weights are unreliable (Vehtari et al., 2024)."""
 MUCH_RESIDUAL = 0.3
 """A GP with this share of a rate is no longer a correction to the physics."""
 
@@ -53,7 +56,9 @@ class Summary:
     def __str__(self) -> str:
         lines = [_wrapped(f"{title}: {text}") for title, text in self.facts.items()]
         for title, table in self.tables.items():
-            text = table.to_string(float_format="{:.4g}".format, max_rows=MOST_PARAMETERS)
+            text = table.to_string(
+                na_rep="", float_format="{:.4g}".format, max_rows=MOST_PARAMETERS
+            )
             lines += [f"{title}:", textwrap.indent(text, "  ")]
         return "\n".join(lines + [_wrapped(f"Warning: {text}") for text in self.cautions])
 
@@ -70,6 +75,9 @@ def summary(result: Forecaster, space: Space) -> Summary:
         parts["Film"] = plan.reasons["follow"]
     if delays := _delays(result):
         parts["Delays"] = _listed(delays)
+    if plan.seasons:
+        rows = [f"{period / result.model.scaling.spacing:.4g}" for period in plan.seasons]
+        parts["Seasons"] = f"a fixed pattern repeats every {' and every '.join(rows)} rows"
     parts["Noise"] = _noise(result, space)
     try:
         if plan.physics and result.model.process.terms:
@@ -166,6 +174,11 @@ def _cautions(result: Forecaster) -> list[str]:
         cautions.append(UNFINISHED)
     if result.choice.converged is False:
         cautions.append("The search for the posterior's mode has not converged.")
+    if model.plan.physics and (k := pareto_k(result._posterior) or 0) > DOUBTFUL_K:
+        cautions.append(
+            f"The Pareto k is {k:.2g}, so the parameters' intervals may be too narrow. "
+            "nuts() checks them, in minutes."
+        )
     if result.choice.rival:
         cautions.append(result.choice.rival)
     if (chains := result._posterior.chains) and (doubt := chains.doubt(model.process.noise_shapes)):

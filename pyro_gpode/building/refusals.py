@@ -130,12 +130,12 @@ def linear_obstacle(data: Sequences, settings: Settings) -> str | None:
     obstacles = {
         "images": data.is_images,
         "the ODE": settings.model == "ode",
+        "physics": settings.physics is not None,
         "this --prior": kinds != {kernels.Linear}
         and (kinds != {kernels.Polynomial} or bool(laplace_obstacle(data, settings))),
         "--order 2": settings.order == 2,
         "doses": bool(data.labels.doses),
         "--effects": bool(settings.effects),
-        "physics": settings.physics is not None,
         "a state prior": settings.state_prior is not None,
         "this --decoder": settings.decoder not in (None, "identity", "linear"),
         "this --likelihood": settings.likelihood not in (None, "gaussian", "student-t", "poisson"),

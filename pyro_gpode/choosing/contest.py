@@ -24,7 +24,7 @@ BASELINE_WINS = 1.15
 def run_contest(entries: Entries) -> tuple[Candidate, Choice]:
     """The winner, ready to be trained on all rows."""
     entries = _with_best_likelihood(entries)
-    why = "no likelier candidate forecasts about as well"
+    why = "no other candidate clearly forecasts better"
     for recipe in RECIPES:
         recipe(entries)
         if is_explained(entries):

@@ -67,7 +67,7 @@ class Trial:
     def name(self) -> str:
         parts = [self.fitted.coded.coding.scene.description, str(self.fitted.form)]
         if self.fitted.mode.point.prior.gp:
-            parts.append("an RBF")
+            parts.append("a GP")
         parts.append("ODE" if self.kind == "ode" else "SDE")
         if self.level != 1:
             parts.append(f"{self.level:g} times the fitted noise")
@@ -120,7 +120,7 @@ class Trials:
         score, held = self.kept.score(prepared(model, build_guide(model, few), few), error)
         if math.isfinite(score):
             self.scores[trial.name] = score
-            self.tell(f"  score {score:<7.3g} band holds {held:<5.0%} {trial.name}")
+            self.tell(f"  score {score:<7.3g} codes in band {held:<5.0%} {trial.name}")
         return replace(trial, score=score, held=held)
 
     def model(self, trial: Trial) -> LatentModel:

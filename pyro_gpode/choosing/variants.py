@@ -73,7 +73,7 @@ def likelihoods_to_try(data: Sequences, asked: dict[str, Any]) -> list[str]:
     if "likelihood" in asked:
         return []
     values = data.y[np.isfinite(data.y)]
-    are_counts = values.min() == 0 and not (values % 1).any() and np.median(values) < FEW_COUNTS
+    are_counts = data.are_counts and values.min() == 0 and np.median(values) < FEW_COUNTS
     is_plain = not (asked.get("log") or asked.get("seasons") or "scale" in asked)
     # Many channels dilute a wild value, and make the filter of heavy tails several times slower.
     has_wild_values = data.changing_channels <= MOST_DIRECT_CHANNELS and wild_values(data).any()

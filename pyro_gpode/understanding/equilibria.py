@@ -34,7 +34,10 @@ def steady_inputs(space: Space, inputs: Any) -> Tensor:
     model = space.posterior.model
     scaling, steady = model.scaling, space.inputs.mean(0, keepdim=True)
     if model.plan.period or model.scaling.season_weights or model.plan.time_input:
-        warnings.warn("The field changes with time, and is taken at its mean clock.", stacklevel=1)
+        warnings.warn(
+            "The field changes with the time or the season, and is taken at its average.",
+            stacklevel=1,
+        )
     table = input_table(inputs, space.data.labels, scaling.input_offset, 1)
     if table[:, len(space.data.labels.held) :].any():
         raise UsageError("A dose is no steady input. Use simulate for the level under a regimen.")
