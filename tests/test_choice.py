@@ -51,6 +51,15 @@ def test_leading_coordinates_get_the_others_expectation():
     assert_allclose(partial, whole[..., :1], atol=0.25)
 
 
+def test_an_ode_does_not_call_a_rise_and_fall_noise():
+    rng = np.random.default_rng(0)
+    t = np.array([0, 0.25, 0.5, 1, 2, 3.5, 5, 7, 9, 12, 24])
+    absorption = np.exp(rng.normal(0.4, 0.6, (10, 1)))
+    y = 10 * (np.exp(-0.08 * t) - np.exp(-absorption * t)) + rng.normal(0, 0.6, (10, 11))
+    result = pg.fit(pg.Sequences(y[..., None], t), model="ode", steps=2, seed=1, progress=False)
+    assert result.plan.latent_dim > 1  # one state cannot turn back
+
+
 def test_loading_and_resuming_never_choose_again(grown, monkeypatch):
     result, folder = grown
     monkeypatch.setattr("pyro_gpode.choosing.auto.run_contest", None)

@@ -14,6 +14,7 @@ from torch.testing import assert_close
 
 import pyro_gpode as pg
 from pyro_gpode.cli import main
+from pyro_gpode.training.objective import Objective
 from pyro_gpode.training.trainer import Trainer
 from tests.examples import QUICK, spirals
 
@@ -130,6 +131,16 @@ def test_a_bad_gradient_never_reaches_the_parameters(tmp_path, bad):
             pg.fit(spirals(), **options)
     saved = torch.load(tmp_path / "checkpoint.pt")["parameters"]
     assert all(value.isfinite().all() for value in saved.values())
+
+
+def test_failing_steps_leave_a_second_order_fit_as_it_was(monkeypatch):
+    def blow_up(*_):
+        raise pg.NumericalError("The rollout blew up.")
+
+    monkeypatch.setattr(Objective, "differentiable_loss", blow_up)
+    result = pg.fit(spirals(), model="ode", steps=100, progress=False)
+    assert result.history.isnan().all() and result.plan.from_laplace
+    assert abs(result.predict(num_samples=8).mean - spirals().y).mean() < 0.2
 
 
 class Payload:

@@ -15,8 +15,8 @@ from pyro_gpode.kernels.structured import StructuredKernel
 MOST_DIRECT_CHANNELS = 6
 """Up to this many channels are taken to be coordinates of the state."""
 
-MANY_VALUES, LEAST_EFFORT, PASSES_PER_STEP = 2000, 1 / 3, 4
-"""On fewer values the ODE takes a share of its steps. Windows cover the data so many times."""
+PASSES_PER_STEP = 4
+"""On little data, the windows of one step cover it at most so many times."""
 
 INDUCING_PER_COORDINATE, MOST_INDUCING = 16, 64
 """Kernels that couple their outputs get half as many, since their Gram matrix is larger."""
@@ -78,7 +78,6 @@ class VectorDefaults(Defaults):
         draft, settings = self.draft, self.draft.settings
         if settings.model == "sde":
             draft.default("usual for the SDE", particles=2)
-        values = int(np.isfinite(self.data.y).sum())
         coupled = any(isinstance(term, StructuredKernel) for term in self.terms)
         coordinates = draft.filled.latent_dim + self.data.u.shape[2]
         most = MOST_INDUCING // 2 if coupled else MOST_INDUCING
@@ -91,7 +90,9 @@ class VectorDefaults(Defaults):
         if not self._compiles():
             draft.default("this field is not compiled, so its steps are slow", steps=500)
         elif settings.model == "ode":
-            self._shorten_for_few_values(values)
+            passes = PASSES_PER_STEP * self.data.observed.sum() / draft.settings.window
+            batch_size = int(np.clip(round(passes), 4, 16))
+            draft.default("more windows would repeat the same rows", batch_size=batch_size)
         draft.default(
             "usual for vectors",
             num_features=128,
@@ -102,15 +103,6 @@ class VectorDefaults(Defaults):
             learning_rate=0.02,
             restarts=1,
         )
-
-    def _shorten_for_few_values(self, values: int) -> None:
-        """A step that sees all the data has little noise, so it can be long, and few will do."""
-        draft, reason = self.draft, f"the data has {values} values"
-        share = float(np.clip((values / MANY_VALUES) ** 0.4, LEAST_EFFORT, 1))
-        if draft.settings.steps is None:
-            draft.default(reason, steps=round(1200 * share), learning_rate=0.02 / share)
-        passes = PASSES_PER_STEP * self.data.observed.sum() / draft.settings.window
-        draft.default(reason, batch_size=int(np.clip(round(passes), 4, 16)))
 
     def _compiles(self) -> bool:
         settings = self.draft.settings

@@ -105,8 +105,11 @@ def _as_asked(
     found = []
     for options in whole_states(data, asked | common):
         with suppress(NumericalError):
-            found.append(Candidate.of(data, asked, common | options, Groundwork(), data))
-            if found[-1].is_deterministic:
+            candidate = Candidate.of(data, asked, common | options, Groundwork(), data)
+            if "guide_start" not in asked and _calls_the_motion_noise(candidate, data):
+                continue
+            found.append(candidate)
+            if candidate.is_deterministic:
                 break
     # An ODE that cannot follow whole sequences has to learn from windows what noise that takes.
     found = [one for one in found if one.is_deterministic or asked["model"] == "sde"]
@@ -115,6 +118,17 @@ def _as_asked(
         return *build(data, **asked | {"guide_start": None}), Choice()
     best = max(found, key=lambda candidate: candidate.log_odds)
     return best.posterior.model, best.posterior.fitted.guide, best.choice({})
+
+
+def _calls_the_motion_noise(candidate: Candidate, data: Sequences) -> bool:
+    """Whether one path "fits" only because its misses hold what even a linear model explains."""
+    if not candidate.is_deterministic or candidate.looks_right:
+        return False
+    options = {"model": "sde", "start": "linear-only", "guide_start": "laplace"}
+    if linear_obstacle(data, Settings().given(**options)):
+        return False
+    linear = Candidate.of(data, {}, options, Groundwork(), data)
+    return linear.log_evidence > candidate.log_evidence
 
 
 def _implied(data: Sequences, settings: Settings, asked: dict[str, Any]) -> tuple[str | None, str]:
