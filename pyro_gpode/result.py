@@ -254,6 +254,12 @@ class Result(Forecaster):
         when = None if time is None else self.data.labels.instant(time, "time")
         count, seed, _ = self._draws(num_samples, seed, None)
         self._warn_if_fitted(prior)
+        if self.plan.wander:
+            warnings.warn(
+                "The field of a level that wanders is assumed and not learned, so its draws show "
+                "no doubt about its shape. To learn one, fit with wander=False.",
+                stacklevel=2,
+            )
         return summaries.field(self._posterior, states, inputs, when, term, count, seed, prior)
 
     def diffusion(

@@ -52,6 +52,8 @@ def test_two_periods_and_a_wandering_level_go_through_the_command_line(tmp_path,
 def test_a_wandering_level_spreads_as_a_random_walk_and_its_trend_fades():
     walk = np.random.default_rng(1).normal(size=300).cumsum()
     result = pg.fit(walk, wander=True, steps=5, progress=False)
+    with pytest.warns(UserWarning, match="assumed and not learned"):
+        result.field([[0.0]], num_samples=2)
     found = result.predict(until=324, only_future=True, num_samples=400)
     assert_allclose(found.std[0, [0, 24], 0], [1, (walk[25:] - walk[:-25]).std()], rtol=0.2)
     assert abs(found.mean[0, -1, 0] - walk[-1]) < 5  # a random walk's spread after 25 rows
