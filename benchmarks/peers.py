@@ -1,4 +1,4 @@
-"""Our time over that of JAX, of dynestyx, of torchdiffeq and of release 1, all in one run."""
+"""Our time over that of JAX, of dynestyx, of torchdiffeq and of release 2, all in one run."""
 
 import argparse
 import io
@@ -21,10 +21,14 @@ from pyro_gpode.prediction.posterior import prepared
 from pyro_gpode.randomness import seeded
 from pyro_gpode.training.trainer import Trainer
 
-RELEASE = "11e48c0"
+RELEASE = "2cd7940"
 TURNS, REPEATS = 10, 10
 
 JOBS = {
+    "table": """
+        table = pg.read(data / "lynx_hare/Hare_Lynx.csv")
+        print(timed(pg.fit, table, holdout=0.2, progress=False).evaluate()["crps"])
+    """,
     "van-der-pol": """
         arrays = np.load(data / "small_systems/vdp_uniform.npz")
         y, t, truth = arrays["train_ys"], arrays["train_ts"], arrays["test_ys"][:, -50:]
@@ -98,12 +102,14 @@ def _in_turns(tasks: dict[str, Callable[[int], float]]) -> Row:
     return row | {"ratio": np.divide(*(np.median(kept) for kept in times.values()))}
 
 
-def whole_fit(job: str, data: Path, source: Path, options: str = "{}") -> tuple[float, float]:
+def whole_fit(
+    job: str, data: Path, source: Path, options: str = "{}", **variables: str
+) -> tuple[float, float]:
     """The seconds and the error of a job, in a process that imports the library from `source`."""
     program = PREAMBLE + "if True:" + JOBS[job]
     with tempfile.TemporaryDirectory() as folder:
         command = [sys.executable, "-c", program, data.resolve(), Path(folder) / "run", options]
-        environment = os.environ | {"PYTHONPATH": str(source)}
+        environment = os.environ | {"PYTHONPATH": str(source)} | variables
         printed = subprocess.check_output(command, cwd=folder, env=environment, text=True)
     seconds, error = map(float, printed.split()[-2:])
     return seconds, error
@@ -117,16 +123,10 @@ def unpacked_release(folder: Path) -> Path:
     return folder.resolve()
 
 
-def compile_once(source: Path) -> float:
-    """The seconds of two tiny fits, which are mostly compilation unless that is cached."""
-    program = (
-        "import numpy as np, pyro_gpode as pg\n"
-        "y = np.sin(np.arange(120) / 3).reshape(1, -1, 2)\n"
-        "for model in ('ode', 'sde'): pg.fit(y, model=model, steps=2, progress=False)"
-    )
-    started = time.perf_counter()
-    subprocess.run([sys.executable, "-W", "ignore", "-c", program], cwd=source, check=True)
-    return time.perf_counter() - started
+def first_fit(data: Path, source: Path) -> float:
+    """The seconds of a default fit of a table, when nothing is compiled yet."""
+    with tempfile.TemporaryDirectory() as cache:
+        return whole_fit("table", data, source, NUMBA_CACHE_DIR=cache)[0]
 
 
 def main() -> None:
@@ -134,7 +134,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=parts, nargs="+", default=parts)
     parser.add_argument("--data", type=Path, default=Path("data"), help="the public data sets")
-    parser.add_argument("--release", type=Path, default=Path("runs/release-1"), help="its copy")
+    parser.add_argument("--release", type=Path, default=Path("runs/release-2"), help="its copy")
     options = parser.parse_args()
     if "jax" in options.only:
         show("ELBO gradient of the GP-ODE", gradients("jax"))
@@ -151,11 +151,13 @@ def main() -> None:
         show("a whole fit", {"ours_s": seconds[0], "torchdiffeq_s": seconds[1]})
     if jobs := [job for job in JOBS if job in options.only]:
         sources = {"ours": ROOT, "release": unpacked_release(options.release)}
-        show("compiling", {f"{name}_s": compile_once(path) for name, path in sources.items()})
+        first = {f"{name}_s": first_fit(options.data, path) for name, path in sources.items()}
+        show("a first fit", first | {"ratio": first["ours_s"] / first["release_s"]})
         for job in jobs:
             row = {}
             for name, path in sources.items():
-                row[f"{name}_s"], row[f"{name}_mse"] = whole_fit(job, options.data, path)
+                whole_fit(job, options.data, path)  # which compiles what the job needs
+                row[f"{name}_s"], row[f"{name}_error"] = whole_fit(job, options.data, path)
             show(job, row | {"ratio": row["ours_s"] / row["release_s"]})
 
 
