@@ -63,7 +63,10 @@ def test_a_calendar_reads_back_and_goes_on(seed, tmp_path):
     kind = rng.choice(list(CONTAINERS)[: None if isinstance(zone, str | None) else 5])
     start = pd.Timestamp("1975") + pd.Timedelta(days=int(rng.integers(9000)))
     rows = 3 * ROWS if frequency == "bh" else ROWS
-    dates = pd.date_range(start, periods=rows + AHEAD, freq=frequency, tz=zone)
+    try:
+        dates = pd.date_range(start, periods=rows + AHEAD, freq=frequency, tz=zone)
+    except AttributeError:
+        pytest.skip("pandas 2 cannot use the zones of dateutil 4")
     frame = pd.DataFrame({"date": dates[:rows], "v": rng.normal(size=rows)})
     data = pg.read(CONTAINERS[kind](frame, tmp_path))
     assert_array_equal(data.t[0], [date.timestamp() for date in dates[:rows]])
