@@ -125,7 +125,8 @@ def test_a_bad_gradient_never_reaches_the_parameters(tmp_path, bad):
     model.likelihood.log_noise.register_hook(lambda g: g * torch.nan if next(calls) in bad else g)
     options = {"model": model, "out": tmp_path, "steps": 60, "particles": 1, "progress": False}
     if len(bad) == 3:
-        assert pg.fit(spirals(), **options).history[:, 0].isnan().sum() == 3
+        is_skipped = pg.fit(spirals(), **options).history[:, 0].isnan()
+        assert is_skipped[bad].all() and not is_skipped[bad.stop] and not is_skipped[-1]
     else:
         with pytest.raises(pg.NumericalError, match="Lower --learning-rate"):
             pg.fit(spirals(), **options)
