@@ -51,6 +51,11 @@ def candidate(log_odds, scores, **marks):
             id="if all look wrong, the one trained on forecasts wins a tie",
         ),
         pytest.param(
+            candidate(1, 1.0, is_linear=True),
+            candidate(0, 0.95 + SWAY),
+            id="a gain that may be chance does not beat a model that is safer and likelier",
+        ),
+        pytest.param(
             candidate(0, 5.0),
             candidate(10, None, looks_right=True),
             id="paths that blow up lose to any others",
@@ -65,3 +70,12 @@ def test_who_wins(winner, loser):
 def test_the_evidence_decides_alone_without_rows_kept_back():
     likelier = candidate(10, None)
     assert rule.best([candidate(0, None, is_linear=True), likelier], None) is likelier
+
+
+def test_forecasts_that_share_their_rows_are_not_taken_for_independent_ones():
+    rng = np.random.default_rng(0)
+    validation = Validation.of(Sequences(rng.normal(size=(1, 300, 1))), 50, 20)
+    first_rows = validation.origins.windows.t[:, 0].astype(int) + validation.origins.context
+    rows = first_rows[:, None] + np.arange(validation.horizon)
+    by_luck = [validation.confidence(gains[rows].mean(1)) for gains in rng.normal(size=(400, 300))]
+    assert np.mean(np.array(by_luck) > rule.SURE) < 0.05

@@ -1,15 +1,18 @@
 """The rule of the choice: the likeliest candidate wins, unless another clearly forecasts better."""
 
+import math
+
 from pyro_gpode.choosing.candidate import Candidate
 from pyro_gpode.choosing.validation import Validation
 from pyro_gpode.errors import NumericalError
 from pyro_gpode.laplace.trials import WORTHWHILE
 
-CLEAR = 0.75
+CLEAR = 0.6
 """How sure it must be that a candidate forecasts better, for it to beat a likelier one."""
 
 SURE = 0.975
-"""The same, against one that is likelier by 20 to 1, and whose misses look like its own noise."""
+"""The same, against one that is likelier by 20 to 1 and whose misses look like its own noise, or
+that is both likelier and safer."""
 
 LEAST_GAIN = 0.02
 """As a share of the CRPS. A smaller gain may come from the samples alone."""
@@ -49,6 +52,12 @@ def beats(first: Candidate, second: Candidate, validation: Validation) -> bool:
     if first.is_linear and not second.is_linear:
         return True  # it is the safer one beyond the data
     is_favourite = second.looks_right and second.log_odds > first.log_odds + WORTHWHILE
-    is_favourite |= second.is_for_new_ground and second.log_odds > first.log_odds
+    is_favourite |= _is_safer(second, first) and second.log_odds > first.log_odds
     confidence = validation.confidence(second.by_origin - first.by_origin)
     return confidence > (SURE if is_favourite else CLEAR)
+
+
+def _is_safer(one: Candidate, other: Candidate) -> bool:
+    """Beyond the data. A curve that SVI fitted has no evidence, so it is not the less likely."""
+    is_curved = not other.is_linear and math.isfinite(other.log_odds)
+    return one.is_for_new_ground or (one.is_linear and is_curved)

@@ -27,6 +27,9 @@ LEAST_KEPT_BACK = 6
 SAMPLES, MOST_ORIGINS, ROWS_FORECAST = 64, 24, 1500
 """Long horizons get fewer origins, so that about so many rows are forecast."""
 
+LEAST_INDEPENDENT = 1.2
+"""Forecasts that overlap count as so many independent ones at least. One alone has no spread."""
+
 MOST_RUNAWAYS = 0.04
 """A larger share of paths that blow up would be most of them in a long run."""
 
@@ -79,10 +82,10 @@ class Validation:
 
     def confidence(self, gains: np.ndarray) -> float:
         """That a gain at each origin is above 0 on average, by Student's test."""
-        # About so many of the overlapping forecasts could have gone another way.
+        # Forecasts that share their rows agree with each other, even if those rows were luck.
         rows = self.origins.distinct / len(self.spread)
-        independent = min(len(self.origins.context), 2 * rows / self.horizon)
-        error = gains.std() / np.sqrt(independent) + np.finfo(float).tiny
+        independent = max(LEAST_INDEPENDENT, min(len(self.origins.context), rows / self.horizon))
+        error = gains.std() / np.sqrt(independent - 1) + np.finfo(float).tiny
         return float(stats.t.cdf(gains.mean() / error, independent))
 
     def by_origin(self, posterior: Posterior) -> np.ndarray | None:
