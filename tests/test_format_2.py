@@ -20,8 +20,8 @@ LEAST_PIXEL_SPREAD = 0.01
 """Pixels are stored in half precision, and most of them hardly vary."""
 
 
-def disagreement(forecast, name):
-    expected = np.load(FOLDERS / name / "expected.npz")
+def disagreement(forecast, folder):
+    expected = np.load(folder / "expected.npz")
     mean, std = (expected[key].astype(float) for key in ("mean", "std"))
     spread = std.clip(LEAST_PIXEL_SPREAD if forecast.data.is_images else 0.1 * np.nanmean(std))
     gaps = abs(forecast.mean - mean) / spread
@@ -36,7 +36,7 @@ def test_a_run_forecasts_as_it_did_also_after_saving_it_again(name, tmp_path):
     pg.load(FOLDERS / name, **parts).save(tmp_path)
     result = pg.load(tmp_path, **parts)
     count = 300 if result.data.is_images else 800
-    assert disagreement(seeded_forecast(result, name, count), name) < TOLERANCE
+    assert disagreement(seeded_forecast(result, name, count), FOLDERS / name) < TOLERANCE
 
 
 def test_a_followed_film_keeps_its_track():
@@ -56,4 +56,4 @@ def test_an_unfinished_run_goes_on_as_it_would_have(tmp_path):
     run = shutil.copytree(FOLDERS / "unfinished", tmp_path / "run")
     result = pg.fit(out=run, resume=True, progress=False)
     assert_allclose(result.history, np.load(run / "expected.npz")["history"], rtol=0.01)
-    assert disagreement(result.predict(context=6, num_samples=800), "unfinished") < TOLERANCE
+    assert disagreement(result.predict(context=6, num_samples=800), run) < TOLERANCE
