@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from pyro_gpode.result import Result, load
     from pyro_gpode.solvers import sde
 
-__version__ = "0.1.0"
+__version__ = "0.4.0"
 __all__ = [
     "DivergenceError",
     "Forecast",
