@@ -117,7 +117,7 @@ def test_each_draw_has_its_own_steps_and_one_that_blows_up_harms_no_other():
     parameters, t = tensor([[-1, 0], [-1e6, 0], [0, 5]]), [0, 1e-6, 1, 2]
     paths = solved(Adaptive(2, checks=False), rate, parameters, [1.0], t)[..., 0]
     torch.testing.assert_close(paths[:2], (parameters[:2, :1] * tensor(t)).exp(), atol=1e-7, rtol=0)
-    assert paths[2, 2:].isnan().all()
+    assert (paths[2, 2:] == torch.inf).all()
 
 
 def test_positive_does_not_hide_an_unstable_step():
@@ -152,6 +152,7 @@ def assigned(x, p):
 MATRIX = tensor([[-1, 2], [-2, -1]])
 TRACEABLE = [
     assigned,
+    lambda x, p: p * (3 * x).ceil() - x % 2,
     lambda x, p: x @ MATRIX - p * x.sum(-1, keepdim=True),
     lambda x, p: torch.where(x > 0.6, -p * x.sqrt(), 0.1 - x.abs() ** 1.5),
     lambda x, p: torch.sigmoid(p * x.flip(-1)) - functional.softplus(x) / (1 + x.exp().log1p()),
@@ -161,6 +162,8 @@ UNTRACEABLE = [
     lambda x, p: -p * torch.erf(x),
     lambda x, p: -p * x if x.sum() > 0 else p * x,
     lambda x, p: -p * torch.as_tensor(np.sin(x.detach().numpy())),
+    lambda x, p: -p * (3 * x).long(),
+    lambda x, p: -p * x * MATRIX[1, (x > 2).long()],
 ]
 
 

@@ -8,8 +8,9 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -170,6 +171,8 @@ class Known:
     rate: Callable[[Tensor, Tensor], Tensor]
     parameters: Tensor
     mixing: Tensor | None = None
+    time_origin: float | None = None
+    """If `rate` reads the time, where the model's begins on that clock, in the model's units."""
 
     def __call__(self, x: Tensor) -> Tensor:
         parameters = self.parameters
@@ -179,7 +182,16 @@ class Known:
         return rate if self.mixing is None else rate @ self.mixing
 
     def jacobian(self, x: Tensor) -> Tensor:
-        return row_jacobian(self, x)
+        """By plain autograd: under `torch.func`, tensors hold no numbers that NumPy could read."""
+        keeps_graph = torch.is_grad_enabled()
+        with torch.enable_grad():
+            x = x if x.requires_grad else x.detach().requires_grad_()
+            rates = self(x) + 0 * x.sum(-1, keepdim=True)  # a rate need not depend on x
+            rows = [
+                torch.autograd.grad(rate.sum(), x, retain_graph=True, create_graph=keeps_graph)[0]
+                for rate in rates.unbind(-1)
+            ]
+        return torch.stack(rows, -2)
 
 
 Part = Affine | Cubic | Fourier | Radial | Known | Function
@@ -238,7 +250,7 @@ class DrawnField:
         return replace(self, terms=terms, gains=gains, effects=None), longer
 
     def kicks(self, doses: Tensor | None, draws: int) -> Tensor | None:
-        """`(draw, row, step, state)`, from `(row, step, dose)`, if there are doses."""
+        """`(draw, row, step, state)`, from `(..., row, step, dose)`, if there are doses."""
         if doses is None or self.gains is None:
             return None
         return (doses @ self.gains).expand(draws, -1, -1, -1)
@@ -277,6 +289,13 @@ def profile(squares: Tensor, smoothness: int) -> tuple[Tensor, Tensor]:
     if smoothness == 3:
         return (1 + r) * decay, 3 * decay
     return (1 + r + r * r / 3) * decay, 5 / 3 * (1 + r) * decay
+
+
+@cache
+@torch.inference_mode(False)
+def ordinary_values(count: int) -> Tensor:
+    """Positive numbers with no relation between them, in float64, to try a function on."""
+    return torch.tensor(np.random.default_rng(0).uniform(0.2, 0.8, count))
 
 
 def with_inputs(state: Tensor, inputs: Tensor | None) -> Tensor:

@@ -23,9 +23,10 @@ class Equations:
     def part(self, sites: dict[str, Tensor]) -> Known:
         """The known term of the field, at `(draw,)` or `(draw, row)` parameters."""
         values = [sites[name].reshape(len(sites[name]), -1) for name in self._unknowns]
+        origin = self.units.origin / self.units.time if self.physics.rates_need_time else None
         if not values:
-            return Known(self, torch.zeros(1, 1, 0, dtype=self.dtype))
-        return Known(self, torch.stack(torch.broadcast_tensors(*values), -1))
+            return Known(self, torch.zeros(1, 1, 0, dtype=self.dtype), None, origin)
+        return Known(self, torch.stack(torch.broadcast_tensors(*values), -1), None, origin)
 
     def __call__(self, x: Tensor, parameters: Tensor) -> Tensor:
         """The rates in the model's units, at the field's argument and `(draw, row, parameter)`."""

@@ -5,19 +5,29 @@ from __future__ import annotations
 import inspect
 import math
 import numbers
+import traceback
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
 from pyro_gpode.errors import UsageError
+from pyro_gpode.fields import in_numpy
+from pyro_gpode.fields.watching import leaves_torch
 
 TIME = "t"
 
 Equation = Callable[..., Tensor]
+
+IN_TORCH = (
+    "It gets tensors that hold many states and times at once. So write `a if c else b` as "
+    "`torch.where(c, a, b)`, `max(a, b)` as `torch.maximum(a, b)` or `a.clamp(min=b)`, "
+    "`math.sin(t)` as `torch.sin(t)`, the first state as `state[..., 0]`, and a constant matrix "
+    "as `matrix.to(state)`."
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -101,7 +111,21 @@ class Physics:
                 values[name] = like.new_tensor(float(self.parameters[name]))  # type: ignore[arg-type]
             elif name in known:
                 values[name] = known[name]
-        return equation(*leading, **values)
+        try:
+            if equation not in self._calls_numpy:
+                trial = partial(in_numpy.evaluated, equation, list(leading), values)
+                self._calls_numpy[equation] = leaves_torch(trial)
+            if self._calls_numpy[equation]:
+                clock = {TIME} - self.parameters.keys()
+                return in_numpy.differentiable(equation, list(leading), values, clock)
+            return equation(*leading, **values)
+        except (RuntimeError, TypeError, ValueError, IndexError) as error:
+            place = traceback.extract_tb(error.__traceback__)
+            code = getattr(equation, "__code__", None)
+            lines = [f" at `{f.line}`" for f in place if code and f.filename == code.co_filename]
+            raise UsageError(
+                f"A function of the physics failed{''.join(lines[-1:])}: {error}. {IN_TORCH}"
+            ) from error
 
     def require_arguments(self, inputs: Collection[str]) -> None:
         """Refuse a function that needs something which neither the physics nor the data has."""
@@ -112,6 +136,11 @@ class Physics:
                     f"A function of the physics takes {name!r}, which is none of the parameters, "
                     f"the inputs and the time: {', '.join(offered)}."
                 )
+
+    @cached_property
+    def _calls_numpy(self) -> dict[Equation, bool]:
+        """For each function, from its first call on."""
+        return {}
 
     @cached_property
     def _signatures(self) -> dict[Equation, _Signature]:

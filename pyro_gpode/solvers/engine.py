@@ -17,6 +17,7 @@ from pyro_gpode.solvers.moments import Measurement, Sweep
 from pyro_gpode.solvers.schedule import Schedule
 from pyro_gpode.solvers.sde_steppers import MomentMatching
 from pyro_gpode.solvers.steppers import Path, Stepper
+from pyro_gpode.solvers.switches import with_stops
 from pyro_gpode.solvers.system import System
 
 BLOW_UP = 1e8
@@ -34,15 +35,15 @@ def solve(system: System, start: Belief, schedule: Schedule, stepper: Stepper) -
         path = solve(*system.carrying(start), schedule, stepper)
         return Path._make(_leading(path, start.state.shape[-1], vectors=(0,)))
     if start.last_row is not None:
-        longer = stepper.advance(system, start, start.last_row.followed_by(schedule))
+        longer = _advance(stepper, system, start, start.last_row.followed_by(schedule))
         path = Path._make(None if part is None else part[:, :, 1:] for part in longer)
     elif start.time is None:
-        path = stepper.advance(system, start, schedule)
+        path = _advance(stepper, system, start, schedule)
     else:
-        path = stepper.advance(system, start, schedule.onward_from(start.time))
+        path = _advance(stepper, system, start, schedule.onward_from(start.time))
         if (is_earlier := schedule.t < start.time[:, None]).any():
             first, backward = Belief(path.states[:, :, 0]), schedule.backward_from(start.time)
-            past = stepper.for_drift().advance(system, first, backward).states.flip(2)
+            past = _advance(stepper.for_drift(), system, first, backward).states.flip(2)
             path = path._replace(states=torch.where(is_earlier[..., None], past, path.states))
     if stepper.checks:
         refuse_blow_up(path.states, path.covariance)
@@ -69,12 +70,17 @@ def run_filter(
         return Sweep(score, *_leading(moments, start.state.shape[-1], vectors=(0, 2)))
     if start.last_row is not None:
         schedule, measurement = start.last_row.followed_by(schedule), measurement.after_empty_row()
+    schedule = with_stops(schedule, system.field, start.state.shape[-1])
     sweep = stepper.sweep(system, start, schedule.grid(stepper.max_step, even=True), measurement)
     if start.last_row is not None:
         sweep = Sweep(sweep.log_likelihood, *(part[:, :, 1:] for part in sweep[1:]))
     if stepper.checks:
         refuse_blow_up(sweep.mean, sweep.covariance)
     return sweep
+
+
+def _advance(stepper: Stepper, system: System, start: Belief, schedule: Schedule) -> Path:
+    return stepper.advance(system, start, with_stops(schedule, system.field, start.state.shape[-1]))
 
 
 def _leading(moments: Iterable[Tensor | None], size: int, vectors: tuple[int, ...]) -> list[Any]:

@@ -59,16 +59,19 @@ class Grid:
         even: bool = False,
         ramps: bool = False,
         doses: Tensor | None = None,
+        least: int = 1,
     ) -> Grid:
         """Steps through the monotone times `t`, `(row, time)`, with `u[:, k]` after time k.
 
         With `even`, an interval that needs several steps gets an even number of them. With `ramps`,
         inputs run straight from one time to the next, and a step holds the value at its middle.
-        `doses[:, k]` are given just after time k.
+        `doses[:, k]` are given just after time k. An interval has at `least` so many steps.
         """
         gaps = t.diff(dim=1)
         # The slack keeps rounding in the user's times from changing the number of steps.
-        counts = torch.where(gaps == 0, 0, (gaps.abs() / max_step - 0.01).ceil().clamp(min=1))
+        counts = torch.where(
+            gaps == 0, 0, (gaps.detach().abs() / max_step - 0.01).ceil().clamp(min=least)
+        )
         if doses is not None:  # a later row at the same time has to see the dose
             counts = torch.maximum(counts, (doses[:, :-1] != 0).any(-1))
         if even:

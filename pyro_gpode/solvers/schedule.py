@@ -9,6 +9,28 @@ from torch import Tensor
 
 from pyro_gpode.solvers.grid import Clock, Grid
 
+ROUNDINGS, LEAST_MARGIN = 4, 1e-11
+"""The second is well above the precision to which stops are found."""
+
+
+@dataclass(frozen=True)
+class Stops:
+    """Times between the rows at which the field switches, `(draw or 1, sequence, stop)`.
+
+    Padding repeats a sequence's last time.
+    """
+
+    jumps: Tensor
+    """Where the rate may jump. They are differentiable in the parameters."""
+    bends: Tensor
+    """Where it may have a kink or a sharp peak."""
+    size: float
+    """Of the times that the physics computes with, which sets their rounding."""
+
+    def margin(self, dtype: torch.dtype) -> float:
+        """So far from a stop, it is sure which side the field is on."""
+        return max(ROUNDINGS * torch.finfo(dtype).eps, LEAST_MARGIN) * self.size
+
 
 @dataclass(frozen=True)
 class Schedule:
@@ -21,6 +43,7 @@ class Schedule:
     clock: Clock = Clock()
     ramps: bool = False
     """Whether inputs run straight from row to row. Otherwise each is held until the next."""
+    stops: Stops | None = None
 
     @property
     def seen(self) -> Tensor:
@@ -37,7 +60,33 @@ class Schedule:
         return torch.nn.functional.pad(slopes, (0, 0, 0, 1))
 
     def grid(self, max_step: float, even: bool = False) -> Grid:
-        return Grid.of(self.t, self.inputs, max_step, self.clock, even, self.ramps, self.doses)
+        """Its steps are the same for all draws, so they end at the jumps of every draw."""
+        if self.stops is None:
+            return Grid.of(self.t, self.inputs, max_step, self.clock, even, self.ramps, self.doses)
+        cut, places = self.cut_at(torch.cat([*self.stops.jumps, self.stops.bends[0]], 1))
+        # With `even`, the noise is shared out over pairs of equal steps.
+        least = 2 if even and cut.t.shape != self.t.shape else 1
+        grid = Grid.of(cut.t, cut.inputs, max_step, self.clock, even, self.ramps, cut.doses, least)
+        return replace(grid, ends=grid.ends.gather(1, places[:, : self.t.shape[1]]))
+
+    def cut_at(self, times: Tensor) -> tuple[Schedule, Tensor]:
+        """With more rows at `(sequence, time)`; and where the old rows, and then these, are."""
+        rows, t = self.t.shape[1], torch.cat([self.t, times], 1)
+        onward = torch.where(self.t[:, -1:] < self.t[:, :1], -1, 1)
+        order = (onward * t).argsort(dim=1, stable=True)
+        t, is_old = t.gather(1, order), (order < rows)[..., None]
+        last_old = is_old.cumsum(1) - 1
+        since = t[..., None] - self.t[..., None].gather(1, last_old)
+        ramped = since * self.slopes.take_along_dim(last_old, 1)
+        inputs = self.inputs.take_along_dim(last_old, 1) + ramped.to(self.inputs)
+        doses = None if self.doses is None else self.doses.take_along_dim(last_old, 1) * is_old
+        return Schedule(t, inputs, doses, self.clock, self.ramps), order.argsort(1)
+
+    def repeated(self, count: int) -> Schedule:
+        """All of its sequences, so many times over."""
+        doses = None if self.doses is None else self.doses.repeat(count, 1, 1)
+        t, inputs = self.t.repeat(count, 1), self.inputs.repeat(count, 1, 1)
+        return Schedule(t, inputs, doses, self.clock, self.ramps)
 
     def onward_from(self, time: Tensor) -> Schedule:
         """With the rows before each sequence's `time` moved up to it, and their doses dropped."""

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple, Self
 
+import torch
 from torch import Tensor
 
 from pyro_gpode.errors import UsageError
@@ -12,6 +14,7 @@ from pyro_gpode.fields.drawn import DrawnField, Function, Known
 from pyro_gpode.solvers import reference
 from pyro_gpode.solvers.adaptive import compiled, in_torch
 from pyro_gpode.solvers.adaptive.graph import Graph
+from pyro_gpode.solvers.adaptive.legs import Legs
 from pyro_gpode.solvers.adaptive.tableaux import NOISE_SHARE, TOLERANCES
 from pyro_gpode.solvers.belief import Belief
 from pyro_gpode.solvers.schedule import Schedule
@@ -101,12 +104,17 @@ class Adaptive(Stepper):
         field, state = system.field, start.sample(system.field.draws)
         graph = self._graph(field, state, schedule)
         if not isinstance(graph, str):
-            return Path(
-                compiled.solve(graph, field, state, schedule, self.tolerance, self.max_step)
-            )
-        if self.backend == "fused":
+            solve, dtype = partial(compiled.solve, graph, field, state), torch.float64
+        elif self.backend == "fused":
             raise UsageError(f"--backend fused does not cover {graph}. Use --backend auto.")
-        return Path(in_torch.solve(field, state, schedule, self.tolerance, self.max_step))
+        else:
+            solve, dtype = partial(in_torch.solve, field, state), state.dtype
+        legs = Legs.through(schedule, field, len(state), dtype)
+        if legs.has_moving_jumps:
+            with torch.no_grad():
+                path = solve(legs, self.tolerance, self.max_step)
+            legs = legs.with_gradients_of_jumps(field, path)
+        return Path(legs.at_rows(solve(legs, self.tolerance, self.max_step)))
 
     def beside(self, noise: float) -> Stepper:
         least, most = TOLERANCES

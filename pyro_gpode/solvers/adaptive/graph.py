@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from pyro_gpode.errors import UsageError
 from pyro_gpode.solvers.adaptive.rules import Op, rules
 
 FIRST_SYMBOL, MOST_NODES = 2.0**126, 2**17
@@ -61,8 +62,11 @@ def traced(function: Callable[[Tensor, Tensor], Tensor], varying: int, fixed: in
     """The function takes two vectors: numbers that vary along a solve, and those that do not."""
     recorder = _Recorder(varying, fixed)
     leaves = recorder.symbols(np.arange(varying + fixed))
-    with torch.no_grad(), recorder:
-        result = function(leaves[:varying], leaves[varying:])
+    try:
+        with torch.no_grad(), recorder:
+            result = function(leaves[:varying], leaves[varying:])
+    except (IndexError, UsageError):  # the function runs on numbers, so the symbols are the cause
+        raise UntraceableError("it indexes by values that vary") from None
     return recorder.graph(recorder.nodes_of(result).ravel())
 
 
@@ -90,6 +94,8 @@ class _Recorder(TorchDispatchMode):
         if name in _STRUCTURAL or not any(self._holds_symbols(tensor) for tensor in tensors):
             return func(*args, **kwargs)
         if name == "_to_copy":
+            if not (kwargs.get("dtype") or args[0].dtype).is_floating_point:
+                raise UntraceableError("it rounds to whole numbers")
             return args[0].clone()
         rule = self.rules.get(name.removesuffix("_"))
         if rule is None or kwargs.get("rounding_mode"):

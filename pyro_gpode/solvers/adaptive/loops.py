@@ -2,7 +2,7 @@
 
 Both methods are diagonally implicit Runge-Kutta methods, of which the explicit one has a diagonal
 of 0, so one piece of code serves both. The graph's first leaves are the state, the time, the time
-since the interval began, and that interval's `held` values. The parameters follow.
+since the leg began, and that leg's `held` values. The parameters follow.
 """
 
 from typing import Any
@@ -10,7 +10,15 @@ from typing import Any
 import numpy as np
 
 from pyro_gpode.solvers.adaptive.rules import Op
-from pyro_gpode.solvers.adaptive.tableaux import COMMON_FLOOR, GROW, OWN_FLOOR, SAFETY, SHRINK
+from pyro_gpode.solvers.adaptive.tableaux import (
+    COMMON_FLOOR,
+    ESCAPE,
+    GROW,
+    LEAST_SCALE,
+    OWN_FLOOR,
+    SAFETY,
+    SHRINK,
+)
 from pyro_gpode.solvers.fused.runtime import entry, inner, lean
 
 Array = np.ndarray
@@ -54,6 +62,8 @@ def _evaluate(nodes: Array, values: Array, first: int, stop: int) -> None:
             values[k] = 1.0 if a > b else 0.0
         elif op == Op.GATE:
             values[k] = b if a != 0 else 0.0
+        elif op == Op.FLOOR:
+            values[k] = np.floor(a)
         elif op == Op.LOG:
             values[k] = np.log(a)
         elif op == Op.SQRT:
@@ -177,7 +187,7 @@ def _size(change: Array, start: Array, end: Array, floors: Array) -> float:
     for i in range(len(change)):
         common = max(common, abs(end[i]))
     for i in range(len(change)):
-        scale = max(abs(start[i]), abs(end[i])) + floors[i] + COMMON_FLOOR * common + 1e-300
+        scale = max(abs(start[i]), abs(end[i])) + floors[i] + COMMON_FLOOR * common + LEAST_SCALE
         share = abs(change[i]) / scale
         largest = max(largest, share) if share < np.inf else np.inf
     return largest
@@ -239,9 +249,11 @@ def _forward(problem: Any, work: Any, draw: int, row: int, path: Array, tape: Ar
 
     If the `tape` has rows, each step leaves its interval, method, time, length and stages there.
     """
-    graph, methods, (tolerance, max_step, is_positive), t, held, start, kicks, parameters = problem
+    graph, methods, (tolerance, max_step, is_positive) = problem[:3]
+    start, kicks, parameters = problem[5:]
     values, stages, slopes, floors = work[0], work[2], work[3], work[6]
-    size, first = start.shape[2], start.shape[2] + 2 + held.shape[2]
+    t, held = problem[3][draw, row], problem[4][draw, row]
+    size, first = start.shape[2], start.shape[2] + 2 + held.shape[1]
     for p in range(parameters.shape[2]):
         values[first + p] = parameters[draw, row, p]
     _evaluate(graph.nodes, values, graph.first_fixed, graph.first_varying)
@@ -249,12 +261,12 @@ def _forward(problem: Any, work: Any, draw: int, row: int, path: Array, tape: Ar
         path[0, i], floors[i] = start[draw, row, i], 0.0
     wanted, method, held_back, steps, tries = max_step, 0, 0, 0, 0
     allowed = float(MOST_STEPS)
-    for k in range(t.shape[1] - 1):
-        state, begin, gap, since = path[k + 1], t[row, k], t[row, k + 1] - t[row, k], 0.0
+    for k in range(len(t) - 1):
+        state, begin, gap, since = path[k + 1], t[k], t[k + 1] - t[k], 0.0
         for i in range(size):
             state[i] = path[k, i] + (kicks[draw, row, k, i] if len(kicks) else 0.0)
-        for j in range(held.shape[2]):
-            values[size + 2 + j] = held[row, k, j]
+        for j in range(held.shape[1]):
+            values[size + 2 + j] = held[k, j]
         allowed += MOST_STEPS_PER_INTERVAL + abs(gap) / max_step
         while since != gap:
             for i in range(size):
@@ -264,9 +276,12 @@ def _forward(problem: Any, work: Any, draw: int, row: int, path: Array, tape: Ar
             error = _step(graph, tableau, work, state, (begin, since), h, tolerance)
             better = abs(h) * min(GROW, max(SHRINK, SAFETY * error**-tableau.exponent))
             if tries > allowed:
-                for later in range(k + 1, len(path)):
-                    for i in range(size):
-                        path[later, i] = np.nan
+                _rate(graph, values, state, begin, since, slopes[0])
+                for i in range(size):
+                    has_escaped = slopes[0, i] * gap * np.sign(state[i]) > ESCAPE
+                    limit = state[i] * np.inf if has_escaped else np.nan
+                    for later in range(k + 1, len(path)):
+                        path[later, i] = limit
                 return -1
             if not error <= 1:
                 wanted = better
@@ -305,12 +320,6 @@ def _work(graph: Any, size: int) -> Any:
         lu,
         swaps,
     )
-
-
-@entry
-def evaluate(graph: Any, values: Array) -> None:
-    """Fill in the values of the nodes from those of the leaves."""
-    _evaluate(graph.nodes, values, graph.first_fixed, len(values))
 
 
 @entry
@@ -360,8 +369,7 @@ def backward(
 ) -> None:
     """The gradient of the steps that were taken. `out` holds zeros for that by the state just after
     each time, by the held values, and by the parameters."""
-    graph, t, held = problem[0], problem[3], problem[4]
-    by_states, by_held, by_parameters = out
+    graph, (by_states, by_held, by_parameters) = problem[0], out
     size, path = by_paths.shape[3], np.zeros(by_paths.shape[2:])
     work = _work(graph, size)
     values = work[0]
@@ -371,18 +379,19 @@ def backward(
             continue
         tape, pulls = np.zeros((steps[draw, row], 4 + STAGES * size)), np.zeros(len(values))
         step, by_state = _forward(problem, work, draw, row, path, tape) - 1, np.zeros(size)
-        for k in range(t.shape[1] - 2, -1, -1):
+        t, held = problem[3][draw, row], problem[4][draw, row]
+        for k in range(len(t) - 2, -1, -1):
             for i in range(size):
                 by_state[i] += by_paths[draw, row, k + 1, i]
-            for j in range(held.shape[2]):
-                values[size + 2 + j], pulls[size + 2 + j] = held[row, k, j], 0.0
+            for j in range(held.shape[1]):
+                values[size + 2 + j], pulls[size + 2 + j] = held[k, j], 0.0
             while step >= 0 and tape[step, 0] == k:
-                _step_back(problem, work, tape[step], t[row, k], pulls, by_state)
+                _step_back(problem, work, tape[step], t[k], pulls, by_state)
                 step -= 1
             for i in range(size):
                 by_states[draw, row, k, i] = by_state[i]
-            for j in range(held.shape[2]):
+            for j in range(held.shape[1]):
                 by_held[draw, row, k, j] = pulls[size + 2 + j]
         _pull_back(graph.nodes, values, pulls, graph.first_fixed, graph.first_varying)
         for p in range(by_parameters.shape[2]):
-            by_parameters[draw, row, p] = pulls[size + 2 + held.shape[2] + p]
+            by_parameters[draw, row, p] = pulls[size + 2 + held.shape[1] + p]

@@ -33,6 +33,7 @@ class Op(IntEnum):
     COS = 14
     TANH = 15
     ATAN = 16
+    FLOOR = 17
 
 
 def rules(apply: Callable[..., Nodes], constant: Callable[[float], int]) -> dict[str, Any]:
@@ -77,6 +78,9 @@ def rules(apply: Callable[..., Nodes], constant: Callable[[float], int]) -> dict
         "expm1": lambda x: sub(exp(x), one),
         "tan": lambda x: div(plain["sin"](x), plain["cos"](x)),
         "sigmoid": lambda x: div(add(one, plain["tanh"](div(x, constant(2.0)))), constant(2.0)),
+        "ceil": lambda x: sub(zero, plain["floor"](sub(zero, x))),
+        "floor_divide": lambda x, y: plain["floor"](div(x, y)),
+        "remainder": lambda x, y: sub(x, mul(y, plain["floor"](div(x, y)))),
         "softplus": softplus,
         "relu": lambda x: maximum(x, zero),
         "clamp": clamp,

@@ -11,6 +11,12 @@ The errors of many steps add up, and are still to be far below the noise."""
 OWN_FLOOR, COMMON_FLOOR = 1e-3, 1e-7
 """A state counts as at least this share of its own largest value so far, and of any state's."""
 
+LEAST_SCALE = 1e-30
+"""Below this, a state counts as 0. The far tail of a pulse is then not followed in tiny steps."""
+
+ESCAPE = 1e8
+"""Where the steps give out, a state has run away if its rate would carry it so far out."""
+
 SAFETY, SHRINK, GROW = 0.9, 0.2, 5.0
 """A new step is this share of the one that would just do, and at least or at most these times the
 last."""
