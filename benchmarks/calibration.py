@@ -181,7 +181,7 @@ def calibration(family: Callable[..., Draw], trial: Trial, **options: Any) -> Ro
         truth = np.array(list(draw.parameters.values()))
         samples = np.column_stack([drawn[name] for name in draw.parameters])
         row |= intervals("parameters", samples, truth, truth)
-    if draw.rate:
+    if draw.rate and not result.plan.wander:  # which refuses, since its field is assumed
         points = past[0, rng.choice(past.shape[1], FIELD_POINTS, replace=False)]
         rates, unit = np.array([draw.rate(*p) for p in points]), np.std(draw.rate(*past[0].T), 1)
         row |= intervals("field", result.field(points, num_samples=SAMPLES), rates, unit)

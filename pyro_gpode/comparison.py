@@ -16,6 +16,7 @@ from pyro_gpode.data.angles import unwrapped
 from pyro_gpode.data.identity import rows_seen
 from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import UsageError
+from pyro_gpode.models.likelihoods import Bernoulli, Gaussian, Likelihood, Poisson
 from pyro_gpode.prediction.held_out import log_weights
 from pyro_gpode.prediction.metrics import Scores
 from pyro_gpode.result import Result, load
@@ -82,6 +83,7 @@ def compared(
         np.maximum, (rows_seen(a, r.data) for r, (a, _) in zip(results, tests, strict=True))
     )
     seen = np.where(seen == tests[0][0].observed.sum(1), 0, seen)  # of which a warning has told
+    kinds = {_kind_of_likelihood(result) for result in results}
     asked = iter(asked for asked, _ in tests)
     by_sequence, rows = {}, {}
     first_scores: dict[str, Scores] = {}
@@ -90,7 +92,7 @@ def compared(
         for result, own in zip(group, asked, strict=False):
             scores = result._scores(own, given, samples, seed, moments)
             first_scores.setdefault(name, scores)
-            each.append(_likelihoods(result, own, seen, seed) | scores.by_sequence())
+            each.append(_likelihoods(result, own, seen, seed, kinds) | scores.by_sequence())
             each[-1]["summary"] = np.array(
                 [scores.summary[key] for key in ("mse", "crps", "coverage90")]
             )
@@ -122,18 +124,40 @@ def _results(name: str, given: Any) -> list[Result]:
     return [one if isinstance(one, Result) else load(one) for one in group]
 
 
+def _kind_of_likelihood(result: Result) -> type[Likelihood]:
+    """Only likelihoods of one kind are in the same unit."""
+    kinds = (kind for kind in (Poisson, Bernoulli) if isinstance(result.model.likelihood, kind))
+    return next(kinds, Gaussian)
+
+
 def _likelihoods(
-    result: Result, data: Sequences, seen: np.ndarray, seed: int
+    result: Result, data: Sequences, seen: np.ndarray, seed: int, kinds: set[type[Likelihood]]
 ) -> dict[str, np.ndarray]:
-    """Each is `(sequence,)`."""
-    view = result._record.view
-    if view.scene is not None:  # it models a tracker's places, and gives the frames no likelihood
+    """Each is `(sequence,)`, in a unit that all these `kinds` of likelihood share."""
+    # A tracker's places give the frames no likelihood, and Bernoulli's is no density of grey.
+    if result._record.view.scene is not None or kinds > {Bernoulli}:
         return dict.fromkeys(("log_likelihood", "elbo"), np.full(len(data), np.nan))
-    weights = log_weights(result._posterior, unwrapped(data, view.turns), seen, seed)
+    data, log_width = unwrapped(data, result.model.scaling.angles), np.zeros(len(data))
+    if Poisson in kinds and _kind_of_likelihood(result) is Gaussian:
+        data, log_width = _dequantized(data, result.model.scaling.log, seen, seed)
+    weights = log_weights(result._posterior, data, seen, seed) + log_width
     return {
         "log_likelihood": logsumexp(weights, 0) - math.log(len(weights)),
         "elbo": weights.mean(0),
     }
+
+
+def _dequantized(
+    data: Sequences, is_positive: bool, seen: np.ndarray, seed: int
+) -> tuple[Sequences, np.ndarray]:
+    """Each count moved at random among the numbers that round to it, and for each sequence the
+    log volume of those of its new rows. A density there, times that volume, is on average a lower
+    bound of the counts' probability (Theis et al., 2016)."""
+    low = (data.y - 0.5).clip(0 if is_positive else -np.inf)
+    widths = data.y + 0.5 - low
+    y = low + widths * np.random.default_rng(seed).random(data.y.shape)
+    is_new = (data.observed.cumsum(1) > seen[:, None])[..., None]
+    return Sequences(y, data.t, data.u, data.labels), np.nansum(np.log(widths) * is_new, (1, 2))
 
 
 @np.errstate(invalid="ignore")

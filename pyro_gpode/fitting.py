@@ -36,6 +36,7 @@ from pyro_gpode.result import Result
 from pyro_gpode.runs.checkpoint import checkpoint, reopened
 from pyro_gpode.runs.folder import RunFolder
 from pyro_gpode.runs.record import Record, plain
+from pyro_gpode.runs.signature import signature_of
 from pyro_gpode.settings import Settings, flag, without_defaults
 from pyro_gpode.solvers.fused.runtime import announcing_compilation
 from pyro_gpode.training.ranks import any_rank, join, ranks
@@ -147,7 +148,8 @@ def _train(
         print(posterior.back_end(), file=sys.stderr)
 
     def current() -> dict[str, Any]:
-        return checkpoint(posterior.fitted, trainer.history, trainer=trainer.state())
+        signature = signature_of(posterior) if record.own else None
+        return checkpoint(posterior, trainer.history, signature) | {"trainer": trainer.state()}
 
     with _interruption(folder is not None or ranks()[1] > 1) as interrupted:
         if saved:

@@ -24,7 +24,7 @@ from pyro_gpode.models import GPSDE, LatentModel
 from pyro_gpode.models.observation import Images, Vectors
 from pyro_gpode.plan import Plan, lengths_in
 from pyro_gpode.prediction import tracks
-from pyro_gpode.prediction.forecast import Forecast, forecast
+from pyro_gpode.prediction.forecast import Forecast, check_gaps, forecast
 from pyro_gpode.prediction.metrics import Scores, scored_pixels
 from pyro_gpode.prediction.origins import ALL_SEEN, Origins
 from pyro_gpode.prediction.pixels import PixelErrors
@@ -33,6 +33,7 @@ from pyro_gpode.prediction.posterior import Posterior
 from pyro_gpode.prediction.questions import after_context, from_context, from_prior, rows_after
 from pyro_gpode.prediction.region import departures
 from pyro_gpode.runs.record import Choice, Record
+from pyro_gpode.runs.signature import Signature, signature_of
 from pyro_gpode.settings import number
 
 SMALL_BACKTEST = {"vectors": (10, 64), "images": (4, 8), "subjects": (4, 32)}
@@ -57,9 +58,13 @@ class Forecaster:
     """True if training was stopped early, and the user has not asked to use the run as it is."""
     seconds: float = math.nan
     """How long `fit` took. It is NaN for a run that was resumed or updated, or is of release 2."""
+    _signature: Signature | None = None
+    """Of the user's own parts as they were in the fit. What they read may change afterwards."""
 
     def __post_init__(self) -> None:
         self._posterior.fitted.seal()
+        if self._record.own and self._signature is None:
+            object.__setattr__(self, "_signature", signature_of(self._posterior))
 
     @property
     def model(self) -> LatentModel:
@@ -129,12 +134,7 @@ class Forecaster:
         self._warn_if_fitted(prior)
         asked = self._asked(data, until)
         predicted = self._forecast(asked, context, *draws, prior, only_future)
-        if asked.is_images and not prior:
-            errors = self._pixel_errors
-            std = np.sqrt(predicted.std**2 + errors.variance(predicted.samples))
-            surprise = errors.surprise(asked, asked.context_rows(context), self._redrawn)
-            predicted = replace(predicted, std=std, surprise=surprise, pixel_errors=errors)
-        return predicted if prior else self._checked_for_region(predicted, ~predicted.given)
+        return predicted if prior else self._completed(predicted, asked, context)
 
     def track(
         self,
@@ -196,7 +196,7 @@ class Forecaster:
         """
         asked, context = self._to_score(data, context)
         scores = self._scores(asked, context, num_samples, seed, moments)
-        for sentence in scores.shortcomings():
+        for sentence in scores.shortcomings(self._was_fitted_to(asked)):
             warnings.warn(sentence, stacklevel=2)
         return scores.summary | ({"mse_by_horizon": scores.by_horizon()} if by_horizon else {})
 
@@ -221,7 +221,7 @@ class Forecaster:
         asked = self._asked(data, None)
         windows = Origins.unseen(asked, self.data, self.model, horizon, origins)
         scores = self._scored(windows.windows, windows.context, num_samples, seed, None, asked)
-        for sentence in scores.shortcomings():
+        for sentence in scores.shortcomings(self._was_fitted_to(asked)):
             warnings.warn(sentence, stacklevel=2)
         curves = {"mse_by_horizon": scores.by_horizon()} | scores.intervals_by_horizon()
         return scores.summary | curves
@@ -247,14 +247,30 @@ class Forecaster:
             )
         return asked, self._usual_context(asked) if context is None else context
 
+    def _was_fitted_to(self, data: Sequences) -> bool:
+        return bool((rows_seen(data, self.data) == data.observed.sum(1)).all())
+
+    def _completed(
+        self, predicted: Forecast, asked: Sequences, context: int | np.ndarray | None
+    ) -> Forecast:
+        """As the user gets it. It was given the `context` of the `asked` rows."""
+        if asked.is_images:
+            errors = self._pixel_errors
+            std = np.sqrt(predicted.std**2 + errors.variance(predicted.samples))
+            surprise = errors.surprise(asked, asked.context_rows(context), self._redrawn)
+            predicted = replace(predicted, std=std, surprise=surprise, pixel_errors=errors)
+        return self._checked_for_region(predicted, ~predicted.given)
+
     def _checked_for_region(self, predicted: Forecast, rows: np.ndarray) -> Forecast:
         if predicted.ran_away:
+            fate = "No data pins the field down there, and other draws stand in for them."
+            if np.isinf(predicted.latent).any():
+                fate = "They stay in the samples, so read quantiles and not the mean."
             warnings.warn(
-                f"{predicted.ran_away:.1%} of the drawn paths ran off to infinity, where no data "
-                "pins the field down. Other draws stand in for them.",
-                stacklevel=3,
+                f"{predicted.ran_away:.1%} of the drawn paths ran off to infinity. {fate}",
+                stacklevel=4,
             )
-        if predicted.data.is_images or self._record.view.turns:
+        if predicted.data.is_images or predicted.angles:
             return predicted
         trained, labels = self._record.modelled, predicted.data.labels
         times = departures(predicted.samples, rows, predicted.t, trained, self.model.scaling)
@@ -265,7 +281,7 @@ class Forecaster:
             warnings.warn(
                 f"From {labels.time} {labels.shown(times[[first]])[0]}, the forecast{which} leaves "
                 "the region of the training data, so nothing has checked it there.",
-                stacklevel=3,
+                stacklevel=4,
             )
         return replace(predicted, leaves_data=times)
 
@@ -296,7 +312,7 @@ class Forecaster:
     def _backtest(self) -> tuple[Scores, bool]:
         """The scores from a few origins, and whether training saw those rows."""
         data = self._asked(None, None)
-        seen = bool((rows_seen(data, self.data) == data.observed.sum(1)).all())
+        seen = self._was_fitted_to(data)
         kind = "subjects" if self.model.sequence_sites else "vectors"
         count, samples = SMALL_BACKTEST["images" if data.is_images else kind]
         origins = Origins.unseen(data, self.data, self.model, None, count, quiet=True)
@@ -319,7 +335,7 @@ class Forecaster:
                 replace(predicted, pixel_errors=self._pixel_errors), self.data, pixels=pixels
             )
         period = max(lengths_in(self.plan.period) or lengths_in(self.plan.seasons), default=None)
-        trained = self.data if self._record.view.turns else self._record.modelled
+        trained = self._record.modelled
         return Scores(self._forecast(data, context, *draws), trained, period, history=history)
 
     @cached_property
@@ -340,15 +356,12 @@ class Forecaster:
         only_future: bool = False,
         pixels: np.ndarray | None = None,
     ) -> Forecast:
-        posterior, scene, turns = self._posterior, self._record.view.scene, self._record.view.turns
-        modelled, modelled_context, lead = unwrapped(data, turns), context, np.zeros(len(data), int)
-        for name in (
-            [] if prior or scene else self.model.scaling.moved_constants(data.first(context))
-        ):
-            raise UsageError(
-                f"Channel {name} never changed in training, so the run cannot follow it now that "
-                "it has. Use `update` on these rows, or fit again."
-            )
+        posterior, scene = self._posterior, self._record.view.scene
+        modelled, modelled_context = unwrapped(data, self.model.scaling.angles), context
+        lead = np.zeros(len(data), int)
+        check_gaps(self.model, np.diff(data.t)[~data.observed[:, 1:]], count)
+        if not (prior or scene):
+            self._refuse_moved_constants(data.first(context))
         if scene is not None:
             modelled, modelled_context = tracks.encoded(scene, data.first(context)), None
         elif self.model.starts_at_first_row:
@@ -367,10 +380,17 @@ class Forecaster:
         if question.data is modelled and (only_future or lead.any()):
             answer = answer._only(wanted)
         if scene is None:
-            return answer._wrapped(turns)
+            return answer._wrapped()
         frames = data.packed(wanted) if only_future else data
         given = frames.context_rows(0 if prior or only_future else context)
         return tracks.decoded(scene, answer, frames, given, pixels)
+
+    def _refuse_moved_constants(self, data: Sequences) -> None:
+        for name in self.model.scaling.moved_constants(data):
+            raise UsageError(
+                f"Channel {name} never changed in training, so the run cannot follow it now that "
+                "it has. Use `update` on these rows, or fit again."
+            )
 
     def _asked(self, data: Any, until: Any) -> Sequences:
         default = self.holdout.data if self.holdout else self.data

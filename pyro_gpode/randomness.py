@@ -27,6 +27,7 @@ class Stream(IntEnum):
     NUTS = 13
     CHECK = 14
     DIAGNOSTICS = 15
+    REDRAWS = 16
 
 
 @contextmanager

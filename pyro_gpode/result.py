@@ -21,11 +21,14 @@ from pyro_gpode.diagnostics import Diagnostics, diagnosed, log_evidence
 from pyro_gpode.errors import UsageError
 from pyro_gpode.forecaster import Forecaster
 from pyro_gpode.models import GPSDE
+from pyro_gpode.models.base import HOOKS
 from pyro_gpode.prediction import summaries, tracks
-from pyro_gpode.prediction.forecast import Forecast, pointwise_log_likelihood
+from pyro_gpode.prediction.forecast import Forecast
+from pyro_gpode.prediction.inference_data import along_paths, to_arviz
 from pyro_gpode.prediction.nuts import NutsOptions, run_nuts
-from pyro_gpode.prediction.questions import from_context
+from pyro_gpode.prediction.questions import from_context, from_prior
 from pyro_gpode.prediction.tuning import tune_refit_rows
+from pyro_gpode.prediction.widening import widen_laplace_autoguides
 from pyro_gpode.runs.checkpoint import checkpoint, reopened
 from pyro_gpode.runs.folder import RunFolder
 from pyro_gpode.runs.record import Record
@@ -210,7 +213,7 @@ class Result(Forecaster):
         until: Any = None,
         method: str | None = None,
     ) -> tuple[np.ndarray, np.ndarray]:
-        """The SDE's Gaussian over the state, without sampling, at the field's posterior mean.
+        """The moments of the SDE's state, without sampling, at the field's posterior mean.
 
         The mean is `(sequence, time, state)` and the covariance `(sequence, time, state, state)`.
 
@@ -237,7 +240,7 @@ class Result(Forecaster):
         seed: int = 0,
         prior: bool = False,
     ) -> np.ndarray:
-        """Draws of `d state / dt`, in the user's units.
+        """Draws of `d state / dt`, in the user's units. Under the SDE it is the expected rate.
 
         Args:
             states: `(..., state)`, in the order of `state_names`. If only the leading coordinates
@@ -255,10 +258,9 @@ class Result(Forecaster):
         count, seed, _ = self._draws(num_samples, seed, None)
         self._warn_if_fitted(prior)
         if self.plan.wander:
-            warnings.warn(
-                "The field of a level that wanders is assumed and not learned, so its draws show "
-                "no doubt about its shape. To learn one, fit with wander=False.",
-                stacklevel=2,
+            raise UsageError(
+                "This run's model is a level that wanders, whose field is assumed and not learned. "
+                "To learn one, fit with wander=False."
             )
         return summaries.field(self._posterior, states, inputs, when, term, count, seed, prior)
 
@@ -299,7 +301,8 @@ class Result(Forecaster):
         """An `InferenceData` of parameters, paths, predictions and pointwise log-likelihoods.
 
         Args:
-            data, seed: As for `predict`.
+            data: Anything that `read` takes. By default the training data, as `arviz.loo` needs.
+            seed: As for `predict`.
             num_samples: After `nuts`, at most so many of each chain's draws, once and in order.
             **options: Others of `predict`.
         """
@@ -311,15 +314,20 @@ class Result(Forecaster):
             chains = chains.ordered(self._draws(num_samples or chains.length, seed, None)[0])
             source = replace(self, _posterior=replace(self._posterior, chains=chains))
             num_samples = chains.count * chains.length
-        predicted = source.predict(data, num_samples=num_samples, seed=seed, **options)
-        draws = summaries.parameters(source._posterior, len(predicted.samples), seed, prior)
-        pointwise = None
-        if not (prior or self.data.is_images) and predicted.given.any():
-            question = from_context(source._posterior, predicted.data, predicted.given.sum(1))
-            pointwise = pointwise_log_likelihood(
-                source._posterior, question, len(predicted.samples), seed
-            )
-        return summaries.to_arviz(predicted, draws, pointwise, chains, prior)
+        predicted = source.predict(
+            self.data if data is None else data, num_samples=num_samples, seed=seed, **options
+        )
+        posterior, count, pointwise = source._posterior, len(predicted.samples), None
+        draws = summaries.parameters(posterior, count, seed, prior)
+        is_needed = not (prior or self.data.is_images) or self.model.edits(*HOOKS)
+        if is_needed and self._record.view.scene is None and (prior or predicted.given.any()):
+            if prior:
+                question = from_prior(posterior, predicted.data)
+            else:
+                question = from_context(posterior, predicted.data, predicted.given.sum(1))
+            pointwise, deterministic = along_paths(posterior, question, count, seed)
+            draws |= deterministic
+        return to_arviz(predicted, draws, pointwise, chains, prior)
 
     def nuts(
         self,
@@ -373,7 +381,8 @@ class Result(Forecaster):
 
     def _checkpoint(self) -> dict[str, Any]:
         posterior = self._posterior
-        saved = checkpoint(posterior.fitted, self.history, memory=posterior.estimator.refit_rows)
+        saved = checkpoint(posterior, self.history, self._signature)
+        saved["memory"] = posterior.estimator.refit_rows
         saved["seconds"] = self.seconds
         if posterior.chains:
             chains = posterior.chains
@@ -404,5 +413,6 @@ def load(
     stopped_early = saved["trainer"] is not None
     if stopped_early and unfinished:
         posterior = tune_refit_rows(posterior)
+        widen_laplace_autoguides(posterior)
     is_barred = stopped_early and not unfinished
     return Result(record, posterior, saved["history"], is_barred, saved["seconds"])

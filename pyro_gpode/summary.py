@@ -78,6 +78,8 @@ def summary(result: Forecaster, space: Space) -> Summary:
     if plan.seasons:
         rows = [f"{period / result.model.scaling.spacing:.4g}" for period in plan.seasons]
         parts["Seasons"] = f"a fixed pattern repeats every {' and every '.join(rows)} rows"
+    if angles := _angles(result):
+        parts["Angles"] = f"{_listed(angles)}. For a channel that is no angle, give --scale plain"
     parts["Noise"] = _noise(result, space)
     try:
         if plan.physics and result.model.process.terms:
@@ -87,7 +89,7 @@ def summary(result: Forecaster, space: Space) -> Summary:
                 cautions.append(f"The GP carries much of the rate of {', '.join(large)}.")
         scores, seen = result._backtest
         backtest = _backtest_table(scores, seen)
-        cautions += scores.shortcomings()
+        cautions += scores.shortcomings(seen)
     except (NumericalError, UsageError) as error:
         backtest = {}
         cautions.append(f"There is no backtest. {error}")
@@ -98,6 +100,14 @@ def _delays(result: Forecaster) -> list[str]:
     scaling = result.model.scaling
     delays = zip(result.data.labels.inputs, scaling.delay / scaling.spacing, strict=False)
     return [f"{name} acts after {rows:.3g} row(s)" for name, rows in delays if rows]
+
+
+def _angles(result: Forecaster) -> list[str]:
+    return [
+        f"{result.data.labels.channels[channel]} is an angle, and wraps from {least + turn:.4g} to "
+        f"{least:.4g}"
+        for channel, least, turn, _ in result.model.scaling.angles
+    ]
 
 
 def _noise(result: Forecaster, space: Space) -> str:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -14,7 +14,42 @@ POWERS = {"plain": 1.0, "sqrt": 0.5, "log": 0.0}
 KNEE_SHARE = 0.01
 """Of the least value, if that is above 0: the curve is then its pure form over all the data."""
 
+NODES = 40
+"""Of Gauss and Hermite's rule, for the moments of a Gaussian that has been through a curve."""
+
 Values = TypeVar("Values", Tensor, np.ndarray)
+
+
+class Angle(NamedTuple):
+    """A channel that wraps. The model sees it as a path without jumps."""
+
+    channel: int
+    least: float
+    turn: float
+    """The user's values lie from `least` to one `turn` above it."""
+    centre: float
+    """A path begins within half a turn of this."""
+
+    def wrapped(self, values: Any) -> Any:
+        return (values - self.least) % self.turn + self.least
+
+    def near(self, values: Any, others: Any) -> Any:
+        """The same directions, within half a turn of the `others`."""
+        return values - self.turn * np.round((values - others) / self.turn)
+
+    def as_start(self, values: Any) -> Any:
+        """Where a path from these begins. Values outside the range are on a path already."""
+        is_in_range = abs(values - self.least - self.turn / 2) <= self.turn / 2
+        return np.where(is_in_range, self.near(values, self.centre), values)
+
+    def unwrapped(self, path: np.ndarray, last: float = np.nan) -> np.ndarray:
+        """It goes on from the `last` value before it, if there was one. NaN stays as it is."""
+        is_known, path = np.isfinite(path), path.copy()
+        if is_known.any():
+            known = np.unwrap(path[is_known], period=self.turn)
+            first = self.as_start(known[0]) if np.isnan(last) else self.near(known[0], last)
+            path[is_known] = known + (first - known[0])
+        return path
 
 
 @dataclass(frozen=True)
@@ -114,6 +149,36 @@ class Units:
             count = len(self.curve.shift)
             curving[..., :count] = self.curve.log_slope(self._bent(values)[..., :count])
         return curving + self.scale.to(values).log()
+
+    def curvature(self, values: Tensor) -> Tensor:
+        """The second derivative of `to_user` over the first."""
+        if self.curve is None:
+            return torch.zeros_like(values)
+        with torch.enable_grad():
+            values = values.detach().requires_grad_()
+            return torch.autograd.grad(self.log_slope(values).sum(), values)[0]
+
+    def moments(self, mean: Tensor, covariance: Tensor) -> tuple[Tensor, Tensor]:
+        """In the user's units, of a Gaussian in the model's.
+
+        By Mehler's formula, two functions of normals with the correlation `r` have the covariance
+        `sum_k a_k b_k r^k`, where `a` and `b` are their coefficients in Hermite's polynomials.
+        """
+        if self.curve is None:
+            scale = self.scale.to(mean)
+            return self.to_user(mean), covariance * scale[:, None] * scale
+        nodes, weights = map(mean.new_tensor, np.polynomial.hermite_e.hermegauss(NODES))
+        spread = covariance.diagonal(dim1=-2, dim2=-1).clamp(min=0).sqrt()
+        values = self.to_user(mean[..., None, :] + nodes[:, None] * spread[..., None, :])
+        products = spread[..., None] * spread[..., None, :]
+        correlation = torch.where(products > 0, covariance / products, 0)
+        weights, total = weights / weights.sum(), torch.zeros_like(covariance)
+        centre, lower, hermite = weights @ values, torch.ones_like(nodes), nodes
+        for k in range(1, NODES):
+            own = (weights * hermite) @ (values - centre[..., None, :])
+            total += own[..., None] * own[..., None, :] * correlation**k
+            lower, hermite = hermite, (nodes * hermite - k**0.5 * lower) / (k + 1) ** 0.5
+        return centre, total
 
     def _bent(self, values: Tensor) -> Tensor:
         return torch.addcmul(self.offset.to(values), values, self.scale.to(values))

@@ -1,6 +1,7 @@
 """A table that means one thing is read, with each column accounted for."""
 
 import io
+import re
 
 import numpy as np
 import pandas as pd
@@ -236,3 +237,58 @@ def test_a_drawn_table_reads_back_or_names_the_option_that_makes_it(seed, tmp_pa
     assert_array_equal(data.t[0], [date.timestamp() for date in dates])
     assert_allclose(data.y[0], values)
     assert len(data.labels.left_out) == len(leading) + len(extras)
+
+
+@pytest.mark.parametrize("first, step, jitter", [(0, 1, 0), (4100, 1, 0.1), (7, 16, 0)])
+def test_a_counter_that_follows_the_time_is_no_channel(first, step, jitter):
+    ticks = np.delete(np.arange(27), [4, 5, 19])
+    t = (ticks + jitter * np.sin(ticks)) / 50
+    table = pd.DataFrame(
+        {"shot": first + step * ticks, "time": t, "v": WAVE, "total": (K + 1) ** 2}
+    )
+    labels = pg.read(table).labels
+    assert labels.channels == ["v", "total"] and "counter" in labels.left_out["shot"]
+
+
+@pytest.mark.parametrize("options", [{"columns": "v"}, {"ignore": "force"}])
+def test_columns_that_are_left_out_may_share_a_name(options, tmp_path):
+    table = pd.concat([PLAIN, *[pd.Series(JUMBLED, name="force")] * 2], axis=1)
+    for source in (table, saved(table, tmp_path)):
+        assert_array_equal(pg.read(source, **options).y.ravel(), WAVE)
+        for needed in ({}, {"columns": "v,force"}, {"columns": "v", "inputs": "force"}):
+            with pytest.raises(pg.UsageError, match="2 columns are called 'force'"):
+                pg.read(source, **needed)
+
+
+@pytest.mark.parametrize("name", ["id", "who"])
+@pytest.mark.parametrize("ids", [["a", "NA", "001"], ["1", "2", "x9"]])
+def test_ids_of_words_and_numbers_are_names(name, ids, tmp_path):
+    path = saved(pd.concat([PLAIN.assign(**{name: one}) for one in ids]), tmp_path)
+    with pytest.raises(pg.UsageError, match=f"--sequence {name}"):
+        pg.read(path)
+    assert pg.read(path, sequence=name).labels.ids == ids
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+@pytest.mark.parametrize("shape", [(1, 141, 19), (1, 60, 40), (2, 80, 19)])
+def test_a_wide_array_is_read_in_silence(shape):
+    assert pg.read(np.random.default_rng(0).normal(size=shape).cumsum(1)).y.shape == shape
+
+
+def test_the_advice_for_a_file_of_markers_works(tmp_path):
+    rows = "".join(f"{k + 1}\t{k / 60}\t{v}\t{-v}\t{2 * v}\t\n" for k, v in enumerate(WAVE))
+    top = "PathFileType\t4\nDataRate\tUnits\n60\tmm\nFrame#\tTime\tknee\t\t\n\t\tX1\tY1\tZ1\n\n"
+    (path := tmp_path / "walk.trc").write_text(top + rows)
+    with pytest.raises(pg.UsageError, match="DataFrame") as refusal:
+        pg.read(path)
+    advice = re.search(r"pandas\.read_csv\(.*\)", str(refusal.value))[0]
+    assert_allclose(pg.read(eval(advice, {"pandas": pd, "path": path})).y[0, :, 2], 2 * WAVE)
+
+
+@pytest.mark.parametrize(
+    "name, tool", [("a.rda", "pyreadr"), ("a.RData", "pyreadr"), ("a.mat", "loadmat")]
+)
+def test_a_file_of_another_program_gets_that_programs_loader(name, tool, tmp_path):
+    (tmp_path / name).write_bytes(b"\x1f\x8b\x00\xff")
+    with pytest.raises(pg.UsageError, match=f"{tool}.*DataFrame"):
+        pg.read(tmp_path / name)

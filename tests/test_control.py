@@ -14,6 +14,7 @@ from scipy import linalg, signal
 import pyro_gpode as pg
 from pyro_gpode.prediction.chains import Chains
 from pyro_gpode.prediction.crossing import Crossing
+from pyro_gpode.prediction.surprise import RECENT_ROWS
 from tests.examples import images, spirals
 
 GAIN, CONSTANT, GAP, DELAY = 3.0, 10.0, 2.0, 6.0
@@ -112,7 +113,7 @@ def test_a_second_call_sets_the_inputs_and_memory_stays_bounded(plant):
         seen = apart.update(row.time, {"T": row.T})
         apart.update(row.time, inputs={"Q": row.Q})
     assert seen == fed(plant.filter(), table)[-1]
-    assert len(apart._memory.rows.t) <= DELAY / GAP + 1
+    assert len(apart._memory.rows.t) <= DELAY / GAP + RECENT_ROWS
 
 
 def test_a_live_forecast_is_that_of_predict(plant):

@@ -10,7 +10,6 @@ from scipy import signal
 
 import pyro_gpode as pg
 from pyro_gpode.cli import main
-from pyro_gpode.data.angles import turns_in
 from pyro_gpode.prediction.baselines import at_spacing_of, seasonal_naive
 
 LINEAR = {"start": "linear-only", "steps": 5, "progress": False}
@@ -52,8 +51,8 @@ def test_two_periods_and_a_wandering_level_go_through_the_command_line(tmp_path,
 def test_a_wandering_level_spreads_as_a_random_walk_and_its_trend_fades():
     walk = np.random.default_rng(1).normal(size=300).cumsum()
     result = pg.fit(walk, wander=True, steps=5, progress=False)
-    with pytest.warns(UserWarning, match="assumed and not learned"):
-        result.field([[0.0]], num_samples=2)
+    with pytest.raises(pg.UsageError, match="assumed and not learned"):
+        result.field([[0.0]])
     found = result.predict(until=324, only_future=True, num_samples=400)
     assert_allclose(found.std[0, [0, 24], 0], [1, (walk[25:] - walk[:-25]).std()], rtol=0.2)
     assert abs(found.mean[0, -1, 0] - walk[-1]) < 5  # a random walk's spread after 25 rows
@@ -71,10 +70,6 @@ def test_an_angle_goes_on_through_its_wrap():
     angle = (11.0 * np.arange(70) + np.random.default_rng(0).normal(size=70)) % 360
     found = pg.fit(angle[:55], steps=5, progress=False).predict(until=69, only_future=True)
     assert_allclose(found.mean[0, :, 0], angle[55:], atol=10)
-
-
-def test_a_level_that_jumps_is_no_angle():
-    assert not turns_in(pg.read(np.repeat([20.0, 300, 30], 20) + lasting(60)))
 
 
 def test_wild_values_and_rare_counts_get_their_likelihoods():

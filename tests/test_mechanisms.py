@@ -66,6 +66,8 @@ def test_unnamed_physics_gets_natural_units_under_log_but_not_in_an_old_run(orde
     about = json.loads((path := tmp_path / "settings.json").read_text())
     del about["scaling"]["natural_physics"]
     path.write_text(json.dumps(about))
+    saved = torch.load(tmp_path / "checkpoint.pt")
+    torch.save(saved | {"signature": None}, tmp_path / "checkpoint.pt")
     before = pg.load(tmp_path, **parts).field([state], term="physics")[0, 0, -1]
     assert before == pytest.approx(-x / 2 + 0.1 * state[-1], rel=1e-4)
 

@@ -64,8 +64,8 @@ def test_loo_gets_a_likelihood_for_each_measurement(oscillator):
     arviz = pytest.importorskip("arviz")
     inference = oscillator.to_arviz()
     path, noise = (inference.posterior[name].values[0] for name in ("path", "noise"))
-    expected = stats.norm(path[:, 0], noise[:, None]).logpdf(oscillator.data.y[0]).reshape(200, -1)
-    assert_allclose(inference.log_likelihood["measurements"][0], expected, atol=1e-3)
+    expected = stats.norm(path[:, 0], noise[:, None]).logpdf(oscillator.data.y[0])
+    assert_allclose(inference.log_likelihood["obs"][0, :, 0], expected, atol=1e-3)
     assert 3 < arviz.loo(inference).p_loo < 16
 
 
@@ -139,30 +139,6 @@ def test_a_mechanisms_posterior_and_evidence_are_those_of_a_grid():
         spread = np.sqrt((weights * (np.log(grid) - mean) ** 2).sum())
         assert np.log(found).mean() == pytest.approx(mean, abs=0.1 * spread)
         assert np.log(found).std() == pytest.approx(spread, rel=0.1)
-
-
-def explosive(data):
-    """A fit in which a fifth of the drawn fields blow up."""
-
-    class Explosive(pg.models.GPODE):
-        def dynamics(self, sites):
-            is_lost = sites["inducing_linear"][:, :1, :1] > self.threshold
-            return super().dynamics(sites).plus("blast", lambda x: is_lost * 50 * x**3)
-
-    Explosive.threshold = torch.inf
-    result = pg.fit(data, model=Explosive, prior="linear", steps=2, progress=False)
-    Explosive.threshold = np.quantile(result.parameters()["inducing_linear"][:, 0, 0], 0.8)
-    return result
-
-
-def test_paths_that_run_away_are_counted_and_replaced():
-    result = explosive(data := spirals())
-    with pytest.warns(UserWarning, match="ran off to infinity"):
-        forecast = result.simulate({"y0": 1, "y1": 1}, np.arange(9.0))
-    assert forecast.ran_away == pytest.approx(0.2, abs=0.01) and np.isfinite(forecast.samples).all()
-    with pytest.warns(UserWarning, match="ran off to infinity"):  # already on the given rows
-        later = result.predict(data, until=data.t.max() + 1, only_future=True)
-    assert 0.1 < later.ran_away < 0.3 and np.isfinite(later.samples).all()
 
 
 def test_nuts_agrees_with_the_second_order_fit():

@@ -2,6 +2,7 @@
 
 import errno
 import io
+import multiprocessing
 import os
 import sys
 from pathlib import Path
@@ -15,6 +16,7 @@ from PIL import Image
 import pyro_gpode as pg
 from pyro_gpode import fitting
 from pyro_gpode.cli import main
+from pyro_gpode.runs.folder import RunFolder
 from pyro_gpode.solvers.fused.runtime import entry
 from tests.examples import QUICK, images, spirals
 
@@ -122,13 +124,24 @@ def test_after_a_stop_during_the_choice_there_is_nothing_to_resume(earlier_run, 
     assert not earlier_run or len(pg.load("run").data) == 3
 
 
-def test_a_drive_without_locks_takes_a_run(monkeypatch):
-    def no_locks(*_):
-        raise OSError(errno.ENOLCK, "No locks available")
+def hold_the_folder_and_die():
+    with RunFolder(Path("run")).locked():
+        os._exit(0)
 
+
+@pytest.mark.parametrize("code", [errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP])
+def test_a_drive_without_locks_takes_one_writer_at_a_time(code, monkeypatch):
+    def no_locks(*_):
+        raise OSError(code, os.strerror(code))
+
+    result = pg.fit(TABLE, out="run", **QUICK)  # which leaves a lock's file, as a copy would have
     monkeypatch.setattr("fcntl.flock", no_locks)
-    with pytest.warns(UserWarning, match="no locks"):
-        pg.fit(TABLE, out="run", **QUICK)
+    with RunFolder(Path("run")).locked(), pytest.raises(pg.UsageError, match="Another fit"):
+        result.save("run", overwrite=True)
+    writer = multiprocessing.get_context("fork").Process(target=hold_the_folder_and_die)
+    writer.start()
+    writer.join()
+    result.save("run", overwrite=True)
     assert pg.load("run").data.labels.channels == ["x", "\u03b8"]
 
 

@@ -245,10 +245,10 @@ def test_a_mechanism_that_cannot_work_is_refused(changes, options, said):
         pg.fit(table([0.2]), physics=drug(**changes), **options)
 
 
-def test_loading_follows_the_names_and_the_saved_priors(population, tmp_path):
+def test_loading_follows_the_names(population, tmp_path):
     population.save(tmp_path / "run")
     physics = population.plan.physics
-    others = {"volume": dist.LogNormal(0.0, 3.0), "rate": physics.parameters["rate"]}
+    others = dict(reversed(physics.parameters.items()))
     loaded = pg.load(tmp_path / "run", physics=replace(physics, parameters=others))
     for name in others:
         np.testing.assert_allclose(loaded.parameters()[name], population.parameters()[name])

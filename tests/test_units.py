@@ -39,3 +39,26 @@ def test_a_delayed_input_is_its_mean_over_each_earlier_interval():
         moments = np.linspace(t[row], t[row + 1], 20_000) - 1.25
         held = u[(np.searchsorted(t, moments, "right") - 1).clip(0)]
         assert found[row] == pytest.approx(held.mean(), abs=1e-3)
+
+
+@pytest.mark.parametrize("curve", CURVES)
+def test_the_moments_of_a_gaussian_through_the_curve_are_those_of_its_samples(curve):
+    units = Units(torch.tensor([2.5, -1.0]), torch.tensor([0.6, 0.3]), curve)
+    mean, covariance = torch.tensor([0.5, 1.0]), torch.tensor([[1.0, -0.7], [-0.7, 2.0]])
+    samples = units.to_user(
+        torch.distributions.MultivariateNormal(mean, covariance).sample((400_000,))
+    )
+    found = units.moments(mean.double(), covariance.double())
+    assert_close(found, (samples.mean(0).double(), samples.T.cov().double()), rtol=0.02, atol=1e-3)
+
+
+def test_two_log_normals_have_their_closed_form():
+    units = Units(torch.zeros(2), torch.ones(2), Logarithm(torch.zeros(2)))
+    mean, covariance = (
+        torch.tensor([0.5, -1.0]).double(),
+        torch.tensor([[2, 1.2], [1.2, 1]]).double(),
+    )
+    centre = (mean + covariance.diag() / 2).exp()
+    assert_close(
+        units.moments(mean, covariance), (centre, centre.outer(centre) * covariance.expm1())
+    )

@@ -10,11 +10,13 @@ from pyro_gpode.errors import NumericalError
 from pyro_gpode.prediction.forecast import forecast
 from pyro_gpode.prediction.posterior import Posterior
 from pyro_gpode.prediction.questions import from_context, from_state, sample_paths
+from pyro_gpode.solvers.runaways import MOST_LOST
 
 SEQUENCES, ROWS, DRAWS = 8, 200, 32
 
-FEW = 0.1
-"""The share of paths that may be lost."""
+FEW = MOST_LOST / 4
+"""The share of its paths that a candidate may lose. Trials are short and have few draws, so one
+that came close to the limit would have its longer forecasts refused."""
 
 PUSH, TOO_FAR = 1.3, 3.0
 """Paths start at the first multiple of the fitted states, and are lost past the second multiple of
@@ -38,7 +40,7 @@ def keeps_moving_on(survey: Survey | None) -> bool:
 
 
 def runs_away(posterior: Posterior) -> bool:
-    """Whether forecasts of the training rows, from their beginnings, blow up."""
+    """Whether forecasts of the training rows, from their beginnings, lose too many paths."""
     data, plan = posterior.estimator.data[:SEQUENCES], posterior.model.plan
     data = data.packed(np.isfinite(data.t) & (data.observed.cumsum(1) <= ROWS))
     question = from_context(posterior, data, np.minimum(plan.context, data.observed.sum(1)))
@@ -66,9 +68,9 @@ def strays_when_pushed(posterior: Posterior, path: np.ndarray, windows: Sequence
 
     try:
         is_lost = strays(PUSH)
-        if is_lost.mean() <= FEW / 2:
+        if is_lost.mean() <= FEW:
             return False
         # Inputs that were meant for another state may lead far out by themselves.
-        return bool((is_lost & ~strays(1.0)).mean() > FEW / 2)
+        return bool((is_lost & ~strays(1.0)).mean() > FEW)
     except NumericalError:
         return True

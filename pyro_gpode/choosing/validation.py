@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import stats
 
+from pyro_gpode.choosing.stability import FEW
 from pyro_gpode.data.holdout import ENOUGH_SEQUENCES
 from pyro_gpode.data.scaling import held_inputs
 from pyro_gpode.data.sequences import Sequences
@@ -29,9 +30,6 @@ SAMPLES, MOST_ORIGINS, ROWS_FORECAST = 64, 24, 1500
 
 LEAST_INDEPENDENT = 1.2
 """Forecasts that overlap count as so many independent ones at least. One alone has no spread."""
-
-MOST_RUNAWAYS = 0.04
-"""A larger share of paths that blow up would be most of them in a long run."""
 
 MOST_PAST = 36
 """Rows given to each forecast."""
@@ -89,18 +87,14 @@ class Validation:
         return float(stats.t.cdf(gains.mean() / error, independent))
 
     def by_origin(self, posterior: Posterior) -> np.ndarray | None:
-        """The CRPS, with each channel divided by its spread; None if the forecasts blow up."""
+        """The CRPS, with each channel divided by its spread; None if paths run away."""
         windows = self.origins.windows
         try:
             question = from_context(posterior, windows, self.origins.context)
             found = forecast(posterior, question, SAMPLES, posterior.model.plan.seed)
         except NumericalError:
             return None
-        return (
-            None
-            if found.ran_away > MOST_RUNAWAYS
-            else self._by_origin(crps(found.samples, windows.y))
-        )
+        return None if found.ran_away > FEW else self._by_origin(crps(found.samples, windows.y))
 
     def autoregression_crps(self) -> float:
         windows, context = self.origins.windows, self.origins.context

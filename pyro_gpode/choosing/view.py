@@ -6,7 +6,7 @@ from typing import Any
 
 from pyro_gpode import tables
 from pyro_gpode.building.refusals import codes_obstacle, population_cause
-from pyro_gpode.data.angles import turns_in
+from pyro_gpode.data.angles import angles_in
 from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.data.uneven import Cuts
 from pyro_gpode.errors import UsageError
@@ -26,8 +26,9 @@ def view_of(data: Sequences, options: dict[str, Any]) -> tuple[View, str | None]
         on_windows = built_in and settings.guide == "amortized"
         on_windows &= not population_cause(data, settings)
         is_plain = not (settings.log or settings.likelihood in tables.COUNTS or settings.scale)
-        turns = turns_in(data) if is_plain and not data.labels.doses else ()
-        return View(Cuts.of(data) if on_windows else Cuts(), turns=turns), None
+        # Physics may state where an angle starts, and so needs it as it is written.
+        angles = angles_in(data, not settings.physics) if is_plain and not data.labels.doses else ()
+        return View(Cuts.of(data) if on_windows else Cuts(), angles=angles), None
     if not (obstacle := codes_obstacle(settings)):
         return View(), None
     if settings.follow in ("auto", "features"):

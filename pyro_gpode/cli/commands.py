@@ -84,9 +84,8 @@ def _write_forecast(result: Result, data: Any, options: Options) -> None:
     if plot and plot.suffix.lower() == ".gif":
         plots.animate(predicted, plot)
     elif plot:
-        style.save(
-            plots.forecast(predicted, report.trained_span(result)), plot, predicted.data.labels
-        )
+        figure = plots.forecast(predicted, report.trained_span(result), options.get("channels"))
+        style.save(figure, plot, predicted.data.labels)
 
 
 def _write_track(result: Result, data: Any, options: Options) -> None:
@@ -149,7 +148,8 @@ def simulate(options: Options) -> None:
     if "out" in options:
         simulated.save(options["out"])
     if "plot" in options:
-        style.save(plots.forecast(simulated), options["plot"], result.data.labels)
+        figure = plots.forecast(simulated, channels=options.get("channels"))
+        style.save(figure, options["plot"], result.data.labels)
     if not options.keys() & {"out", "plot"}:
         table = simulated.to_frame()
         shown = table[[name for name in table if not name.endswith(("_q25", "_q50", "_q75"))]]

@@ -115,6 +115,7 @@ def _add_use(parser: argparse.ArgumentParser, command: str) -> None:
     if command == "predict":
         add("--out", type=Path, metavar="FILE", help=".npz or .csv")
         add("--plot", type=Path, metavar="FILE", help=".png, .pdf or .svg; for images also .gif")
+        add("--channels", metavar="A,B", help="those to plot (default: the first six)")
         add("--until", metavar="T", help="go on past the data's times to this time or date")
         add("--only-future", action="store_true", help="leave out the rows that are given")
         add("--prior-predictive", action="store_true", help="draw from the prior instead")
@@ -137,6 +138,7 @@ def _add_question(parser: argparse.ArgumentParser, command: str) -> None:
         add("--doses", metavar="AMT=X@T,...", help="each amount, with its time")
         add("--out", type=Path, metavar="FILE", help=".npz or .csv (default: print the table)")
         add("--plot", type=Path, metavar="FILE", help=".png, .pdf or .svg")
+        add("--channels", metavar="A,B", help="those to plot (default: the first six)")
         add("--samples", type=int, help="default: 200")
         add("--seed", type=int, help="default: 0")
     _add_loading(parser, command)

@@ -132,7 +132,7 @@ def _verdict(metrics: dict[str, Any], scores: Scores) -> list[str]:
     if "mse_turn_1" in metrics:
         turns = (f"turn {k}: {metrics[f'mse_turn_{k}']:.4f}" for k in (1, 2, 10))
         lines.append("MSE over " + ", ".join(turns))
-    lines += scores.shortcomings()
+    lines += scores.shortcomings(were_fitted=metrics["scored_on"] == "training data")
     if metrics["scored_on"] == "training data":
         lines.append("Training saw these rows. --holdout 0.2 gives a fair test.")
     return lines
@@ -177,6 +177,9 @@ def _draw(result: Result, scores: Scores, metrics: dict[str, Any], folder: RunFo
     else:
         keep(plots.phase(predicted), "phase.png")
         structured = all(term.kernel.square for term in result.model.process.terms)
-        keep(plots.field(result, structured or bool(result.plan.physics), predicted), "field.png")
+        if not result.plan.wander:
+            keep(
+                plots.field(result, structured or bool(result.plan.physics), predicted), "field.png"
+            )
         if result.plan.physics and result.model.process.terms:
             keep(plots.missing_terms(result), "missing_terms.png")

@@ -34,7 +34,10 @@ def schedule(trained: Sequences, options: dict[str, Any]) -> tuple[Any, dict[str
         if not first <= doses[-1][2] <= last:
             raise UsageError(f"The dose {name}={text} lies outside the simulated times.")
     times = np.union1d(first + step * np.arange(count + 1), [when for _, _, when in doses])
-    inputs: dict[str, Any] = numbers_by_name(options["inputs"] or "", "--inputs")
+    inputs: dict[str, Any] = {
+        name: text if name in labels.groups else _number(text, "--inputs")
+        for name, text in _pairs(options["inputs"] or "", "--inputs")
+    }
     for name, size, time in doses:
         inputs[name] = inputs.get(name, 0) + size * (times == time)
     return labels.shown(times), inputs or None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -12,7 +13,7 @@ from torch import Tensor
 from pyro_gpode.control.disturbance import Disturbance
 from pyro_gpode.control.memory import Memory
 from pyro_gpode.control.rows import Expected, Rows
-from pyro_gpode.data.angles import whole_turns
+from pyro_gpode.data.labels import Labels
 from pyro_gpode.fields.process import Sites
 from pyro_gpode.forecaster import Forecaster
 from pyro_gpode.inference.base import Key, Pieces
@@ -22,12 +23,17 @@ from pyro_gpode.models.sde_dynamics import StateSpace
 from pyro_gpode.prediction.chains import Chains
 from pyro_gpode.prediction.forecast import Forecast, forecast
 from pyro_gpode.prediction.questions import Question
+from pyro_gpode.prediction.surprise import RECENT_ROWS, noise_floors, noisier
 from pyro_gpode.randomness import Stream, seeded
 from pyro_gpode.solvers import engine
 from pyro_gpode.solvers.belief import Belief
 from pyro_gpode.solvers.moments import Measurement, Sweep
+from pyro_gpode.solvers.runaways import has_blown_up, stand_ins
 
 DRAWS, ROWS_AT_ONCE = 32, 500
+
+STEPS_AT_ONCE = 200_000
+"""Of all the samples that are drawn together."""
 
 FORGOTTEN = 2000
 """Rows further back than this no longer move a filter's belief."""
@@ -61,7 +67,8 @@ class Draws:
 
 @dataclass(frozen=True, eq=False)
 class Carried(Memory):
-    """Its rows reach back only as far as the inputs' delays do."""
+    """Its rows reach back only as far as the inputs' delays and the check for surprises do. Their
+    angles are unwrapped."""
 
     draws: Draws
     belief: Belief = Belief()
@@ -74,6 +81,16 @@ class Carried(Memory):
         model = result.model
         is_plain = not (model.starts_at_first_row or model.sequence_sites or result.data.is_images)
         return model.filters and is_plain and model.takes_draws_together
+
+    @property
+    def labels(self) -> Labels:
+        return replace(self.result.data.labels, angles=self.result.model.scaling.angles)
+
+    @cached_property
+    def noise_floors(self) -> Tensor | None:
+        """As for `predict`, from the last rows."""
+        rows = self.result.model.as_tensors(self.rows.sequence(self.labels))
+        return noise_floors(self.result._posterior, rows)
 
     def after(self, rows: Rows) -> tuple[Self, Expected]:
         if len(rows.t) <= ROWS_AT_ONCE:
@@ -92,13 +109,13 @@ class Carried(Memory):
         return self.last_values is not None and bool(np.isfinite(self.last_values).any())
 
     def present(self) -> tuple[Sites, Belief]:
-        return self.draws.sites, self.belief
+        return noisier(self.draws.sites, self.noise_floors), self.belief
 
     def offsets(self, t: np.ndarray) -> np.ndarray | None:
         return self.disturbance.offsets(t - self.rows.t[-1])
 
     def forecast(self, future: Rows, count: int) -> Forecast:
-        posterior, labels = self.result._posterior, self.result.data.labels
+        posterior, labels = self.result._posterior, self.labels
         model, now = posterior.model, len(self.rows.t) - 1
         rows = self.rows._replace(y=np.full_like(self.rows.y, np.nan)).then(future)
         whole = model.as_tensors(rows.sequence(labels)).blind()
@@ -110,13 +127,17 @@ class Carried(Memory):
             return [Pieces.whole(batch, Belief(mean, covariance, batch.t[:, 0]), key)]
 
         data = rows.part(slice(now, None)).sequence(labels)
-        question = Question(data, batch, begin, np.zeros(data.t.shape, bool))
-        fixed = replace(posterior, chains=Chains(self.draws.sites, None, in_order=True))
+        nothing = np.zeros(data.t.shape, bool)
+        question = Question(data, batch, begin, nothing, noise_floors=self.noise_floors)
+        steps = max(len(future.t), np.ptp(data.t) / model.plan.max_step)
+        at_once = DRAWS * max(1, int(STEPS_AT_ONCE / steps) // DRAWS)
+        chains = Chains(self.draws.sites, None, in_order=True)
+        fixed = replace(posterior, chains=chains, most_draws_at_once=at_once)
         found = forecast(fixed, question, count, self.seed)
         found = found._only(np.arange(data.t.shape[1])[None] > 0)
         if (offsets := self.offsets(future.t)) is not None:
             found = found._shifted(model.scaling, offsets)
-        return found._wrapped(self.result._record.view.turns)
+        return found._wrapped()
 
     @torch.no_grad()
     def _after(self, given: Rows) -> tuple[Self, Expected]:
@@ -126,7 +147,7 @@ class Carried(Memory):
         rows = self.rows.then(given._replace(y=values))
         # The run begins at the last known row, where nothing is measured again.
         run = slice(max(len(self.rows.t) - 1, 0), None)
-        y = model.likelihood.targets(rows.part(run).sequence(self.result.data.labels))
+        y = model.likelihood.targets(rows.part(run).sequence(self.labels))
         y[:, :-count] = np.nan
         t = torch.from_numpy((rows.t[None] - scaling.origin) / scaling.unit).to(like.device)
         u = scaling.scaled_inputs(t, torch.from_numpy(rows.u[None]).to(t)).to(like)
@@ -144,7 +165,8 @@ class Carried(Memory):
         if measurement.family != "poisson" and len(self.rows.t):
             gaps = np.diff(rows.t[run])
             disturbance = disturbance.after(sweep, measurement, misses, std, gaps)
-        first = np.searchsorted(rows.t, rows.t[-1] - scaling.delay.max(initial=0), "right") - 1
+        needed = rows.t[-RECENT_ROWS:][0] - scaling.delay.max(initial=0)
+        first = min(np.searchsorted(rows.t, needed, "right") - 1, len(rows.t) - RECENT_ROWS)
         kept, belief = rows.part(slice(max(first, 0), None)), _sound(sweep, t[:, -1])
         memory = replace(
             self, rows=kept, belief=belief, disturbance=disturbance, last_values=last_values
@@ -156,9 +178,8 @@ class Carried(Memory):
         before = np.full_like(y[0], np.nan) if self.last_values is None else self.last_values
         values = np.vstack([before, y])
         is_known = np.isfinite(values)
-        for channel, _, turn in self.result._record.view.turns:
-            known = is_known[:, channel], channel
-            values[known] = np.unwrap(values[known], period=turn)
+        for angle in self.result.model.scaling.angles:
+            values[1:, angle.channel] = angle.unwrapped(y[:, angle.channel], before[angle.channel])
         return values[1:], values[-1 - is_known[::-1].argmax(0), np.arange(y.shape[1])]
 
     def _for_user(self, mean: np.ndarray, std: np.ndarray, z: np.ndarray) -> Expected:
@@ -168,7 +189,8 @@ class Carried(Memory):
         mean = weights @ points
         std = np.sqrt(weights @ np.square(points - mean[:, None]))
         mean = scaling.with_constants(mean)
-        mean -= whole_turns(mean, self.result._record.view.turns)
+        for angle in scaling.angles:
+            mean[:, angle.channel] = angle.wrapped(mean[:, angle.channel])
         return Expected(mean, scaling.with_constants(std, 0), scaling.with_constants(z, np.nan))
 
 
@@ -187,11 +209,8 @@ def _predictive(sweep: Sweep, measurement: Measurement) -> tuple[np.ndarray, np.
 
 def _sound(sweep: Sweep, time: Tensor) -> Belief:
     """At the last row. A draw that has blown up takes another's state, or else the prior."""
-    mean, covariance = sweep.mean[:, :, -1].clone(), sweep.covariance[:, :, -1].clone()
-    is_sound = (mean.abs().sum(-1) + covariance.abs().sum((-1, -2)))[:, 0] < engine.BLOW_UP
-    if is_sound.all():
-        return Belief(mean, covariance, time)
-    if is_sound.any():
-        mean[~is_sound], covariance[~is_sound] = mean[is_sound][0], covariance[is_sound][0]
-        return Belief(mean, covariance, time)
-    return Belief(torch.zeros_like(mean), torch.ones_like(mean).diag_embed(), time)
+    mean, covariance = sweep.mean[:, :, -1], sweep.covariance[:, :, -1]
+    if (is_lost := has_blown_up(mean, covariance)).all():
+        return Belief(torch.zeros_like(mean), torch.ones_like(mean).diag_embed(), time)
+    index = stand_ins(is_lost)
+    return Belief(mean[index], covariance[index], time)

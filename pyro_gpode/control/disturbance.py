@@ -12,6 +12,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from pyro_gpode.solvers.moments import Measurement, Sweep
+from pyro_gpode.solvers.updates import FREEDOM
 
 Array = np.ndarray
 
@@ -20,6 +21,9 @@ MEMORY = 30
 
 CHANCE = 2.5
 """Misses count half if their running mean lies so many of its standard errors from 0."""
+
+MOST_Z = 3.0
+"""As a sign of a disturbance, a miss counts as at most this. One that lasts still shows."""
 
 MOST_ROWS_AHEAD = 1000
 
@@ -46,7 +50,10 @@ class Disturbance:
         for new, spread, move in zip(misses, spreads, moves[is_sound].mean(0), strict=True):
             share = np.isfinite(new) / MEMORY
             new = np.where(share > 0, new, 0)
-            z, miss = z + share * (new / spread - z), miss + share * (new - miss)
+            z = z + share * ((new / spread).clip(-MOST_Z, MOST_Z) - z)
+            if measurement.family == "student-t":  # the weight that the filter has given it
+                new = new * np.minimum(1, (FREEDOM + 1) / (FREEDOM + (new / spread) ** 2))
+            miss = miss + share * (new - miss)
             correction = correction + (move - correction) / MEMORY
         transition = sweep.transition[:, 0, -1].cpu().numpy()[is_sound].mean(0)
         matrix = measurement.matrix[0, 0, -1].cpu().numpy()

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
+from pyro_gpode.data.scaling import Scaling
 from pyro_gpode.errors import UsageError
 from pyro_gpode.forecaster import Forecaster
 
@@ -33,19 +34,23 @@ class Goal:
     """`(channel,)`: in the training data."""
     weights: Array
     """`(channel,)`: on a miss, before it is squared."""
+    prices: Array
+    """`(time, input)`: what a unit costs until the next time, on the scale of squared misses."""
 
     @classmethod
     def of(
         cls,
         result: Forecaster,
-        times: int,
+        t: Array,
         target: Any,
         bounds: Any,
         limits: Any,
         probability: float,
         weights: Any,
+        prices: Any,
     ) -> Goal:
-        labels, keep = result.data.labels, result.model.scaling.keep
+        labels, scaling, times = result.data.labels, result.model.scaling, len(t)
+        keep = scaling.keep
         if result.data.is_images:
             raise UsageError("A target is a value of a channel, and images have none.")
         if not labels.inputs:
@@ -57,12 +62,20 @@ class Goal:
         if not 0.5 <= probability < 1:
             raise UsageError(f"probability is {probability}; expected from 0.5 to below 1.")
         channels = [name for name, kept in zip(labels.channels, keep, strict=True) if kept]
-        wanted = _table(target, channels, times, "target")
-        box = _ranges(bounds, labels.inputs, times, "bounds")
+        wanted = _table({} if target is None else target, channels, times, "target")
+        box = _ranges(bounds or {}, labels.inputs, times, "bounds")
         allowed = _ranges(limits or {}, channels, times, "limits")
         wanted[0] = allowed[:, 0] = np.nan  # no input can change the present
-        if np.isnan(wanted).all():
-            raise UsageError("target needs a value for some channel, after the first time.")
+        costs = np.nan_to_num(
+            _table({} if prices is None else prices, labels.inputs, times, "prices")
+        )
+        costs[:, scaling.held] *= np.append(np.diff(t), 0)[:, None]
+        costs[~(box[1] > box[0])] = 0  # the plan cannot change those
+        if np.isnan(wanted).all() and not costs.any():
+            raise UsageError(
+                "Give a target for some channel after the first time, or prices for an input that "
+                "has bounds."
+            )
         if not bounds or not np.isfinite(box[..., [labels.inputs.index(k) for k in bounds]]).all():
             raise UsageError("bounds needs a least and a most for each input to choose.")
         if times * len(bounds) > MOST_UNKNOWNS:
@@ -74,9 +87,22 @@ class Goal:
         if (given < 0).any():
             raise UsageError("weights cannot be negative.")
         factors = np.where(np.isnan(given), 1 / spread, np.sqrt(given))
-        # The costs of changes and of broken limits are relative to misses of one spread.
-        factors /= max((factors * spread)[np.isfinite(wanted).any(0)].max(), np.finfo(float).tiny)
-        return cls(channels, wanted, allowed, box, probability, spread, factors)
+        # The cost of changes is relative to a miss of one spread or, with no target, to a price.
+        unit = (factors * spread)[np.isfinite(wanted).any(0)].max(initial=0) ** 2
+        unit = unit or abs(costs * scaling.input_scale).max() or 1
+        return cls(
+            channels, wanted, allowed, box, probability, spread, factors / unit**0.5, costs / unit
+        )
+
+    def going_on_from(self, present: Array, scaling: Scaling) -> Goal:
+        """With each angle's targets and limits on the turn where its path now is, `(channel,)`."""
+        target, limits = self.target.copy(), self.limits.copy()
+        for angle in scaling.angles:
+            k = int(scaling.keep[: angle.channel].sum())
+            target[:, k] = angle.unwrapped(target[:, k], present[k])
+            middle = np.nan_to_num(limits[..., k].mean(0), nan=angle.least + angle.turn / 2)
+            limits[..., k] += angle.near(middle, present[k]) - middle
+        return replace(self, target=target, limits=limits)
 
 
 def _table(given: Any, names: list[str], times: int, option: str) -> Array:

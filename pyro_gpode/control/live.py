@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -16,12 +15,13 @@ from pyro_gpode.control.carried import Carried, Draws
 from pyro_gpode.control.goal import Goal
 from pyro_gpode.control.memory import Memory
 from pyro_gpode.control.rows import Rows, by_name
+from pyro_gpode.data.readers.codes import without_codes
 from pyro_gpode.data.scaling import held_inputs
 from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import UsageError
 from pyro_gpode.forecaster import Forecaster
 from pyro_gpode.models.observation import Vectors
-from pyro_gpode.prediction.forecast import Forecast
+from pyro_gpode.prediction.forecast import Forecast, check_gaps
 from pyro_gpode.understanding.simulation import input_columns, instants
 
 FRAME = "frame"
@@ -50,13 +50,13 @@ class Best:
     shortfall: dict[str, float]
     """For each channel that cannot reach its target by the end, the target less its forecast."""
     keeps_limits: bool
-    _memory: Memory = field(repr=False)
-    _rows: Rows = field(repr=False)
-
-    @cached_property
-    def forecast(self) -> Forecast:
-        """Under these inputs, from the belief that they were planned for."""
-        return self._memory.forecast(self._rows, Vectors.samples)
+    """Whether `probability` is as high as was asked."""
+    probability: float
+    """Each limit holds at each time with at least this, as samples show with 95% confidence."""
+    converged: bool
+    """Whether the search ended by itself."""
+    forecast: Forecast = field(repr=False)
+    """Under these inputs, from the belief that they were planned for."""
 
 
 class Live:
@@ -94,17 +94,16 @@ class Live:
         """
         memory, time = self._memory, self._labels.instant(t, "t")
         self._refuse_past(time, "t")
-        y = self._values(values)
-        if isinstance(inputs, Mapping | pd.Series):
-            inputs = {name: value for name, value in inputs.items() if name != self._labels.time}
+        row = self._row(time, values, inputs)
+        y, is_given = row.y[0], np.isfinite(row.u[0])
         is_again = len(memory.rows.t) and time == memory.rows.t[-1]
         if is_again and np.isnan(y).all():
-            u = by_name(inputs, self._labels.inputs, "input", memory.rows.u[-1])
+            u = np.where(is_given, row.u[0], memory.rows.u[-1])
             rows = memory.rows._replace(u=np.vstack([memory.rows.u[:-1], u]))
             self._memory = replace(memory, rows=rows)
             return self._seen(y, y, y)
-        u = by_name(inputs, self._labels.inputs, "input", self._held(time))
-        later, expected = memory.after(Rows(np.array([time]), y[None], u[None]))
+        u = np.where(is_given, row.u[0], self._held(time))
+        later, expected = memory.after(row._replace(u=u[None]))
         mean, std, z = (part[0] for part in expected)
         self._refuse_impossible(y, z)
         self._memory = later
@@ -120,22 +119,24 @@ class Live:
             num_samples: How many paths to draw.
         """
         count = self._result._draws(num_samples, 0, None)[0]
-        memory, future = self._future(times, inputs)
-        return memory.forecast(future, count)
+        memory, future = self._future(times, inputs, count)
+        known = memory.rows.then(future).sequence(self._labels)
+        return self._result._completed(memory.forecast(future, count), known, None)
 
     def optimize_inputs(
         self,
         times: Any,
-        target: Mapping[str, Any],
-        bounds: Mapping[str, tuple[Any, Any]],
+        target: Mapping[str, Any] | None = None,
+        bounds: Mapping[str, tuple[Any, Any]] | None = None,
         limits: Mapping[str, tuple[Any, Any]] | None = None,
         probability: float = 0.95,
         *,
+        prices: Mapping[str, Any] | None = None,
         inputs: Any = None,
         weights: Mapping[str, float] | None = None,
         smoothness: float = planning.SMOOTHNESS,
     ) -> Best:
-        """The inputs or doses that bring the channels closest to a target, in mean square.
+        """The inputs or doses that cost least, by their prices and by squared misses of a target.
 
         It starts from its last plan, so calling it at each row gives a model-predictive controller.
         It warns if the target is out of reach, or if no inputs keep the limits.
@@ -146,6 +147,8 @@ class Live:
             bounds: For each input to choose, its least and its most, as numbers or for each time.
             limits: By channel, the least and the most of its noise-free value; None for no limit.
             probability: With which each limit holds at each time.
+            prices: By input, the cost of one unit for one unit of time, or of a dose's unit. A
+                number, or one for each time. With prices, no target is needed.
             inputs: The course of other inputs, as for `predict`.
             weights: On each channel's squared miss. By default, one over its training variance.
             smoothness: The cost of a change of an input by its training spread, as a miss.
@@ -153,20 +156,22 @@ class Live:
         Returns:
             The `inputs`, a table with a row for each time, and the `forecast` under them.
         """
-        memory, future = self._future(times, inputs)
-        goal = Goal.of(self._result, len(future.t), target, bounds, limits, probability, weights)
+        memory, future = self._future(times, inputs, Vectors.samples)
+        goal = Goal.of(self._result, future.t, target, bounds, limits, probability, weights, prices)
         found = planning.planned(memory, future, goal, smoothness, self._planned)
         self._planned = future = future._replace(u=found.inputs)
         index = pd.Index(self._labels.as_given(future.t), name=self._labels.time)
         table = pd.DataFrame(future.u, index, self._labels.inputs, copy=True)
-        return Best(table, found.shortfall, found.keeps_limits, memory, future)
+        outcome = found.shortfall, found.keeps_limits, found.probability, found.converged
+        return Best(table, *outcome, found.forecast)
 
-    def _future(self, times: Any, inputs: Any) -> tuple[Memory, Rows]:
+    def _future(self, times: Any, inputs: Any, count: int) -> tuple[Memory, Rows]:
         """The rows to come. If they begin now, their first takes over the last row's doses."""
         memory, labels, t = self._memory, self._labels, instants(times, self._labels)
         self._refuse_past(t[0], "The first of the times")
         if not memory.can_forecast:
             raise UsageError("The filter has seen no value yet. Give it a history, or a row.")
+        check_gaps(self._result.model, np.diff(np.append(memory.rows.t[-1:], t)), count)
         u = np.tile(self._held(t[0]), (len(t), 1))
         if len(memory.rows.t) and t[0] == memory.rows.t[-1]:
             u[0] = memory.rows.u[-1]
@@ -185,22 +190,26 @@ class Live:
         u[len(labels.held) - (0 if len(rows.t) else len(labels.infusions)) :] = 0
         return u
 
-    def _values(self, values: Any) -> np.ndarray:
-        nothing = np.full(self._event, np.nan)
-        if values is None:
-            return nothing
-        if self._result.data.is_images:
+    def _row(self, time: float, values: Any, inputs: Any) -> Rows:
+        """After the checks that `predict` gives its rows. An input that is left out is NaN."""
+        result, labels, y = self._result, self._labels, np.full(self._event, np.nan)
+        if values is not None and result.data.is_images:
             frame = values.get(FRAME) if isinstance(values, Mapping) else values
-            return self._result._asked(np.asarray(frame)[None, None], None).y[0, 0]
-        y = by_name(values, self._labels.channels, "channel", nothing)
-        scaling = self._result.model.scaling
-        for place in np.flatnonzero(~scaling.keep):
-            if abs(y[place] - scaling.constants[place]) > 1e-6 * abs(scaling.constants[place]):
-                raise UsageError(
-                    f"Channel {self._labels.channels[place]} never changed in training, so the run "
-                    "cannot follow it now that it has. Leave it out, or fit again."
-                )
-        return y
+            y = result._asked(np.asarray(frame)[None, None], None).y[0, 0]
+        elif values is not None:
+            y = by_name(values, labels.channels, "channel", y)
+        if isinstance(inputs, Mapping | pd.Series):
+            inputs = labels.coded({name: v for name, v in inputs.items() if name != labels.time})
+        u = by_name(inputs, labels.inputs, "input", np.full(len(labels.inputs), np.nan))
+        data = Rows(np.array([time]), y[None], u[None]).sequence(labels)
+        try:
+            recent = np.hstack(self._memory.rows[1:]) if not data.is_images else None
+            data = without_codes(data, labels.reading.get("missing"), result.data, recent)
+        except UsageError as error:
+            raise UsageError(f"{error} In a single row, None stands for no value.") from None
+        result._refuse_moved_constants(data)
+        result.model.likelihood.targets(data)  # which refuses what it has no likelihood for
+        return Rows(data.t[0], data.y[0], np.where(np.isnan(u), np.nan, data.u[0]))
 
     def _refuse_past(self, time: float, what: str) -> None:
         t = self._memory.rows.t

@@ -9,6 +9,8 @@ import numpy as np
 import torch
 
 from pyro_gpode.control.rows import Expected, Rows
+from pyro_gpode.data.angles import nearest
+from pyro_gpode.data.labels import Labels
 from pyro_gpode.fields.process import Sites
 from pyro_gpode.forecaster import Forecaster
 from pyro_gpode.prediction.forecast import Forecast
@@ -30,6 +32,10 @@ class Memory:
     result: Forecaster
     seed: int
     rows: Rows
+
+    @property
+    def labels(self) -> Labels:
+        return self.result.data.labels
 
     def after(self, rows: Rows) -> tuple[Self, Expected]:
         memory, found = self, []
@@ -53,7 +59,7 @@ class Memory:
         return self.result.model.starts_at_first_row or bool(np.isfinite(self.rows.y).any())
 
     def forecast(self, future: Rows, count: int) -> Forecast:
-        data = self.rows.then(future).sequence(self.result.data.labels)
+        data = self.rows.then(future).sequence(self.labels)
         is_future = np.arange(data.t.shape[1])[None] >= len(self.rows.t)
         return self.result._forecast(data, None, count, self.seed, None)._only(is_future)
 
@@ -61,7 +67,7 @@ class Memory:
     def present(self) -> tuple[Sites, Belief]:
         """Draws of the global sites, and under each the belief at the last row."""
         posterior, key = self.result._posterior, (self.seed, Stream.FORECAST)
-        batch = posterior.model.batch(self.rows.sequence(self.result.data.labels)).unobserved()
+        batch = posterior.model.batch(self.rows.sequence(self.labels)).unobserved()
         with seeded(self.seed, Stream.GLOBAL_SITES):
             sites = posterior.sites(PLANNING_DRAWS)
         with posterior.fitted.scope():
@@ -73,17 +79,21 @@ class Memory:
         return None
 
     def _expected(self, row: Rows) -> Expected:
-        trained = self.result.data
+        trained, likelihood = self.result.data, self.result.model.likelihood
         if self.can_forecast:
             count = IMAGE_ROW_SAMPLES if trained.is_images else ROW_SAMPLES
             found = self.forecast(Rows.empty(row.t, row.u, row.y.shape[1:]), count)
-            mean, std = found.mean[0], found.std[0]
+            samples, mean, std = found.samples[:, 0], found.mean[0], found.std[0]
             if trained.is_images:
                 std = np.sqrt(std**2 + self.result._pixel_errors.variance(found.samples)[0])
         else:
-            values = trained.flat.y
-            mean, std = np.nanmean(values, 0, keepdims=True), np.nanstd(values, 0, keepdims=True)
-        miss = row.y - mean
-        for channel, _, turn in self.result._record.view.turns:
-            miss[:, channel] = (miss[:, channel] + turn / 2) % turn - turn / 2
-        return Expected(mean, std, np.divide(miss, std, out=0 * miss, where=std > 0))
+            samples = trained.flat.y[:, None]
+            mean, std = np.nanmean(samples, 0), np.nanstd(samples, 0)
+        scaling = likelihood.scaling
+        miss = nearest(row.y, mean, scaling.angles) - mean
+        z = np.divide(miss, std, out=0 * miss, where=std > 0)
+        if likelihood.is_curved:
+            y, drawn = (scaling.channel_units.to_model(scaling.select(v)) for v in (row.y, samples))
+            drawn = np.ma.masked_invalid(drawn)
+            z = scaling.with_constants(((y - drawn.mean(0)) / drawn.std(0)).filled(np.nan), np.nan)
+        return Expected(mean, std, z)

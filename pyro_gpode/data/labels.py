@@ -3,7 +3,7 @@
 import datetime
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Self
 
@@ -13,6 +13,7 @@ import pandas as pd
 from pyro_gpode.data import calendar
 from pyro_gpode.data.dates import parse_one
 from pyro_gpode.errors import UsageError
+from pyro_gpode.units import Angle
 
 LAST_DATE = 2e11
 """In seconds: about the year 8300. The calendar is not followed past it."""
@@ -21,6 +22,24 @@ LAST_DATE = 2e11
 def infusion_of(dose: str) -> str:
     """The name of the input that holds the rate at which this dose column is infused."""
     return f"{dose} rate"
+
+
+def indicators_of(name: str, levels: list[str]) -> list[str]:
+    """The names of the inputs that stand for a group's levels. All are 0 at the first level."""
+    return [f"{name}_{level}" for level in levels[1:]]
+
+
+def coded(name: str, cells: Any, levels: list[str]) -> dict[str, np.ndarray]:
+    """A group's indicators, in the shape of its cells. They are NaN where a cell is missing."""
+    cells = np.asarray(cells, object)
+    is_missing, text = np.asarray(pd.isna(cells)), np.asarray(np.char.strip(cells.astype(str)))
+    for level in np.setdiff1d(text[~is_missing], levels):
+        raise UsageError(
+            f"The run knows no {name} {str(level)!r}, only: {', '.join(levels)}. For a new level, "
+            "fit again."
+        )
+    ones = (np.where(is_missing, np.nan, text == level) for level in levels[1:])
+    return dict(zip(indicators_of(name, levels), ones, strict=True))
 
 
 @dataclass(frozen=True)
@@ -53,11 +72,16 @@ class Labels:
     """The brightness that shows through transparent pixels."""
     doses: list[str] = field(default_factory=list)
     """The last of the `inputs`, if they are amounts that are added just after their row."""
+    groups: dict[str, list[str]] = field(default_factory=dict)
+    """For each input that holds text, its levels. Each but the first is an input of 0 or 1."""
+    angles: tuple[Angle, ...] = ()
+    """The channels that are angles, in data where they have been unwrapped."""
     guards: list[str] = field(default_factory=list, compare=False, repr=False)
     """The files and folders that keep other users from this data. They are never stored."""
 
     def to_dict(self) -> dict[str, Any]:
-        return {name: value for name, value in asdict(self).items() if name != "guards"}
+        """Of the user's own data, whose angles are as they were written."""
+        return {k: value for k, value in asdict(self).items() if k not in ("guards", "angles")}
 
     def guarded_by(self, guards: Iterable[str]) -> Self:
         return replace(self, guards=sorted({*self.guards, *guards}))
@@ -71,6 +95,13 @@ class Labels:
     def infusions(self) -> list[str]:
         """The inputs that hold the rates at which doses are infused: the last of `held`."""
         return [infusion_of(dose) for dose in self.doses if infusion_of(dose) in self.inputs]
+
+    def coded(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        """Inputs by name, with the indicators in the place of each group that is named."""
+        numbers = {name: value for name, value in inputs.items() if name not in self.groups}
+        for name in self.groups.keys() & inputs.keys():
+            numbers |= coded(name, inputs[name], self.groups[name])
+        return numbers
 
     def shown(self, t: np.ndarray) -> Any:
         """A vector of times as numbers or dates."""

@@ -12,9 +12,10 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from pyro_gpode.data.angles import unwrapped
 from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import UsageError
-from pyro_gpode.units import Curve, Logarithm, SignedPower, Units, signed_power_for
+from pyro_gpode.units import Angle, Curve, Logarithm, SignedPower, Units, signed_power_for
 
 COUNT_SHIFT = 0.5
 """Added to counts before their logarithm is taken."""
@@ -59,6 +60,7 @@ class Scaling:
     """In turns for each of the user's units of time, from the `origin`."""
     season_weights: list[list[float]] = field(default_factory=list)
     """`(2 * frequency, channel)`: of the sines and then the cosines, in the model's units."""
+    angles: tuple[Angle, ...] = ()
 
     @classmethod
     def of(
@@ -112,6 +114,7 @@ class Scaling:
             input_names=data.labels.inputs,
             dates=data.labels.dates,
             natural_physics=True,
+            angles=data.labels.angles,
         )
 
     @property
@@ -194,7 +197,15 @@ class Scaling:
             return data.y
         if self.log:
             _check_logarithm(data, self.keep, self.shift)
-        return self.channel_units.to_model(self.select(data.y))
+        return self.channel_units.to_model(self.select(unwrapped(data, self.angles).y))
+
+    def as_starts(self, values: np.ndarray) -> np.ndarray:
+        """The leading modelled channels, with each angle where a path from it begins."""
+        values = values.copy()
+        for angle in self.angles:
+            if (place := int(self.keep[: angle.channel].sum())) < values.shape[-1]:
+                values[..., place] = angle.as_start(values[..., place])
+        return values
 
     def season(self, t: Tensor) -> Tensor:
         """`(..., channel)`: what is added to the channels at these of the model's times."""
@@ -254,6 +265,7 @@ class Scaling:
             k: np.array(v, bool if k == "keep" else float) if k in arrays else v
             for k, v in values.items()
         }
+        parts["angles"] = tuple(Angle(*angle) for angle in values["angles"])
         return cls(**parts)
 
 

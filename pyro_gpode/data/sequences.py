@@ -248,6 +248,8 @@ class Sequences:
         )
         if labels.held:
             text += "; inputs: " + ", ".join(labels.held)
+        for name, levels in labels.groups.items():
+            text += f"; {name} is a group of {', '.join(levels)}"
         if labels.doses:
             given = np.count_nonzero(flat.u[:, len(labels.held) :])
             text += f"; {given} doses: " + ", ".join(labels.doses)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import math
+from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
 
@@ -11,6 +12,9 @@ import pyro.distributions as dist
 import torch
 from torch import Tensor
 from torch.distributions import Distribution, Transform
+
+from pyro_gpode.fields.physics import Physics
+from pyro_gpode.kernels import Kernel
 
 
 def standard_normal(event: tuple[int, ...], like: Tensor) -> dist.Independent:
@@ -49,14 +53,25 @@ def on_device(part: Any, device: torch.device) -> Any:
 
     `Module.to` does not reach into a distribution.
     """
-    if device.type == "cpu":
-        return part
+    return part if device.type == "cpu" else _mapped(part, lambda tensor: tensor.to(device), {})
+
+
+def in_precision(part: Any, dtype: torch.dtype) -> Any:
+    """A copy of a prior, or of a kernel or physics with its priors, as if made in this dtype."""
+    return _mapped(part, lambda t: t.to(dtype) if t.is_floating_point() else t, {})
+
+
+def _mapped(part: Any, change: Callable[[Tensor], Tensor], done: dict[int, Any]) -> Any:
+    """`done` holds the copies so far, since a transform and its inverse point to each other."""
     if isinstance(part, Tensor):
-        return part.to(device)
+        return change(part)
     if type(part) in (list, tuple):
-        return type(part)(on_device(item, device) for item in part)
-    if not isinstance(part, Distribution | Transform):
+        return type(part)(_mapped(item, change, done) for item in part)
+    if type(part) is dict:
+        return {key: _mapped(value, change, done) for key, value in part.items()}
+    if not isinstance(part, Distribution | Transform | Physics | Kernel):
         return part
-    moved = copy.copy(part)
-    vars(moved).update({name: on_device(value, device) for name, value in vars(part).items()})
-    return moved
+    if id(part) not in done:
+        done[id(part)] = copied = copy.copy(part)
+        vars(copied).update(_mapped(dict(vars(part)), change, done))
+    return done[id(part)]

@@ -20,6 +20,7 @@ from pyro_gpode.models import LatentModel
 from pyro_gpode.models.base import CONTENT
 from pyro_gpode.randomness import seeded
 from pyro_gpode.solvers.belief import Belief
+from pyro_gpode.solvers.runaways import has_run_away
 from pyro_gpode.solvers.smoother import sample_smoothed
 
 TRAINING_ROWS = 3
@@ -27,9 +28,6 @@ TRAINING_ROWS = 3
 
 RECENT_ROWS = 3
 """A filter that has lost the path begins again with so many of the last frames."""
-
-FAR_OUT = 100.0
-"""In standard deviations of the codes, from the last frame's."""
 
 
 class Codes(Estimator):
@@ -81,7 +79,7 @@ class Codes(Estimator):
         rows = batch.between(batch.start, batch.last_context_row + 1)
         with seeded(*key, 0):
             path = sample_smoothed(guide.filtered(sites, rows), draws)
-            is_lost = ~(path.abs() < FAR_OUT * (1 + path.nanmedian(0).values.abs())).all(-1).all(-1)
+            is_lost = has_run_away(path)[..., -1]
             if (lost := is_lost.any(0)).any():
                 again = self._row_by_row(guide, sites, rows.select(lost))
                 path[:, lost] = torch.where(is_lost[:, lost, None, None], again, path[:, lost])

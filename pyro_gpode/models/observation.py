@@ -9,14 +9,10 @@ import torch
 from torch import Tensor
 
 from pyro_gpode.data.batch import Batch
-from pyro_gpode.errors import DivergenceError
 from pyro_gpode.models.likelihoods import Bernoulli, Likelihood
 
 DECODED_FRAMES = 6
 """How many frames of an image window are decoded in a step."""
-
-LARGEST_VALUE = 1e150
-"""Past this, the square of a value is no longer finite."""
 
 
 class Vectors:
@@ -38,12 +34,8 @@ class Vectors:
         """The batch, with the rows marked that a training step should decode."""
         return batch
 
-    def checked(self, mean: np.ndarray, drawn: np.ndarray) -> np.ndarray:
+    def in_range(self, drawn: np.ndarray) -> np.ndarray:
         """Draws, `(draw, sequence, time, *event)`, as the user should get them."""
-        wild = ~(np.abs(mean) + np.abs(drawn) < LARGEST_VALUE)
-        if wild.any():
-            column, row = np.argwhere(wild.any((0, 3)).T)[0]
-            raise DivergenceError("The values overflow.", int(row), int(column))
         return drawn
 
 
@@ -67,7 +59,7 @@ class Images(Vectors):
         order = torch.rand(batch.t.shape).to(batch.t.device) + batch.observed
         return replace(batch, frames=order.topk(DECODED_FRAMES).indices)
 
-    def checked(self, mean: np.ndarray, drawn: np.ndarray) -> np.ndarray:
+    def in_range(self, drawn: np.ndarray) -> np.ndarray:
         return drawn.clip(0, 1)
 
 

@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import pyro
-import torch
 from pyro.poutine.messenger import Messenger
 from torch import Tensor
 
@@ -17,9 +16,9 @@ from pyro_gpode.errors import UsageError
 from pyro_gpode.fields.process import Sites, count_draws
 from pyro_gpode.models.base import LatentModel
 from pyro_gpode.models.dynamics import Dynamics, by_draw, initial_belief
-from pyro_gpode.models.emission import Decoded, Emission, emission_at
+from pyro_gpode.models.emission import Emission, emission_at
 from pyro_gpode.solvers.belief import Belief
-from pyro_gpode.solvers.engine import BLOW_UP, refuse_blow_up
+from pyro_gpode.solvers.runaways import Judged, judged
 
 
 @dataclass(frozen=True)
@@ -33,32 +32,12 @@ class Replay:
     """What the program gave to `solve`."""
     states: Tensor
     """What `solve` returned, in the shape of `path`."""
-    runaways: int = 0
-    """How many paths blew up, and were replaced."""
-
-    def without_runaways(self, reach: float) -> Replay:
-        """Paths that blow up give way to other draws of their sequence, since the system that was
-        measured does not. So do those that go `reach` times as far out as the median draw,
-        which are on their way there. If a sequence has no other, that is an error."""
-        sizes = self.states.detach().abs().nan_to_num(BLOW_UP).flatten(2).amax(-1)
-        is_lost = sizes >= (reach * sizes.median(0).values.clamp(min=1)).clamp(max=BLOW_UP)
-        if not is_lost.any():
-            return self
-        if is_lost.all(0).any() or not isinstance(self.emission, Decoded):
-            refuse_blow_up(self.states)
-        sound_first, counts = is_lost.byte().argsort(dim=0, stable=True), (~is_lost).sum(0)
-        stand_ins = sound_first.gather(0, is_lost.cumsum(0) % counts)
-        draws, sequences = (torch.arange(count).to(counts) for count in is_lost.shape)
-        index = torch.where(is_lost, stand_ins, draws[:, None]), sequences
-        emission = Decoded(self.emission.likelihood, self.emission.location[index])
-        return Replay(
-            self.path[index],
-            emission,
-            self.dynamics,
-            self.start,
-            self.states[index],
-            int(is_lost.sum()),
-        )
+    runaways: Judged | None
+    """What became of the paths that ran away, if that was asked for."""
+    deterministic: dict[str, dict[str, Any]]
+    """Pyro's messages at the user's own deterministic sites."""
+    lost_before: int = 0
+    """If this run stands in for another, how many paths that one had lost."""
 
 
 def replay(
@@ -67,11 +46,13 @@ def replay(
     values: Sites,
     belief: Belief = Belief(),  # noqa: B008 (it is frozen)
     drift_only: bool = False,
+    judges: bool = False,
 ) -> Replay:
     """Global `values` are `(draw, *event)`, and those of sequences `(draw, sequence, *event)`.
 
     Sites that have none are drawn from their priors. The belief gives the sequences' own sites, and
-    the state. With `drift_only`, the equations are solved without their noise.
+    the state. With `drift_only`, the equations are solved without their noise. If it `judges`,
+    the rule for paths that run away is applied before they are decoded.
     """
     values, start = values | belief.parameters, None
     if belief.time is not None:
@@ -79,6 +60,7 @@ def replay(
     elif belief.mean is not None:  # it is about the initial state, which the program may edit
         values |= model.as_sites(belief.sample(count_draws(values)))
     with replaying(model, batch, values, start, drift_only) as run:
+        run.judges = judges
         model(batch)
     path = run.solved
     if run.recorded is not None and (path is None or run.recorded.shape[-3:] == path.shape[-3:]):
@@ -91,7 +73,9 @@ def replay(
     emission = run.emission.expanded((count_draws(values), *batch.y.shape))
     solved = path if run.solved is None else run.solved
     path, solved = (states.reshape(-1, *states.shape[-3:]) for states in (path, solved))
-    return Replay(path, emission, run.dynamics, run.initial, solved)
+    return Replay(
+        path, emission, run.dynamics, run.initial, solved, run.runaways, run.deterministic
+    )
 
 
 @contextmanager
@@ -126,6 +110,9 @@ class Replaying(Messenger):
         super().__init__()
         self.model, self.batch, self.values = model, batch, values
         self.start, self.drift_only = start, drift_only
+        self.judges = False
+        self.runaways: Judged | None = None
+        self.deterministic: dict[str, dict[str, Any]] = {}
         self.dynamics: Dynamics | None = None
         self.initial = Belief()
         self.solved: Tensor | None = None
@@ -150,6 +137,8 @@ class Replaying(Messenger):
         elif name == "obs" and not self.batch.scored:
             self.emission = emission_at(message, self.model.likelihood)
             message.update(value=self.batch.y, done=True, stop=True)
+        elif message["infer"].get("_deterministic"):
+            self.deterministic[name] = message
         if "sequences" in plates and not message["infer"].get("_deterministic"):
             self.in_plate.append(message)
 
@@ -168,4 +157,11 @@ class Replaying(Messenger):
         message.update(value=path.reshape(*leading, *path.shape[1:]), done=True)
 
     def _pyro_post_solve(self, message: dict[str, Any]) -> None:
+        if self.judges:
+            path, start = message["value"], self.start or self.initial
+            flat, given = path.reshape(-1, *path.shape[-3:]), message["args"][2].context
+            has_physics = self.model.plan.physics is not None
+            if flat.shape[1:3] == given.shape and path.dim() <= 4:  # and not the filter's probes
+                self.runaways = judged(flat, start.state, given, has_physics)
+                message["value"] = self.runaways.states.view_as(path)
         self.solved = message["value"]

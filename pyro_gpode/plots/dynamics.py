@@ -6,6 +6,7 @@ from matplotlib.figure import Figure
 from pyro_gpode.errors import UsageError
 from pyro_gpode.plots.style import GIVEN, LATER, MODEL, TRUTH, literal, panels
 from pyro_gpode.prediction.forecast import Forecast
+from pyro_gpode.prediction.quantiles import quantiles
 from pyro_gpode.result import Result
 
 MOST_PANELS = 4
@@ -54,7 +55,7 @@ def _named_states(found: Forecast) -> Figure:
     for (state, sequence), axis in np.ndenumerate(axes):
         real = np.isfinite(data.t[sequence])
         t, draws = data.labels.shown(data.t[sequence, real]), found.latent[:, sequence, real, state]
-        axis.fill_between(t, *np.percentile(draws, [5, 95], 0), color=MODEL, alpha=0.2, linewidth=0)
+        axis.fill_between(t, *quantiles(draws, [0.05, 0.95]), color=MODEL, alpha=0.2, linewidth=0)
         axis.plot(t, draws.mean(0), color=MODEL)
         axes[state, 0].set_ylabel(literal(names[state]))
         axes[-1, sequence].set_xlabel(literal(data.labels.time))

@@ -10,18 +10,37 @@ from matplotlib.patches import Patch, Rectangle
 from PIL import Image
 
 from pyro_gpode.data.outputs import output_file
+from pyro_gpode.errors import UsageError
 from pyro_gpode.plots.style import GIVEN, LATER, MODEL, TRUTH, literal, panels
 from pyro_gpode.prediction.forecast import Forecast
+from pyro_gpode.prediction.quantiles import quantiles
+from pyro_gpode.settings import names_in
+
+MOST_CHANNELS, MOST_SEQUENCES = 6, 3
 
 
-def forecast(found: Forecast, trained_span: float = np.inf) -> Figure:
+def forecast(
+    found: Forecast, trained_span: float = np.inf, channels: str | list[str] | None = None
+) -> Figure:
     """The first few sequences and channels. Frames later than `trained_span` are marked.
 
     Args:
         found: What `predict` or `simulate` returns.
         trained_span: The length of the training sequences, in the data's unit of time.
+        channels: The names of those to draw. By default the first six.
     """
-    return _frames(found, trained_span) if found.data.is_images else _bands(found)
+    known = found.data.labels.channels
+    names = names_in(channels, known) or known[:MOST_CHANNELS]
+    for name in sorted(set(names) - set(known)):
+        raise UsageError(f"There is no channel {name!r}, only: {', '.join(known) or 'frames'}.")
+    figure = _frames(found, trained_span) if found.data.is_images else _bands(found, names)
+    notes = [f"The first {MOST_SEQUENCES} of {len(found.data)} sequences."]
+    notes = notes if len(found.data) > MOST_SEQUENCES else []
+    if len(names) < len(known):
+        notes.append(f"{len(names)} of {len(known)} channels; --channels chooses which.")
+    if notes:
+        figure.supxlabel(" ".join(notes), fontsize="small", color="0.4")
+    return figure
 
 
 def animate(found: Forecast, path: str | os.PathLike[str]) -> None:
@@ -41,16 +60,18 @@ def animate(found: Forecast, path: str | os.PathLike[str]) -> None:
         images[0].save(file, "GIF", save_all=True, append_images=images[1:], duration=90, loop=0)
 
 
-def _bands(found: Forecast) -> Figure:
+def _bands(found: Forecast, names: list[str]) -> Figure:
     data, labels = found.data, found.data.labels
-    count = min(len(data), 3)
-    figure, axes = panels(
-        min(len(labels.channels), 6), count, 4 if count > 1 else 8, 1.9, sharex="col", sharey="row"
-    )
-    for (channel, n), axis in np.ndenumerate(axes):
-        real = np.isfinite(data.t[n])
+    count = min(len(data), MOST_SEQUENCES)
+    figure, axes = panels(len(names), count, 4 if count > 1 else 8, 1.9, sharex="col", sharey="row")
+    for (place, n), axis in np.ndenumerate(axes):
+        channel, real = labels.channels.index(names[place]), np.isfinite(data.t[n])
         t, y, given = labels.shown(data.t[n, real]), data.y[n, real, channel], found.given[n, real]
-        levels = np.percentile(found.samples[:, n, real, channel], [5, 25, 75, 95], axis=0)
+        levels = quantiles(found.samples[:, n, real, channel], [0.05, 0.25, 0.75, 0.95])
+        if np.isinf(levels).any():  # a band that is open runs to the panel's edge
+            shown = np.append(levels, y)[np.isfinite(np.append(levels, y))]
+            levels = levels.clip(shown.min(), shown.max())
+            axis.set_ylim(shown.min(), shown.max())
         axis.fill_between(
             t, levels[0], levels[3], color=MODEL, alpha=0.18, linewidth=0, label="90%"
         )
@@ -68,7 +89,7 @@ def _bands(found: Forecast) -> Figure:
         if labels.dates:
             locator = axis.xaxis.get_major_locator()
             axis.xaxis.set_major_formatter(dates.ConciseDateFormatter(locator, tz=t.tz))
-        axes[channel, 0].set_ylabel(literal(labels.channels[channel]))
+        axes[place, 0].set_ylabel(literal(names[place]))
         axes[-1, n].set_xlabel(literal(labels.time) + (f" ({t.tz})" if labels.timezone else ""))
         axes[0, n].set_title(
             literal(f"{labels.sequence or 'sequence'} {labels.ids[n]}") if len(data) > 1 else ""
@@ -80,7 +101,7 @@ def _bands(found: Forecast) -> Figure:
 
 
 def _frames(found: Forecast, trained_span: float) -> Figure:
-    count, (height, width) = min(len(found.data), 3), found.mean.shape[-2:]
+    count, (height, width) = min(len(found.data), MOST_SEQUENCES), found.mean.shape[-2:]
     figure, axes = panels(count, 1, 11, min(4, 0.5 + 1.9 * height / width))
     spread = _spread(found)
     for n, axis in enumerate(axes[:, 0]):

@@ -30,6 +30,7 @@ from pyro_gpode.prediction.importance import (
     weighed,
 )
 from pyro_gpode.prediction.posterior import Posterior
+from pyro_gpode.prediction.widening import widen_laplace_autoguides
 from pyro_gpode.randomness import Stream, seeded
 
 WIDE_ROUNDS, WIDE_DRAWS = 3, 4000
@@ -54,6 +55,7 @@ HEAVIEST_SHARE = 0.001
 def corrected(posterior: Posterior) -> Posterior:
     """A mechanism's posterior with weighted draws in the guide's place, if weights can mend it."""
     model = posterior.model
+    widen_laplace_autoguides(posterior)
     if not (model.plan.from_laplace and model.population and can_be_tested(posterior)):
         return posterior
     mixture, unknowns = Mixture(posterior), count_unknowns(posterior)

@@ -10,6 +10,11 @@ import numpy as np
 from pyro_gpode.data.labels import Labels
 
 
+def last_given(given: np.ndarray) -> np.ndarray:
+    """`(sequence, 1)`: the row, or the first if none is given."""
+    return (given * np.arange(given.shape[1])).max(1, keepdims=True)
+
+
 @dataclass(frozen=True)
 class Crossing:
     """What `Forecast.first_crossing` returns."""
@@ -22,13 +27,16 @@ class Crossing:
     def of(cls, excess: np.ndarray, t: np.ndarray, given: np.ndarray, labels: Labels) -> Crossing:
         """Where `excess`, `(sample, sequence, time)`, first exceeds 0, from the last given row on.
         Between rows a path runs straight."""
-        first = (given * np.arange(t.shape[1])).max(1, keepdims=True)
+        first = last_given(given)
         is_past = (excess > 0) & (np.arange(t.shape[1]) >= first)
         after = is_past.argmax(-1)[..., None]
         before = np.maximum(after - 1, first)
         low, high = (np.take_along_axis(excess, rows, -1) for rows in (before, after))
         start, end = (np.take_along_axis(t[None], rows, -1) for rows in (before, after))
-        share = np.divide(-low, high - low, out=np.zeros(low.shape), where=after > before)
+        share = np.divide(
+            -low, high - low, out=np.zeros(low.shape), where=(after > before) & np.isfinite(low)
+        )
+        share[np.isinf(high)] = 1  # all that is known is that it was gone by then
         times = (start + share * (end - start))[..., 0]
         return cls(np.where(is_past.any(-1), times, np.inf), labels)
 

@@ -12,6 +12,7 @@ from pyro_gpode.data.labels import Labels
 from pyro_gpode.data.outputs import output_file
 from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import UsageError
+from pyro_gpode.prediction.quantiles import quantiles
 
 QUANTILES = (5, 25, 50, 75, 95)
 
@@ -31,7 +32,7 @@ def summary_table(
     labels, real = data.labels, np.isfinite(data.t)
     keys = labels.key_columns(real.nonzero()[0]) if labels.sequence or len(real) > 1 else []
     columns = [(labels.time, labels.as_given(data.t[real]))]
-    levels = np.percentile(samples[:, real], QUANTILES, axis=0)
+    levels = quantiles(samples[:, real], np.divide(QUANTILES, 100))
     for c, name in enumerate(names):
         columns.append((f"{name}_mean", mean[real][:, c]))
         columns += [

@@ -8,27 +8,37 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from numbers import Real
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
 
-from pyro_gpode.data.angles import Turns, whole_turns
+from pyro_gpode.data.angles import wrapped
 from pyro_gpode.data.batch import Batch
 from pyro_gpode.data.outputs import output_file
 from pyro_gpode.data.scaling import Scaling
 from pyro_gpode.data.sequences import Sequences
-from pyro_gpode.errors import DivergenceError, UsageError, check_memory, check_size
+from pyro_gpode.errors import (
+    MAX_SOLVER_STEPS,
+    DivergenceError,
+    UsageError,
+    check_memory,
+    check_size,
+)
 from pyro_gpode.inference.base import Pieces
 from pyro_gpode.models import LatentModel
 from pyro_gpode.models.replay import Replay
 from pyro_gpode.prediction import export
-from pyro_gpode.prediction.crossing import Crossing
+from pyro_gpode.prediction.crossing import Crossing, last_given
 from pyro_gpode.prediction.density import is_spiky, smooth_log_density
 from pyro_gpode.prediction.pixels import PixelErrors
 from pyro_gpode.prediction.posterior import Posterior
+from pyro_gpode.prediction.quantiles import quantiles
 from pyro_gpode.prediction.questions import Question, located, replays
 from pyro_gpode.randomness import Stream, seeded
+from pyro_gpode.solvers.runaways import INFINITY
+from pyro_gpode.units import Angle
 
 COPIES = 4
 """Of the samples: one without noise, and others while they are converted and sorted."""
@@ -37,6 +47,12 @@ PIXELS_AT_ONCE = 200_000
 
 SUMMARIES = 6
 """Arrays of the size of the data that a forecast holds besides its samples."""
+
+LONG_GAP = 1000
+"""In solver steps."""
+
+LARGEST_VALUE = 1e150
+"""Past this, the square of a value is no longer finite."""
 
 
 @dataclass(frozen=True)
@@ -62,12 +78,16 @@ class Forecast:
     leaves_data: np.ndarray | None = None
     """`(sequence,)`: when most samples first leave the region of the training data, or NaN."""
     ran_away: float = 0.0
-    """The share of the drawn paths that blew up. Other draws stand in for them."""
+    """The share of the drawn paths that ran away. Under physics they stay, and are infinite from
+    there on. Under a learned field other draws stand in for them."""
     surprise: np.ndarray | None = None
     """`(sequence,)`: for images, how unlike the model the frames given are, in standard units."""
     pixel_errors: PixelErrors | None = None
     noise_free: np.ndarray | None = None
     """For tables, `samples` without the measurement noise."""
+    angles: tuple[Angle, ...] = ()
+    whole_turns: np.ndarray | None = None
+    """`(sequence, time, channel)`: what was taken from the angles to bring them into range."""
 
     @property
     def t(self) -> np.ndarray:
@@ -84,7 +104,7 @@ class Forecast:
             `(level, sequence, time, *event)`, or without the first axis for a single level.
         """
         if self.pixel_errors is None:
-            return np.quantile(self.samples, levels, axis=0)
+            return quantiles(self.samples, levels)
         rows = self.samples.reshape(len(self.samples), self.t.size, -1)
         parts = np.array_split(rows, min(self.t.size, self.mean.size // PIXELS_AT_ONCE + 1), 1)
         found = [np.quantile(self.pixel_errors.added_to(part), levels, axis=0) for part in parts]
@@ -118,8 +138,24 @@ class Forecast:
             paths = self.noise_free[..., channels.index(name)]
         else:
             paths = self.latent[..., self.state_names.index(name)]
-        excess = (paths - float(threshold)) * (1 if below is None else -1)
-        return Crossing.of(excess, self.t, self.given, self.data.labels)
+        sign, level = (1 if below is None else -1), float(threshold)
+        excesses = [sign * (paths - level)]
+        for angle in self.angles:
+            if channels[angle.channel] == name:
+                excesses = self._excesses_of_angle(angle, level, sign)
+        found = [Crossing.of(excess, self.t, self.given, self.data.labels) for excess in excesses]
+        return replace(found[0], times=np.min([one.times for one in found], 0))
+
+    def _excesses_of_angle(self, angle: Angle, level: float, sign: int) -> list[np.ndarray]:
+        """An angle also gets past a level in its range by going round the other way."""
+        assert self.noise_free is not None and self.whole_turns is not None
+        paths = (self.noise_free + self.whole_turns)[..., angle.channel]
+        now = np.take_along_axis(np.median(paths, 0), last_given(self.given), 1)
+        paths = paths - (now - angle.wrapped(now))
+        if not angle.least < level < angle.least + angle.turn:
+            return [sign * (paths - level)]
+        other_end = angle.least + angle.turn * (sign < 0)
+        return [sign * (paths - level), sign * (other_end - paths)]
 
     def to_frame(self) -> pd.DataFrame:
         """A row for each time, with the mean and quantiles of each channel and named state."""
@@ -150,17 +186,19 @@ class Forecast:
         with output_file(path, self.data.labels) as file:
             np.savez(file, **arrays)
 
-    def _wrapped(self, turns: Turns) -> Forecast:
+    def _wrapped(self) -> Forecast:
         """With each angle's samples moved together by whole turns, so that their spread stays: next
         to the measured value if there is one, and else with their median in its range."""
-        if not turns:
+        if not (angles := self.data.labels.angles):
             return self
-        data, median = self.data, np.median(self.samples, 0)
-        y = data.y - whole_turns(data.y, turns)
-        nearest = tuple((channel, -turn / 2, turn) for channel, _, turn in turns)
-        shift = np.where(np.isnan(y), whole_turns(median, turns), whole_turns(median - y, nearest))
-        wrapped = Sequences(y, data.t, data.u, data.labels)
-        return replace(self._mapped(lambda values: values - shift), data=wrapped)
+        data, shift = wrapped(self.data), np.zeros_like(self.mean)
+        for angle in angles:
+            y, median = data.y[..., angle.channel], np.median(self.samples[..., angle.channel], 0)
+            with np.errstate(invalid="ignore"):  # one that has run away stays as it is
+                shown = np.where(np.isnan(y), angle.wrapped(median), angle.near(median, y))
+                shift[..., angle.channel] = np.nan_to_num(median - shown)
+        moved = self._mapped(lambda values: values - shift)
+        return replace(moved, data=data, angles=angles, whole_turns=shift)
 
     def _shifted(self, scaling: Scaling, offsets: np.ndarray) -> Forecast:
         """By `(time, modelled channel)`, in the model's units."""
@@ -181,15 +219,20 @@ class Forecast:
         data = self.data.packed(rows)
         order = np.argsort(~rows, kind="stable")[:, : data.t.shape[1]]
         index, padding = (np.arange(len(rows))[:, None], order), np.isnan(data.t)
-        mean, std, density = (array[index] for array in (self.mean, self.std, self.log_density))
-        samples, latent = self.samples[:, *index], self.latent[:, *index]
-        noise_free = None if self.noise_free is None else self.noise_free[:, *index]
-        for array in (mean[None], std[None], density[None], samples, latent, noise_free):
-            if array is not None:
-                array[:, padding] = np.nan
-        given = self.given[index] & ~padding
-        found = Forecast(data, given, mean, std, samples, latent, density, self.state_names)
-        return replace(found, ran_away=self.ran_away, noise_free=noise_free)
+
+        def kept(array: np.ndarray, leading: int) -> np.ndarray:
+            part = array[:, *index] if leading else array[index][None]
+            part[:, padding] = np.nan
+            return part if leading else part[0]
+
+        by_row = dict.fromkeys(("mean", "std", "log_density", "whole_turns"), 0)
+        by_row |= dict.fromkeys(("samples", "latent", "noise_free"), 1)
+        arrays: dict[str, Any] = {
+            name: kept(array, leading)
+            for name, leading in by_row.items()
+            if (array := getattr(self, name)) is not None
+        }
+        return replace(self, data=data, given=self.given[index] & ~padding, **arrays)
 
 
 @torch.inference_mode(False)  # under it, refits could not take their gradients
@@ -207,18 +250,22 @@ def forecast(
     scaling = model.scaling
     _check_room(model, data, count, pixels)
     totals = _Totals(model, batch, count, pixels)
-    try:
-        for draws, pieces, run in replays(posterior, question, count, seed, moments):
-            with seeded(*pieces.key, Stream.OBSERVATION_NOISE):
-                totals.add(run, pieces, draws)
-    except DivergenceError as error:
-        raise located(error, data, model.plan) from None
+    for draws, pieces, run in replays(posterior, question, count, seed, moments):
+        with seeded(*pieces.key, Stream.OBSERVATION_NOISE):
+            totals.add(run, pieces, draws)
+    if len(overflows := totals.overflows.T.nonzero()[0]):
+        row = int(totals.overflows[:, overflows[0]].argmax())
+        raise located(DivergenceError("", row, int(overflows[0])), data, model.plan)
     mean, spread = totals.finish(count)
     samples, latent, density = totals.samples, totals.latent, totals.density.cpu().numpy()
     density += model.likelihood.log_jacobian(batch.y.cpu().numpy()) - math.log(count)
     if not scaling.is_images and count > 1:
         _smooth(density, totals.spiky(mean), samples, scaling, scaling.select(data.y))
+    is_infinite = abs(latent) >= INFINITY / 2
     latent = model.process.units.state.to_user(torch.from_numpy(latent)).numpy()
+    if totals.escaped.any() and not scaling.is_images:
+        latent[is_infinite & totals.escaped[..., None]] *= np.inf
+        totals.show_infinities(mean, spread)
     density[~batch.mask.expand_as(batch.y).cpu().numpy()] = np.nan
     mean, samples = scaling.with_constants(mean), scaling.with_constants(samples)
     spread, density = scaling.with_constants(spread, 0), scaling.with_constants(density, np.nan)
@@ -242,21 +289,13 @@ def forecast(
     )
 
 
-@torch.inference_mode(False)
-@torch.no_grad()
-def pointwise_log_likelihood(
-    posterior: Posterior, question: Question, count: int, seed: int
-) -> np.ndarray:
-    """`(draw, measurement)`: of each given value, along the paths that `forecast` draws."""
-    batch, likelihood = question.batch, posterior.model.likelihood
-    scores = batch.y.new_zeros(count, *batch.y.shape)
-    for draws, pieces, run in replays(posterior, question, count, seed):
-        inside, outside = pieces.places()
-        truth = torch.zeros_like(pieces.batch.y)
-        truth[inside] = batch.y[outside]
-        scores[draws, *outside] = run.emission.distribution.log_prob(truth)[:, *inside]
-    in_user_units = scores.double().cpu().numpy() + likelihood.log_jacobian(batch.y.cpu().numpy())
-    return in_user_units[:, batch.unobserved().mask.cpu().numpy()]
+def check_gaps(model: LatentModel, gaps: np.ndarray, count: int) -> None:
+    """Refuse a row so far after the one before that an SDE's steps to it would dwarf the answer."""
+    steps = float(np.nanmax(gaps, initial=0)) / model.plan.max_step
+    if model.plan.model == "sde" and steps > LONG_GAP:
+        what = "The solver steps of all samples, between two of the times asked for,"
+        remedy = "Check the times' unit, or ask for a nearer time or for fewer samples."
+        check_size(count * steps, what, remedy, MAX_SOLVER_STEPS)
 
 
 def _check_room(model: LatentModel, data: Sequences, count: int, pixels: np.ndarray | None) -> None:
@@ -276,6 +315,8 @@ class _Totals:
     ) -> None:
         self.model, self.batch, self.pixels = model, batch, pixels
         self.paths = self.runaways = 0
+        self.escaped = np.zeros((count, *batch.t.shape), bool)
+        self.overflows = np.zeros(batch.t.shape, bool)
         dtype = model.observation.dtype
         self.means: np.ndarray = np.zeros(batch.y.shape, dtype)
         self.sums, self.squares = np.zeros_like(self.means), np.zeros_like(self.means)
@@ -294,10 +335,13 @@ class _Totals:
 
     def add(self, run: Replay, pieces: Pieces, draws: slice) -> None:
         (piece, row), (sequence, time) = pieces.places()
-        self.paths, self.runaways = (
-            self.paths + run.path.shape[:2].numel(),
-            self.runaways + run.runaways,
-        )
+        inside = piece.cpu().numpy(), row.cpu().numpy()
+        outside = sequence.cpu().numpy(), time.cpu().numpy()
+        self.paths += run.path.shape[:2].numel()
+        if run.runaways is not None:
+            here = int((run.runaways.lost | run.runaways.escaped)[..., -1].sum())
+            self.runaways += max(here, run.lost_before)
+            self.escaped[draws, *outside] = run.runaways.escaped.cpu().numpy()[:, *inside]
         if self.batch.mask[sequence, time].any():
             truth = torch.zeros_like(pieces.batch.y)
             truth[piece, row] = self.batch.y[sequence, time]
@@ -306,12 +350,12 @@ class _Totals:
                 self.density[sequence, time], each.to(self.density)
             )
         mean, drawn = run.emission.mean_and_draw()
-        try:
-            drawn = self.model.observation.checked(mean, drawn)
-        except DivergenceError as error:
-            raise pieces.located(error) from None
-        inside = piece.cpu().numpy(), row.cpu().numpy()
-        outside = sequence.cpu().numpy(), time.cpu().numpy()
+        drawn = self.model.observation.in_range(drawn)
+        if not self.model.scaling.is_images:
+            sizes = (abs(mean) + abs(drawn)).max(-1)[:, *inside]
+            is_wild = np.isnan(sizes) | ((sizes > LARGEST_VALUE) & ~self.escaped[draws, *outside])
+            self.overflows[outside] |= is_wild.any(0)
+            mean, drawn = (part.clip(-LARGEST_VALUE, LARGEST_VALUE) for part in (mean, drawn))
         away = drawn - self.centre
         self.means[outside] += mean.sum(0)[inside]
         self.sums[outside] += away.sum(0)[inside]
@@ -331,6 +375,17 @@ class _Totals:
             total /= count
         self.squares -= np.square(self.sums, out=self.sums)
         return self.means, np.sqrt(self.squares.clip(0, out=self.squares), out=self.squares)
+
+    def show_infinities(self, mean: np.ndarray, spread: np.ndarray) -> None:
+        """Put the real infinity wherever the model's own has reached a channel."""
+        scaling = self.model.scaling
+        usual = abs(scaling.restore(np.array([[-1.0], [1.0]]) * np.ones(scaling.modelled))).max(0)
+        is_infinite = self.escaped[..., None] & (abs(self.noise_free) > math.sqrt(INFINITY) * usual)
+        self.noise_free[is_infinite] *= np.inf
+        self.samples[is_infinite] = self.noise_free[is_infinite]
+        with np.errstate(invalid="ignore"):  # paths that leave both ways have no mean
+            mean[is_infinite.any(0)] = self.noise_free.mean(0)[is_infinite.any(0)]
+        spread[is_infinite.any(0)] = np.inf
 
     def spiky(self, mean: np.ndarray) -> np.ndarray:
         """Where the mixture over the draws has gaps."""

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from scipy.special import ndtr, ndtri
 
+from pyro_gpode.data.angles import nearest, unwrapped
 from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import UsageError
 from pyro_gpode.prediction.baselines import (
@@ -19,7 +20,8 @@ from pyro_gpode.prediction.baselines import (
 )
 from pyro_gpode.prediction.forecast import Forecast
 from pyro_gpode.prediction.pixels import LEAST_DRAWS
-from pyro_gpode.prediction.verdict import shortcomings
+from pyro_gpode.prediction.quantiles import quantiles
+from pyro_gpode.prediction.verdict import doubts_of_intervals, losses_to_baselines
 
 _LEAST_PROBABILITY = 1e-3
 """A trivial forecast of a pixel is kept this far from certainty."""
@@ -44,7 +46,9 @@ def crps(samples: np.ndarray, truth: np.ndarray) -> np.ndarray:
     # Summed sample by sample, no term is negative, so a huge sample cancels nothing.
     below = np.arange(count, dtype=errors.dtype).reshape(-1, *[1] * (errors.ndim - 1))
     further_out = np.where(errors > 0, count - 1 - below, below)
-    return (abs(errors) * further_out).sum(0) * 2 / (count * (count - 1))
+    return (
+        (np.where(further_out > 0, abs(errors), 0) * further_out).sum(0) * 2 / (count * (count - 1))
+    )
 
 
 def gaussian_crps(mean: np.ndarray, variance: np.ndarray, truth: np.ndarray) -> np.ndarray:
@@ -55,7 +59,7 @@ def gaussian_crps(mean: np.ndarray, variance: np.ndarray, truth: np.ndarray) -> 
 
 def covered(samples: np.ndarray, truth: np.ndarray, slack: float = 0.0) -> np.ndarray:
     """Whether each value lies in the samples' central 90% interval."""
-    low, high = np.quantile(samples, [0.05, 0.95], axis=0, method="weibull")
+    low, high = quantiles(samples, [0.05, 0.95], "weibull")
     return (low - slack <= truth) & (truth <= high + slack)
 
 
@@ -99,15 +103,18 @@ class Scores:
         self.variances: dict[str, np.ndarray] = {}
         if not data.is_images:
             self.variances = {"mean": self.variance, "last": self._drift()}
-            given = forecast.given
+            given, path = forecast.given, unwrapped(data, forecast.angles)
+            history = unwrapped(history or trained, forecast.angles)
             if (alike := at_spacing_of(trained, data)) is not None:
                 fitted = Autoregression.of(alike, int(given.sum(1).max()))
                 name = "autoregression"
-                self.means[name], self.variances[name] = fitted.forecast(data, given)
+                self.means[name], self.variances[name] = fitted.forecast(path, given)
             period = period or strongest_season(trained) * trained.spacing
             self.means["seasonal_naive"], self.variances["seasonal_naive"] = seasonal_naive(
-                trained, data, given, period, history or trained
+                trained, path, given, period, history
             )
+            for name in self.variances:  # like the model, they miss an angle by the shorter way
+                self.means[name] = nearest(self.means[name], data.y, forecast.angles)
 
     @cached_property
     def summary(self) -> dict[str, Any]:
@@ -197,8 +204,13 @@ class Scores:
     def _at_pixels(self, frames: np.ndarray) -> np.ndarray:
         return frames.reshape(*frames.shape[:2], -1)[..., self.pixels]
 
-    def shortcomings(self) -> list[str]:
-        return shortcomings(self.summary, int(self.varies.sum()), len(self.forecast.samples))
+    def shortcomings(self, were_fitted: bool) -> list[str]:
+        """Rows that `were_fitted` say nothing about how the intervals hold on others."""
+        samples = len(self.forecast.samples)
+        sentences = losses_to_baselines(self.summary, samples)
+        if were_fitted:
+            return sentences
+        return sentences + doubts_of_intervals(self.summary, int(self.varies.sum()), samples)
 
     def _curve(self, values: np.ndarray, counted: np.ndarray) -> list[float]:
         def by_rows_ahead(each: np.ndarray) -> np.ndarray:

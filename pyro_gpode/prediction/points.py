@@ -44,6 +44,8 @@ class Points:
             raise UsageError(
                 f"Expected up to {size} states and {len(units.inputs)} input(s) on the last axis."
             )
+        if model.plan.decoder == "identity" and not model.scaling.state_scale:
+            points = torch.tensor(model.scaling.as_starts(points.numpy()))
         z = units.state.to_model(torch.nn.functional.pad(points, (0, size - count))).reshape(
             -1, size
         )

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -13,7 +12,6 @@ import torch
 
 from pyro_gpode.data.batch import Batch
 from pyro_gpode.data.sequences import Sequences
-from pyro_gpode.errors import DivergenceError
 from pyro_gpode.fields.process import Sites, count_draws
 from pyro_gpode.guides import Guide
 from pyro_gpode.guides.joint import JointGuide
@@ -27,9 +25,6 @@ from pyro_gpode.prediction.chains import Chains
 from pyro_gpode.randomness import Stream, seeded
 from pyro_gpode.training.fitted import ModelAndGuide
 
-RUNAWAY_REACH = 30.0
-"""The second-order fit's fields are free to be unstable where there is no data."""
-
 DRAWS_AT_ONCE = 32
 VALUES_AT_ONCE = 8_000_000
 """About how many values one replay decodes."""
@@ -41,6 +36,7 @@ class Posterior:
     estimator: Estimator
     chains: Chains | None = None
     """Draws of all sites by MCMC or by resampling, which then stand in for the guide's."""
+    most_draws_at_once: int = DRAWS_AT_ONCE
 
     @property
     def model(self) -> LatentModel:
@@ -57,7 +53,7 @@ class Posterior:
 
     @property
     def draws_at_once(self) -> int:
-        return DRAWS_AT_ONCE if self.model.takes_draws_together else 1
+        return self.most_draws_at_once if self.model.takes_draws_together else 1
 
     def with_refit_rows(self, count: int) -> Posterior:
         return replace(self, estimator=self.estimator.with_refit_rows(count))
@@ -119,16 +115,11 @@ class Posterior:
     ) -> Iterator[tuple[slice, Pieces, Replay]]:
         """This model, or a variant of it, run over the pieces, a few draws and pieces at a time."""
         sites = model.global_sites(sites)
-        reach = RUNAWAY_REACH if model.plan.from_laplace and not model.plan.physics else math.inf
         for group in groups:
             for draws, pieces in _small_parts(group, count_draws(sites)):
                 some = {site: values[draws] for site, values in sites.items()}
-                try:
-                    with seeded(*pieces.key), self.fitted.scope():
-                        run = replay(model.unchecked(), pieces.batch, some, pieces.belief)
-                    run = run.without_runaways(reach)
-                except DivergenceError as error:
-                    raise pieces.located(error) from None
+                with seeded(*pieces.key), self.fitted.scope():
+                    run = replay(model.unchecked(), pieces.batch, some, pieces.belief, judges=True)
                 yield draws, pieces, run
 
     @property

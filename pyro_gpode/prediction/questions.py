@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -19,10 +20,14 @@ from pyro_gpode.models.replay import Replay
 from pyro_gpode.plan import Plan
 from pyro_gpode.prediction.posterior import Posterior
 from pyro_gpode.prediction.surprise import noise_floors, noisier
-from pyro_gpode.randomness import Stream
+from pyro_gpode.randomness import Stream, seeded
 from pyro_gpode.solvers.belief import Belief
+from pyro_gpode.solvers.runaways import MOST_LOST
 
 SEQUENCES_AT_ONCE = 64
+
+MOST_REDRAWS = 8
+"""Of a few draws that are run together, if they all run away."""
 
 
 @dataclass(frozen=True)
@@ -116,17 +121,86 @@ def rows_after(given: np.ndarray, data: Sequences) -> np.ndarray:
 def replays(
     posterior: Posterior, question: Question, count: int, seed: int, moments: str | None = None
 ) -> Iterator[tuple[slice, Pieces, Replay]]:
-    """The model's runs, each with the numbers of its draws and with its place among the rows."""
+    """The model's runs, each with the numbers of its draws and with its place among the rows.
+
+    At their end it raises, if too many paths were lost. The prior's own paths are held to no share,
+    since staying bounded is a part of that prior.
+    """
     model = posterior.model.drawing_by(moments)
     model = model.under_prior() if question.prior else model
+
+    def runs(
+        drawn: Sites, draws: slice, sequences: Tensor, floor: Tensor | None, seed: int
+    ) -> Iterator[tuple[slice, Pieces, Replay]]:
+        key, sites = (seed, Stream.FORECAST, draws.start, int(sequences[0])), noisier(drawn, floor)
+        groups = question.begin(sites, draws, sequences, key)
+        groups = [replace(pieces, sequences=sequences[pieces.sequences]) for pieces in groups]
+        return posterior.replays(model, sites, groups)
+
+    losses = _Losses(question, count, model.plan)
     for draws, drawn in posterior.site_chunks(count, seed, question.prior):
-        for sequences, floor in _alike(question):
-            key = seed, Stream.FORECAST, draws.start, int(sequences[0])
-            sites = noisier(drawn, floor)
-            groups = question.begin(sites, draws, sequences, key)
-            groups = [replace(pieces, sequences=sequences[pieces.sequences]) for pieces in groups]
-            for some, pieces, run in posterior.replays(model, sites, groups):
-                yield slice(draws.start + some.start, draws.start + some.stop), pieces, run
+        for alike in _alike(question):
+            for place, (some, pieces, run) in enumerate(runs(drawn, draws, *alike, seed)):
+                losses.add(pieces, run)
+                lost = 0 if run.runaways is None else int(run.runaways.lost[..., -1].sum())
+                for attempt in range(1, MOST_REDRAWS + 1):
+                    if _is_usable(run) or losses.are_too_many:
+                        break
+                    with seeded(seed, Stream.REDRAWS, draws.start, attempt):
+                        first = draws.start + attempt * count
+                        again = posterior.sites(draws.stop - draws.start, question.prior, first)
+                    run = next(islice(runs(again, draws, *alike, seed + attempt), place, None))[2]
+                    run = replace(run, lost_before=lost)
+                if _is_usable(run):
+                    yield slice(draws.start + some.start, draws.start + some.stop), pieces, run
+                else:
+                    losses.add(pieces, run, is_final=True)
+    losses.check()
+
+
+def _is_usable(run: Replay) -> bool:
+    return run.runaways is None or run.runaways.has_stand_ins
+
+
+class _Losses:
+    """Counts the paths that were lost by each row, `(sequence, time)`."""
+
+    def __init__(self, question: Question, count: int, plan: Plan) -> None:
+        self.question, self.plan = question, plan
+        # Among very few samples, one that is lost shows no share.
+        self.most = count if question.prior else max(MOST_LOST * count, 1)
+        self.lost = torch.zeros_like(question.batch.t)
+        self.unsolved = torch.zeros_like(self.lost, dtype=torch.bool)
+
+    def add(self, pieces: Pieces, run: Replay, is_final: bool = False) -> None:
+        """`is_final` if no draw is left to stand in."""
+        if run.runaways is None or not run.runaways.lost.any():
+            return
+        inside, outside = pieces.places()
+        lost = run.runaways.lost
+        if is_final and self.are_too_many:
+            return
+        self.lost[outside] += (lost.all(0) * (self.most + 1) if is_final else lost.sum(0))[inside]
+        if not self.question.prior:
+            self.unsolved[outside] |= run.runaways.unsolved.any(0)[inside]
+
+    @property
+    def are_too_many(self) -> bool:
+        return bool(((self.lost > self.most) | self.unsolved).any())
+
+    def check(self) -> None:
+        if self.are_too_many:
+            column, row = ((self.lost > self.most) | self.unsolved).T.nonzero()[0].tolist()
+            data = self.question.data
+            if self.question.given[row, column:].any() and not self.plan.physics:
+                raise DivergenceError(
+                    "More than a fifth of the draws diverge on the rows given of sequence "
+                    f"{data.labels.ids[row]}, so there is no forecast after them. The rows may "
+                    "lie far from the training data, or the fit may need more --steps.",
+                    row,
+                    column,
+                )
+            raise located(DivergenceError("Paths were lost.", row, column), data, self.plan)
 
 
 def _alike(question: Question) -> Iterator[tuple[Tensor, Tensor | None]]:
@@ -160,15 +234,12 @@ def _sample_paths(posterior: Posterior, question: Question, count: int, seed: in
     model, batch = posterior.model, question.batch
     states = batch.y.new_zeros(count, *batch.t.shape, model.plan.latent_dim)
     values = None if model.scaling.is_images else batch.y.new_zeros(count, *batch.y.shape)
-    try:
-        for draws, pieces, run in replays(posterior, question, count, seed):
-            inside, outside = pieces.places()
-            states[draws, *outside] = run.path[:, *inside]
-            if values is not None:
-                location = run.emission.standardized()[:, *inside]
-                values[draws, *outside] = model.likelihood.location_units.to_user(location)
-    except DivergenceError as error:
-        raise located(error, question.data, model.plan) from None
+    for draws, pieces, run in replays(posterior, question, count, seed):
+        inside, outside = pieces.places()
+        states[draws, *outside] = run.path[:, *inside]
+        if values is not None:
+            location = run.emission.standardized()[:, *inside]
+            values[draws, *outside] = model.likelihood.location_units.to_user(location)
     return Paths(states, values)
 
 
@@ -178,11 +249,17 @@ def located(error: DivergenceError, data: Sequences, plan: Plan) -> DivergenceEr
         return error
     times = data.t[error.row, : error.column + 1]
     time = data.labels.shown(times[np.isfinite(times)][-1:])[0]
-    remedy = "Lower --max-step, or use a prior that stays bounded, such as rbf."
+    cause = (
+        "there more than a fifth of the drawn fields carry the state far away. Earlier times can "
+        "be forecast. A prior that stays bounded, such as rbf, or a lower --max-step may help."
+    )
+    if plan.physics:
+        cause = (
+            "there the equations cannot be solved under some draws. Earlier times can be forecast. "
+            "If they take a root or a logarithm of a state that reaches 0, give positive=True. "
+        ) + plan.solver_remedy
     return DivergenceError(
-        f"The forecast of sequence {data.labels.ids[error.row]} diverges at time {time}: the drawn "
-        "fields carry the state off to infinity. Earlier times can be forecast. "
-        + (plan.solver_remedy if plan.physics else remedy),
+        f"The forecast of sequence {data.labels.ids[error.row]} diverges at time {time}: {cause}",
         error.row,
         error.column,
     )

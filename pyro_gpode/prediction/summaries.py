@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import torch
@@ -20,8 +19,6 @@ from pyro_gpode.inference.base import Pieces
 from pyro_gpode.models import GPSDE
 from pyro_gpode.models.filtering import state_space
 from pyro_gpode.models.replay import replay
-from pyro_gpode.prediction.chains import Chains
-from pyro_gpode.prediction.forecast import Forecast
 from pyro_gpode.prediction.points import Points
 from pyro_gpode.prediction.posterior import Posterior
 from pyro_gpode.prediction.questions import located
@@ -29,6 +26,7 @@ from pyro_gpode.randomness import Stream, seeded
 from pyro_gpode.solvers.belief import Belief
 from pyro_gpode.solvers.engine import solve
 from pyro_gpode.solvers.smoother import smooth
+from pyro_gpode.solvers.system import System
 
 START_DRAWS = 32
 
@@ -68,10 +66,8 @@ def moments(
             [mean[0, ..., None, :], covariance[0]], -2
         )[inside].to(both)
     both[np.isnan(data.t)] = torch.nan
-    units = model.process.units
-    mean, slope = both[..., 0, :], units.state.log_slope(both[..., 0, :]).exp()
-    covariance = both[..., 1:, :] * slope[..., None] * slope[..., None, :]
-    return units.state.to_user(mean).numpy(), covariance.numpy()
+    mean, covariance = model.process.units.state.moments(both[..., 0, :], both[..., 1:, :])
+    return mean.numpy(), covariance.numpy()
 
 
 @torch.inference_mode(False)
@@ -94,17 +90,14 @@ def field(
     rates = []
     for _, sites in posterior.site_chunks(count, seed, prior):
         # Whatever the diffusion, this shows the doubt about the drift.
-        drawn = posterior.dynamics(sites, model.under_prior()).field
+        system = posterior.dynamics(sites, model.under_prior()).system
         if term is not None:
-            if term.replace("-", "_") not in drawn.terms:
-                raise UsageError(f"The field has no term {term!r}, only {', '.join(drawn.terms)}.")
-            drawn = drawn.only(term.replace("-", "_"))
+            if term.replace("-", "_") not in (terms := system.field.terms):
+                raise UsageError(f"The field has no term {term!r}, only {', '.join(terms)}.")
+            system = System(system.field.only(term.replace("-", "_")))
         pieces = zip(z.split(1024), u.split(1024), strict=True)
-        rates.append(
-            torch.cat([drawn(x.expand(drawn.draws, -1, -1), held) for x, held in pieces], 1).cpu()
-        )
-    rate = torch.cat(rates) * units.state.log_slope(z.double().cpu()).exp() / units.time
-    return rate[..., :leading].reshape(count, *points.shape).numpy()
+        rates.append(torch.cat([system.drift_in(units.state, *piece) for piece in pieces], 1))
+    return (torch.cat(rates) / units.time)[..., :leading].reshape(count, *points.shape).numpy()
 
 
 @torch.inference_mode(False)
@@ -136,52 +129,6 @@ def parameters(
     ]
     draws = {site: torch.cat([chunk[site] for chunk in chunks]) for site in chunks[0]}
     return {site: values.cpu().numpy() for site, values in posterior.model.reported(draws).items()}
-
-
-def to_arviz(
-    forecast: Forecast,
-    draws: dict[str, np.ndarray],
-    pointwise: np.ndarray | None,
-    chains: Chains | None,
-    prior: bool,
-) -> Any:
-    try:
-        import arviz
-    except ImportError:
-        raise UsageError(
-            'This needs the arviz extra: in the checkout, run pip install ".[arviz]".'
-        ) from None
-    labels = forecast.data.labels
-    event = ["channel"] if labels.channels else []
-    divergent = chains.divergent if chains else None
-
-    def by_chain(values: np.ndarray) -> np.ndarray:
-        return values.reshape(chains.count if chains else 1, -1, *values.shape[1:])
-
-    kind, latent = "prior" if prior else "posterior", draws | {"path": forecast.latent}
-    groups = {
-        kind: {name: by_chain(values) for name, values in latent.items()},
-        f"{kind}_predictive": {"obs": by_chain(forecast.samples)},
-        "observed_data": {"obs": forecast.data.y},
-        "constant_data": {"t": forecast.t},
-    }
-    if pointwise is not None:
-        groups["log_likelihood"] = {"measurements": by_chain(pointwise)}
-    if divergent is not None:
-        groups["sample_stats"] = {"diverging": divergent.numpy()}
-    axes: dict[str, dict[str, Any]] = {
-        "coords": {"sequence": labels.ids} | dict.fromkeys(event, labels.channels),
-        "dims": {
-            "obs": ["sequence", "row", *event],
-            "path": ["sequence", "row", "state"],
-            "t": ["sequence", "row"],
-        },
-    }
-    if forecast.state_names:
-        axes["coords"]["state"] = list(forecast.state_names)
-    if arviz.__version__.startswith("0."):
-        return arviz.from_dict(**groups, **axes)
-    return arviz.from_dict(groups, **axes)
 
 
 def _moments_of(

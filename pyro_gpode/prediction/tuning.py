@@ -7,7 +7,6 @@ from dataclasses import replace
 import torch
 
 from pyro_gpode.data.batch import Batch
-from pyro_gpode.errors import DivergenceError
 from pyro_gpode.fields.process import Sites, count_draws
 from pyro_gpode.prediction.posterior import Posterior
 from pyro_gpode.randomness import Stream, seeded
@@ -52,12 +51,11 @@ def tune_refit_rows(posterior: Posterior) -> Posterior:
 def _error(posterior: Posterior, sites: Sites, batch: Batch) -> float:
     model, mean = posterior.model, torch.zeros_like(batch.y)
     key = model.plan.seed, Stream.TRIAL_FORECASTS
-    try:
-        groups = posterior.condition(sites, batch.unobserved(), key)
-        for _, pieces, run in posterior.replays(model, sites, groups):
-            inside, outside = pieces.places()
-            mean[outside] += run.emission.standardized().sum(0)[inside] / count_draws(sites)
-    except DivergenceError:
-        return torch.inf
+    groups = posterior.condition(sites, batch.unobserved(), key)
+    for _, pieces, run in posterior.replays(model, sites, groups):
+        if run.runaways and not run.runaways.has_stand_ins:
+            return torch.inf
+        inside, outside = pieces.places()
+        mean[outside] += run.emission.standardized().sum(0)[inside] / count_draws(sites)
     miss = (mean - model.likelihood.standardized(batch.y)).clamp(-LARGEST_MISS, LARGEST_MISS)
     return float((miss.square() * (batch.mask & ~batch.context[..., None])).sum())

@@ -23,13 +23,12 @@ LEAST_SAMPLES = 19
 """Fewer do not reach the ends of a 90% interval."""
 
 
-def shortcomings(scores: dict[str, Any], values: int, samples: int) -> list[str]:
-    """From `evaluate`'s scores of so many values, by so many samples."""
+def losses_to_baselines(scores: dict[str, Any], samples: int) -> list[str]:
+    """From `evaluate`'s scores by so many samples. The CRPS decides, since it judges the whole
+    forecast, and one wild sample can spoil the squared error of a mean."""
     others, sentences = scores["trivial"], []
     unbeaten = [
-        BASELINES[name]
-        for name in ("mean", "last")
-        if any(scores[key] > TIE * others[name][key] for key in ("mse", "scaled_mse"))
+        BASELINES[name] for name in ("mean", "last") if scores["crps"] > TIE * others[name]["crps"]
     ]
     if unbeaten:
         sentences.append(
@@ -44,9 +43,14 @@ def shortcomings(scores: dict[str, Any], values: int, samples: int) -> list[str]
                 f"The {BASELINES[name]} forecast is better than the model's, with a CRPS of "
                 f"{others[name]['crps']:.4g} against {scores['crps']:.4g}."
             )
-    coverage, (least, most) = scores.get("coverage90"), HONEST_COVERAGE
-    if coverage is not None and coverage < least:
-        sentences.append(f"The 90% intervals are too narrow: their coverage is {coverage:.0%}.")
-    if coverage is not None and coverage > most and values >= LEAST_VALUES_TO_BE_WIDE:
-        sentences.append(f"The 90% intervals are too wide: their coverage is {coverage:.0%}.")
     return sentences
+
+
+def doubts_of_intervals(scores: dict[str, Any], values: int, samples: int) -> list[str]:
+    """From the scores of so many values that training did not see."""
+    coverage, (least, most) = scores["coverage90"], HONEST_COVERAGE
+    if samples >= LEAST_SAMPLES and coverage < least:
+        return [f"The 90% intervals are too narrow: their coverage is {coverage:.0%}."]
+    if samples >= LEAST_SAMPLES and coverage > most and values >= LEAST_VALUES_TO_BE_WIDE:
+        return [f"The 90% intervals are too wide: their coverage is {coverage:.0%}."]
+    return []

@@ -8,20 +8,22 @@ from __future__ import annotations
 
 import errno
 import shutil
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from filelock import FileLock, Timeout
+from filelock import BaseFileLock, FileLock, SoftFileLock, Timeout
 
 from pyro_gpode.errors import UsageError
 from pyro_gpode.files import new_file, sync_folder, writing
 
-INCOMING, READY, LOCK = ".incoming", ".ready", ".lock"
+INCOMING, READY, LOCK, MARKER = ".incoming", ".ready", ".lock", ".writer"
 NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)
 """What network drives answer if they cannot lock."""
+
+RECLAIMING = 0.5
+"""In seconds. A first try removes the marker of a dead process, and a later one succeeds."""
 
 
 @dataclass(frozen=True)
@@ -38,16 +40,16 @@ class Directory:
         """Write in here. The system frees the lock when its process ends, however it ends."""
         if self.path.exists() and not self.path.is_dir():
             raise UsageError(f"{self.path} is a file. A run needs a folder.")
-        made, lock = not self.path.exists(), FileLock(self.path / LOCK, blocking=False)
+        made = not self.path.exists()
         with writing(self.path):
             self.path.mkdir(parents=True, exist_ok=True)
-            self._acquire(lock)
+            lock = self._acquired()
         try:
             with writing(self.path):
                 self._clean_up()
             yield
         finally:
-            if made and all(entry.name == LOCK for entry in self.path.iterdir()):
+            if made and all(entry.name in (LOCK, MARKER) for entry in self.path.iterdir()):
                 shutil.rmtree(self.path, ignore_errors=True)  # the fit was refused
             lock.release()
 
@@ -74,21 +76,22 @@ class Directory:
             self._clean_up()
             sync_folder(self.path.absolute().parent)
 
-    def _acquire(self, lock: FileLock) -> None:
+    def _acquired(self) -> BaseFileLock:
+        """On a drive without locks, a file that names the writer's process stands in for one."""
+        remedy = "Wait for it, or give another --out."
         try:
-            lock.acquire()
+            try:
+                lock: BaseFileLock = FileLock(self.path / LOCK, fallback_to_soft=False)
+                lock.acquire(blocking=False)
+            except OSError as error:
+                if error.errno not in NO_LOCKS:
+                    raise
+                remedy += f" If it has died on another machine, delete {self.path / MARKER}."
+                lock = SoftFileLock(self.path / MARKER)
+                lock.acquire(timeout=RECLAIMING)
         except Timeout:
-            raise UsageError(
-                f"Another fit is writing to {self.path}. Wait for it, or give another --out."
-            ) from None
-        except OSError as error:
-            if error.errno not in NO_LOCKS:
-                raise
-            warnings.warn(
-                f"The drive of {self.path} has no locks, so a second fit in that folder would not "
-                "be noticed.",
-                stacklevel=1,
-            )
+            raise UsageError(f"Another fit is writing to {self.path}. {remedy}") from None
+        return lock
 
     def _clean_up(self) -> None:
         shutil.rmtree(self.path / INCOMING, ignore_errors=True)

@@ -34,7 +34,7 @@ from pyro_gpode.runs.record import Choice, Record, View
 from pyro_gpode.video.scenes import as_arrays, from_arrays
 from pyro_gpode.video.storing import flattened, rebuilt
 
-FORMAT = 3
+FORMAT = 4
 SETTINGS, DATA, CHECKPOINT, METRICS, FIGURES = (
     "settings.json",
     "run-data.npz",
@@ -151,7 +151,6 @@ class RunFolder(Directory):
             "reasons": record.reasons,
             "choice": asdict(record.choice),
             "cuts": asdict(record.view.cuts),
-            "turns": record.view.turns,
             "scene": list(scene),
             "own": record.own,
             "features": record.features,
@@ -199,20 +198,17 @@ class RunFolder(Directory):
             if "held_y" in content:
                 held = _sequences(content, about, "held_", guards)
                 holdout = Holdout(held, content.get("held_context"))
+            scaling = Scaling.from_dict(about["scaling"])
             record = Record(
                 about["settings"],
                 about["reasons"],
                 about["own"],
-                Scaling.from_dict(about["scaling"]),
+                scaling,
                 about["features"],
                 data,
                 holdout,
                 Choice.from_dict(about["choice"]),
-                View(
-                    Cuts(**about["cuts"]),
-                    from_arrays(scene) if scene else None,
-                    tuple((int(k), float(a), float(b)) for k, a, b in about["turns"]),
-                ),
+                View(Cuts(**about["cuts"]), from_arrays(scene) if scene else None, scaling.angles),
                 rebuilt(content, "coding"),
             )
             record.check()
@@ -247,6 +243,7 @@ class RunFolder(Directory):
             saved = torch.load(self.file(CHECKPOINT), map_location="cpu", weights_only=True)
             required = ("parameters", "history", "memory", "trainer", "chain")
             optional = {"divergent": None, "run": None, "pareto_k": None, "seconds": math.nan}
+            optional |= dict.fromkeys(("dtype", "free_values", "signature"))
             return {key: saved[key] for key in required} | {
                 key: saved.get(key, absent) for key, absent in optional.items()
             }

@@ -22,15 +22,28 @@ def migrated(about: dict[str, Any], checkpoint: dict[str, Any]) -> dict[str, Any
         about = _from_format_1(about, checkpoint)
     if about["format"] == 2:
         about = _from_format_2(about)
+    if about["format"] == 3:
+        about = _from_format_3(about, checkpoint)
+    return about
+
+
+def _from_format_3(about: dict[str, Any], checkpoint: dict[str, Any]) -> dict[str, Any]:
+    """Angles were no part of the scaling, and each of their paths began as it was written.
+
+    The precision shows in the model's first parameter. Free values were not stored, and are found
+    again from the priors in that precision.
+    """
+    checkpoint["dtype"] = next(iter(checkpoint["parameters"].values())).dtype
     if "guide_start" not in about["settings"]:
         about = _without_corrections(about, checkpoint)
     if "model.shocks.guess" in checkpoint["parameters"]:
         checkpoint["parameters"].setdefault("model.shocks.ceiling", torch.tensor(math.inf))
-    return (
-        {"turns": []}
-        | about
-        | {"settings": dict.fromkeys(("content", "seasons", "wander")) | about["settings"]}
-    )
+    angles = [[k, least, turn, least + turn / 2] for k, least, turn in about.get("turns", [])]
+    return about | {
+        "format": 4,
+        "settings": dict.fromkeys(("content", "seasons", "wander")) | about["settings"],
+        "scaling": about["scaling"] | {"angles": angles},
+    }
 
 
 def _without_corrections(about: dict[str, Any], checkpoint: dict[str, Any]) -> dict[str, Any]:

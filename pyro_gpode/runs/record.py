@@ -12,7 +12,7 @@ from torch import nn
 from pyro_gpode import kernels, tables
 from pyro_gpode.building.assembly import SavedModel, build_guide, rebuild_own
 from pyro_gpode.building.construction import construct, device_of, kind_of_subclass
-from pyro_gpode.data.angles import Turns, unwrapped
+from pyro_gpode.data.angles import unwrapped
 from pyro_gpode.data.holdout import Holdout
 from pyro_gpode.data.scaling import Scaling
 from pyro_gpode.data.sequences import Sequences
@@ -26,6 +26,7 @@ from pyro_gpode.plan import SAVED, Plan
 from pyro_gpode.prediction.tracks import encoded
 from pyro_gpode.randomness import Stream, seeded
 from pyro_gpode.settings import PARTS, Settings
+from pyro_gpode.units import Angle
 from pyro_gpode.video.base import Scene
 from pyro_gpode.video.coding import Coding
 
@@ -58,12 +59,12 @@ class View:
 
     cuts: Cuts = Cuts()
     scene: Scene | None = None
-    turns: Turns = ()
+    angles: tuple[Angle, ...] = ()
 
     def of(self, data: Sequences) -> Sequences:
         if self.scene:
             return encoded(self.scene, data)
-        return self.cuts.applied(unwrapped(data, self.turns))
+        return self.cuts.applied(unwrapped(data, self.angles))
 
 
 @dataclass(frozen=True)

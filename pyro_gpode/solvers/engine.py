@@ -10,18 +10,15 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from pyro_gpode.errors import DivergenceError
-from pyro_gpode.fields.drawn import LEAST_STATE
+from pyro_gpode.fields.drawn import LEAST_STATE, Known
 from pyro_gpode.solvers.belief import Belief
 from pyro_gpode.solvers.moments import Measurement, Sweep
+from pyro_gpode.solvers.runaways import limits_of_fixed_steps, refuse_blow_up
 from pyro_gpode.solvers.schedule import Schedule
 from pyro_gpode.solvers.sde_steppers import MomentMatching
-from pyro_gpode.solvers.steppers import Path, Stepper
+from pyro_gpode.solvers.steppers import Adaptive, Path, Stepper
 from pyro_gpode.solvers.switches import with_stops
 from pyro_gpode.solvers.system import System
-
-BLOW_UP = 1e8
-"""A standardized state past this size counts as diverged."""
 
 
 def solve(system: System, start: Belief, schedule: Schedule, stepper: Stepper) -> Path:
@@ -80,7 +77,14 @@ def run_filter(
 
 
 def _advance(stepper: Stepper, system: System, start: Belief, schedule: Schedule) -> Path:
-    return stepper.advance(system, start, with_stops(schedule, system.field, start.state.shape[-1]))
+    field = system.field
+    path = stepper.advance(system, start, with_stops(schedule, field, start.state.shape[-1]))
+    if isinstance(stepper, Adaptive) or not any(isinstance(part, Known) for part in field.parts):
+        return path
+    if not (is_gone := ~path.states.isfinite().all(-1, keepdim=True)).any():
+        return path
+    limits = limits_of_fixed_steps(field, path.states, schedule.seen)
+    return path._replace(states=torch.where(is_gone, limits, path.states))
 
 
 def _leading(moments: Iterable[Tensor | None], size: int, vectors: tuple[int, ...]) -> list[Any]:
@@ -97,15 +101,3 @@ def belief_at(path: Path, schedule: Schedule, row: Tensor, parameters: dict[str,
     index, last_row = (slice(None), torch.arange(len(row)).to(row), row), schedule.at_row(row)
     covariance = None if path.covariance is None else path.covariance[index]
     return Belief(path.states[index], covariance, last_row.t[:, 0], parameters, last_row)
-
-
-def refuse_blow_up(states: Tensor, covariance: Tensor | None = None) -> None:
-    """Say where `(draw, sequence, time, state)` first leaves the finite numbers, if it does."""
-    sizes = states.detach().abs()
-    if covariance is not None:
-        sizes = sizes + 0 * covariance.detach()[..., 0]  # which is NaN where that is not finite
-    if not sizes.max() < BLOW_UP:
-        column, row = (~(sizes < BLOW_UP)).any(-1).any(0).T.nonzero()[0].tolist()
-        raise DivergenceError(
-            f"The rollout of row {row} blew up at time index {column}.", row, column
-        )

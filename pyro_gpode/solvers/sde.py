@@ -1,13 +1,17 @@
 """Solvers for any SDE `dz = drift(z) dt + diffusion(z) dB`. All are batched and differentiable.
 
 `drift` maps `(..., state)` to `(..., state)`. `diffusion` maps it to the matrix `L`, either
-`(..., state, noise)` or one `(state, noise)` for all. Both treat the leading axes as a batch.
+`(..., state, noise)` or one `(state, noise)` for all. Both treat the leading axes as a batch. One
+that has a second argument gets the time there, which broadcasts with `z[..., 0]`.
+
+`Q`, `(noise, noise)`, is the spectral density of the Brownian motion; by default the identity.
 """
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable
-from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -16,15 +20,15 @@ from torch import Tensor
 from pyro_gpode.errors import UsageError
 from pyro_gpode.fields.drawn import row_jacobian
 from pyro_gpode.settings import number
-from pyro_gpode.solvers.engine import refuse_blow_up
 from pyro_gpode.solvers.grid import Grid
-from pyro_gpode.solvers.moments import sweep
+from pyro_gpode.solvers.moments import factor, sweep
 from pyro_gpode.solvers.reference import rk4_step
+from pyro_gpode.solvers.runaways import refuse_blow_up
 from pyro_gpode.solvers.sde_steppers import euler_maruyama_steps
 
 __all__ = ["Moments", "euler_maruyama", "moments"]
 
-Function = Callable[[Tensor], Tensor]
+Function = Callable[..., Tensor]
 
 
 class Moments(NamedTuple):
@@ -43,6 +47,7 @@ def moments(
     method: str = "cubature",
     max_step: float = 0.01,
     jacobian: Function | None = None,
+    Q: Tensor | None = None,
 ) -> Moments:
     """The Gaussian approximation at the times `t`, from `mean` and `covariance` at the first.
 
@@ -55,9 +60,8 @@ def moments(
     start = mean.new_zeros(size, size) if covariance is None else covariance
     start = start.expand(*lead, size, size).reshape(1, -1, size, size)
     grid = _grid(mean, t, max_step, even=True)
-    found = sweep(
-        _Given(drift, diffusion, jacobian), mean.reshape(1, -1, size), start, grid, method
-    )
+    given = _Given(drift, diffusion, jacobian, _root_of(Q, mean))
+    found = sweep(given, mean.reshape(1, -1, size), start, grid, method)
     refuse_blow_up(found.mean)
     return Moments(
         found.mean.reshape(*lead, -1, size),
@@ -66,11 +70,17 @@ def moments(
 
 
 def euler_maruyama(
-    drift: Function, diffusion: Function, state: Tensor, t: Tensor, max_step: float = 0.01
+    drift: Function,
+    diffusion: Function,
+    state: Tensor,
+    t: Tensor,
+    max_step: float = 0.01,
+    Q: Tensor | None = None,
 ) -> Tensor:
     """One path `(..., time, state)` from each `(..., state)`."""
     size, grid = state.shape[-1], _grid(state, t, max_step)
-    path = euler_maruyama_steps(_Given(drift, diffusion), state.reshape(1, -1, size), grid)
+    given = _Given(drift, diffusion, None, _root_of(Q, state))
+    path = euler_maruyama_steps(given, state.reshape(1, -1, size), grid)
     refuse_blow_up(path)
     return path.reshape(*state.shape[:-1], -1, size)
 
@@ -84,31 +94,62 @@ def _grid(state: Tensor, t: Tensor, max_step: float, even: bool = False) -> Grid
     max_step, count = number("max_step", max_step, float, 1e-300, 1e300), state[..., 0].numel()
     rows = t[None] if t.dim() == 1 else t.expand(*state.shape[:-1], -1).reshape(count, -1)
     grid = Grid.of(rows, state.new_zeros(*rows.shape, 0), max_step, even=even)
-    return Grid(
-        grid.steps.expand(count, -1), grid.inputs.expand(count, -1, -1), grid.ends.expand(count, -1)
-    )
+    lengths = grid.steps.double()
+    middles = (rows[:, :1] + lengths.cumsum(1) - lengths / 2)[..., None].to(state)
+    return Grid(*(part.expand(count, *part.shape[1:]) for part in (grid.steps, middles, grid.ends)))
 
 
-@dataclass(frozen=True)
+def _root_of(density: Tensor | None, like: Tensor) -> Tensor | None:
+    if density is None:
+        return None
+    density = torch.atleast_2d(torch.as_tensor(density)).to(like)
+    is_square = density.dim() == 2 and len(density) == density.shape[1]
+    if not (is_square and torch.allclose(density, density.T) and factor(density).isfinite().all()):
+        raise UsageError("Q must be a symmetric, positive semi-definite matrix (noise, noise).")
+    return factor(density)
+
+
+def _of_state_and_time(function: Function) -> Callable[[Tensor, Tensor], Tensor]:
+    """As a function of the state and of `(row, 1)` times, which are one number if all agree."""
+    try:
+        arguments = inspect.signature(getattr(function, "forward", function)).parameters.values()
+    except ValueError:  # it is one of torch's own, such as tanh
+        return lambda z, _: function(z)
+    needed = [a for a in arguments if a.default is a.empty and a.kind <= a.POSITIONAL_OR_KEYWORD]
+    if len(needed) < 2:
+        return lambda z, _: function(z)
+    return lambda z, t: function(z, t[0, 0] if (t == t[0]).all() else t[None, :, 0])
+
+
 class _Given:
-    f: Function
-    diffusion: Function
-    slope: Function | None = None
+    """The user's functions as `moments.Dynamics`. The one input is the time at a step's middle."""
+
+    def __init__(
+        self, drift: Function, diffusion: Function, slope: Function | None, root_of_q: Tensor | None
+    ) -> None:
+        self._drift, self._diffusion = _of_state_and_time(drift), _of_state_and_time(diffusion)
+        self._slope, self._root_of_q = slope and _of_state_and_time(slope), root_of_q
 
     def drift(self, z: Tensor, u: Tensor) -> Tensor:
-        return self.f(z)
+        return self._drift(z, u)
 
     def jacobian(self, z: Tensor, u: Tensor) -> Tensor:
-        return row_jacobian(self.f, z) if self.slope is None else self.slope(z)
+        return self._slope(z, u) if self._slope else row_jacobian(partial(self.drift, u=u), z)
 
     def root(self, z: Tensor, u: Tensor) -> Tensor:
-        root = self.diffusion(z)
+        root = self._diffusion(z, u)
         if root.shape[:-1] not in (z.shape[-1:], z.shape):
             raise UsageError(
                 f"The diffusion has shape {tuple(root.shape)} at states of shape {tuple(z.shape)}; "
                 "expected a matrix (state, noise), or one for each state. For a diagonal, use "
                 "torch.diag_embed."
             )
+        if self._root_of_q is not None:
+            if len(self._root_of_q) != root.shape[-1]:
+                raise UsageError(
+                    f"Q needs a row for each of the {root.shape[-1]} sources of noise."
+                )
+            root = root @ self._root_of_q
         return root[None, None] if root.dim() == 2 else root
 
     def covariance(self, z: Tensor, u: Tensor) -> Tensor:
@@ -116,4 +157,4 @@ class _Given:
         return root @ root.mT
 
     def flow(self, z: Tensor, u: Tensor, h: Tensor) -> Tensor:
-        return rk4_step(self.f, z, h[:, None])
+        return rk4_step(partial(self.drift, u=u), z, h[:, None])

@@ -11,6 +11,7 @@ from torch.nn.functional import pad
 from pyro_gpode.fields.drawn import DrawnField, Part, with_inputs
 from pyro_gpode.fields.terms import SparseGP, WeightGP
 from pyro_gpode.solvers.belief import Belief
+from pyro_gpode.units import Units
 
 DOSE_GAINS, EFFECTS = "gains of the doses", "effects on the field"
 """Among a sequence's own parameters, which cannot clash with a function's argument names."""
@@ -75,6 +76,18 @@ class System:
         effects = parameters.get(EFFECTS, self.field.effects)
         field = replace(self.field, terms=terms, gains=parameters.get(DOSE_GAINS), effects=effects)
         return System(field, self.diffusion)
+
+    def drift_in(self, units: Units, z: Tensor, u: Tensor) -> Tensor:
+        """`(draw, row, state)`: the expected rate of `g(z) = units.to_user(z)`, at `(row, state)`.
+
+        By Ito's lemma it is `g' f + g'' diag(L L^T) / 2`, so on a curved scale noise adds to it.
+        """
+        states = z.expand(self.field.draws, -1, -1)
+        rate, z = self.field(states, u).double().cpu(), z.double().cpu()
+        if self.diffusion is not None and units.curve is not None:
+            noise = self.diffusion.covariance(states, u).diagonal(dim1=-2, dim2=-1)
+            rate = rate + units.curvature(z) * noise.to(rate) / 2
+        return rate * units.log_slope(z).exp()
 
     def carrying(self, start: Belief) -> tuple[System, Belief]:
         """The system and its start, with the effects as further coordinates that never move."""

@@ -111,12 +111,15 @@ class Linear:
             raise UsageError(
                 'This needs the control extra: in the checkout, run pip install ".[control]".'
             ) from None
-        system = control.ss(self.A, self.B, self.C, self.D)
+        b, d, names = self.B, self.D, list(self.inputs)
+        if not names and 1 in (len(b), len(d)):  # python-control takes no 1 by 0 matrix
+            b, d, names = np.zeros((len(b), 1)), np.zeros((len(d), 1)), ["none"]
+        system = control.ss(self.A, b, self.C, d)
         if pade and self.delay.any():
             lags = (control.ss(control.tf(*control.pade(delay, pade))) for delay in self.delay)
             system = system * control.append(*lags)
         inputs, outputs = (
-            [name.replace(".", "_") for name in names] for names in (self.inputs, self.outputs)
+            [name.replace(".", "_") for name in part] for part in (names, self.outputs)
         )
         return control.ss(system, inputs=inputs, outputs=outputs)
 

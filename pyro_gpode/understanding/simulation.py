@@ -18,7 +18,7 @@ from pyro_gpode.data.scaling import held_inputs
 from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import UsageError
 from pyro_gpode.models.decoders import Decoder
-from pyro_gpode.prediction.forecast import Forecast, forecast
+from pyro_gpode.prediction.forecast import Forecast, check_gaps, forecast
 from pyro_gpode.prediction.questions import from_state
 from pyro_gpode.understanding.space import Space
 
@@ -29,12 +29,13 @@ def simulate(space: Space, start: Any, times: Any, inputs: Any, count: int, seed
     posterior, trained = space.posterior, space.data
     labels = replace(trained.labels, ids=["0"], sequence=None, keys={}, key_types={})
     t = instants(times, labels)
+    check_gaps(posterior.model, np.diff(t), count)
     u = input_table(inputs, labels, posterior.model.scaling.input_offset, len(t))
     starts = _starts(space, _without_season(space, _stated(space, start), t[0]), count, seed)
     empty = Sequences(np.full((1, len(t), *trained.y.shape[2:]), np.nan), t, u[None], labels)
     states = None if starts is None else torch.tensor(starts[:, None])
     question = from_state(posterior, empty, states, torch.tensor(held_inputs(empty)))
-    return forecast(posterior, question, count, seed)
+    return forecast(posterior, question, count, seed)._wrapped()
 
 
 def instants(times: Any, labels: Labels) -> np.ndarray:
@@ -49,8 +50,10 @@ def instants(times: Any, labels: Labels) -> np.ndarray:
 def input_columns(inputs: Any, labels: Labels, rows: int) -> dict[str, np.ndarray]:
     """From an array, or from a number or a column for each name."""
     names = labels.inputs
-    if inputs is not None and not names:
+    if inputs is not None and not (names or labels.groups):
         raise UsageError("This run has no inputs or doses. Leave them out.")
+    if isinstance(inputs, Mapping | pd.DataFrame):
+        inputs = labels.coded(dict(inputs.items()))
     try:
         if inputs is not None and not isinstance(inputs, Mapping | pd.DataFrame):
             array = np.array(inputs, float)
@@ -101,7 +104,11 @@ def _stated(space: Space, start: Any) -> dict[str, float]:
     for name, value in start.items():
         if not isinstance(value, numbers.Real) or not math.isfinite(value):
             raise UsageError(f"The start of {name} is {value!r}; expected a number.")
-    return {str(name): float(value) for name, value in start.items()}
+    stated, labels = {str(name): float(value) for name, value in start.items()}, space.data.labels
+    for angle in labels.angles:
+        if (name := labels.channels[angle.channel]) in stated:
+            stated[name] = float(angle.as_start(stated[name]))
+    return stated
 
 
 def _without_season(space: Space, stated: dict[str, float], time: float) -> dict[str, float]:

@@ -116,10 +116,8 @@ class Space:
     def rates(self, states: np.ndarray, inputs: Tensor, count: int, seed: int) -> np.ndarray:
         """`(draw, row, state)` in natural units, at states in the model's."""
         z, units = torch.tensor(states).to(inputs), self.posterior.model.process.units
-        rates = torch.cat(
-            [field(z.expand(field.draws, -1, -1), inputs) for field in self.fields(count, seed)]
-        )
-        return rates.cpu().numpy() * np.exp(self.units.log_slope(states)) / units.time
+        rates = [system.drift_in(self.units, z, inputs) for system in self.systems(count, seed)]
+        return torch.cat(rates).numpy() / units.time
 
     @cached_property
     def units(self) -> Units:

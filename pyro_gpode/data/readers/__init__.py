@@ -11,6 +11,7 @@ import numpy as np
 from pyro_gpode.data import zones
 from pyro_gpode.data.readers import pixels
 from pyro_gpode.data.readers.codes import without_codes
+from pyro_gpode.data.readers.groups import joint_levels, regrouped
 from pyro_gpode.data.readers.pixels import Clips
 from pyro_gpode.data.readers.sources import Reader
 from pyro_gpode.data.sequences import Sequences
@@ -52,6 +53,8 @@ def read_with(source: Any, reading: Reading, trained: Sequences | None) -> Seque
         films = iter(pixels.as_sequences(clips, reading, trained))
     parts = [next(films) if isinstance(part, Clips) else part for part in reader.parts]
     parts = [in_zone(part, reading.timezone) for part in parts]
+    levels = joint_levels(parts)
+    parts = [regrouped(part, levels) for part in parts]
     data = parts[0] if len(parts) == 1 else _joined(parts, _shortest_names(reader.names))
     if len(data) == 1 and len(reader.files) and trained is not None and len(trained) > 1:
         data = _named_as_in(trained, data, reader.names[0])

@@ -192,6 +192,8 @@ def _sample(array: np.ndarray, whole: tuple[int, ...] = ()) -> np.ndarray:
 
 def _roughness(array: np.ndarray, axis: int) -> float:
     """The squared change between neighbours over that between any two: 1 if there is no order."""
+    if array.shape[axis] < 2:
+        return 1.0
     values = _sample(array, (axis,))
     anywhere = 2 * values.var(axis, ddof=1).mean()
     return float(np.square(np.diff(values, axis=axis)).mean() / anywhere) if anywhere else 1.0

@@ -26,8 +26,13 @@ EXTREMES = 4
 """How many of a column's lowest and highest values could be codes."""
 
 
-def without_codes(data: Sequences, missing: object, trained: Sequences | None) -> Sequences:
-    """With the codes in `missing` emptied. Any other number that looks like a code is refused."""
+def without_codes(
+    data: Sequences, missing: object, trained: Sequences | None, recent: np.ndarray | None = None
+) -> Sequences:
+    """With the codes in `missing` emptied. Any other number that looks like a code is refused.
+
+    `recent` holds the rows just before these, with their channels and then their inputs.
+    """
     words = names_in(missing)
     if data.is_images or NO_CODES in words:
         return data
@@ -37,8 +42,9 @@ def without_codes(data: Sequences, missing: object, trained: Sequences | None) -
         u[:, len(data.labels.held) :] = np.nan_to_num(u[:, len(data.labels.held) :])  # no dose
         data = of_rows(flat._replace(y=y, u=u), data.labels)
     known = _columns(trained) if trained is not None and not trained.is_images else {}
-    for name, column in _columns(data).items():
-        code = _code_in(column, known.get(name, np.zeros(0)))
+    for place, (name, column) in enumerate(_columns(data).items()):
+        before = np.zeros(0) if recent is None else recent[:, place]
+        code = _code_in(column, np.append(known.get(name, []), before))
         if code is not None:
             raise UsageError(
                 f"{name} holds {code:g} in {np.sum(column == code)} row(s), far from its other "
@@ -64,8 +70,14 @@ def _code_in(column: np.ndarray, known: np.ndarray) -> float | None:
     values = np.unique(column[~np.isnan(column)])
     extremes = np.union1d(values[:EXTREMES], values[-EXTREMES:])
     suspects = [v for v in extremes if abs(v) >= HUGE or CODE.fullmatch(f"{v:.7g}")]
+    if not (suspects or (values <= -99).any()):
+        return None
     usual = np.union1d(values, known[~np.isnan(known)])
-    if len(usual) > MANY_VALUES and _is_repeated_far_below(column, usual):
+    if (
+        len(usual) > MANY_VALUES
+        and usual[0] in values
+        and _is_repeated_far_below(np.append(column, known), usual)
+    ):
         return float(usual[0])
     if not suspects:
         return None

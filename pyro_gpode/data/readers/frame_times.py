@@ -30,8 +30,9 @@ LAST_PHOTO = 9999
 def in_usual_gaps(stamps: np.ndarray, resolution: float) -> tuple[np.ndarray, float | None]:
     """The times from the first in usual gaps, and that gap. Stamps are rounded to `resolution`."""
     gaps = np.diff(stamps)
-    if not len(gaps) or (gaps <= 0).any():
+    if not len(gaps) or (gaps <= 0).mean() >= 0.5:  # the file has no clock
         return np.arange(len(stamps), dtype=float), None
+    gaps = _mended(gaps)
     median = np.quantile(gaps, 0.5, method="lower")
     # At an even rate that the clock cannot hold, the gaps take two neighbouring lengths in turn.
     usual = abs(gaps - median) <= max(1.01 * resolution, JITTER * median / 2)
@@ -42,6 +43,19 @@ def in_usual_gaps(stamps: np.ndarray, resolution: float) -> tuple[np.ndarray, fl
     whole = counts.round().clip(1)
     counts = np.where(usual, 1, np.where(abs(counts - whole) <= JITTER, whole, counts))
     return np.concatenate([[0], counts.cumsum()]), gap
+
+
+def _mended(gaps: np.ndarray) -> np.ndarray:
+    """A frame whose stamp repeats, or goes back, comes one usual gap after the last. If the stamp
+    alone was wrong, a gap beside it is too long by as much."""
+    gaps, usual = gaps.copy(), np.quantile(gaps[gaps > 0], 0.5, method="lower")
+    for place in np.flatnonzero(gaps <= 0):
+        owed, gaps[place] = usual - gaps[place], usual
+        for beside in (place + 1, place - 1):
+            if 0 <= beside < len(gaps) and gaps[beside] - owed > (1 - JITTER) * usual:
+                gaps[beside] -= owed
+                break
+    return gaps
 
 
 class Numbering(NamedTuple):

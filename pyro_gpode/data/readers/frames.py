@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import math
-import re
 import struct
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from xml.etree import ElementTree
 
 import numpy as np
 import pandas as pd
@@ -37,7 +37,7 @@ PICTURES = (
 _FORMATS = ["PNG", "JPEG", "BMP", "TIFF", "WEBP", "PPM", "GIF"]
 _DAMAGE = (OSError, EOFError, LookupError, TypeError, ValueError, SyntaxError, struct.error)
 MOST_CHANNELS = 8
-GIF_TICK, OTHER_TICK = 0.01, 0.001
+TICKS, OTHER_TICK = {".gif": 0.01, ".tif": 0.0, ".tiff": 0.0}, 0.001
 """In seconds: what animations round their frames' durations to."""
 
 
@@ -45,11 +45,11 @@ def read_film(path: Path, reading: Reading, like: Model | None) -> Clips:
     stamps: list[float] = []
     if path.suffix.lower() in video.VIDEOS:
         with video.opened(path) as film:
-            frames = _collected(film.frames(reading.frames, stamps), reading, like)
+            frames = _collected(film.frames(reading.frames, stamps, _is_deep(like)), reading, like)
             resolution = film.resolution
     else:
-        frames = _collected(_pages(path, reading, stamps), reading, like)
-        resolution = GIF_TICK if path.suffix.lower() == ".gif" else OTHER_TICK
+        frames = _collected(_pages(path, reading, stamps, _is_deep(like)), reading, like)
+        resolution = TICKS.get(path.suffix.lower(), OTHER_TICK)
     # A GIF stores a run of equal frames as one frame that lasts longer.
     return _timed(frames, *frame_times.in_usual_gaps(np.array(stamps), resolution), reading)
 
@@ -63,7 +63,7 @@ def read_stills(files: list[Path], reading: Reading, like: Model | None) -> Clip
 
     def stills() -> Iterator[np.ndarray]:
         for file in files:
-            for page, frame in enumerate(_pages(file, reading, [])):
+            for page, frame in enumerate(_pages(file, reading, [], _is_deep(like))):
                 if page:
                     raise UsageError(
                         f"{file.name} holds several frames, and {files[0].name} one. Give each "
@@ -79,6 +79,13 @@ def is_still(path: Path) -> bool:
         return False
     with _opened(path) as file:
         return file.format == "MPO" or not getattr(file, "is_animated", False)
+
+
+def _is_deep(like: Model | None) -> bool:
+    """Whether colour keeps more than 8 bits. Not beside frames that have only those."""
+    if isinstance(like, Clips):
+        return like.pixel_type != "uint8"
+    return like is None or list(like.labels.levels) != ["uint8"]
 
 
 def _timed(frames: Clips, ticks: np.ndarray, interval: float | None, reading: Reading) -> Clips:
@@ -147,19 +154,42 @@ def _opened(path: Path) -> Iterator[Image.Image]:
         raise UsageError(f"{path.name} is damaged, cut short, or no image.") from None
 
 
-def _pages(path: Path, reading: Reading, stamps: list[float]) -> Iterator[np.ndarray]:
+def _pages(
+    path: Path, reading: Reading, stamps: list[float], is_deep: bool
+) -> Iterator[np.ndarray]:
     """Each frame's time in seconds is added to `stamps`; 0 if the file does not say."""
     with _opened(path) as file:
         places = _places(path, file, reading)[: reading.frames]
         pixels.check_declared(len(places), *file.size)
-        clock, interval = 0.0, _tiff_interval(path) if file.format == "TIFF" else 0.0
-        for place in places:
+        clock, stated = 0.0, _tiff_times(path, len(places)) if file.format == "TIFF" else None
+        for number, place in enumerate(places):
             file.seek(place)
             pixels.check_declared(len(places), *file.size)  # a later frame may enlarge a GIF
-            image = ImageOps.exif_transpose(file)
-            stamps.append(clock)
-            clock += interval or (file.info.get("duration") or 0) / 1000
-            yield as_array(image)
+            if is_deep and _has_deep_colour(file):
+                frame = _deep_colour(path, file, place)
+            else:
+                frame = as_array(ImageOps.exif_transpose(file))
+            stamps.append(clock if stated is None else stated[number])
+            clock += (file.info.get("duration") or 0) / 1000
+            yield frame
+
+
+def _has_deep_colour(file: Image.Image) -> bool:
+    """Pillow would keep only the upper 8 of its 16 bits."""
+    is_whole = file.format == "TIFF" or not getattr(file, "is_animated", False)
+    has_more_bits = any(";16" in str(tile.args) for tile in getattr(file, "tile", []))
+    return is_whole and has_more_bits and file.mode in ("RGB", "RGBA")
+
+
+def _deep_colour(path: Path, file: Image.Image, place: int) -> np.ndarray:
+    if file.format != "TIFF":
+        import imagecodecs  # few files need it
+
+        frame = imagecodecs.png_decode(path.read_bytes())
+        return frame[..., [0, 0, 0, 1]] if frame.shape[-1] == 2 else frame
+    with tifffile.TiffFile(path) as stack:
+        page = stack.pages[place].aspage()
+        return np.moveaxis(page.asarray(), page.axes.index("S"), -1)[..., : len(file.mode)]
 
 
 def _places(path: Path, file: Image.Image, reading: Reading) -> range | list[int]:
@@ -204,15 +234,27 @@ def _tiff_places(path: Path, pages: int, plane: int | None) -> list[int]:
     return planes[:, (plane or 1) - 1].tolist()
 
 
-def _tiff_interval(path: Path) -> float:
-    """The seconds between frames that ImageJ or OME state, or 0."""
+def _tiff_times(path: Path, count: int) -> np.ndarray:
+    """The seconds at which OME says that each frame was taken, or else even ones at the interval
+    that OME or ImageJ state; or zeros."""
     with tifffile.TiffFile(path) as stack:
-        imagej, ome = stack.imagej_metadata or {}, stack.ome_metadata or ""
-    stated = dict(re.findall(r'(TimeIncrement(?:Unit)?)="([^"]*)"', ome))
+        imagej, ome = stack.imagej_metadata or {}, stack.ome_metadata
+    about = ElementTree.fromstring(ome).find(".//{*}Pixels") if ome else None
+    stated = {} if about is None else about.attrib
+    taken = {
+        int(plane.attrib["TheT"]): _seconds(plane.attrib["DeltaT"], plane.get("DeltaTUnit", "s"))
+        for plane in ([] if about is None else reversed(about.findall("{*}Plane[@DeltaT]")))
+    }
+    if taken.keys() >= set(range(count)) and any(taken.values()):
+        return np.array([taken[frame] for frame in range(count)])
     length = imagej.get("finterval") or stated.get("TimeIncrement", 0)
     unit = imagej.get("tunit") or stated.get("TimeIncrementUnit", "s")
-    seconds = pd.to_timedelta(f"{float(length):f} {unit}", errors="coerce") / pd.Timedelta("1s")
-    return float(np.nan_to_num(seconds))
+    return _seconds(length, unit) * np.arange(count)
+
+
+def _seconds(length: float | str, unit: str) -> float:
+    one = pd.to_timedelta(f"1 {unit}", errors="coerce") / pd.Timedelta("1s")
+    return float(length) * float(np.nan_to_num(one))
 
 
 def as_array(image: Image.Image) -> np.ndarray:

@@ -8,6 +8,7 @@ import numpy as np
 from pyro_gpode.data import zones
 from pyro_gpode.data.labels import infusion_of
 from pyro_gpode.data.readers import in_zone, read_with
+from pyro_gpode.data.readers.groups import regrouped
 from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.data.uneven import of_rows
 from pyro_gpode.errors import MissingColumn, UsageError
@@ -33,7 +34,7 @@ def read_like(source: Any, trained: Sequences, **options: Any) -> Sequences:
         ) from None
     data = _on_the_runs_clock(data, trained, reading.timezone)
     data = data.with_labels(data.labels.guarded_by(trained.labels.guards))
-    data = _with_the_runs_infusions(data, trained)
+    data = _with_the_runs_infusions(regrouped(data, trained.labels.groups), trained)
     _check_inputs(data)
     own, known = data.labels, trained.labels
     if (own.channels, own.inputs) == (known.channels, known.inputs):

@@ -26,6 +26,9 @@ SUMMARY = re.compile(r"(?i)((grand |sub)?totals?|sum|average|mean|median):?")
 
 MOSTLY_DISTINCT = 0.9
 
+JITTER = 0.4
+"""Of a tick: how far a counter's times may be from even."""
+
 
 def labelled_total(frame: pd.DataFrame) -> pd.Index:
     """The last line, if it alone begins with a word such as `Total`."""
@@ -68,7 +71,11 @@ def _last_row_adds_up(frame: pd.DataFrame) -> bool:
 
 
 def why_not_a_channel(
-    name: str, columns: dict[str, np.ndarray], owner: np.ndarray, dates: pd.DatetimeIndex | None
+    name: str,
+    columns: dict[str, np.ndarray],
+    owner: np.ndarray,
+    t: np.ndarray,
+    dates: pd.DatetimeIndex | None,
 ) -> str | None:
     """`columns` are all the numeric ones that could be channels, in the table's order."""
     values = columns[name]
@@ -79,6 +86,8 @@ def why_not_a_channel(
         return "a part of the date"
     if (seen % 1 == 0).all() and _is_index(name, columns, owner):
         return "an index or identifier"
+    if (seen % 1 == 0).all() and len(columns) > 1 and _counts_time(values, owner, t):
+        return "a counter that follows the time"
     if owner.any() and np.ptp(seen) and pd.Series(values).groupby(owner).nunique().max() == 1:
         return "constant in each sequence; --inputs makes it a covariate"
     if is_time_name(name) and runs_one_way(values, owner):
@@ -101,6 +110,16 @@ def _is_index(name: str, columns: dict[str, np.ndarray], owner: np.ndarray) -> b
     is_called_so = IDENTIFIER.fullmatch(name) or COUNTER_NAME.fullmatch(name)
     counts = distinct >= MOSTLY_DISTINCT * values.count() or (steps > 0).mean() > MOSTLY_DISTINCT
     return bool(is_called_so and (counts or distinct == 1))
+
+
+def _counts_time(values: np.ndarray, owner: np.ndarray, t: np.ndarray) -> bool:
+    """Whether it goes up by one for each tick of some clock, also where rows are missing."""
+    rows = pd.DataFrame({"owner": owner, "t": t, "count": values}).dropna().drop_duplicates()
+    changes = rows.sort_values("t", kind="stable").groupby("owner").diff().dropna()
+    if len(changes) <= 2 or not (changes > 0).all(axis=None):
+        return False
+    tick = changes.t.sum() / changes["count"].sum()
+    return bool((abs(changes.t / tick - changes["count"]) < JITTER).all())
 
 
 def _is_part_of(dates: pd.DatetimeIndex | None, name: str, values: np.ndarray) -> bool:

@@ -35,6 +35,15 @@ LEAST_RUN = 4
 """Shorter runs of rising times come about by shuffling."""
 
 
+def holds_names(column: pd.Series, rows: pd.DataFrame) -> bool:
+    """Whether a column of words and numbers names things, and is no measurement with a mistake."""
+    if column.dtype != object or not any(map(cells.is_word, column.unique())):
+        return False
+    labelled = rows.assign(label=pd.factorize(column)[0])
+    is_label = rows.duplicated().any() and _times_start_again(labelled, False)
+    return bool(IDENTIFIER.fullmatch(str(column.name)) or is_label)
+
+
 def refuse_labels_of_series(
     candidates: pd.DataFrame, rows: pd.DataFrame, keys: list[str], are_dates: bool
 ) -> None:
@@ -47,7 +56,7 @@ def refuse_labels_of_series(
         groups = len(labelled[["owner", "label"]].drop_duplicates())
         if not rows.owner.nunique() < groups <= len(rows) / 2 or cells.is_dates(column):
             continue
-        is_text = not cells.is_numeric(column)
+        is_text = not cells.is_numeric(column) or holds_names(column, rows[["owner", "t"]])
         is_code = is_text or (
             groups <= len(rows) / 4 and not (cells.rough_numbers(column) % 1).any()
         )

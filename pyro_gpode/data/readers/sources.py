@@ -58,7 +58,9 @@ class Reader:
             self._add_list(source, name)
         elif containers.is_table(source):
             frame, reading = containers.as_frame(source, self.options("tables"))
-            self._keep(tables.sequences(table_from_frame(frame), reading), name)
+            self._keep(
+                tables.sequences(table_from_frame(frame, reading), reading, self._groups), name
+            )
         elif containers.library_of(source) == "xarray" and containers.image_axes(source):
             y, t, axes = containers.as_images(source, self.given)
             self._add_arrays(Arrays(y, t), name, axes)
@@ -95,6 +97,12 @@ class Reader:
         if self.trained is not None:
             return self.trained
         return next((part for part in self.parts if isinstance(part, Clips)), None)
+
+    @property
+    def _groups(self) -> list[str]:
+        """The inputs that are known to be groups, also where their levels look like numbers."""
+        known = [*self.parts, *([] if self.trained is None else [self.trained])]
+        return [name for part in known for name in part.labels.groups]
 
     def _keep(self, part: Part, name: Path) -> None:
         self.parts.append(part)
@@ -195,7 +203,8 @@ class Reader:
                 self._keep(frames.read_film(path, self.options("frames"), self._like_frames), path)
             else:
                 reading = self.options("tables")
-                self._keep(tables.sequences(text.table_from_file(path, reading), reading), path)
+                table = text.table_from_file(path, reading)
+                self._keep(tables.sequences(table, reading, self._groups), path)
         except OSError as error:
             raise UsageError(f"{path}: {error.strerror or error}") from None
         except UsageError as error:

@@ -9,7 +9,10 @@ from dataclasses import dataclass, field
 import pandas as pd
 
 from pyro_gpode.data.dates import DATE
+from pyro_gpode.data.readers.dosing import FLAGS
+from pyro_gpode.data.readers.header import TIME_NAME
 from pyro_gpode.errors import UsageError
+from pyro_gpode.settings import Reading, names_in
 
 UNNAMED_FIRST = "column1"
 
@@ -32,7 +35,7 @@ class Table:
     """A DataFrame's index, if it is not the time."""
 
 
-def table_from_frame(frame: pd.DataFrame) -> Table:
+def table_from_frame(frame: pd.DataFrame, reading: Reading) -> Table:
     index, fallback = frame.index, None
     if any(index.names):
         # An index that is a column too is read once.
@@ -47,7 +50,7 @@ def table_from_frame(frame: pd.DataFrame) -> Table:
         name = "time" if "time" not in frame else "index time"
         frame = frame.rename_axis(name).reset_index(allow_duplicates=True)
         fallback = None if is_float_or_date else name
-    frame = frame.set_axis(column_names([str(name).strip() for name in frame.columns]), axis=1)
+    frame = named(frame, [str(name).strip() for name in frame.columns], reading)
     frame, time_types = frame.set_axis(range(1, len(frame) + 1)).infer_objects(), {}
     for name, column in frame.items():
         if isinstance(column.dtype, pd.CategoricalDtype) and column.notna().all():
@@ -68,11 +71,27 @@ def as_text(cell: object) -> str:
 
 
 def column_names(header: list[str]) -> list[str]:
-    names = [name or f"column{place}" for place, name in enumerate(header, 1)]
+    return [name or f"column{place}" for place, name in enumerate(header, 1)]
+
+
+def named(frame: pd.DataFrame, header: list[str], reading: Reading) -> pd.DataFrame:
+    """Columns may share a name if the options leave them out. The first then stands for all."""
+    names = column_names(header)
+    roles = reading.time, reading.sequence, reading.columns, reading.inputs, reading.doses
+    asked = {name.casefold() for option in roles for name in names_in(option, names)}
+    ignored = {name.casefold() for name in names_in(reading.ignore, names)}
     for name, count in Counter(names).items():
-        if count > 1:
-            raise UsageError(f"{count} columns are called {name!r}. Give each its own name.")
-    return names
+        has_role = name.casefold() in asked or name.upper() in {"ID", "AMT", *FLAGS}
+        may_be_needed = (
+            has_role or not reading.columns or (TIME_NAME.fullmatch(name) and not reading.time)
+        )
+        if count > 1 and may_be_needed and name.casefold() not in ignored:
+            raise UsageError(
+                f"{count} columns are called {name!r}. Give each its own name, or leave them out "
+                f"with --ignore {name}."
+            )
+    frame = frame.set_axis(names, axis=1)
+    return frame.loc[:, ~frame.columns.duplicated()]
 
 
 def _may_be_time(index: pd.Index) -> bool:

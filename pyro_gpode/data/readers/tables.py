@@ -9,7 +9,16 @@ import numpy as np
 import pandas as pd
 
 from pyro_gpode.data.labels import Labels
-from pyro_gpode.data.readers import cells, dosing, regimens, roles, series, time_parts, times
+from pyro_gpode.data.readers import (
+    cells,
+    dosing,
+    groups,
+    regimens,
+    roles,
+    series,
+    time_parts,
+    times,
+)
 from pyro_gpode.data.readers.table import UNNAMED_FIRST, Table
 from pyro_gpode.data.sequences import FlatRows, Sequences
 from pyro_gpode.data.uneven import of_rows
@@ -23,7 +32,7 @@ CHANNELS_CHECKED = 4
 """So many channels are searched for signs that a sequence is really several."""
 
 
-def sequences(table: Table, reading: Reading) -> Sequences:
+def sequences(table: Table, reading: Reading, known_groups: list[str]) -> Sequences:
     if table.frame.empty:
         raise UsageError("The table has no rows.")
     frame, left_out = _without_ignored(table.frame, reading)
@@ -37,6 +46,10 @@ def sequences(table: Table, reading: Reading) -> Sequences:
     time, keys, doses = (reading.time or [None])[0], reading.sequence or [], reading.doses or []
     inputs = [name for name in reading.inputs or [] if name != time] + doses
     others = [name for name in frame if name not in (time, *keys, *inputs)]
+    indicators, levels = groups.as_indicators(
+        frame, inputs[: len(inputs) - len(doses)], known_groups
+    )
+    inputs = [name for name in inputs if name not in levels]
     numeric = reading.columns or [name for name in others if cells.is_numeric(frame[name])]
     timed = [time] if time and not cells.is_dates(frame[time]) else []
     written = [frame[name] for name in numeric + inputs + timed]
@@ -45,7 +58,10 @@ def sequences(table: Table, reading: Reading) -> Sequences:
     for name in keys:  # systems differ in how they store a letter with an accent
         if frame[name].dtype == object:
             frame[name] = frame[name].str.normalize("NFC").astype(object)
-    owner, labels = _owners(frame, keys), Labels(inputs=inputs, doses=doses, time=time or "t")
+    owner, labels = (
+        _owners(frame, keys),
+        Labels(inputs=[*indicators, *inputs], doses=doses, time=time or "t", groups=levels),
+    )
     if time:
         t, labels, reading = times.read_times(frame[time], mark, owner, labels, reading)
         labels = replace(labels, time_type=table.time_types.get(time, labels.time_type))
@@ -65,7 +81,10 @@ def sequences(table: Table, reading: Reading) -> Sequences:
             "make each occasion a sequence."
         )
 
-    values = {name: cells.numbers(frame[name], mark) for name in numeric + inputs}
+    rows = pd.DataFrame({"owner": owner, "t": t}, frame.index)
+    if not reading.columns:
+        numeric = [name for name in numeric if not series.holds_names(frame[name], rows)]
+    values = indicators | {name: cells.numbers(frame[name], mark) for name in numeric + inputs}
     values |= {name: np.nan_to_num(values[name]) for name in doses}
     why = "not in --columns" if reading.columns else "not numbers"
     left_out |= {name: why for name in others if name not in numeric}
@@ -78,7 +97,6 @@ def sequences(table: Table, reading: Reading) -> Sequences:
             f"No column is left to model. Left out: {reasons}. Name the channels with --columns."
         )
     unassigned = frame[[name for name in others if name not in (reading.columns or [])]]
-    rows = pd.DataFrame({"owner": owner, "t": t}, frame.index)
     _check_sequences(unassigned, rows, {name: values[name] for name in channels}, labels, reading)
     for name in doses if not reading.repeats else []:
         series.refuse_repeated_doses(rows, values[name] != 0)
@@ -98,7 +116,7 @@ def sequences(table: Table, reading: Reading) -> Sequences:
         **_sequence_names(naming, from_text=bool(table.separator)),
     )
     index = pd.MultiIndex.from_arrays([owner, np.asarray(t, float)])
-    block = pd.DataFrame({name: values[name] for name in channels + inputs}, index)
+    block = pd.DataFrame({name: values[name] for name in channels + labels.inputs}, index)
     block, labels = regimens.written_out(block, events.regimen.reindex(frame.index), labels)
     owner, t = (block.index.get_level_values(level).to_numpy() for level in (0, 1))
     order = np.lexsort([t, owner])
@@ -230,7 +248,7 @@ def _bookkeeping(
     columns: dict[str, np.ndarray], owner: np.ndarray, t: np.ndarray, labels: Labels
 ) -> dict[str, str]:
     dates = labels.shown(t) if labels.dates else None
-    reasons = {name: roles.why_not_a_channel(name, columns, owner, dates) for name in columns}
+    reasons = {name: roles.why_not_a_channel(name, columns, owner, t, dates) for name in columns}
     return {name: why for name, why in reasons.items() if why}
 
 

@@ -15,13 +15,19 @@ import pandas as pd
 
 from pyro_gpode.data.readers.cells import is_value, is_word
 from pyro_gpode.data.readers.header import COMMENT, Layout, Rows, is_comment
-from pyro_gpode.data.readers.table import Table, as_text, column_names, table_from_frame
+from pyro_gpode.data.readers.table import Table, as_text, column_names, named, table_from_frame
 from pyro_gpode.errors import MAX_VALUES, UsageError, check_size
 from pyro_gpode.settings import Reading
 
 TABLES = (".csv", ".tsv", ".txt", ".dat", ".xlsx", ".parquet", ".gz", ".bz2", ".xz")
 _OTHER_FORMATS = {
-    ".mat": "a MATLAB file. Load it with scipy.io.loadmat",
+    ".mat": "a MATLAB file. Load it with scipy.io.loadmat(path, simplify_cells=True), or for "
+    "version 7.3 with h5py",
+    ".rda": "a file of R. Load it with pyreadr.read_r",
+    ".rdata": "a file of R. Load it with pyreadr.read_r",
+    ".rds": "a file of R. Load it with pyreadr.read_r",
+    ".trc": "a file of markers with a layout of its own. Load it with "
+    r"pandas.read_csv(path, sep='\t', skiprows=[0, 1, 2, 4], index_col=False)",
     ".h5": "an HDF5 file. Load it with h5py",
     ".hdf5": "an HDF5 file. Load it with h5py",
     ".nc": "a NetCDF file. Load it with xarray.open_dataset",
@@ -42,9 +48,12 @@ def table_from_file(path: Path, reading: Reading) -> Table:
     check_size(path.stat().st_size, "The file's size in bytes", "Save it as .npz.")
     suffix, skipped = path.suffix.lower(), reading.skip_rows or 0
     if what := _OTHER_FORMATS.get(suffix):
-        raise UsageError(f"It is {what}, and give what it holds to pg.read.")
+        raise UsageError(
+            f"It is {what}. Then give pg.read a pandas DataFrame with a "
+            "column for the time and one for each channel, or save that as CSV."
+        )
     if suffix == ".parquet":
-        return table_from_frame(_parquet(path))
+        return table_from_frame(_parquet(path), reading)
     if suffix == ".xlsx":
         grid = _sheet(path, reading).iloc[skipped:]
         return _table(grid, grid.shape[1], "", grid.index, reading)
@@ -85,8 +94,8 @@ def _table(
             f"columns. Correct it, or give --separator or --skip-rows. {_OWN_LAYOUT}"
         )
     names = column_names(header.names)
-    frame = body.iloc[:, :count].set_axis(names, axis=1)
-    frame = frame.loc[:, np.array(header.names, bool) | (frame != "").any()]
+    frame = named(body.iloc[:, :count], header.names, reading)
+    frame = frame.loc[:, frame.columns.isin(header.names) | (frame != "").any()]
     empty = rows.intersection(grid.index).difference(filled.index)
     holes = empty[(empty > body.index[0]) & (empty < body.index[-1])]
     return Table(frame, separator, tuple(holes), units=dict(zip(names, header.units, strict=False)))
@@ -138,7 +147,7 @@ def _lines(path: Path, encoding: str) -> pd.Series:
     not_text = UsageError(
         f"It is not {encoding.upper()} text. For text, name its encoding, as in --encoding cp1252 "
         "for Excel's CSV or --encoding utf-16 for its Unicode text. Save arrays as .npz, and "
-        "convert a video to MP4."
+        f"convert a video to MP4. {_OWN_LAYOUT}"
     )
     try:
         # The C parser would end a line at a zero byte without a word.

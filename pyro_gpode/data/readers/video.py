@@ -53,8 +53,11 @@ class Video:
         """The seconds to which the file rounds its times."""
         return float(self.stream.time_base)
 
-    def frames(self, most: int | None, stamps: list[float]) -> Iterator[np.ndarray]:
-        """Upright frames, `(height, width, 3)`. Each one's time in seconds is added to `stamps`."""
+    def frames(self, most: int | None, stamps: list[float], is_deep: bool) -> Iterator[np.ndarray]:
+        """Upright frames, `(height, width, 3 or 4)`, with all their bits if `is_deep`.
+
+        Each one's time in seconds is added to `stamps`.
+        """
         stream, declared = self.stream, self._declared_seconds()
         count = round(declared * (stream.guessed_rate or 0))
         check_declared(min(count, most or count), stream.width, stream.height)
@@ -77,7 +80,7 @@ class Video:
                 raise _cut_short(len(stamps))
             for frame in decoded:
                 stamps.append(in_turn.popleft() if in_turn else frame.time or 0.0)
-                yield np.rot90(frame.to_ndarray(format="rgb24"), round(frame.rotation / 90))
+                yield np.rot90(_pixels(frame, is_deep), round(frame.rotation / 90))
                 if len(stamps) == most:
                     return
         gap = np.diff(stamps).max() if len(stamps) > 1 else declared
@@ -93,6 +96,14 @@ class Video:
         if self._is_avi:  # ffmpeg scales its duration to the file's size
             return float(self.stream.frames * self.stream.time_base)
         return seconds
+
+
+def _pixels(frame: Any, is_deep: bool) -> np.ndarray:
+    parts = frame.format.components
+    has_alpha = frame.format.has_palette or any(part.is_alpha for part in parts)
+    if is_deep and max(part.bits for part in parts) > 8:
+        return frame.to_ndarray(format="rgba64le" if has_alpha else "rgb48le")
+    return frame.to_ndarray(format="rgba" if has_alpha else "rgb24")
 
 
 def _cut_short(count: int) -> UsageError:
