@@ -8,7 +8,7 @@ from pyro_gpode.settings import Settings
 
 if TYPE_CHECKING:
     from pyro_gpode import datasets, guides, kernels, models, plots
-    from pyro_gpode.building.assembly import build, build_model
+    from pyro_gpode.choosing.auto import build, build_model
     from pyro_gpode.comparison import compare
     from pyro_gpode.data.digits import rotating_digits
     from pyro_gpode.data.readers import read
@@ -58,8 +58,8 @@ _HOMES = {
     "Physics": "fields.physics",
     "Result": "result",
     "Sequences": "data.sequences",
-    "build": "building.assembly",
-    "build_model": "building.assembly",
+    "build": "choosing.auto",
+    "build_model": "choosing.auto",
     "compare": "comparison",
     "fit": "fitting",
     "load": "result",

@@ -26,6 +26,10 @@ class FileInUse(UsageError):
     """A file cannot be replaced just now."""
 
 
+class LaplaceObstacle(Exception):
+    """What keeps a program from the second-order fit, as a clause."""
+
+
 class FilterObstacle(UsageError):
     """The model does something that the SDE's filter cannot integrate out."""
 

@@ -8,6 +8,9 @@ from torch.distributions import Distribution
 
 STEADY, GROWING, PROCESS = "measurement_noise", "growing_noise", "process_noise"
 
+LOADINGS = "loadings"
+"""An affine map that is added to a learned decoder's output, and so holds the doubt about it."""
+
 USUAL, PRIOR_SPREAD = 0.05, 2.0
 """The median, and the spread of the logarithm."""
 

@@ -16,6 +16,7 @@ from pyro_gpode.settings import Settings
 ASKED = "asked for"
 USUAL = "the default"
 SAVED = "saved with the run"
+LEFT_TO_SVI = "the second-order fit could not take all parameters, so SVI has to find the others"
 
 
 def lengths_in(option: float | Sequence[float] | None) -> tuple[float, ...]:
@@ -113,7 +114,7 @@ class Plan:
 
     @property
     def budget(self) -> Budget:
-        return Budget(self.steps, self.learning_rate, self.restarts)
+        return Budget(self.steps, self.learning_rate, 1 if self.from_laplace else self.restarts)
 
     @property
     def starts_linear(self) -> bool:

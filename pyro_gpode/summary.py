@@ -16,7 +16,7 @@ from pyro_gpode.forecaster import Forecaster
 from pyro_gpode.models import GPSDE
 from pyro_gpode.models.likelihoods import Gaussian, NegativeBinomial
 from pyro_gpode.noise_sites import GROWING, PROCESS, STEADY
-from pyro_gpode.plan import ASKED, SAVED
+from pyro_gpode.plan import ASKED, LEFT_TO_SVI, SAVED, USUAL
 from pyro_gpode.prediction import summaries
 from pyro_gpode.prediction.metrics import Scores
 from pyro_gpode.prediction.verdict import BASELINES
@@ -182,6 +182,11 @@ def _cautions(result: Forecaster) -> list[str]:
     has_failed = len(result.history) and result.history[-10:].isnan().all()
     if has_failed and not model.plan.from_laplace:  # which keeps its start
         cautions.append(UNFINISHED)
+    why = model.plan.reasons["guide_start"]
+    if not (model.plan.from_laplace or result.data.is_images or why in (ASKED, USUAL, SAVED)):
+        cautions.append(f"SVI started from a rough guess: {why}.")
+    if model.plan.reasons["steps"] == LEFT_TO_SVI:
+        cautions.append(f"Intervals may be too narrow: {LEFT_TO_SVI}.")
     if result.choice.converged is False:
         cautions.append("The search for the posterior's mode has not converged.")
     if model.plan.physics and (k := pareto_k(result._posterior) or 0) > DOUBTFUL_K:

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pyro_gpode import tables
 from pyro_gpode.building.assembly import build_guide
 from pyro_gpode.building.linear_defaults import Groundwork
 from pyro_gpode.building.settling import as_durations
@@ -68,7 +69,7 @@ def updated(
         model, guide, choice = chosen(data, _asked(plan, data), progress=False)
         posterior, budget = prepared(model, guide, data), model.plan.budget
     elif plan.from_laplace and before.model.population is None:
-        model, guide, found = _fitted_again(plan, data)
+        model, guide, found = _fitted_again(before.model, data)
         posterior, budget = prepared(model, guide, data), model.plan.budget
         choice = replace(found, scores=found.scores or choice.scores)
     else:
@@ -107,10 +108,17 @@ def _asked(plan: Plan, data: Sequences) -> dict[str, Any]:
     return as_durations(data, {name: value for name, value in options if plan.was_asked(name)})
 
 
-def _fitted_again(plan: Plan, data: Sequences) -> tuple[LatentModel, Callable[..., Any], Choice]:
+def _fitted_again(
+    model: LatentModel, data: Sequences
+) -> tuple[LatentModel, Callable[..., Any], Choice]:
     """The same kind of model, with the terms that the evidence now wants. If the new rows rule it
     out, a model is chosen anew."""
-    asked = _asked(plan, data)
+    plan, asked = model.plan, _asked(model.plan, data)
+    if model.supplied and not data.is_images:
+        guides = {name: getattr(plan, name) for name in ("guide", "inducing_guide")}
+        return chosen(data, guides | {"model": model, "seed": plan.seed}, progress=False)
+    if type(model) is not tables.member(tables.MODELS, plan.model):
+        asked["model"] = type(model)
     if data.is_images or plan.physics:
         return chosen(data, asked, progress=False)
     kept = as_durations(data, {name: getattr(plan, name) for name in KIND_OF_MODEL})

@@ -17,7 +17,7 @@ from pyro_gpode.building.linear_defaults import Groundwork
 from pyro_gpode.fields.free_values import at, shared_sites
 from pyro_gpode.kernels.linear import linear_factors, polynomial_factors
 from pyro_gpode.laplace import subsets
-from pyro_gpode.laplace.bases import Bumps, Monomials
+from pyro_gpode.laplace.bases import Bumps, Monomials, covering
 from pyro_gpode.laplace.course import Course
 from pyro_gpode.laplace.newton import noise_equations
 from pyro_gpode.laplace.noise import Noise, Sensors
@@ -40,8 +40,10 @@ def drawn_point(kernel=None, polynomial=False, order=1):
     path = 0.7 * rng.normal(size=(len(course.steps), size))
     x = np.hstack([path, course.inputs])
     factors = (polynomial_factors if polynomial else linear_factors)(size + 1)
-    bases = [Monomials(factors)]
-    bases += [Bumps.covering(x, kernel, np.full(size + 1, 1.3), 5, 5)] if kernel else []
+    bases, lengthscale = [Monomials(factors)], np.full(size + 1, 1.3)
+    bases += (
+        [Bumps(kernel, covering(x, kernel, lengthscale, (5, 5), 0), lengthscale)] if kernel else []
+    )
     prior = Prior(tuple(Term.along(basis, course, path, 2) for basis in bases))
     root = np.array([[0.5, 0], [0.2, 0.4]])
     noise = Noise.of(Sensors("gaussian", np.arange(2)), np.array([0.3, 0.5]), root, mixes=True)

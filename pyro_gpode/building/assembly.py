@@ -8,11 +8,12 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
 import pyro
+import torch
 from torch import nn
 
 from pyro_gpode import tables
@@ -22,13 +23,13 @@ from pyro_gpode.building.construction import (
     field_units,
     kind_of_subclass,
 )
+from pyro_gpode.building.encoder_start import teach_states
 from pyro_gpode.building.laplace_fit import with_mode
-from pyro_gpode.building.laplace_start import start_from_mode
 from pyro_gpode.building.linear_defaults import Groundwork
 from pyro_gpode.building.linear_start import start_from_linear
 from pyro_gpode.building.physics_start import start_physics
-from pyro_gpode.building.refusals import refuse_mismatches, searches_paths
-from pyro_gpode.building.settling import DURATIONS, Settled, settle
+from pyro_gpode.building.refusals import refuse_mismatches
+from pyro_gpode.building.settling import DURATIONS, Settled, settle, surveyed
 from pyro_gpode.building.start import start_from_data
 from pyro_gpode.building.subject_start import start_population
 from pyro_gpode.data.scaling import Scaling
@@ -54,6 +55,9 @@ _OPEN_AFTER_BUILDING = {
 """The options that may still be set for a model that the user built."""
 
 
+PARTS = "model", "prior", "physics", "state_prior", "likelihood", "decoder", "encoder"
+
+
 @dataclass(frozen=True)
 class SavedModel:
     """All that gave a run's model its shape and its units."""
@@ -63,81 +67,74 @@ class SavedModel:
     features: int
 
 
-_default_seed = ContextVar("seed", default=0)
-"""While a model file runs, the fit's seed, so that --seed reaches the model that it builds."""
+_for_files: ContextVar[dict[str, Any] | None] = ContextVar("for files", default=None)
+"""While a model file runs, the fit's seed and guide start, for the model that it builds."""
 
 _reopened: ContextVar[SavedModel | None] = ContextVar("reopened", default=None)
 """While a run's model file runs again, what the run saved. It takes the defaults' place."""
 
 
-def build(data: Sequences, **options: Any) -> tuple[LatentModel, Callable[..., Any]]:
-    """A Pyro model and guide for the data, not yet fitted.
-
-    Args:
-        data: `Sequences`, which set the scaling and the first guesses.
-        **options: As for `fit`.
-
-    Returns:
-        The model and the guide. Call either with `model.batch(data)`.
-    """
-    model = build_model(data, **options)
-    return model, build_guide(model, data)
-
-
-def build_model(data: Sequences, **options: Any) -> LatentModel:
-    """The model alone, with its parameters started from the data.
-
-    Args:
-        data: `Sequences`, which set the scaling and the first guesses.
-        **options: As for `fit`.
-    """
+def checked_options(data: Sequences, options: dict[str, Any]) -> dict[str, Any]:
+    """Those that were given, with what a running model file inherits, and no part of a result."""
     if not isinstance(data, Sequences):
         raise UsageError(
             f"The data is a {type(data).__name__}. Pass it through pg.read or pg.Sequences."
         )
-    seed = options.get("seed")
-    options = without_defaults(options)
+    options = without_defaults(
+        (_for_files.get() or {}) | {k: v for k, v in options.items() if v is not None}
+    )
     given = [name for name in ("model", "guide") if isinstance(options.get(name), nn.Module)]
-    options |= dict(zip(given, unsealed(*(options[name] for name in given)), strict=True))
-    if options.get("model", "auto") == "auto":
-        options["model"] = "ode"  # choosing takes training, which is for `fit`
-    settings = Settings(seed=_default_seed.get() if seed is None else seed).given(**options)
-    with seeded(settings.seed, Stream.MODEL):
-        if kind := kind_of_subclass(settings.model):
-            model = _from_data(data, settings.given(model=kind), options, options["model"])
-        elif isinstance(settings.model, str) and settings.model in tables.MODELS:
-            model = _from_data(data, settings, options)
-        else:
-            model = _adopted(data, settings, options)
-    inspect_edits(model.to(device_of(model.plan.device)), data)
-    if model.sequence_sites and model.plan.segment:
-        raise UsageError(
-            f"The site {next(iter(model.sequence_sites))!r} belongs to a whole sequence, which "
-            "shooting cuts up. Use --guide per-sequence."
-        )
-    if model.population is not None and model.plan.guide in tables.STATE_GUIDES:
-        for name in ("guide", "inducing_guide", "encoder"):
-            if model.plan.was_asked(name):
-                warnings.warn(
-                    f"{flag(name)} is passed over: a population's sites get one joint guide.",
-                    stacklevel=1,
-                )
-        model = model.with_plan(model.plan.because("a population's sites trade off", guide="joint"))
-    if model.sequence_sites and model.plan.guide == "amortized":
-        reason = "an encoder cannot see the sites that each sequence has of its own"
-        model = model.with_plan(model.plan.because(reason, guide="per-sequence"))
-    return model
+    return options | dict(zip(given, unsealed(*(options[name] for name in given)), strict=True))
+
+
+def is_reopening() -> bool:
+    return _reopened.get() is not None
+
+
+def is_own_model(model: Any) -> bool:
+    """Whether it is a file, a function or an object, and so is not ours to choose."""
+    return not (
+        kind_of_subclass(model) or (isinstance(model, str) and model in ("auto", *tables.MODELS))
+    )
+
+
+def build_as_asked(data: Sequences, asked: dict[str, Any], **chosen: Any) -> LatentModel:
+    """With no choice of model. The options that are `chosen` count for less than those `asked`."""
+    if is_own_model(asked.get("model", "auto")):
+        return _adopted(data, Settings().given(**asked), asked)
+    saved = _reopened.get()
+    options = {"model": saved.plan.model if saved else "ode"} | chosen | asked
+    return build_candidate(data, Draft(Settings().given(**options), asked), Groundwork())[0]
 
 
 def build_candidate(
     data: Sequences, draft: Draft, groundwork: Groundwork
 ) -> tuple[LatentModel, Settled]:
-    """A built-in model that shares the groundwork with others, and what it was started from."""
+    """A built-in model or a subclass of one, started from the data; and what it was started from."""
+    given: Any = draft.settings.model
+    subclass = given if kind_of_subclass(given) else None
     with seeded(draft.settings.seed, Stream.MODEL):
-        settled = _fitted(settle(data, draft, groundwork), data, groundwork)
-        model = construct(settled.plan, settled.scaling, settled.features)
-        _start(model, data, settled)
-    return model.to(device_of(model.plan.device)), settled
+        copies = {
+            name: adopted(value, name)
+            for name, value in vars(draft.settings).items()
+            if isinstance(value, nn.Module) and name != "guide"
+        }
+        draft.settings = draft.settings.given(model=kind_of_subclass(given), **copies)
+        saved = _reopened.get()
+        if saved and list(data.y.shape[2:]) != saved.scaling.event:
+            saved = None  # the file builds a helper for other data
+        if saved:
+            later = {*DURATIONS, "segment"}  # `rebuild_own` sets these
+            stored = vars(saved.plan.settings)
+            draft.default(SAVED, **{k: v for k, v in stored.items() if k not in later})
+        settled = settle(data, draft, groundwork)
+        shape = saved or settled
+        model = construct(settled.plan, shape.scaling, shape.features, subclass)
+        if data.is_images and "decoder" in copies and not saved:
+            refuse_probabilities(model.decoder, model.process.outputs)
+        if not (saved and model.plan.from_laplace) and model.features == settled.features:
+            model, settled = _started(model, data, settled, groundwork, is_saved=bool(saved))
+    return _for_its_sites(model, data), settled
 
 
 def build_guide(model: LatentModel, data: Sequences) -> Callable[..., Any]:
@@ -168,6 +165,9 @@ def build_guide(model: LatentModel, data: Sequences) -> Callable[..., Any]:
     (guide,) = unsealed(guide)
     if isinstance(guide, nn.Module):
         guide.to(model.process.like.device)
+    if isinstance(guide, Guide) and guide.fits is not None and guide.states is not None:
+        with seeded(model.plan.seed, Stream.GUIDE, 1):
+            teach_states(guide.states, model, data)
     if model.own_sites:
         _cover_own_sites(model, guide, data)
     return guide
@@ -177,7 +177,13 @@ def rebuild_own(data: Sequences, source: Any, saved: SavedModel) -> LatentModel:
     """The user's own model, with a run's plan and scaling in place of today's defaults."""
     plan, scaling = saved.plan, saved.scaling
     with _setting(_reopened, saved):
-        model = build_model(data, model=source, device=plan.device, seed=plan.seed)
+        model = build_as_asked(
+            data, checked_options(data, {"model": source, "device": plan.device, "seed": plan.seed})
+        )
+    if (
+        model.fitted_to is not None
+    ):  # it was built before the run was opened, by a choice of its own
+        model = _in_saved_shape(model, data, saved)
     stored = vars(plan.settings) | {"prior": None}
     model = model.with_plan(Plan.of(model.plan.settings.given(**stored), plan.reasons))
     if model.scaling.to_dict() != scaling.to_dict():
@@ -187,71 +193,116 @@ def rebuild_own(data: Sequences, source: Any, saved: SavedModel) -> LatentModel:
     return model
 
 
-def _from_data(
-    data: Sequences, settings: Settings, options: dict[str, Any], subclass: type | None = None
-) -> LatentModel:
-    copies = {
-        name: adopted(value, name)
-        for name, value in options.items()
-        if isinstance(value, nn.Module) and name != "guide"
+def _in_saved_shape(model: LatentModel, data: Sequences, saved: SavedModel) -> LatentModel:
+    """The same class and parts, unless it has the run's shape already."""
+    stored, plan = vars(saved.plan.settings), model.plan
+    names = "model", "guide_start", "start", "order", "latent_dim", "num_inducing", "prior"
+    is_same = all(stored[name] in (None, getattr(plan, name)) for name in names[:-1])
+    if is_same and (not isinstance(plan.prior, str) or plan.prior == stored["prior"]):
+        return model
+    is_built_in = type(model) is tables.member(tables.MODELS, plan.model)
+    if not is_built_in and kind_of_subclass(type(model)) != saved.plan.model:
+        return model
+    parts = {
+        k: v for k in PARTS if k != "model" and not isinstance(v := getattr(plan, k), str | None)
     }
-    draft, saved = Draft(settings.given(**copies), options), _reopened.get()
-    if saved and list(data.y.shape[2:]) != saved.scaling.event:
-        saved = None  # the file builds a helper for other data
-    if saved:
-        later = {*DURATIONS, "segment"}  # `rebuild_own` sets these
-        draft.default(
-            SAVED, **{k: v for k, v in vars(saved.plan.settings).items() if k not in later}
+    shaped = Plan.of(saved.plan.settings.given(**parts), saved.plan.reasons)
+    with seeded(plan.seed, Stream.MODEL):
+        other = construct(
+            shaped, saved.scaling, saved.features, None if is_built_in else type(model)
         )
-    settled = _fitted(settle(data, draft), data, Groundwork())
-    features = settled.features
-    if saved:
-        model = construct(settled.plan, saved.scaling, saved.features, subclass)
-    else:
-        model = construct(settled.plan, settled.scaling, features, subclass)
-    if data.is_images and "decoder" in copies and not saved:
-        refuse_probabilities(model.decoder, model.process.outputs)
+    other.supplied = model.supplied
+    return _for_its_sites(other, data)
+
+
+def _started(
+    model: LatentModel, data: Sequences, settled: Settled, groundwork: Groundwork, is_saved: bool
+) -> tuple[LatentModel, Settled]:
+    plan, survey = model.plan, settled.survey
+    if plan.from_laplace and model.population is None and not groundwork.shoots:
+        inspect_edits(model, data)
+        model, found = with_mode(model, data, settled, groundwork)
+        return model, replace(settled, found=found)
     frozen = [
         (value, value.clone())
         for value in model.parameters()
-        if subclass and not value.requires_grad
-        if settled.plan.start != "linear-only" and model.population is None
+        if not value.requires_grad and plan.start != "linear-only" and model.population is None
     ]
-    if model.features == features:
-        _start(model, data, settled)
+    if survey is not None and settled.linear is not None:
+        start_from_linear(model, survey, settled.linear)
+    elif survey is not None:
+        start_from_data(model, data, survey, settled.hidden_slopes)
     for parameter, value in frozen:  # what a subclass has fixed stays as it set it
-        parameter.copy_(value)
-    if model.population is not None and not saved:
-        inspect_edits(model, data)
-        model = start_population(model, data)
-    elif model.plan.physics and model.plan.from_laplace and settled.survey and not saved:
-        model = start_physics(model, data, settled.survey)
+        if not (plan.from_laplace and parameter is getattr(model.likelihood, "log_noise", None)):
+            parameter.copy_(value)
+    if is_saved or not (model.population or groundwork.shoots):
+        return model, settled
+    inspect_edits(model, data)
+    if model.population is None and survey is not None:
+        return start_physics(model, data, survey), settled
+    return start_population(model, data), settled
+
+
+def _for_its_sites(model: LatentModel, data: Sequences) -> LatentModel:
+    """On its device, and with the guide that its sites need."""
+    inspect_edits(model.to(device_of(model.plan.device)), data)
+    if model.sequence_sites and model.plan.segment:
+        raise UsageError(
+            f"The site {next(iter(model.sequence_sites))!r} belongs to a whole sequence, which "
+            "shooting cuts up. Use --guide per-sequence."
+        )
+    if model.population is not None and model.plan.guide in tables.STATE_GUIDES:
+        for name in ("guide", "inducing_guide", "encoder"):
+            if model.plan.was_asked(name):
+                warnings.warn(
+                    f"{flag(name)} is passed over: a population's sites get one joint guide.",
+                    stacklevel=1,
+                )
+        model = model.with_plan(model.plan.because("a population's sites trade off", guide="joint"))
+    if model.sequence_sites and model.plan.guide == "amortized":
+        reason = "an encoder cannot see the sites that each sequence has of its own"
+        model = model.with_plan(model.plan.because(reason, guide="per-sequence"))
     return model
 
 
-def _fitted(settled: Settled, data: Sequences, groundwork: Groundwork) -> Settled:
-    """The second-order fit of a population or of physics needs its model, and comes later."""
-    if settled.plan.from_laplace and not searches_paths(data, settled.plan.settings):
-        return with_mode(settled, data, groundwork)
-    return settled
+def _fitted_in_place(model: LatentModel, data: Sequences) -> LatentModel:
+    """If the rows or the model are no longer those of its second-order fit, it is fitted again.
 
-
-def _start(model: LatentModel, data: Sequences, settled: Settled) -> None:
-    if settled.survey is None:
-        return
-    if settled.found is not None:
-        start_from_mode(model, data, settled.survey, settled.found.mode)
-    elif settled.linear is None:
-        start_from_data(model, data, settled.survey, settled.hidden_slopes)
-    else:
-        start_from_linear(model, settled.survey, settled.linear)
+    It keeps its terms and their sizes, so that a guide which was built for it still suits it.
+    """
+    before, tensors = model.fitted_to, model.state_dict()
+    if not model.plan.from_laplace or model.population or model.coding or is_reopening():
+        return model
+    if before and (before.data, before.kind, before.tensors.keys()) == (
+        data.fingerprint,
+        type(model),
+        tensors.keys(),
+    ):
+        if all(
+            torch.equal(value.cpu(), tensors[name].cpu()) for name, value in before.tensors.items()
+        ):
+            return model
+    parameters = dict(model.named_parameters())
+    for name in set(before.frozen) & parameters.keys() if before else ():
+        parameters[name].requires_grad_()
+    if before is None:
+        model.process.requires_grad_()
+    settled = surveyed(data, model.plan, model.scaling)
+    with seeded(model.plan.seed, Stream.MODEL):
+        inspect_edits(model, data)
+        fitted, found = with_mode(model, data, settled, Groundwork())
+        if fitted.plan.model == "ode" and found.mode.point.noise.drives:
+            for name in fitted.fitted_to.frozen if fitted.fitted_to else ():
+                fitted.get_parameter(name).requires_grad_()
+            fitted = with_mode(fitted, data, settled, Groundwork(in_pieces=True))[0]
+    return fitted
 
 
 def _adopted(data: Sequences, settings: Settings, options: dict[str, Any]) -> LatentModel:
     """The user's own model, with the options that do not change its shape."""
     model = settings.model
     if not isinstance(model, nn.Module):
-        with _setting(_default_seed, settings.seed):
+        with _setting(_for_files, {"seed": settings.seed, "guide_start": settings.guide_start}):
             builder = _exported(model, "build_model") if isinstance(model, str) else model
             (model,) = unsealed(builder(data))
     if not isinstance(model, LatentModel):
@@ -271,7 +322,8 @@ def _adopted(data: Sequences, settings: Settings, options: dict[str, Any]) -> La
     refuse_mismatches(data, plan.settings, with_codes=model.coding is not None)
     model = model.with_plan(plan)
     model.supplied = {"model", "guide", "inducing_guide"} - changes.keys()
-    return model
+    with seeded(plan.seed, Stream.MODEL):
+        return _for_its_sites(_fitted_in_place(model, data), data)
 
 
 def _cover_own_sites(model: LatentModel, guide: Callable[..., Any], data: Sequences) -> None:

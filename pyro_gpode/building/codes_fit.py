@@ -17,6 +17,7 @@ from pyro_gpode.errors import NumericalError
 from pyro_gpode.fields.contacts import Contacts
 from pyro_gpode.laplace import search
 from pyro_gpode.laplace.noise import Sensors
+from pyro_gpode.laplace.wanted import Wanted
 from pyro_gpode.linear.series import Series
 from pyro_gpode.solvers.schedule import Forcing
 from pyro_gpode.video.base import bridged, some_of
@@ -82,7 +83,7 @@ class Coded:
         return find_contacts(self.codes, self.t) if self.coding.scene.like_objects else None
 
     def fitted(
-        self, form: Form, forcing: Forcing, wanted: search.Wanted, rows: int, step: float | None
+        self, form: Form, forcing: Forcing, wanted: Wanted, rows: int, step: float | None
     ) -> search.Found:
         """To about so many rows. `step` is in the model's units."""
         step = step or 1 / self.rows_per_radian / math.ceil(2 / FIRST_STEP / self.rows_per_radian)
@@ -91,8 +92,10 @@ class Coded:
         survey = _survey(series.y[..., :size], series.t * self.rows_per_radian)
         noise = np.append(survey.noise, np.full(form.effects, survey.noise.mean()))
         sensors = Sensors("gaussian", np.zeros(len(noise), int))
-        guesses = from_slopes(replace(survey, noise=noise), sensors, form.order, form.effects)
-        return search.fitted(series, guesses[: 1 + wanted.is_final], wanted)
+        guesses = from_slopes(
+            replace(survey, noise=noise), sensors, form.order, form.effects, len(noise)
+        )
+        return search.fitted(series, [*guesses[: 1 + wanted.is_final]], wanted)
 
     def states(self, order: int) -> tuple[np.ndarray, int]:
         """As `Motion.states` and `Motion.starts`."""

@@ -12,7 +12,7 @@ import torch
 from pyro_gpode import kernels
 from pyro_gpode.building.codes_fit import Coded, Form
 from pyro_gpode.building.construction import construct, device_of
-from pyro_gpode.building.laplace_start import start_field
+from pyro_gpode.building.laplace_start import gaussian_of, start_field
 from pyro_gpode.fields.contacts import STEPS_PER_CONTACT
 from pyro_gpode.kernels.of_codes import CodesKernel
 from pyro_gpode.laplace.newton import Mode
@@ -74,6 +74,7 @@ class FittedCodes:
         with seeded(plan.seed, Stream.MODEL), torch.no_grad():
             model = construct(plan, coded.scaling, coding.size, coding=coding)
             start_field(model, self.mode, levels_off=True)
+            model.gaussian = gaussian_of(model, self.mode)
             if isinstance(model, GPSDE):
                 model.hold_noise(torch.tensor(shocks).diag(), time_scale=LEAST)
         return model.to(device_of(plan.device))

@@ -15,6 +15,7 @@ from pyro_gpode.building.settling import defaults_for
 from pyro_gpode.data.scaling import Scaling
 from pyro_gpode.errors import UsageError, check_size
 from pyro_gpode.fields.objects import ObjectsProcess
+from pyro_gpode.fields.priors import standard_normal
 from pyro_gpode.fields.process import FieldProcess
 from pyro_gpode.kernels.base import Sum
 from pyro_gpode.linear.likelihood import LEAST_NOISE
@@ -22,7 +23,7 @@ from pyro_gpode.models import LatentModel
 from pyro_gpode.models.dynamics import forcing_of
 from pyro_gpode.models.likelihoods import Gaussian
 from pyro_gpode.models.sketch import Sketch
-from pyro_gpode.noise_sites import STEADY
+from pyro_gpode.noise_sites import LOADINGS, STEADY
 from pyro_gpode.plan import Plan
 from pyro_gpode.subjects.learned import Learned
 from pyro_gpode.subjects.mechanism import Mechanism
@@ -30,6 +31,9 @@ from pyro_gpode.units import FieldUnits, Logarithm, Units
 from pyro_gpode.video.coding import Coding
 
 MOST_INDUCING_VALUES = 16_384
+
+MOST_LOADINGS = 2000
+"""A guide's dense covariance holds so many. A larger decoder is a point estimate."""
 
 
 def construct(
@@ -79,12 +83,23 @@ def construct(
         decoder = tables.member(tables.DECODERS, decoder)(outputs, scaling.modelled, plan.width)
     likelihood = tables.member(tables.LIKELIHOODS, plan.likelihood)(scaling, plan.same_units)
     if plan.from_laplace:
-        likelihood.declare(process, plan.lets_noise_grow and not searches_paths)
+        likelihood.declare(
+            process, plan.lets_noise_grow and plan.decoder == "identity" and not searches_paths
+        )
     if (plan.starts_linear or plan.from_laplace) and isinstance(likelihood, Gaussian):
         likelihood.floor = LEAST_NOISE  # a linear model can fit precise data precisely
     if plan.from_laplace and STEADY in process.hyperpriors:
         likelihood.requires_grad_(False)  # its site is learned instead
-    if plan.start == "linear-only":
+    loadings = outputs + 1, math.prod(scaling.modelled)
+    is_learned = plan.decoder != "identity" and isinstance(likelihood, Gaussian)
+    if (
+        plan.from_laplace
+        and is_learned
+        and not searches_paths
+        and math.prod(loadings) <= MOST_LOADINGS
+    ):
+        process.add_site(LOADINGS, standard_normal(loadings, process.like))
+    if plan.start == "linear-only" and not plan.from_laplace:
         # A prior that is centred on the estimate would shrink to nothing if it were learned.
         for term in process.terms:
             term.logs.requires_grad_(False)

@@ -12,6 +12,13 @@ from pyro_gpode.data.smoothing import unexplained
 
 _MOST_ROWS = 1500
 
+EXACT_CHANNELS = 200
+"""The leading axes of more are found by a randomized method."""
+
+MOST_FACTORS, FACTOR_ROUNDS = 8, 6
+
+LEAST_NOISE = 1e-4
+
 
 @dataclass(frozen=True)
 class Features:
@@ -23,6 +30,8 @@ class Features:
     projection: np.ndarray | None = None
     loadings: np.ndarray | None = None
     """`(feature, channel)`: the way back to vectors."""
+    noise: np.ndarray | None = None
+    """`(channel,)`: what they leave of each."""
     complete: bool = True
     """Whether the features say most of what there is to say about an observation."""
 
@@ -47,6 +56,34 @@ def of_vectors(y: np.ndarray, count: int | None) -> Features:
     spread = (filled[observed] @ axes.T).std(0).clip(1e-3)
     values = np.where(observed[..., None], filled @ axes.T / spread, np.nan)
     return Features(values, np.zeros(channels), axes.T / spread, axes * spread[:, None])
+
+
+def factors_of(y: np.ndarray, most: int | None) -> Features:
+    """By factor analysis, in which each channel has noise of its own. Schwarz's criterion says how
+    many factors there are, up to `most`."""
+    observed, filled = np.isfinite(y).any(-1), _interpolated(y)
+    rows, channels = _thinned(filled[observed], _MOST_ROWS), y.shape[-1]
+    best = None
+    for count in range(1, min(most or MOST_FACTORS, channels - 1, max(1, len(rows) - 2)) + 1):
+        noise = np.ones(channels)
+        for _ in range(FACTOR_ROUNDS):
+            axes = _leading(rows / noise, count)
+            left = rows - (rows / noise @ axes.T) @ axes * noise
+            share = (1 - np.square(axes).sum(0)).clip(1e-9)  # of its noise, which the axes leave
+            noise = np.sqrt(np.square(left).mean(0) / share).clip(LEAST_NOISE)
+        axes = _leading(rows / noise, count)
+        sizes = np.square(rows / noise @ axes.T).mean(0).clip(1)
+        misfit = np.square(rows / noise).mean(0).sum() + (np.log(sizes) + 1 - sizes).sum()
+        cost = len(rows) * (misfit + 2 * np.log(noise).sum()) + count * channels * np.log(len(rows))
+        if best is not None and cost > best[0]:
+            break
+        best = cost, axes, noise
+    assert best is not None
+    _, axes, noise = best
+    spread = (filled[observed] / noise @ axes.T).std(0).clip(1e-3)
+    projection, loadings = (axes / noise).T / spread, axes * noise * spread[:, None]
+    values = np.where(observed[..., None], filled @ projection, np.nan)
+    return Features(values, np.zeros(channels), projection, loadings, noise)
 
 
 def of_images(y: np.ndarray, count: int | None) -> Features:
@@ -101,6 +138,8 @@ def _blurred(
 
 
 def _leading(rows: np.ndarray, count: int) -> np.ndarray:
+    if rows.dtype == np.float64 and rows.shape[1] <= EXACT_CHANNELS:
+        return _signed(np.linalg.eigh(rows.T @ rows)[1].T[::-1][:count])
     axes = torch.svd_lowrank(torch.from_numpy(rows), min(count + 6, *rows.shape), niter=4)[2]
     return _signed(axes.T[:count].numpy())
 

@@ -41,6 +41,12 @@ class Groundwork:
     """The linear models so far, by the options that decide what they see."""
     earlier: Found | None = None
     """The same candidate's second-order fit to fewer rows."""
+    found: Found | None = None
+    """Its fit to these very rows, which spares the search."""
+    shoots: bool = False
+    """Whether physics takes the populations' search, whose solver can follow any equations."""
+    in_pieces: bool = False
+    """Whether the sequences are cut into windows, each of which one path of an ODE has to fit."""
 
 
 def series_of(
@@ -51,15 +57,18 @@ def series_of(
     step: float,
     forcing: Forcing,
     family: str,
+    targets: np.ndarray | None = None,
 ) -> Series:
     """The standardized values `y` at the data's times, as far as `fitted_rows` allows."""
+    t, places = scaling.times(data), np.dstack([*np.indices(y.shape[:2])])
+    series = Series(y, t, scaling.inputs(data), step, forcing, family)
+    series = replace(series, targets=targets, places=places)
     if fitted_rows is not None:
-        y = np.where(fitted_rows[..., None], y, np.nan)
+        series = series.only(fitted_rows)
     # Rows past the last value would only cost steps.
-    present, t = np.isfinite(y).any(-1), scaling.times(data)
-    t = np.minimum(t, np.where(present, t, -np.inf).max(1, keepdims=True))
-    kept = present.any(1), slice(np.flatnonzero(present.any(0))[-1] + 1)
-    return Series(y[kept], t[kept], scaling.inputs(data)[kept], step, forcing, family)
+    present = np.isfinite(series.y).any(-1)
+    series = replace(series, t=np.minimum(t, np.where(present, t, -np.inf).max(1, keepdims=True)))
+    return series.at((present.any(1), slice(np.flatnonzero(present.any(0))[-1] + 1)))
 
 
 class LinearDefaults(VectorDefaults):
@@ -69,7 +78,10 @@ class LinearDefaults(VectorDefaults):
 
     def features(self, values: np.ndarray) -> Features:
         """Many channels give their usual components, and further states are hidden ones."""
-        if self.draft.settings.decoder == "identity" or values.shape[-1] <= MOST_DIRECT_CHANNELS:
+        is_direct = (
+            self.draft.settings.decoder == "identity" or values.shape[-1] <= MOST_DIRECT_CHANNELS
+        )
+        if is_direct or self.draft.settings.guide_start == "laplace":
             return super().features(values)
         usual = of_vectors(values, None)
         return usual if usual.count <= (self.positions or usual.count) else super().features(values)

@@ -17,7 +17,7 @@ from pyro_gpode.data.batch import Batch
 from pyro_gpode.errors import NumericalError, check_size
 from pyro_gpode.fields.free_values import at, places_of
 from pyro_gpode.fields.process import Sites
-from pyro_gpode.inference.effects import typical_effects
+from pyro_gpode.laplace.sequence import typical_effects
 from pyro_gpode.models import LatentModel
 from pyro_gpode.models.emission import Decoded
 from pyro_gpode.models.likelihoods import Gaussian

@@ -1,7 +1,8 @@
-"""Laplace's approximation for physics whose states have no names.
+"""Laplace's approximation for physics with no named states, where fixed steps cannot follow it.
 
-Such a model may start at any row. So its data is cut into pieces, and the search for a
-population's mode takes each piece for a subject with an initial state of its own.
+The equations are stiff, or switch in time. Such a model may start at any row. So its data is cut
+into pieces, and the search for a population's mode takes each piece for a subject with an initial
+state of its own.
 """
 
 from __future__ import annotations
@@ -18,11 +19,15 @@ from pyro_gpode.building.survey import Survey
 from pyro_gpode.data.scaling import held_inputs
 from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.data.uneven import stretches
-from pyro_gpode.fields.free_values import places_of, shared_sites
-from pyro_gpode.inference.segmented import WINDOWS_IN_A_PIECE
+from pyro_gpode.fields.free_values import places_of, shared_sites, size_of
 from pyro_gpode.models import LatentModel
 from pyro_gpode.models.own_modules import copied
 from pyro_gpode.subjects.learned import Learned
+
+WINDOWS_IN_A_PIECE = 2
+
+OWN_SPREAD = 0.05
+"""Relative to their priors, where the guide of the user's own sites begins."""
 
 MOST_ROWS = 2000
 """Of longer data, evenly spread pieces are taken."""
@@ -39,6 +44,7 @@ def start_physics(model: LatentModel, data: Sequences, survey: Survey) -> Latent
     states = for_guides(anchored, data, survey, model.start.lift.numpy(), {}).states[first_rows]
 
     helper = copied(model)[0]
+    helper.own_sites = dict(model.own_sites)
     helper.start = replace(model.start, states=states[:, None])
     helper.population = Learned(helper.process, helper.scaling)
     helper = start_population(helper, pieces)
@@ -50,10 +56,15 @@ def start_physics(model: LatentModel, data: Sequences, survey: Survey) -> Latent
     everything = torch.arange(len(mode.point.shared))
     own = torch.cat([everything[places[name]] for name in shared_sites(model.process)])
     root = mode.shared_root[own]
-    model.gaussian = mode.point.shared[own], torch.linalg.cholesky(root @ root.T)
+    held = root.new_zeros(size_of(model.global_own_sites))  # the search does not move these
+    lower = torch.block_diag((held + OWN_SPREAD).diag(), torch.linalg.cholesky(root @ root.T))
+    model.gaussian = torch.cat([held, mode.point.shared[own]]), lower
     is_whole = pieces.observed.sum() == data.observed.sum()
     model.mode = mode if is_whole else replace(mode, evidence=math.nan)
-    return model.with_plan(replace(model.plan, max_step=helper.plan.max_step))
+    plan = replace(model.plan, max_step=helper.plan.max_step)
+    if not plan.was_asked("window") and rows < longest:
+        plan = plan.because("one path was fitted to so many rows", window=rows)
+    return model.with_plan(plan)
 
 
 def _pieces(data: Sequences, rows: int) -> tuple[Sequences, tuple[np.ndarray, np.ndarray]]:

@@ -3,7 +3,6 @@
 from torch.distributions import Distribution
 
 from pyro_gpode import kernels
-from pyro_gpode.building.vector_defaults import MOST_DIRECT_CHANNELS
 from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import UsageError
 from pyro_gpode.fields.terms import SMOOTHNESS
@@ -11,8 +10,7 @@ from pyro_gpode.kernels.base import Sum
 from pyro_gpode.kernels.of_codes import CodesKernel
 from pyro_gpode.linear.wandering import STATES as WANDERING_STATES
 from pyro_gpode.settings import Settings, flag
-from pyro_gpode.solvers.updates import FAMILIES
-from pyro_gpode.tables import COUNTS, MODELS
+from pyro_gpode.tables import COUNTS, GUIDES, MODELS
 
 _NOT_FOR_IMAGES = {
     ("likelihood", "poisson"): "--likelihood poisson is for counts, not images. Use bernoulli.",
@@ -92,7 +90,7 @@ def codes_obstacle(settings: Settings) -> str | None:
     obstacles = {
         "a model of your own": settings.model not in ("auto", *MODELS),
         "this --guide": settings.guide != "amortized",
-        "this --prior": not terms or (bool(own.terms) and not _is_separable(own)),
+        "this --prior": not terms or (bool(own.terms) and not is_law_and_gp(own)),
         "this --encoder": settings.encoder not in (None, "codes"),
         "this --decoder": settings.decoder not in (None, "sketch"),
         "this --likelihood": settings.likelihood not in (None, "bernoulli"),
@@ -127,15 +125,19 @@ def linear_obstacle(data: Sequences, settings: Settings) -> str | None:
     """What keeps a model from starting at a linear one, if anything does."""
     terms = kernels.parse(settings.prior or "rbf+linear").terms
     kinds = {type(term) for term in terms} - {kernels.RBF}
+    has_law = kinds == {kernels.Linear}
+    if settings.guide_start != "guess":
+        has_law = is_law_and_gp(settings.prior or "rbf+linear")
+    if settings.start == "linear-only" and kernels.Polynomial in kinds:
+        has_law = False
     obstacles = {
         "images": data.is_images,
-        "the ODE": settings.model == "ode",
+        "the ODE": settings.model == "ode" and settings.guide_start == "guess",
         "physics": settings.physics is not None,
-        "this --prior": kinds != {kernels.Linear}
-        and (kinds != {kernels.Polynomial} or bool(laplace_obstacle(data, settings))),
-        "--order 2": settings.order == 2,
+        "this --prior": not has_law,
         "doses": bool(data.labels.doses),
         "--effects": bool(settings.effects),
+        "--order 2": settings.order == 2,
         "a state prior": settings.state_prior is not None,
         "this --decoder": settings.decoder not in (None, "identity", "linear"),
         "this --likelihood": settings.likelihood not in (None, "gaussian", "student-t", "poisson"),
@@ -157,40 +159,32 @@ def structure_obstacle(data: Sequences, settings: Settings, option: str) -> str 
             "so many channels": data.changing_channels > MOST_WANDERING,
         }
     own = next((name for name, stands in obstacles.items() if stands), None)
-    return own or linear_obstacle(data, settings) or laplace_obstacle(data, settings)
+    if own or option == "wander":
+        return (
+            own
+            or linear_obstacle(data, settings)
+            or ("the ODE" if settings.model == "ode" else None)
+        )
+    return (
+        "images"
+        if data.is_images
+        else "physics"
+        if settings.physics
+        else population_cause(data, settings)
+    )
 
 
 def laplace_obstacle(data: Sequences, settings: Settings) -> str | None:
-    """What keeps a guide from starting at Laplace's approximation, if anything does."""
-    obstacles = {
-        "images": data.is_images,
-        "a model of your own": settings.model not in ("auto", *MODELS),
-        "this --guide": settings.guide not in ("amortized", "joint"),
-    }
-    if settings.physics and not population_cause(data, settings):
-        obstacles["physics with no named states under the SDE"] = settings.model == "sde"
-        obstacles["--restarts"] = (settings.restarts or 1) > 1
-    if not (data.is_images or searches_paths(data, settings)):
-        channels, order = data.changing_channels, settings.order or 1
-        size = settings.latent_dim or order * channels
-        has_own_start = settings.start == "slopes" or settings.model == "ode" or order == 2
-        obstacles |= {
-            "this --prior": not _is_separable(settings.prior or "rbf+linear"),
-            "a state prior": settings.state_prior is not None,
-            "this --decoder": settings.decoder not in (None, "identity"),
-            "so many channels": settings.decoder is None and channels > MOST_DIRECT_CHANNELS,
-            "this --latent-dim": size != order * channels and (has_own_start or size < channels),
-            "this --likelihood": settings.likelihood not in (None, *FAMILIES),
-            "this --inference": settings.inference not in ("auto", "filter"),
-            "this --encoder": settings.encoder not in (None, "projection"),
-            "--diffusion marginal": settings.diffusion == "marginal",
-            "--stride": (settings.stride or 1) > 1,
-            "--restarts": (settings.restarts or 1) > 1,
-        }
-    return next((name for name, stands in obstacles.items() if stands), None)
+    """What keeps a guide from starting at Laplace's approximation, as far as the options show."""
+    if data.is_images:
+        return "the paper's model of images"
+    is_built_in = isinstance(settings.guide, str) and settings.guide in GUIDES
+    if population_cause(data, settings) and not is_built_in:
+        return "a population under a guide of your own"
+    return None
 
 
-def _is_separable(prior: str | kernels.Kernel) -> bool:
+def is_law_and_gp(prior: str | kernels.Kernel) -> bool:
     """Whether it is a linear or polynomial term and at most one RBF or Matern, with no priors on
     their hyperparameters. Their outputs are independent, and share one set of functions."""
     terms = kernels.parse(prior).terms
@@ -208,11 +202,6 @@ def population_cause(data: Sequences, settings: Settings) -> str | None:
         "--prior none": settings.prior == "none",
     }
     return next((name for name, holds in causes.items() if holds), None)
-
-
-def searches_paths(data: Sequences, settings: Settings) -> bool:
-    """Whether the second-order fit runs the model itself, and solves each path from its start."""
-    return bool(settings.physics or population_cause(data, settings))
 
 
 def _refuse_for_population(data: Sequences, settings: Settings, cause: str) -> None:

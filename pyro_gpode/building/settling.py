@@ -129,9 +129,19 @@ def settle(data: Sequences, draft: Draft, groundwork: Groundwork | None = None) 
     if data.u.shape[2]:
         draft.default("inputs allow a long free run", horizon=2 * draft.filled.window)
     draft.default("about one cycle", horizon=max(LEAST_HORIZON, draft.filled.window // 2))
-    if linear is None:  # a linear model counts time in rows
+    if linear is None or draft.filled.guide_start == "laplace":  # a linear model counts in rows
         scaling = replace(scaling, unit=scaling.unit * survey.rows_per_radian)
     return Settled(draft.plan(), scaling, survey, hidden_slopes, linear)
+
+
+def surveyed(data: Sequences, plan: Plan, scaling: Scaling) -> Settled:
+    """The first look at other data, for a model that is settled already."""
+    values = scaling.values(data)
+    if scaling.season_weights:
+        values = values - scaling.season(torch.tensor(scaling.times(data))).numpy()
+    defaults = VectorDefaults(data, Draft(plan.settings, ()))
+    survey = Survey.of(defaults.features(values), (data.t - scaling.origin) / scaling.spacing)
+    return Settled(plan, scaling, survey, np.zeros((survey.features.count, 0)))
 
 
 def defaults_for(images: bool) -> type[Defaults]:

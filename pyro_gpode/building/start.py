@@ -146,7 +146,7 @@ def start_emission(model: LatentModel, survey: Survey) -> None:
         noise = (
             survey.noise.clip(*START_NOISE_RANGE) if direct else np.full(len(bias), PROJECTED_NOISE)
         )
-        model.likelihood.start_at(_tensor(noise))
+        model.likelihood.start_at(_tensor(noise if features.noise is None else features.noise))
     if isinstance(model.decoder, Decoder):
         model.decoder.start_at(bias, loadings)
 

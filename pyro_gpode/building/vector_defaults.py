@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 
 from pyro_gpode import kernels
@@ -11,9 +13,14 @@ from pyro_gpode.building.survey import Survey
 from pyro_gpode.errors import UsageError
 from pyro_gpode.fields.terms import SMOOTHNESS
 from pyro_gpode.kernels.structured import StructuredKernel
+from pyro_gpode.plan import lengths_in
+from pyro_gpode.solvers.grid import Clock
 
 MOST_DIRECT_CHANNELS = 6
 """Up to this many channels are taken to be coordinates of the state."""
+
+MOST_POLYNOMIAL_WEIGHTS = 300
+"""With more, the default has a linear term in the polynomial's place."""
 
 PASSES_PER_STEP = 4
 """On little data, the windows of one step cover it at most so many times."""
@@ -43,6 +50,8 @@ class VectorDefaults(Defaults):
     def features(self, values: np.ndarray) -> features.Features:
         channels = values.shape[-1]
         direct = self.draft.settings.decoder == "identity" or channels <= MOST_DIRECT_CHANNELS
+        if not direct and self.draft.settings.guide_start == "laplace":
+            return features.factors_of(values, self.positions)
         return features.of_vectors(values, self.positions or (channels if direct else None))
 
     def choose_state(self, survey: Survey, hidden: int) -> None:
@@ -53,11 +62,20 @@ class VectorDefaults(Defaults):
         if self.draft.filled.guide_start == "laplace" and self.draft.settings.physics:
             self.draft.default("a linear term would stand in for the parameters", prior="rbf")
         elif self.draft.filled.guide_start == "laplace":
-            self.draft.default("the evidence keeps the terms that it wants", prior="polynomial+rbf")
+            prior = "polynomial+rbf" if self._has_room_for_monomials(survey) else "linear+rbf"
+            self.draft.default("the evidence keeps the terms that it wants", prior=prior)
         self.draft.default("its linear part goes on beyond the data", prior="rbf+linear")
         if self.draft.settings.model == "sde":
             reason = "it keeps doubt about the drift apart from noise in the system"
             self.draft.default(reason, diffusion="conditional")
+
+    def _has_room_for_monomials(self, survey: Survey) -> bool:
+        plan = self.draft.filled
+        clock = Clock(1.0 if plan.time_input else None, lengths_in(plan.period), plan.harmonics)
+        arguments = plan.latent_dim + self.data.u.shape[2] + clock.size + (plan.effects or 0)
+        rates = survey.features.count if plan.start == "linear" else plan.latent_dim // plan.order
+        is_small = rates * math.comb(arguments + 3, 3) <= MOST_POLYNOMIAL_WEIGHTS
+        return plan.start != "linear-only" and (is_small or bool(plan.effects))
 
     def step_limit(self, survey: Survey) -> float:
         limit = super().step_limit(survey)

@@ -11,6 +11,8 @@ import numpy as np
 
 from pyro_gpode import kernels
 from pyro_gpode.building.assembly import build_candidate, build_guide
+from pyro_gpode.building.laplace_fit import GP_OPTIONS
+from pyro_gpode.building.laplace_start import log_evidence_of
 from pyro_gpode.building.linear_defaults import Groundwork
 from pyro_gpode.building.settling import Settled
 from pyro_gpode.choosing.stability import keeps_moving_on, strays_when_pushed
@@ -32,8 +34,6 @@ TRIAL_SHARE = 0.7
 
 SLOWER = 2
 """It then divides its rate by this, since training starts each round at its peak rate."""
-
-GP_OPTIONS = ("lengthscale", "variance", "num_inducing")
 
 
 def needs_gp(asked: dict[str, Any]) -> bool:
@@ -72,8 +72,8 @@ class Candidate:
             for name, value in options.items()
             if name not in asked and value is not None
         }
-        if options.get("start") == "linear-only":
-            asked = {k: v for k, v in asked.items() if k not in GP_OPTIONS}
+        if options.get("start") == "linear-only" and needs_gp(asked):  # it is only a yardstick
+            asked = {k: v for k, v in asked.items() if k not in (*GP_OPTIONS, "prior")}
         draft = Draft(Settings().given(**asked, **options), asked)
         draft.reasons |= dict.fromkeys(options, CHOSEN)
         model, settled = build_candidate(data, draft, groundwork)
@@ -89,7 +89,10 @@ class Candidate:
         """In the user's units. Without the second-order fit, a linear model has its AIC's."""
         model, data = self.posterior.model, self.posterior.estimator.data
         if (found := self.settled.found) is not None:
-            standardized, values = found.mode.log_evidence, len(found.mode.point.course.values)
+            standardized, values = (
+                log_evidence_of(model, found.mode),
+                len(found.mode.point.course.values),
+            )
         elif self.is_linear and (linear := self.settled.linear):
             standardized, values = -linear.criterion / 2, linear.values
         else:
@@ -116,6 +119,12 @@ class Candidate:
     @cached_property
     def looks_right(self) -> bool:
         return self.settled.found is not None and looks_right(self.settled.found.mode.point)
+
+    @property
+    def has_own_terms(self) -> bool:
+        """Whether the user's program gives the coordinates a meaning, by its terms or its sites."""
+        program = self.settled.found and self.settled.found.mode.point.program
+        return bool(program and (program.has_rest or program.begins or program.others))
 
     @property
     def is_linear(self) -> bool:
@@ -191,13 +200,13 @@ class Candidate:
 
     def choice(self, scores: dict[str, float]) -> Choice:
         """For one that has been fitted to all rows."""
-        if self.settled.found is None:
-            return Choice(scores)
-        mode, model = self.settled.found.mode, self.posterior.model
-        count = len(mode.point.course.values)
-        is_whole = count == np.isfinite(model.scaling.select(self.posterior.estimator.data.y)).sum()
-        evidence = float(mode.log_evidence) if is_whole else None
-        return Choice(scores, evidence, bool(mode.converged))
+        fitted = self.posterior.model.fitted_to
+        return Choice(scores, fitted.log_evidence, fitted.converged) if fitted else Choice(scores)
+
+    def as_ode(self, data: Sequences, asked: dict[str, Any], trials: Groundwork) -> Candidate:
+        """The same mode, in the model that has no process noise."""
+        groundwork = Groundwork(systems=trials.systems, found=self.settled.found)
+        return Candidate.of(data, asked, self.options | {"model": "ode"}, groundwork, data)
 
     def explained(self, reason: str, horizon: int | None = None) -> None:
         """Put the choice's outcome in the plan."""

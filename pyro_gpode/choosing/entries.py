@@ -28,6 +28,8 @@ class Entries:
     tell: Callable[[str], None]
     groundwork: Groundwork
     """What the candidates' searches share."""
+    may_start_from_guess: bool = True
+    """False if another guide is to follow, which could not take over what SVI has trained."""
     candidates: list[Candidate] = field(default_factory=list)
 
     def __post_init__(self) -> None:
@@ -76,6 +78,10 @@ class Entries:
                 return
         except NumericalError:
             return
+        except (RuntimeError, ValueError, IndexError):
+            if not (self.candidates and isinstance(self.asked.get("model"), type)):
+                raise
+            return  # the user's program does not take this size or order
         crps = f"CRPS {candidate.crps:<9.4g} " if self.validation else ""
         self.tell(f"  log evidence {candidate.log_evidence:<9.1f} {crps}{candidate.name}")
         self.candidates.append(candidate)

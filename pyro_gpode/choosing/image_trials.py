@@ -17,14 +17,13 @@ from pyro_gpode.building.codes_model import FittedCodes, gp_kernel, own_terms
 from pyro_gpode.building.laplace_fit import (
     MOST_INDUCING,
     MOST_INDUCING_VALUES,
-    MOST_POLYNOMIAL_WEIGHTS,
 )
+from pyro_gpode.building.vector_defaults import MOST_POLYNOMIAL_WEIGHTS
 from pyro_gpode.choosing.first_guesses import FirstGuess
 from pyro_gpode.choosing.kept_frames import KeptFrames
 from pyro_gpode.data.scaling import Scaling
 from pyro_gpode.errors import NumericalError
-from pyro_gpode.laplace.gp_term import WantedGP
-from pyro_gpode.laplace.search import Wanted
+from pyro_gpode.laplace.wanted import Asked, Wanted
 from pyro_gpode.models import LatentModel
 from pyro_gpode.models.dynamics import forcing_of
 from pyro_gpode.plan import Draft
@@ -145,8 +144,15 @@ class Trials:
         least, most = 1, min(MOST_INDUCING, MOST_INDUCING_VALUES // size)
         if settings.num_inducing:
             least = most = settings.num_inducing
-        gp = WantedGP(gp_kernel(settings), least, most) if may_curve else None
-        wanted = Wanted(polynomial, gp, is_final and not plan.max_step, is_final)
+        laws: list[kernels.Kernel] = [kernels.Polynomial() if polynomial else kernels.Linear()]
+        laws += [kernels.Pairwise()] * form.pairwise + [kernels.Periodic()] * scene.is_loop
+        *first, gp = (
+            Asked(kernel.name, kernel, np.ones(size, bool), inducing=(least, most))
+            for kernel in (*laws, gp_kernel(settings))
+        )
+        wanted = Wanted(
+            tuple(first), gp if may_curve else None, is_final and not plan.max_step, is_final
+        )
         step = plan.max_step / coded.scaling.unit if plan.max_step else None
         found = coded.fitted(form, forcing, wanted, FINAL_ROWS if is_final else TRIAL_ROWS, step)
         return FittedCodes(coded, form, found.mode)

@@ -2,11 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
-from pyro_gpode.building.refusals import structure_obstacle
+from pyro_gpode.building.refusals import is_law_and_gp, structure_obstacle
 from pyro_gpode.choosing.candidate import Candidate, needs_gp
 from pyro_gpode.choosing.entries import Entries
-from pyro_gpode.choosing.variants import may_ramp, variants, whole_states
+from pyro_gpode.choosing.variants import hidden_states, may_ramp, variants, whole_states
 from pyro_gpode.errors import NumericalError
 
 Recipe = Callable[[Entries], None]
@@ -66,9 +67,18 @@ def curves_beside_linear(entries: Entries) -> None:
     if not linear.plan.from_laplace:
         _curve_by_svi(entries, linear)
         return
+    if not is_law_and_gp(entries.asked.get("prior", "linear")):  # whose mean has to stay 0
+        given = entries.asked | entries.common
+        for options in whole_states(entries.data, given) + hidden_states(entries.data, given):
+            entries.add(_ways_of_seeing(linear) | options)
+        return
     # A linear model may take a curved scale in place of the curve that a GP learns.
     for size in _sizes(entries, linear):
         entries.add(linear.options | {"start": "linear", "scale": "plain", "latent_dim": size})
+
+
+def _ways_of_seeing(linear: Candidate) -> dict[str, Any]:
+    return {k: v for k, v in linear.options.items() if k in ("seasons", "between_rows")}
 
 
 def _curve_by_svi(entries: Entries, linear: Candidate) -> None:
@@ -98,7 +108,9 @@ def variants_of_curves(entries: Entries) -> None:
     if not (entries.curved and linear.plan.from_laplace):
         return
     leader = entries.best(entries.curved)
-    if linear.plan.scale != leader.plan.scale:
+    # A structure that the prior has in the user's units would not survive a curved scale.
+    is_structured = any(term.kernel.square for term in leader.posterior.model.process.terms)
+    if linear.plan.scale != leader.plan.scale and not is_structured:
         entries.add(leader.options | {"scale": linear.plan.scale})
     # A linear model makes up for the wrong kind of inputs with more states. A GP may not.
     likeliest = max(entries.curved, key=lambda candidate: candidate.log_odds)
@@ -127,7 +139,7 @@ def trained_on_forecasts(entries: Entries) -> None:
     leader = entries.best(entries.eligible).plan
     if not leader.from_laplace or any(one.looks_right for one in entries.eligible):
         return
-    if leader.seasons or leader.wander:  # which this model would lack
+    if leader.seasons or leader.wander or not entries.may_start_from_guess:
         return
     options = {"guide_start": "guess", "start": "slopes"}
     asked = {name: value for name, value in entries.asked.items() if name not in SDE_ONLY}

@@ -1,10 +1,13 @@
 """The ways of seeing the data that a contest tries."""
 
+import math
 from typing import Any
 
 import numpy as np
 
+from pyro_gpode import kernels
 from pyro_gpode.building import seasons
+from pyro_gpode.building.features import factors_of
 from pyro_gpode.building.refusals import structure_obstacle
 from pyro_gpode.building.settling import as_durations
 from pyro_gpode.building.vector_defaults import MOST_DIRECT_CHANNELS
@@ -29,14 +32,40 @@ def whole_states(data: Sequences, given: dict[str, Any]) -> list[dict[str, Any]]
         return []
     if given.get("wander"):
         return []
-    channels = data.changing_channels
-    orders = (1, 2) if channels <= MOST_SECOND_ORDER_CHANNELS else (1,)
+    channels, terms = _visible(data, given), kernels.parse(given.get("prior", "rbf")).terms
+    is_first_order = given.get("physics") or any(term.square for term in terms)
+    orders = (1, 2) if channels <= MOST_SECOND_ORDER_CHANNELS and not is_first_order else (1,)
     orders = (given["order"],) if "order" in given else orders
     return [
         {"start": "slopes", "order": order}
         for order in orders
         if given.get("latent_dim", order * channels) == order * channels
     ]
+
+
+def hidden_states(data: Sequences, given: dict[str, Any]) -> list[dict[str, Any]]:
+    """Where no linear model can start them: the states that were asked for, or one more."""
+    if "latent_dim" in given or given.get("physics") or given.get("order") == 2:
+        return [{"start": "slopes", "order": given.get("order", 1)}]
+    terms, size = kernels.parse(given.get("prior", "rbf")).terms, _visible(data, given) + 1
+    size += size % 2 * any(isinstance(term, kernels.Hamiltonian) for term in terms)
+    return [{"start": "slopes", "order": 1, "latent_dim": size}]
+
+
+def _visible(data: Sequences, given: dict[str, Any]) -> int:
+    """The channels, or the factors that many of them show."""
+    count, size = data.changing_channels, given.get("latent_dim", math.inf)
+    if (
+        count > MOST_DIRECT_CHANNELS
+        and given.get("decoder") != "identity"
+        and "physics" not in given
+    ):
+        is_counted = given.get("likelihood") in COUNTS
+        scaling = Scaling.of(
+            data, given.get("log", False), is_counted, given.get("same_units", False)
+        )
+        count = factors_of(scaling.values(data), None).count
+    return min(count, size // given.get("order", 1)) if size < math.inf else count
 
 
 def variants(data: Sequences, asked: dict[str, Any], plan: Plan) -> list[dict[str, Any]]:

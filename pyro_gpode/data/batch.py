@@ -48,8 +48,6 @@ class Batch:
     """How many rows of the data set lie between two rows here."""
     parameters: dict[str, Tensor] | None = None
     """What `sample_subject` drew for each sequence. Such a sequence starts at its first row."""
-    noise: dict[str, Tensor] | None = None
-    """If the measurement noise is uncertain, the draws of the global sites that hold it."""
     codes: Tensor | None = None
     """`(sequence, time, value)`: for images that are read as codes, what each frame of the context
     says: its codes, their doubt, and the content."""

@@ -12,6 +12,8 @@ from pyro_gpode.fields.priors import standard_normal
 from pyro_gpode.fields.process import FieldProcess, Sites
 from pyro_gpode.randomness import Stream, seeded
 
+TANGENT_STEP = 1e-6
+
 PRIOR_DRAWS = 201
 QUARTILE_RANGE = 1.349
 """Of a standard normal. Unlike a standard deviation, it exists for every prior."""
@@ -46,6 +48,11 @@ class OwnSite:
     def size(self) -> int:
         return self.centre.numel()
 
+    @property
+    def typical(self) -> Tensor:
+        """Its prior's median, for any number of draws and sequences."""
+        return self.transform(self.centre)[None, None]
+
     def at(self, free: Tensor) -> tuple[Tensor, Tensor]:
         """The value at `(..., size)`, and the map's log-Jacobian for each of its events."""
         centre, spread = self.centre.to(free), self.spread.to(free)
@@ -71,7 +78,27 @@ def places_of(sites: dict[str, OwnSite]) -> dict[str, slice]:
 
 
 def at(sites: dict[str, OwnSite], free: Tensor) -> Sites:
-    return {name: sites[name].at(free[..., place])[0] for name, place in places_of(sites).items()}
+    """At `(..., value)`. A site in a plate of the user's own gets that axis after those."""
+    return {
+        name: site.at(free[..., None, place] if site.plate else free[..., place])[0]
+        for (name, site), place in zip(sites.items(), places_of(sites).values(), strict=True)
+    }
+
+
+def bending(sites: dict[str, OwnSite], centre: Tensor, free: Tensor) -> Tensor:
+    """How far the values at `free` lie off their tangents at `centre`, in free units."""
+    points = [at(sites, where) for where in (free, centre, centre + TANGENT_STEP)]
+    parts = []
+    for name, place in places_of(sites).items():
+        change = free[..., place] - centre[place]
+        value, middle, nudged = (values[name] for values in points)
+        if middle.numel() == sites[name].size:  # unlike a simplex, each value has its own
+            slope = (nudged - middle).flatten() / TANGENT_STEP
+            along = (value - middle).reshape(change.shape) / slope
+            parts.append((along - change).nan_to_num(0, 0, 0))
+        else:
+            parts.append(0 * change)
+    return torch.cat(parts, -1)
 
 
 def free_of(sites: dict[str, OwnSite], values: Sites) -> Tensor:

@@ -21,6 +21,13 @@ def standard_normal(event: tuple[int, ...], like: Tensor) -> dist.Independent:
     return _shared((), tuple(event), like.dtype, like.device)
 
 
+def is_standard_normal(prior: Distribution) -> bool:
+    while isinstance(prior, torch.distributions.Independent):
+        prior = prior.base_dist
+    is_normal = isinstance(prior, torch.distributions.Normal)
+    return is_normal and bool(((prior.mean == 0) & (prior.stddev == 1)).all())
+
+
 class _Standard(dist.Independent):
     """As `Normal(0, 1).to_event()`, without the arithmetic on its zeros and ones."""
 

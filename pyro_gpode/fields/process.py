@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Collection
 
 import pyro
 import torch
@@ -80,6 +81,12 @@ class FieldProcess(nn.Module):
                     f"The physics parameter {name!r} needs a scalar prior and a name of its own."
                 )
             self.hyperpriors[name] = prior
+
+    def keep_terms(self, names: Collection[str]) -> None:
+        for term in self.terms:
+            if term.name not in names:
+                delattr(self, f"term_{term.name}")
+        self.terms = [term for term in self.terms if term.name in names]
 
     def add_site(self, name: str, prior: Distribution) -> None:
         if name in self.hyperpriors:

@@ -29,6 +29,7 @@ from pyro_gpode.fields.drawn import (
 from pyro_gpode.kernels import (
     RBF,
     Kernel,
+    Linear,
     Matern32,
     Matern52,
     Pairwise,
@@ -244,7 +245,8 @@ class Term(nn.Module):
         features: int,
         graded: bool = False,
     ) -> None:
-        """If `graded`, each output has a variance of its own, or each weight if they are finite."""
+        """If `graded`, and its outputs are independent, each has a variance of its own, or each
+        weight if they are finite."""
         super().__init__()
         self.name, self.kernel, self.inputs, self.outputs = name, kernel, inputs, outputs
         self.site, self.noise_site = f"inducing_{name}", f"draw_{name}"
@@ -271,9 +273,15 @@ class Term(nn.Module):
                 f"{type(kernel).__name__} must derive from ScalarKernel, StationaryKernel or "
                 "WeightKernel."
             )
-        if graded or isinstance(kernel, Polynomial):
+        is_separable = isinstance(kernel, ScalarKernel | CodesKernel) or type(kernel) is Linear
+        if (graded and is_separable) or isinstance(kernel, Polynomial):
             shape = self.shape[1:] if self.noise_shape else self.shape
             self.logs["relevance"] = nn.Parameter(torch.zeros(shape))
+
+    def place(self, points: Tensor) -> None:
+        """Take these inducing points, however many they are."""
+        self.points = nn.Parameter(points.to(self.points), self.points.requires_grad)
+        self.shape = len(points), self.outputs
 
     def at(self, sites: dict[str, Tensor]) -> SparseGP | WeightGP:
         """The GP at the drawn hyperparameters, or at point estimates where they have no prior."""

@@ -20,11 +20,11 @@ from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import UsageError
 from pyro_gpode.fields.free_values import OwnSite
 from pyro_gpode.guides.codes import FilteredCodes
+from pyro_gpode.guides.fitted_states import FittedStates
 from pyro_gpode.guides.inducing import Full, InducingGuide
 from pyro_gpode.guides.own import OwnGuide
-from pyro_gpode.guides.shifted import Shifted
 from pyro_gpode.guides.states import StateGuide
-from pyro_gpode.guides.whitened import WhitenedGuide
+from pyro_gpode.guides.whitened import Whitened, WhitenedAutoguide, WhitenedGuide
 from pyro_gpode.models.base import Gaussians, LatentModel, register
 
 
@@ -97,7 +97,7 @@ class Guide(nn.Module):
         if states is None:
             named = isinstance(plan.guide, str) and plan.guide in tables.STATE_GUIDES
             states = str(plan.guide) if named else "amortized"
-        if (states == "shooting") != bool(plan.segment):
+        if (states == "shooting") != bool(plan.segment) and not model.filters:
             raise UsageError(
                 "The shooting guide and --segment go together. Build the model with "
                 "guide='shooting'."
@@ -109,20 +109,28 @@ class Guide(nn.Module):
         self.states: StateGuide | None = None
         if model.coding is not None and states == "amortized":
             self.states = FilteredCodes(model, data)
-        elif model.state_sites and states == "amortized" and isinstance(self.field, WhitenedGuide):
-            self.states = Shifted(model, data, self.field)
         elif model.state_sites:
             self.states = tables.member(tables.STATE_GUIDES, states)(model, data)
-        if isinstance(self.field, WhitenedGuide) and self.states and not model.supplied:
+        is_whole = plan.window >= data.observed.sum(1).max() and model.coding is None
+        if isinstance(self.field, Whitened) and not (
+            is_whole or model.sequence_sites or model.population
+        ):
             # Windows know less than the whole sequences that gave Laplace's approximation.
-            # A model that the user gave may have been fitted to other rows, and has to learn.
-            self.field.requires_grad_(False)
-        if isinstance(self.field, FieldGuide):
+            self.field.requires_grad_(model.coding is not None and bool(model.supplied))
+        self.fits: FittedStates | None = None
+        has_own = model.state_sites or model.sequence_sites
+        if plan.from_laplace and has_own and not (model.coding or model.population):
+            self.fits = FittedStates(model, bool(is_whole or model.sequence_sites))
+        if isinstance(self.field, FieldGuide | WhitenedGuide):
             model.use_posterior(self.field.gaussians)
         self.own_global: OwnGuide | None = None
         self.own_per_sequence: OwnGuide | None = None
 
     def forward(self, batch: Batch) -> None:
+        if self.fits is not None:
+            nodes = pyro.poutine.trace(self.sample_field).get_trace(batch).nodes
+            self.fits.sample(nodes, batch, self.states)
+            return
         sites = self.sample_field(batch)
         if self.states is None and self.own_per_sequence is None:
             return  # `Predictive` would overlook an empty plate, and then collide with it
@@ -151,7 +159,7 @@ class Guide(nn.Module):
             register(self.field)
         drawn = self.field(batch)
         noise = self.sample_noise()
-        if isinstance(self.field, WhitenedGuide):
+        if isinstance(self.field, Whitened):
             drawn |= noise
         if self.own_global is not None:
             register(self.own_global)
@@ -169,8 +177,14 @@ def autoguide(
     """One of Pyro's autoguides, started at the first guess and kept off the prior draws' noise.
 
     It covers all latent sites and trains on all sequences at once. With `states`, it covers the
-    field alone, and that guide covers the initial states.
+    field alone, and that guide covers the initial states. After a second-order fit it always
+    covers the global sites alone, in the coordinates that Laplace's Gaussian whitens.
     """
+    if model.plan.from_laplace and model.population is None:
+        usual = "shooting" if model.plan.segment else "per-sequence"
+        return Guide(
+            model, data, states or usual, field=WhitenedAutoguide(model, family, **options)
+        )
     values: dict[str, Tensor] = {}
     if model.start and model.state_sites:
         first = model.start.states[torch.arange(len(data)), model.batch(data).start.cpu()]

@@ -16,8 +16,8 @@ from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import DivergenceError, UsageError
 from pyro_gpode.fields.process import Sites, count_draws
 from pyro_gpode.guides import Guide
-from pyro_gpode.inference.effects import draw_effects, typical_effects
 from pyro_gpode.inference.windows import Rows
+from pyro_gpode.laplace.sequence import SequenceFit, typical_effects
 from pyro_gpode.models import LatentModel
 from pyro_gpode.models.replay import replay
 from pyro_gpode.randomness import seeded
@@ -119,7 +119,7 @@ class Estimator:
         (first,) = in_one.initial_states(sites | typical_effects(self.model), batch, key)
         unbroken = self.model.with_plan(replace(self.model.plan, segment=None))
         with seeded(*key, 2):
-            return draw_effects(unbroken, sites, batch, first.belief.mean)
+            return SequenceFit(unbroken.unchecked(), sites).drawn_sites(first.belief.mean, batch)
 
     def assimilate(
         self, sites: Sites, belief: Belief, rows: Batch, key: Key
@@ -155,6 +155,11 @@ class Estimator:
     def stored_sites(self) -> tuple[str, ...]:
         """The sites that the guide holds for each whole training sequence."""
         return tuple(self.model.sequence_sites)
+
+    @property
+    def takes_whole_sequences(self) -> bool:
+        """Whether training goes on from a second-order fit, on the rows that gave it."""
+        return self.model.plan.from_laplace and self.model.plan.window >= self.rows.longest
 
     @cached_property
     def rows(self) -> Rows:

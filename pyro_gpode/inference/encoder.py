@@ -21,12 +21,12 @@ class Encoder(Laplace):
     @classmethod
     def is_usual(cls, model: LatentModel) -> bool:
         # A learned decoder may be unsure of the state where the encoder has learned to tell it.
-        return not isinstance(model.decoder, Identity)
+        return not (isinstance(model.decoder, Identity) or model.plan.from_laplace)
 
     def training_batch(self, progress: float) -> Batch:
         batch = super().training_batch(progress)
-        if self.model.scaling.is_images:
-            return batch  # even one frame shows the position
+        if self.model.scaling.is_images or self.model.plan.from_laplace:
+            return batch  # one frame shows the position, and a fitted state needs no practice
         return with_short_contexts(batch, self.model.plan)
 
     def states(self, sites: Sites, segments: Batch) -> Belief:

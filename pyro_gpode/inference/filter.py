@@ -40,7 +40,7 @@ class Filter(Estimator):
     def training_batch(self, progress: float) -> Batch:
         plan = self.model.plan
         # The filter cannot slip by a cycle, so it needs no short windows to begin with.
-        if self._takes_windows and not (plan.from_laplace and plan.window >= self.rows.longest):
+        if self._takes_windows and not self.takes_whole_sequences:
             batch = self.rows.growing_windows(plan, 1.0)
         else:
             batch = self.rows.growing_prefixes(plan, 1.0)

@@ -18,7 +18,7 @@ BANK_WINDOWS = 64
 
 
 class Laplace(Segmented):
-    """It trains on windows that start anywhere, since the encoder serves any of them."""
+    """It may train on windows that start anywhere, since the encoder serves any of them."""
 
     needs = "the amortized guide"
 
@@ -38,7 +38,10 @@ class Laplace(Segmented):
         return self.guide.states
 
     def training_batch(self, progress: float) -> Batch:
-        return self.rows.growing_windows(self.model.plan, progress)
+        plan = self.model.plan
+        if self.takes_whole_sequences:
+            return self.rows.growing_prefixes(plan, 1.0)
+        return self.rows.growing_windows(plan, 1.0 if plan.from_laplace else progress)
 
     def states(self, sites: Sites, segments: Batch) -> Belief:
         too_short = segments.context.sum(1) < self.model.plan.context

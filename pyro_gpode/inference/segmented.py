@@ -12,7 +12,7 @@ from torch import Tensor
 from pyro_gpode.data.batch import Batch
 from pyro_gpode.fields.process import Sites, count_draws
 from pyro_gpode.inference.base import Estimator, Key, Pieces
-from pyro_gpode.inference.refit import Refit
+from pyro_gpode.laplace.sequence import SequenceFit
 from pyro_gpode.models.replay import Replaying
 from pyro_gpode.randomness import Stream, seeded
 from pyro_gpode.solvers.belief import Belief
@@ -22,9 +22,6 @@ BANK_STARTS, BANK_LATER = 32, 96
 
 REFIT_CONTEXTS = (1, 3, 9, 27)
 """The lengths of segment that are tried for vectors, in contexts."""
-
-WINDOWS_IN_A_PIECE = 2
-"""Physics with no named states is fitted to pieces of this length."""
 
 WHOLE_PATH_WINDOWS = 8
 """The longest segment that is tried after a second-order fit, in windows."""
@@ -75,9 +72,9 @@ class Segmented(Estimator):
     def refit_rows_to_try(self) -> list[int]:
         plan = self.model.plan
         longest = min(self.rows.longest, max(plan.window, plan.context))
-        if plan.from_laplace and plan.physics:  # one path was seen to fit so many rows
-            return [min(self.rows.longest, WINDOWS_IN_A_PIECE * plan.window)]
-        if plan.from_laplace:  # and here whole sequences
+        if self.takes_whole_sequences:  # one path was seen to fit each of them
+            return [self.rows.longest]
+        if plan.from_laplace:
             longest = min(self.rows.longest, WHOLE_PATH_WINDOWS * plan.window)
         if self.model.scaling.is_images:
             return [min(longest, IMAGE_REFIT_CONTEXTS * plan.context)]
@@ -91,12 +88,12 @@ class Segmented(Estimator):
         The segments that `unguessed` marks start from the bank instead of from `guess`.
         """
         shape = count_draws(sites), len(segments), self.model.plan.latent_dim
-        guess, refit = guess.expand(shape).clone(), Refit(self.model.unchecked(), sites)
+        guess, refit = guess.expand(shape).clone(), SequenceFit(self.model.unchecked(), sites)
         noise = torch.randn_like(guess) * spread
         if unguessed.any():
             short = segments.select(unguessed).head(self.model.plan.context)
             guess[:, unguessed] = refit.best_guess(self._bank, short)
-        return Belief(refit.draw(guess, segments, noise))
+        return Belief(refit.drawn_state(guess, segments, noise))
 
     @cached_property
     def _bank(self) -> Tensor:

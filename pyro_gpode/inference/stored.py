@@ -27,17 +27,25 @@ class Stored(Segmented):
 
     @property
     def stored_sites(self) -> tuple[str, ...]:
-        # Under shooting, the first state does not carry the whole sequence.
-        return () if self.model.plan.segment else (*self.model.state_sites, *super().stored_sites)
+        # Under shooting, or where no path follows all rows, the first state does not carry them.
+        plan = self.model.plan
+        if plan.segment or (plan.from_laplace and not self.takes_whole_sequences):
+            return ()
+        return (*self.model.state_sites, *super().stored_sites)
 
     def training_batch(self, progress: float) -> Batch:
+        plan = self.model.plan
         return self.rows.growing_prefixes(
-            self.model.plan, 1 if self.model.plan.segment else progress
+            plan, 1 if plan.segment or plan.from_laplace else progress
         )
 
     def states(self, sites: Sites, segments: Batch) -> Belief:
         everyone = torch.ones_like(segments.lengths).bool()
-        points = isinstance(getattr(self.guide, "states", None), MAP)
+        # After a second-order fit, only the states that the guide holds are points.
+        points = (
+            isinstance(getattr(self.guide, "states", None), MAP)
+            and not self.model.plan.from_laplace
+        )
         return self.refitted(sites, segments, segments.y.new_zeros(()), everyone, not points)
 
     def bank_batch(self) -> Batch:

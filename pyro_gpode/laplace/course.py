@@ -46,7 +46,8 @@ class Course:
             return by_step.numpy()[np.arange(len(counts))[:, None], last_step][exists]
 
         row_nodes = grid.ends.numpy() + (np.cumsum(counts + 1) - counts - 1)[:, None]
-        sequence, row, channel = np.nonzero(np.isfinite(series.y))
+        scored = series.y if series.targets is None else series.targets
+        sequence, row, channel = np.nonzero(np.isfinite(scored))
         return cls(
             series=series,
             steps=by_node(grid.steps) * (places < counts[:, None])[exists],
@@ -56,8 +57,13 @@ class Course:
             row_nodes=row_nodes,
             nodes=row_nodes[sequence, row],
             channels=np.ascontiguousarray(channel),
-            values=series.y[sequence, row, channel],
+            values=scored[sequence, row, channel],
         )
+
+    @property
+    def owners(self) -> Array:
+        """`(node,)`: the sequence of each."""
+        return self.is_first.cumsum() - 1
 
     def halved(self, path: Array) -> tuple[Course, Array]:
         """With steps of half the length, and a path `(node, state)` carried over to them."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -28,14 +28,19 @@ class FromSlopes:
     noise: Noise
     bandwidth: float
     order: int
+    lift: Array | None = None
+    """`(2 * channel, state)`: with further states, all of them from the channels and slopes."""
 
     def path(self, course: Course) -> Array:
         t, y = course.series.t, course.series.y
         smoother, rows = Smoother(t, y, self.bandwidth), np.argwhere(np.isfinite(y).any(-1))
-        states = np.full((*t.shape, self.order * y.shape[2]), np.nan)
+        parts = self.order if self.lift is None else 2
+        states = np.full((*t.shape, parts * y.shape[2]), np.nan)
         for some in np.array_split(rows, len(rows) // ROWS_AT_ONCE + 1):
-            states[*some.T] = np.hstack([*smoother.at(some[:, 0], some[:, 1])[: self.order]])
-        path = course.interpolated(np.where(np.tile(np.isfinite(y), self.order), states, np.nan))
+            states[*some.T] = np.hstack([*smoother.at(some[:, 0], some[:, 1])[:parts]])
+        path = course.interpolated(np.where(np.tile(np.isfinite(y), parts), states, np.nan))
+        if self.lift is not None:
+            return _filled(path @ self.lift, course, np.flatnonzero(~self.lift.any(0)))
         if count := course.series.effects:
             path[:, -count:] = effects = _first_effects(course, path)
             if self.order == 2:
@@ -57,11 +62,37 @@ class FromLinear:
         size, arguments = len(self.affine), self.affine.shape[1] - 1
         basis, nothing = Monomials(linear_factors(arguments)), 0 * self.affine
         prior = Prior((Term(basis, nothing, nothing),), self.affine)
+        course = Course.of(replace(course.series, targets=None))
         anywhere = np.zeros((len(course.steps), size))
         return Point.of(course, prior, np.zeros(0), self.noise, anywhere).smoothed.path
 
 
-Guess = FromSlopes | FromLinear
+@dataclass(frozen=True)
+class FromPaths:
+    """A fit without process noise, with what it found of the program's unknowns."""
+
+    noise: Noise
+    rows: Array
+    """`(sequence, time, value)`: each sequence's own sites, and then its state."""
+    others: Array
+    spreads: Array
+
+    def path(self, course: Course) -> Array:
+        assert course.series.places is not None
+        return course.interpolated(self.rows[*np.moveaxis(course.series.places, -1, 0)])
+
+
+Guess = FromSlopes | FromLinear | FromPaths
+
+
+def _filled(path: Array, course: Course, idle: Array) -> Array:
+    """At 0, nothing would tell a state what to stand for. It begins as the one before it, delayed
+    by a radian."""
+    nodes, first = np.arange(len(path)), np.flatnonzero(course.is_first)[course.owners]
+    earlier = np.maximum(nodes - round(1 / course.steps.mean()), first)
+    for state in idle:
+        path[:, state] = path[earlier, state - 1]
+    return path
 
 
 def _first_effects(course: Course, path: Array) -> Array:

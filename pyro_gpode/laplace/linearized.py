@@ -5,13 +5,14 @@ The steps all begin on the guess, so they are taken side by side, and none can r
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from pyro_gpode.laplace.bases import Basis, Local
+from pyro_gpode.laplace.bases import Basis, Coupled, Local
 from pyro_gpode.laplace.course import Course
+from pyro_gpode.laplace.prior import Prior
+from pyro_gpode.laplace.rest import Rest
 
 Array = np.ndarray
 
@@ -35,38 +36,51 @@ class Linearized:
     """`(stage, node, state, state)`."""
     gains: Array
     """`(stage, node, state, output)`."""
-    locals: list[list[Local]]
-    """For each stage, each basis."""
+    locals: dict[Basis, list[Local]]
+    """Each basis of the prior, at each stage."""
+    rest: Rest | None
+    """What the program adds to the terms."""
+    states: int
+    """How many of the last coordinates are the model's state."""
 
     @classmethod
     def of(
         cls,
         course: Course,
-        bases: Sequence[Basis],
-        centre: Array | None,
+        prior: Prior,
         weights: Array,
         path: Array,
+        outputs: int,
+        own: int = 0,
+        rest: Rest | None = None,
     ) -> Linearized:
-        """With fewer outputs than states, the first states are positions, moved by the others."""
-        size, outputs, h = path.shape[1], len(weights), course.steps[:, None, None]
+        """The first `own` coordinates are a sequence's own unknowns, which never move. With fewer
+        outputs than other coordinates, the first of those are positions, moved by the last."""
+        size, h = path.shape[1], course.steps[:, None, None]
         identity = np.broadcast_to(np.eye(size), (len(path), size, size))
         # Each of these holds a value in its first column, and then its slopes in the path.
         start = np.concatenate([path[..., None], identity], 2)
         moves: list[Array] = []
-        stages, points, jacobians, found = [], [], [], []
+        stages, points, jacobians, parts = [], [], [], prior.shaped(weights)
+        found: dict[Basis, list[Local]] = {basis: [] for basis in prior.bases}
         for row in TABLEAU:
             stage = start + sum(share * move for share, move in zip(row, moves, strict=True))
-            x = np.hstack([stage[..., 0], course.inputs])
-            found.append([basis.at(x) for basis in bases])
+            x = np.hstack([stage[:, own:, 0], course.inputs])
             rate, jacobian = np.zeros_like(path), np.zeros_like(identity)
-            if outputs < size:
-                rate[:, :outputs], jacobian[:, :outputs] = x[:, outputs:size], identity[:, outputs:]
-            if centre is not None:
-                rate += x @ centre[:, :-1].T + centre[:, -1]
-                jacobian += centre[:, :size]
-            for basis, local, part in zip(bases, found[-1], split(weights, bases), strict=True):
-                rate[:, -outputs:] += local.values @ part.T
-                jacobian[:, -outputs:] += basis.jacobian(local, part)[..., :size]
+            if own + outputs < size:
+                rate[:, own:-outputs] = stage[:, -outputs:, 0]
+                jacobian[:, own:-outputs] = identity[:, -outputs:]
+            if prior.centre is not None:
+                rate[:, own:] += x @ prior.centre[:, :-1].T + prior.centre[:, -1]
+                jacobian[:, own:, own:] += prior.centre[:, : size - own]
+            for basis, part in zip(prior.bases, parts, strict=True):
+                found[basis].append(local := basis.at(x))
+                rate[:, -outputs:] += basis.rates(local, part)
+                jacobian[:, -outputs:, own:] += basis.jacobian(local, part)[..., : size - own]
+            if rest is not None:
+                added, slopes = rest.at(x)
+                rate[:, -outputs:] += added
+                jacobian[:, -outputs:] += slopes
             moves.append(h * np.concatenate([rate[..., None], jacobian @ stage[..., 1:]], 2))
             stages.append(stage[..., 1:])
             points.append(x)
@@ -85,6 +99,8 @@ class Linearized:
             np.array(stages),
             np.array(gains)[..., -outputs:].copy(),
             found,
+            rest,
+            size - own,
         )
 
     @property
@@ -92,36 +108,50 @@ class Linearized:
         """`(node, argument)`: what the field sees along the path."""
         return self.points[0]
 
-    @property
-    def features(self) -> Array:
-        """`(stage, node, function)`."""
-        return np.array([np.hstack([local.values for local in stage]) for stage in self.locals])
+    def along(self, basis: Basis) -> list[Local]:
+        """Any basis, at each stage."""
+        return self.locals.get(basis) or [basis.at(x) for x in self.points]
 
-    def features_of(self, basis: Basis) -> Array:
-        """As `features`, of any basis."""
-        return np.array([basis.at(x).values for x in self.points])
+    def sources(self, basis: Basis) -> tuple[Array, Array]:
+        """The gains and the features by which `sweeps.columns` takes a basis."""
+        if isinstance(basis, Coupled):
+            return self.pushes(np.array([basis.functions(x) for x in self.points]))
+        return self.gains, np.array([local.values for local in self.along(basis)])
 
-    def response(self, rates: Array) -> Array:
-        """What a change of the rates, `(stage, node, output)`, adds to the `ends`."""
+    def pushes(self, columns: Array) -> tuple[Array, Array]:
+        """As `sources`, of any changes of the rates: `(stage, node, output, column)`."""
+        return (self.gains @ columns).sum(0)[None], np.ones((1, len(self.path), 1))
+
+    def response(self, prior: Prior, weights: Array) -> Array:
+        """What these weights add to the `ends`, to first order."""
+        rates = np.zeros((*self.points.shape[:2], self.gains.shape[-1]))
+        for basis, part in zip(prior.bases, prior.shaped(weights), strict=True):
+            rates += [basis.rates(local, part) for local in self.along(basis)]
+        if self.rest is not None:
+            rates += self.rest.columns(self.points) @ prior.others_in(weights)
         return np.einsum("skio,sko->ki", self.gains, rates)
 
-    def pull_back(self, bases: Sequence[Basis], by_ends: Array, by_slopes: Array) -> Array:
+    def pull_back(self, prior: Prior, by_ends: Array, by_slopes: Array) -> Array:
         """The gradient by the weights. It leaves out that the stages' points move with them."""
-        total, inputs = 0.0, self.points.shape[2] - self.path.shape[1]
-        for gains, slopes, found in zip(self.gains, self.point_slopes, self.locals, strict=True):
-            by_rates = np.einsum("kio,ki->ok", gains, by_ends)
-            by_jacobian = gains.mT @ by_slopes @ slopes.mT
-            if inputs:
-                by_jacobian = np.dstack([by_jacobian, np.zeros((*by_jacobian.shape[:2], inputs))])
-            total += np.hstack(
-                [
-                    by_rates @ local.values + basis.pull_back(local, by_jacobian)
-                    for basis, local in zip(bases, found, strict=True)
-                ]
-            )
-        return np.asarray(total)
+        by_rates = np.einsum("skio,ki->sko", self.gains, by_ends)
+        by_jacobians = self.gains.mT @ by_slopes @ self.point_slopes.mT
+        by_arguments = np.zeros((*by_rates.shape, self.points.shape[2]))
+        by_arguments[..., : self.states] = by_jacobians[..., -self.states :]
+        gradients = []
+        for term in prior.terms:
+            stages = zip(self.along(term.basis), by_rates, by_arguments, strict=True)
+            gradients.append(np.sum([term.basis.pull_back(*one) for one in stages], 0)[term.free])
+        if self.rest is None:
+            return np.concatenate([*gradients, np.zeros(prior.others)])
+        return np.concatenate(
+            [*gradients, self.rest.pull_back(self.points, by_rates, by_jacobians)]
+        )
 
-
-def split(weights: Array, bases: Sequence[Basis]) -> list[Array]:
-    """The part of each basis, along the last axis."""
-    return np.split(weights, np.cumsum([basis.size for basis in bases])[:-1], -1)
+    def amplification(self, course: Course) -> float:
+        """The most by which a change of a sequence's first state grows along it."""
+        largest, moving = 1.0, slice(-self.states, None)
+        carried = identity = np.eye(self.states)
+        for slopes, is_first in zip(self.slopes[:, moving, moving], course.is_first, strict=True):
+            carried = slopes @ (identity if is_first else carried)
+            largest = max(largest, abs(carried).max())
+        return float(largest)

@@ -44,6 +44,8 @@ class Mode:
     converged: bool
     unseen_shocks: Array | None = None
     """`(output,)`: if no process noise was found, about the least that would have been."""
+    bends: bool = False
+    """Whether the weights follow the values of the program's sites, and not their free values."""
 
     def response(self, change: Array) -> Array:
         """How far this change of the noise moves the weights, over their prior spreads."""
@@ -54,9 +56,9 @@ class Mode:
         return self.weights_root @ whitened / max(1, np.linalg.norm(whitened) / LARGEST_RESPONSE)
 
 
-def searched(point: Point, iterations: int, tunes: bool = True, holds: slice = slice(0)) -> Mode:
-    """With `tunes`, the prior's variances move too. `holds` names values of the noise that stay."""
-    damping, gain, enough = 0, math.inf, SETTLED + SETTLED_PER_VALUE * len(point.course.values)
+def searched(point: Point, iterations: int, tunes: bool = True) -> Mode:
+    """With `tunes`, the prior's variances and the noise of the measurements move too."""
+    damping, gain, enough = 0, math.inf, SETTLED + SETTLED_PER_VALUE * len(point.measured.values)
     for done in range(iterations + 1):
         prior, flat = point.prior, point.weights
         tuned, log_mean = prior.tuned(point.information, point.pull) if tunes else (prior, math.nan)
@@ -64,7 +66,7 @@ def searched(point: Point, iterations: int, tunes: bool = True, holds: slice = s
         by_noise, added, curvature = noise_equations(point, tuned.spreads[:, None] * root)
         if gain < enough or done == iterations:
             break
-        noise_step = _noise_step(point.noise, by_noise, curvature, holds)
+        noise_step = _noise_step(point.noise, by_noise, curvature, tunes)
         point, gain, damping = _with_better_weights(point, tuned, damping)
         point, noise_gain = _with_better_noise(point, noise_step, added)
         point, gain = point.looked_at_again(), gain + noise_gain
@@ -96,9 +98,16 @@ def noise_equations(point: Point, root: Array) -> tuple[Array, Array, Array]:
         return np.tensordot(process_slopes, by_process) + by_variances @ variance_slopes
 
     doubtful = point.design @ root
-    added_by_process, added_by_variances = point.doubt(doubtful)
+    added_by_process, added_by_variances, added_by_first = point.doubt(doubtful)
     added = by_values(added_by_process, added_by_variances)
     gradient = added + by_values(smoothed.by_process, (smoothed.pulls**2 - smoothed.precisions) / 2)
+    firsts = None
+    if point.first is not None and noise.free[noise.places[4]].any():
+        first_slopes, pulls = point.first.covariance_slopes(noise), smoothed.by_first
+        by_first = (pulls[:, :, None] * pulls[:, None] - smoothed.first_information) / 2
+        added = added + np.tensordot(added_by_first, first_slopes, 3)
+        gradient += np.tensordot(added_by_first + by_first, first_slopes, 3)
+        firsts = np.einsum("sijv,sj->siv", first_slopes, pulls)
 
     # A larger noise acts like a push along the shocks and the errors that the smoother found.
     slopes, early = point.steps.slopes, course.early_shares[:, None, None]
@@ -106,7 +115,7 @@ def noise_equations(point: Point, root: Array) -> tuple[Array, Array, Array]:
     pushes = early * slopes @ np.tensordot(by_starts, process_slopes.T, 1)
     pushes += (1 - early) * np.tensordot(smoothed.by_ends, process_slopes.T, 1)
     offsets = smoothed.pulls[:, None] * variance_slopes
-    working = point.columns(pushes[None], course.steps[None, :, None].copy(), offsets)
+    working = point.columns(pushes[None], course.steps[None, :, None].copy(), offsets, firsts)
     explained = doubtful.T @ working
     curvature = (working.T @ working - explained.T @ explained) / 2
 
@@ -114,18 +123,25 @@ def noise_equations(point: Point, root: Array) -> tuple[Array, Array, Array]:
     # likelihood too, and so does the logarithm.
     wishes, axes = np.linalg.eigh(smoothed.by_process + added_by_process)
     unwanted = ((axes * np.sqrt((-wishes).clip(0))).T @ by_shocks).reshape(len(gradient), -1)
-    bending = (-gradient).clip(0) * noise.is_logarithm * (1 + variance_slopes.any(0))
+    bending = (-gradient).clip(0) * _is_scale(noise) * (1 + variance_slopes.any(0))
     centre, spread = noise.prior
     curvature += 2 * unwanted @ unwanted.T + np.diag(bending + spread**-2)
     return gradient - (noise.values - centre) / spread**2, added, curvature
 
 
-def _noise_step(noise: Noise, gradient: Array, curvature: Array, holds: slice) -> Array:
+def _noise_step(noise: Noise, gradient: Array, curvature: Array, tunes: bool) -> Array:
     is_at_floor = noise.is_logarithm & (noise.values <= math.log(LEAST)) & (gradient < 0)
     moving, step = noise.free & ~is_at_floor, np.zeros(len(gradient))
-    moving[holds] = False
+    if not tunes:
+        moving[noise.places[0]] = moving[noise.places[4]] = False
     step[moving] = np.linalg.solve(curvature[moving][:, moving], gradient[moving])
-    return step / max(1, abs(step * noise.is_logarithm).max() / LONGEST_NOISE_STEP)
+    return step / max(1, abs(step * _is_scale(noise)).max() / LONGEST_NOISE_STEP)
+
+
+def _is_scale(noise: Noise) -> Array:
+    is_scale = np.ones(len(noise.values), bool)
+    is_scale[noise.places[3]] = False
+    return is_scale
 
 
 def _with_better_noise(point: Point, step: Array, added: Array) -> tuple[Point, float]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -28,6 +29,10 @@ GROWING_SHARES = np.array([0.5, 0.8, 0.95, 0.99, 0.999])
 class Measured(NamedTuple):
     """Gaussian measurements that stand in for the real ones, near their present locations."""
 
+    nodes: Array
+    channels: Array
+    rows: Array
+    """`(measurement, state)`: each sees its row times the state."""
     values: Array
     variances: Array
     slopes: Array
@@ -56,7 +61,8 @@ class Noise:
 
     sensors: Sensors
     values: Array
-    """The logarithms of `steady`, `growing` and `shocks`, and then the entries of `mixing`."""
+    """The logarithms of `steady`, `growing` and `shocks`, the entries of `mixing`, and then the
+    free values of the program's own spreads."""
     free: Array
     """Which of them are unknown. Others stay, and a noise that is absent stays at `LEAST`."""
     outputs: int
@@ -77,12 +83,12 @@ class Noise:
         )
         return cls(sensors, np.concatenate([np.log(spreads), mixing]), free, outputs)
 
-    @property
-    def places(self) -> tuple[slice, slice, slice, slice]:
-        """Of `steady`, `growing`, `shocks` and `mixing`."""
+    @cached_property
+    def places(self) -> tuple[slice, ...]:
+        """Of `steady`, `growing`, `shocks`, `mixing` and the program's own."""
         levels = int(self.sensors.groups.max()) + 1
-        end = 2 * levels + self.outputs
-        return slice(levels), slice(levels, 2 * levels), slice(2 * levels, end), slice(end, None)
+        ends = np.cumsum([0, levels, levels, self.outputs, math.comb(self.outputs, 2)]).tolist()
+        return tuple(map(slice, ends, [*ends[1:], len(self.values)]))
 
     @property
     def is_logarithm(self) -> Array:
@@ -103,8 +109,9 @@ class Noise:
     @property
     def prior(self) -> tuple[Array, Array]:
         """Each value's mean and spread."""
-        logarithms = self.is_logarithm
-        return logarithms * math.log(USUAL), np.where(logarithms, PRIOR_SPREAD, MIXING_SPREAD)
+        spreads = np.where(self.is_logarithm, PRIOR_SPREAD, 1.0)
+        spreads[self.places[3]] = MIXING_SPREAD
+        return self.is_logarithm * math.log(USUAL), spreads
 
     @property
     def log_prior(self) -> float:
@@ -118,12 +125,29 @@ class Noise:
             self, values=np.where(self.is_logarithm, values.clip(math.log(LEAST)), values)
         )
 
-    def with_shocks(self, shocks: Array, unknown: Array | None = None) -> Noise:
-        """With independent shocks of these sizes, which stay unless `unknown` marks them."""
-        values, free, own = self.values.copy(), self.free.copy(), slice(self.places[2].start, None)
+    def with_shocks(self, shocks: Array, like: Noise | None = None) -> Noise:
+        """With independent shocks of these sizes, which stay unless they are unknown in `like`."""
+        values, free = self.values.copy(), self.free.copy()
+        own = slice(self.places[2].start, self.places[3].stop)
         values[self.places[2]], values[self.places[3]] = np.log(shocks.clip(LEAST)), 0
-        free[own] = False if unknown is None else unknown[own]
+        free[own] = False if like is None else like.free[like.places[2].start : like.places[3].stop]
         return replace(self, values=values, free=free)
+
+    def for_program(self, steady: Array | None, is_unknown: bool, own: int) -> Noise:
+        """With so many values of the program's own. With `steady`, the program says how values are
+        measured, and the likelihood's levels begin there."""
+        values, free, sensors = self.values, self.free, self.sensors
+        if steady is not None:
+            sensors, system = Sensors("written", np.arange(len(steady))), self.places[2].start
+            levels = np.log(np.append(steady, 0 * steady).clip(LEAST))
+            values = np.append(levels, values[system:])
+            free = np.append(np.repeat([is_unknown, False], len(steady)), free[system:])
+        return Noise(
+            sensors,
+            np.append(values, np.zeros(own)),
+            np.append(free, np.ones(own, bool)),
+            self.outputs,
+        )
 
     def process(self, size: int) -> tuple[Array, Array]:
         """A root of the covariance that a unit of time adds to the state, `(state, output)`, and
@@ -141,9 +165,11 @@ class Noise:
         """`(output,)`: the spread that a unit of time adds to each."""
         return np.linalg.norm(self.process(self.outputs)[0], axis=1)
 
-    def measured(self, course: Course, locations: Array, doubts: Array) -> Measured:
-        """Given the smoothed mean and variance of what each measurement sees."""
+    def measured(self, course: Course, picks: Array, locations: Array, doubts: Array) -> Measured:
+        """Of channels that are coordinates of the state, which `picks`, `(channel, state)`, marks.
+        `locations` and `doubts` are the smoothed mean and variance of what each value sees."""
         sensors, y = self.sensors, course.values
+        measured = partial(Measured, course.nodes, course.channels, picks[course.channels])
         slopes, rows = np.zeros((len(y), len(self.values))), np.arange(len(y))
         if sensors.counts is not None:
             offset, scale = (part[course.channels] for part in sensors.counts)
@@ -152,7 +178,7 @@ class Noise:
             variances = 1 / (np.maximum(rate, y / 3) * scale**2)  # a far guess takes short steps
             misses = (y - rate) * scale * variances
             real = stats.poisson.logpmf(y, rate)
-            return Measured(locations + misses, variances, slopes, _excess(real, misses, variances))
+            return measured(locations + misses, variances, slopes, excess(real, misses, variances))
         groups, levels = sensors.groups[course.channels], self.places[1].start
         slopes[rows, groups] = np.exp(2 * self.values[groups])
         if sensors.zeros is not None:
@@ -161,13 +187,13 @@ class Noise:
             slopes[rows, levels + groups] = growing[levels + groups] * squares
         variances = slopes.sum(1)
         if sensors.family == "gaussian":
-            return Measured(y, variances, 2 * slopes, 0.0)
+            return measured(y, variances, 2 * slopes, 0.0)
         misses = np.sqrt((y - locations) ** 2 + doubts)
         real = stats.t.logpdf(misses, FREEDOM, scale=np.sqrt(variances))
         widening = (FREEDOM + misses**2 / variances) / (FREEDOM + 1)
         variances = widening * variances
-        return Measured(
-            y, variances, 2 * widening[:, None] * slopes, _excess(real, misses, variances)
+        return measured(
+            y, variances, 2 * widening[:, None] * slopes, excess(real, misses, variances)
         )
 
     def growing_where(self, course: Course, misses: Array, doubts: Array, gain: float) -> Noise:
@@ -197,5 +223,6 @@ class Noise:
         return replace(self, values=values, free=free).moved(0 * values)
 
 
-def _excess(real: Array, misses: Array, variances: Array) -> float:
+def excess(real: Array, misses: Array, variances: Array) -> float:
+    """Of the `real` log-likelihoods over those of Gaussian stand-ins."""
     return float((real + (np.log(2 * math.pi * variances) + misses**2 / variances) / 2).sum())

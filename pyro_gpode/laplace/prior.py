@@ -1,7 +1,8 @@
 """The prior of the weights, term by term, with the variances that the evidence gives it.
 
-Weights are `(output, function)`, and the unknown ones are flat in that order. As a function of
-those, the likelihood is `exp(pull . w - w . information . w / 2)`.
+A term's weights are `(output, function)`. The unknown ones are flat in that order, term after term,
+and the program's other unknowns come last. As a function of all those, the likelihood is
+`exp(pull . w - w . information . w / 2)`.
 """
 
 from __future__ import annotations
@@ -11,13 +12,15 @@ from functools import cached_property
 
 import numpy as np
 from scipy.special import logit
+from torch.distributions import Distribution
 
+from pyro_gpode.kernels import Polynomial
 from pyro_gpode.kernels.of_codes import harmonics
 from pyro_gpode.laplace import subsets
-from pyro_gpode.laplace.bases import Basis, Bumps, Monomials, Pairs, Waves
+from pyro_gpode.laplace.bases import Basis, Bumps, Coupled, Monomials, Pairs, Waves, inducing_of
 from pyro_gpode.laplace.course import Course
-from pyro_gpode.laplace.linearized import split
 from pyro_gpode.laplace.subsets import inverse_root
+from pyro_gpode.laplace.wanted import ANY_TERM, Asked, log_density
 
 Array = np.ndarray
 
@@ -33,8 +36,12 @@ LEAST_RATE = 0.05
 FIRST_GP_SHARE = 0.1
 """Of a rate's mean square, where a GP's variance starts."""
 
+MOST_SHARE = 30.0
+"""The largest for a GP that carries the field. Past it, the jitter on its Gram matrix would leave
+a doubt between the inducing points that shows in the paths."""
+
 FASTEST_CHANGE = 30.0
-"""Of that variance, in one round."""
+"""Of a variance, in one round."""
 
 CERTAIN = 0.999
 
@@ -52,10 +59,40 @@ class Term:
     """For a sparse term, the likeliest set of weights."""
     is_fixed: bool = False
     """Whether its variances stay as they are."""
+    asked: Asked = ANY_TERM
+
+    @cached_property
+    def free(self) -> Array:
+        """`(output, function)`: the weights that are unknown."""
+        return self.usual > 0
+
+    @classmethod
+    def of(cls, asked: Asked, basis: Basis, course: Course, path: Array, is_chain: bool) -> Term:
+        """As `along`, within what the model's own term allows."""
+        outputs = len(asked.acts_on)
+        is_sparse = isinstance(asked.kernel, Polynomial) and not asked.is_tied
+        term = cls.along(basis, course, path, outputs, is_sparse, is_chain)
+        usual, variances = term.usual, term.variances
+        if asked.is_tied:
+            usual = np.where(term.free, usual[term.free].mean(), 0)
+            variances = usual * variances.sum() / term.usual.sum()
+        if asked.variance is not None:
+            variances = asked.variance * term.free
+        if not isinstance(basis, Coupled):
+            usual, variances = (part * asked.acts_on[:, None] for part in (usual, variances))
+        present = np.ones(np.count_nonzero(usual), bool) if is_sparse else None
+        is_fixed = asked.holds("variance")
+        return cls(basis, usual, variances, term.chances, present, is_fixed, asked)
 
     @classmethod
     def along(
-        cls, basis: Basis, course: Course, path: Array, outputs: int, sparse: bool = False
+        cls,
+        basis: Basis,
+        course: Course,
+        path: Array,
+        outputs: int,
+        sparse: bool = False,
+        is_chain: bool = False,
     ) -> Term:
         """With variances that suit the sizes of the rates along this path.
 
@@ -63,8 +100,11 @@ class Term:
         for the inputs' share. Otherwise endless fields would fit alike, along a curved ridge.
         """
         x, rates = np.hstack([path, course.inputs]), _rates(course, path[:, -outputs:])
-        defining, series = outputs - course.series.channels, course.series
+        defining, series = is_chain * (outputs - course.series.channels), course.series
         rates[outputs - series.effects :] = 0
+        if isinstance(basis, Coupled):
+            usual = np.full((1, basis.size), np.mean(rates**2))
+            return cls(basis, usual, usual)
         if isinstance(basis, Waves):  # higher harmonics are fainter, as under a smooth kernel
             usual = np.outer(rates**2, harmonics()[0] ** -4)
             return cls(basis, usual, usual)
@@ -93,32 +133,46 @@ class Prior:
     terms: tuple[Term, ...]
     centre: Array | None = None
     """`(output, argument + 1)`, with the constant last: a linear field that the terms add to."""
+    others: int = 0
+    """How many unknowns the program has besides. Their prior is standard normal."""
 
     @property
     def bases(self) -> list[Basis]:
         return [term.basis for term in self.terms]
 
     @cached_property
-    def free(self) -> Array:
-        """`(output, function)`: the weights that are unknown."""
-        return np.hstack([term.usual > 0 for term in self.terms])
+    def owners(self) -> Array:
+        """For each flat weight, the place of its term, or one past the last."""
+        counts = [*(term.free.sum() for term in self.terms), self.others]
+        return np.repeat(np.arange(len(counts)), counts)
 
     @cached_property
     def spreads(self) -> Array:
-        return np.sqrt(np.hstack([term.variances for term in self.terms])[self.free])
+        variances = [term.variances[term.free] for term in self.terms]
+        return np.sqrt(np.concatenate([*variances, np.ones(self.others)]))
 
-    def shaped(self, flat: Array) -> Array:
-        weights = np.zeros(self.free.shape)
-        weights[self.free] = flat
-        return weights
+    @property
+    def log_hyperprior(self) -> float:
+        """Of the variances and lengthscales that the user gave a prior."""
+        return sum(_log_hyperprior(term) for term in self.terms)
+
+    def shaped(self, flat: Array) -> list[Array]:
+        """Each term's weights."""
+        parts = [np.zeros(term.free.shape) for term in self.terms]
+        for place, (term, weights) in enumerate(zip(self.terms, parts, strict=True)):
+            weights[term.free] = flat[self.owners == place]
+        return parts
+
+    def others_in(self, flat: Array) -> Array:
+        return flat[len(flat) - self.others :]
+
+    def named(self, name: str) -> Term | None:
+        return next((term for term in self.terms if term.asked.name == name), None)
 
     @property
     def gp(self) -> Term | None:
-        """The term of bumps, which is the last if there is one."""
-        return self.terms[-1] if isinstance(self.terms[-1].basis, Bumps) else None
-
-    def with_gp(self, term: Term) -> Prior:
-        return self.with_term(len(self.terms) - (self.gp is not None), term)
+        """The last term, if it has inducing points."""
+        return next((term for term in self.terms[-1:] if term.asked.is_gp), None)
 
     def with_term(self, place: int, term: Term) -> Prior:
         """In place of the term there, or after the last."""
@@ -135,28 +189,37 @@ class Prior:
             prior = prior._rescaled(information, pull)
         for place, term in enumerate(prior.terms):
             if term.chances is not None:
-                return prior._thinned(place, information, pull)
+                prior, log_mean = prior._thinned(place, information, pull)
+                return prior, log_mean + prior.log_hyperprior
         mean, root = prior.posterior(information, pull)
-        return prior, _log_mean(mean, root, prior.spreads * pull)
+        return prior, _log_mean(mean, root, prior.spreads * pull) + prior.log_hyperprior
 
     def _rescaled(self, information: Array, pull: Array) -> Prior:
         """MacKay's rule: the squared size of the weights, over how many the data determine."""
         if all(term.chances is not None or term.is_fixed for term in self.terms):
             return self
         mean, root = self.posterior(information, pull)
-        terms, squares = [], split(self.shaped(mean**2), self.bases)
-        known = split(self.shaped(1 - (root**2).sum(1)), self.bases)
+        terms, squares, known = [], self.shaped(mean**2), self.shaped(1 - (root**2).sum(1))
         for term, square, count in zip(self.terms, squares, known, strict=True):
             if term.chances is not None or term.is_fixed:
                 terms.append(term)
                 continue
-            share = term.variances.sum(1) / term.usual.sum(1).clip(1e-300)
-            if not isinstance(term.basis, Monomials):
-                ratio = square.sum(1) / count.sum(1).clip(1e-12)
+            now, usual, square, count = (
+                part.sum(None if term.asked.is_tied else 1, keepdims=True)
+                for part in (term.variances, term.usual, square, count)
+            )
+            share = now / usual.clip(1e-300)
+            if isinstance(term.asked.kernel.variance, Distribution):
+                share = share * _likeliest_change(term, square.item(), count.item())
+            elif term.asked.is_gp or isinstance(term.basis, Pairs | Waves):
+                ratio = square / count.clip(1e-12)
                 share = share * ratio.clip(1 / FASTEST_CHANGE, FASTEST_CHANGE)
             else:  # one more weight, of the usual size, keeps the doubt about those left open
-                share = (share * square.sum(1) + 1) / (count.sum(1) + 1)
-            terms.append(replace(term, variances=share.clip(LEAST_SHARE)[:, None] * term.usual))
+                share = (share * square + 1) / (count + 1)
+            share = share.clip(
+                LEAST_SHARE, MOST_SHARE if term.asked.is_gp and term.asked.is_alone else None
+            )
+            terms.append(replace(term, variances=share * term.usual))
         return replace(self, terms=tuple(terms))
 
     def _thinned(self, place: int, information: Array, pull: Array) -> tuple[Prior, float]:
@@ -164,9 +227,7 @@ class Prior:
         then holds nearly the same doubt as the average over all sets of weights."""
         term = self.terms[place]
         assert term.chances is not None and term.present is not None
-        owners = np.repeat(np.arange(len(self.terms)), [basis.size for basis in self.bases])
-        own = np.broadcast_to(owners == place, self.free.shape)[self.free]
-        free = term.usual > 0
+        own, free = self.owners == place, term.free
         spreads, slab = self.spreads[~own], np.sqrt(term.usual[free])
         mean, root = _whitened(information[~own][:, ~own], pull[~own], spreads)
         cross = spreads[:, None] * information[~own][:, own]
@@ -182,6 +243,22 @@ class Prior:
         term = replace(term, variances=variances, present=found.best)
         others = _log_mean(mean, root, spreads * pull[~own])
         return self.with_term(place, term), others + found.log_evidence
+
+
+def _likeliest_change(term: Term, square: float, count: float) -> float:
+    """MacKay's rule under a prior on the variance, by a search over factors."""
+    factors = np.geomspace(1 / FASTEST_CHANGE, FASTEST_CHANGE, 101)
+    scores = log_density(term.asked.kernel.variance, term.variances.max() * factors)
+    return float(factors[(scores - (count * np.log(factors) + square / factors) / 2).argmax()])
+
+
+def _log_hyperprior(term: Term) -> float:
+    kernel, total = term.asked.kernel, 0.0
+    if isinstance(kernel.variance, Distribution):
+        total += log_density(kernel.variance, term.variances.max(keepdims=True)).sum()
+    if isinstance(prior := getattr(kernel, "lengthscale", None), Distribution):
+        total += log_density(prior, inducing_of(term.basis)[1]).sum()
+    return float(total)
 
 
 def _rates(course: Course, path: Array) -> Array:

@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
 
 from pyro_gpode.errors import NumericalError
-from pyro_gpode.kernels.linear import linear_factors, polynomial_factors
+from pyro_gpode.kernels import Pairwise, Periodic
+from pyro_gpode.laplace import decoding
 from pyro_gpode.laplace.bases import Monomials, Pairs, Waves
 from pyro_gpode.laplace.course import Course
-from pyro_gpode.laplace.first import FromLinear, Guess
-from pyro_gpode.laplace.gp_term import WantedGP, with_doubted_gp, with_gp
+from pyro_gpode.laplace.first import FromLinear, FromPaths, Guess
+from pyro_gpode.laplace.gp_term import gp_along, with_better_lengthscales, with_doubted_gp, with_gp
 from pyro_gpode.laplace.newton import Mode, searched
 from pyro_gpode.laplace.noise import LEAST
 from pyro_gpode.laplace.point import Point
 from pyro_gpode.laplace.prior import Prior, Term
+from pyro_gpode.laplace.program import Program
 from pyro_gpode.laplace.trials import (
     LONG_SEARCH,
     SHORT_SEARCH,
@@ -24,6 +27,7 @@ from pyro_gpode.laplace.trials import (
     better_of,
     unless_failed,
 )
+from pyro_gpode.laplace.wanted import Asked, Wanted
 from pyro_gpode.linear.series import Series
 
 Array = np.ndarray
@@ -31,7 +35,7 @@ Array = np.ndarray
 QUIET_ODDS = 1.5
 """What process noise has to add to the log evidence. Its wide prior costs about as much again."""
 
-FIRST_STEPS = 3
+FIRST_STEPS, DECODING_ROUNDS = 3, 4
 
 SEARCH_ROWS, MOST_ROWS = 2000, 16_000
 """The terms are chosen on so many rows, and their weights are then fitted to so many."""
@@ -46,18 +50,6 @@ QUIETER = 6
 
 
 @dataclass(frozen=True)
-class Wanted:
-    """The terms of the prior, and how far the search may go."""
-
-    polynomial: bool
-    """Otherwise the first term is linear."""
-    gp: WantedGP | None
-    refines_step: bool
-    is_final: bool
-    """Otherwise it is a candidate on trial, for which a long record's last rows will do."""
-
-
-@dataclass(frozen=True)
 class Found:
     mode: Mode
     guess: Guess
@@ -66,67 +58,80 @@ class Found:
 
 @np.errstate(all="ignore")  # a wild trial is refused by its score
 def fitted(
-    series: Series, guesses: list[Guess], wanted: Wanted, earlier: Found | None = None
+    series: Series,
+    guesses: list[Guess],
+    wanted: Wanted,
+    earlier: Found | None = None,
+    program: Program | None = None,
 ) -> Found:
     """From the best of the guesses and of an `earlier` fit to fewer rows."""
     some = series.shortened(SEARCH_ROWS)
-    if some.values >= series.values:
-        found = _chosen(series, guesses, wanted, earlier)
+    if some.values >= series.values or isinstance(guesses[0], FromPaths):
+        found = _chosen(series, guesses, wanted, earlier, program)
         if not (wanted.is_final and wanted.gp) or found.mode.point.prior.gp:
             return found
         doubting = partial(with_doubted_gp, found.mode, wanted.gp)
         return replace(found, mode=better_of(found.mode, doubting, -WORTHWHILE))
     if earlier is None or earlier.mode.point.course.series.values < some.values / 2:
-        earlier = _chosen(some, guesses, wanted, earlier)
+        earlier = _chosen(some, guesses, wanted, earlier, program)
     if not wanted.is_final:
         return earlier
     mode = unless_failed(partial(_on_other_rows, earlier, series.shortened(MOST_ROWS)))
     if mode is None:
         raise NumericalError("The field that fits the last rows does not fit the others.")
     if earlier.mode.unseen_shocks is not None:
-        mode = better_of(mode, partial(_without_process_noise, mode, wanted), -QUIET_ODDS)
-    return replace(earlier, mode=mode)
+        mode = _quiet_if_possible(mode, wanted)
+    return replace(earlier, mode=_decoded_again(mode))
 
 
-def _chosen(series: Series, guesses: list[Guess], wanted: Wanted, earlier: Found | None) -> Found:
-    starts = [(guess, partial(_begun, Course.of(series), guess, wanted)) for guess in guesses]
+def _chosen(
+    series: Series,
+    guesses: list[Guess],
+    wanted: Wanted,
+    earlier: Found | None,
+    program: Program | None,
+) -> Found:
+    course = Course.of(series)
+    starts = [(guess, partial(_begun, course, guess, wanted, program)) for guess in guesses]
     if earlier is not None:
         starts.append((earlier.guess, partial(_on_other_rows, earlier, series)))
     begun = [Found(mode, guess) for guess, start in starts if (mode := unless_failed(start))]
     if not begun:
         raise NumericalError("The second-order fit found no field with a finite likelihood.")
     found = max(begun, key=lambda one: one.mode.log_evidence)
-    mode = found.mode
+    mode = with_better_lengthscales(_decoded_again(found.mode), wanted.terms)
     if wanted.gp and not mode.point.prior.gp:
         mode = better_of(mode, partial(with_gp, mode, wanted.gp), WORTHWHILE)
     if not mode.converged:
         mode = better_of(mode, partial(searched, mode.point, LONG_SEARCH), -WORTHWHILE)
     mode = _with_growing_noise(_with_finer_steps(mode, wanted))
-    mode = better_of(mode, partial(_without_process_noise, mode, wanted), -QUIET_ODDS)
+    mode = _decoded_again(_quiet_if_possible(mode, wanted))
     if mode.point.noise.drives and not mode.point.counts_volume:
         unbiased = replace(mode.point, counts_volume=True)
         mode = better_of(mode, partial(searched, unbiased, LONG_SEARCH), -WORTHWHILE)
     return replace(found, mode=mode)
 
 
-def _begun(course: Course, guess: Guess, wanted: Wanted) -> Mode:
-    """Without a GP."""
-    path, centre = guess.path(course), guess.affine if isinstance(guess, FromLinear) else None
-    neighbours, outputs = course.series.neighbours, guess.noise.outputs
-    arguments = path.shape[1] + course.inputs.shape[1] - 2 * neighbours
-    basis = Monomials((polynomial_factors if wanted.polynomial else linear_factors)(arguments))
-    term = Term.along(basis, course, path, outputs, sparse=wanted.polynomial)
-    # Around a centre that was fitted, weights are small for no merit of the prior.
-    prior = Prior((replace(term, is_fixed=centre is not None),), centre)
-    if neighbours or course.series.periodic:
-        second = Pairs(neighbours) if neighbours else Waves()
-        prior = prior.with_term(1, Term.along(second, course, path, outputs))
+def _begun(course: Course, guess: Guess, wanted: Wanted, program: Program | None) -> Mode:
+    """Without the GP that the evidence may add."""
+    path, noise = _path_of(guess, course, program), guess.noise
+    centre = guess.affine if isinstance(guess, FromLinear) else None
+    states = path[:, program.own_size :] if program else path
+    terms = tuple(_first_term(asked, course, states, centre is not None) for asked in wanted.terms)
+    prior = Prior(terms, centre, program.others if program else 0)
+    weights = np.zeros(len(prior.spreads))
+    if program is not None:
+        noise = program.noise_for(noise)
+        if isinstance(guess, FromPaths):
+            prior.others_in(weights)[:], noise.values[noise.places[4]] = guess.others, guess.spreads
+        else:
+            program, noise = decoding.at_first(program, course, path, noise)
     # While no weight reads the effects, the smoother would put them all back at 0.
     first = course.with_effects_measured(path) if course.series.effects else course
-    point = Point.of(first, prior, np.zeros(len(prior.spreads)), guess.noise, path)
+    point = Point.of(first, prior, weights, noise, path, program)
     if centre is None:
         # Before the field fits, terms would be dropped and misses taken for measurement noise.
-        point = searched(point, FIRST_STEPS, tunes=False, holds=guess.noise.places[0]).point
+        point = searched(point, FIRST_STEPS, tunes=False).point
         if first is not course:
             point = searched(point, FIRST_STEPS).point
             point = point.on(course, point.steps.path)
@@ -135,18 +140,54 @@ def _begun(course: Course, guess: Guess, wanted: Wanted) -> Mode:
     return _with_growing_noise(_with_finer_steps(searched(point, SHORT_SEARCH), wanted))
 
 
+def _path_of(guess: Guess, course: Course, program: Program | None) -> Array:
+    """Each sequence's own sites begin at the centres of their priors."""
+    path = guess.path(course)
+    if program is None or isinstance(guess, FromPaths):
+        return path
+    return np.pad(path, [(0, 0), (program.own_size, 0)])
+
+
+def _first_term(asked: Asked, course: Course, path: Array, is_chain: bool) -> Term:
+    if asked.is_gp:
+        term = gp_along(asked, course, path, is_chain)
+        return term if asked.variance else replace(term, variances=term.usual)
+    x, neighbours = np.hstack([path, course.inputs]), course.series.neighbours
+    if isinstance(asked.kernel, Pairwise | Periodic):
+        second = Pairs(neighbours) if neighbours else Waves()
+        return Term.of(asked, second, course, path, is_chain)
+    term = Term.of(asked, asked.basis(x[:, : x.shape[1] - 2 * neighbours]), course, path, is_chain)
+    # Around a centre that was fitted, weights are small for no merit of the prior.
+    return replace(term, is_fixed=term.is_fixed or (is_chain and isinstance(term.basis, Monomials)))
+
+
+def _decoded_again(mode: Mode) -> Mode:
+    """With the decoder fitted to the path, and the rest to that, for as long as it gains."""
+    for _ in range(DECODING_ROUNDS if decoding.decodes(mode.point.program) else 0):
+        before, search = mode, partial(searched, decoding.again(mode.point), SHORT_SEARCH)
+        mode = replace(better_of(mode, search), unseen_shocks=mode.unseen_shocks)
+        if mode.log_evidence < before.log_evidence + WORTHWHILE:
+            break
+    return mode
+
+
+def _quiet_if_possible(mode: Mode, wanted: Wanted) -> Mode:
+    least_gain = -math.inf if wanted.is_quiet else -QUIET_ODDS
+    return better_of(mode, partial(_without_process_noise, mode, wanted), least_gain)
+
+
 def _on_other_rows(found: Found, series: Series) -> Mode:
     point = found.mode.point
     if (shocks := found.mode.unseen_shocks) is not None:  # more rows may show them
-        point = replace(point, noise=point.noise.with_shocks(shocks, found.guess.noise.free))
+        point = replace(point, noise=point.noise.with_shocks(shocks, found.guess.noise))
     course = Course.of(replace(series, max_step=point.course.series.max_step))
-    return searched(point.on(course, found.guess.path(course)), SHORT_SEARCH)
+    return searched(point.on(course, _path_of(found.guess, course, point.program)), SHORT_SEARCH)
 
 
 def _with_finer_steps(mode: Mode, wanted: Wanted) -> Mode:
     course = mode.point.course
     has_room = 2 * len(course.steps) <= MOST_STEPS_PER_ROW * course.row_nodes.size
-    allowed = 1 + ERROR_PER_VALUE * len(course.values) * mode.point.noise.drives
+    allowed = 1 + ERROR_PER_VALUE * len(mode.point.measured.values) * mode.point.noise.drives
     if not (wanted.refines_step and has_room and mode.point.solver_error() > allowed):
         return mode
     halved = mode.point.on(*course.halved(mode.point.steps.path))
@@ -156,10 +197,12 @@ def _with_finer_steps(mode: Mode, wanted: Wanted) -> Mode:
 
 def _with_growing_noise(mode: Mode) -> Mode:
     point = mode.point
+    if point.emitted is not None:
+        return mode
     noise = point.noise.growing_where(point.course, *point.left_out(), WORTHWHILE)
     if np.array_equal(noise.free, point.noise.free):
         return mode
-    seen = point.smoothed.path[point.course.nodes, point.course.channels], point.seen[1]
+    seen = point.seeing(point.smoothed.path).seen[0], point.seen[1]
     return better_of(mode, partial(searched, replace(point, noise=noise, seen=seen), SHORT_SEARCH))
 
 
@@ -168,7 +211,7 @@ def _without_process_noise(mode: Mode, wanted: Wanted) -> Mode:
     point, shocks = replace(mode.point, counts_volume=False), mode.point.noise.shocks
     while (shocks := shocks / QUIETER).max() > LEAST:
         quiet = searched(replace(point, noise=point.noise.with_shocks(shocks)), FIRST_STEPS)
-        if not quiet.log_evidence > mode.log_evidence - 5 * WORTHWHILE:
+        if not (quiet.log_evidence > mode.log_evidence - 5 * WORTHWHILE or wanted.is_quiet):
             return mode
         point = quiet.point
     quiet = searched(replace(point, noise=point.noise.with_shocks(shocks)), LONG_SEARCH)

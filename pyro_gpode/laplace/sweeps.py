@@ -4,7 +4,8 @@
 through the same gains. That gives the Schur complement of the path in the Gauss-Newton matrix, in
 a time that is linear in the rows, and also where there is no process noise.
 
-`layout` is a `Course`'s steps, early shares, first nodes, and the measurements' nodes and channels.
+`layout` is a `Course`'s steps, early shares, first nodes, and the measurements' nodes and rows.
+A measurement sees its row times the state.
 """
 
 from typing import Any
@@ -51,26 +52,35 @@ def _dot(left: Array, right: Array) -> float:
 
 
 @entry
-def filtered(layout: Any, steps: Any, process: Array, y: Array, noise: Array) -> Any:
-    """Each measurement's miss, its variance and its gain, and the moments before each step."""
-    lengths, early, is_first, nodes, channels = layout
+def filtered(layout: Any, steps: Any, first: Any, process: Array, y: Array, noise: Array) -> Any:
+    """Each measurement's miss, its variance and its gain, and the moments before each step.
+
+    `first` holds the mean and the covariance with which each sequence begins.
+    """
+    lengths, early, is_first, nodes, rows = layout
     path, ends, slopes = steps
     count, size = path.shape
     misses, variances, gains = np.empty(len(y)), np.empty(len(y)), np.empty((len(y), size))
     means, covariances = np.zeros((count + 1, size)), np.zeros((count + 1, size, size))
-    half, j = np.empty((size, size)), 0
+    half, j, sequence = np.empty((size, size)), 0, 0
     for k in range(count):
         mean, covariance = means[k], covariances[k]
         if is_first[k]:
             for i in range(size):
-                covariance[i, i] = 1
+                mean[i] = first[0][sequence, i]
+            _add(first[1][sequence], 1.0, covariance)
+            sequence += 1
         while j < len(y) and nodes[j] == k:
-            c = channels[j]
-            misses[j], variances[j] = y[j] - mean[c], covariance[c, c] + noise[j]
             for i in range(size):
-                gains[j, i] = (covariance[i, c] + covariance[c, i]) / (2 * variances[j])
+                gains[j, i] = _dot(covariance[i], rows[j])
+            misses[j], variances[j] = y[j] - _dot(rows[j], mean), _dot(rows[j], gains[j]) + noise[j]
+            for i in range(size):
+                gains[j, i] /= variances[j]
                 mean[i] += gains[j, i] * misses[j]
-            _add_outer(gains[j], gains[j], -variances[j], covariance)
+            for i in range(size):
+                for m in range(i + 1):
+                    covariance[i, m] -= variances[j] * gains[j, i] * gains[j, m]
+                    covariance[m, i] = covariance[i, m]
             j += 1
         if lengths[k] == 0:
             continue
@@ -88,11 +98,13 @@ def filtered(layout: Any, steps: Any, process: Array, y: Array, noise: Array) ->
 def smoothed(layout: Any, steps: Any, forward: Any) -> Any:
     """The smoothed path, and the gradients of the log-likelihood.
 
-    Those are by the ends, the slopes and the process covariance, and minus that by each value.
-    Last come each value's precision given all the others, and the sum over the steps of the
-    information about their ends, times their lengths squared.
+    Those are by the ends, the slopes, the process covariance and the first means, and minus that
+    by each value. Then comes each value's precision given all the others.
+
+    The second part holds information: about the steps' ends, summed with their lengths squared as
+    weights; about each node's state; and about each first mean.
     """
-    lengths, early, _, nodes, channels = layout
+    lengths, early, is_first, nodes, rows = layout
     path, _, slopes = steps
     misses, variances, gains, means, covariances = forward
     count, size = path.shape
@@ -101,6 +113,8 @@ def smoothed(layout: Any, steps: Any, forward: Any) -> Any:
     pulls, precisions = np.empty(len(misses)), np.empty(len(misses))
     pull, information, half = np.zeros(size), np.zeros((size, size)), np.empty((size, size))
     shared, summed, j = np.empty(size), np.zeros((size, size)), len(misses) - 1
+    by_nodes, sequence = np.zeros((count, size, size)), is_first.sum()
+    by_first, first_information = np.zeros((sequence, size)), np.zeros((sequence, size, size))
     for k in range(count - 1, -1, -1):
         if lengths[k] == 0:
             pull[:], information[:] = 0, 0
@@ -117,47 +131,70 @@ def smoothed(layout: Any, steps: Any, forward: Any) -> Any:
                 information[i, m] = information[m, i] = _dot(slopes[k, :, i], half[:, m])
         _add_outer(pull, pull, lengths[k] * early[k] / 2, by_process)
         _add(information, -lengths[k] * early[k] / 2, by_process)
+        _add(information, 1.0, by_nodes[k])
         for i in range(size):
             states[k, i] = means[k, i] + _dot(covariances[k, i], pull)
             for m in range(size):
                 moved = by_ends[k, m] * (states[k, i] - path[k, i])
                 by_slopes[k, m, i] = moved - by_slopes[k, m, i]
         while j >= 0 and nodes[j] == k:
-            c = channels[j]
             for i in range(size):
                 shared[i] = _dot(information[i], gains[j])
             pulls[j] = misses[j] / variances[j] - _dot(gains[j], pull)
             precisions[j] = 1 / variances[j] + _dot(gains[j], shared)
-            pull[c] += pulls[j]
-            for i in range(size):
-                information[i, c] -= shared[i]
-                information[c, i] -= shared[i]
-            information[c, c] += precisions[j]
+            for c in range(size):
+                seen = rows[j, c]
+                if seen != 0:
+                    pull[c] += seen * pulls[j]
+                    for i in range(size):
+                        information[i, c] -= seen * shared[i]
+                        information[c, i] += seen * (precisions[j] * rows[j, i] - shared[i])
             j -= 1
-    return states, by_ends, by_slopes, by_process, pulls, precisions, summed
+        if is_first[k]:
+            sequence -= 1
+            for i in range(size):
+                by_first[sequence, i] = pull[i]
+            _add(information, 1.0, first_information[sequence])
+    informations = summed, by_nodes, first_information
+    return (states, by_ends, by_slopes, by_process, by_first, pulls, precisions), informations
 
 
 @entry
 def columns(
-    layout: Any, slopes: Array, forward: Any, gains: Array, features: Array, offsets: Array
+    layout: Any,
+    slopes: Array,
+    forward: Any,
+    gains: Array,
+    features: Array,
+    offsets: Array,
+    firsts: Array,
 ) -> Array:
     """The derivatives of each measurement's prediction, in units of its spread.
 
     Column `(o, m)` adds `gains[s, k, :, o] * features[s, k, m]`, summed over the stages, to the end
-    of step `k`. It also adds its `offsets`, if there are any, to the measurements.
+    of step `k`. If there are any, it also adds its `offsets` to the measurements, and its `firsts`
+    to the sequences' first means.
     """
-    lengths, _, _, nodes, channels = layout
+    lengths, _, is_first, nodes, rows = layout
     variances, updates = forward[1], forward[2]
     stages, count, size, outputs = gains.shape
     functions = features.shape[2]
     result = np.empty((len(nodes), outputs * functions))
     now, later = np.zeros((size, outputs * functions)), np.zeros((size, outputs * functions))
-    j = 0
+    j, sequence = 0, 0
     for k in range(count):
+        if is_first[k] and len(firsts):
+            _add(firsts[sequence], 1.0, now)
+            sequence += 1
         while j < len(nodes) and nodes[j] == k:
             row, scale = result[j], variances[j] ** -0.5
             for p in range(len(row)):
-                row[p] = scale * now[channels[j], p]
+                row[p] = 0
+            for c in range(size):
+                seen = scale * rows[j, c]
+                if seen != 0:
+                    for p in range(len(row)):
+                        row[p] += seen * now[c, p]
             for p in range(offsets.shape[1]):
                 row[p] += scale * offsets[j, p]
             _add_outer(updates[j], row, -1 / scale, now)
@@ -179,8 +216,11 @@ def columns(
 
 @entry
 def doubt(layout: Any, slopes: Array, forward: Any, misses: Array) -> Any:
-    """What further columns of standardized `misses` add to the gradients by the two noises."""
-    lengths, early, _, nodes, channels = layout
+    """What further columns of standardized `misses` add to the gradients by the two noises, and by
+    each sequence's first covariance."""
+    lengths, early, is_first, nodes, rows = layout
+    sequence = is_first.sum()
+    by_first = np.zeros((sequence, slopes.shape[1], slopes.shape[1]))
     variances, updates = forward[1], forward[2]
     count, size, _ = slopes.shape
     by_process, by_noise = np.zeros((size, size)), np.empty(len(nodes))
@@ -205,8 +245,12 @@ def doubt(layout: Any, slopes: Array, forward: Any, misses: Array) -> Any:
                 gain = updates[j, i]
                 for p in range(len(pull)):
                     pull[p] -= gain * now[i, p]
-            for p in range(len(pull)):
-                now[channels[j], p] += pull[p]
+            _add_outer(rows[j], pull, 1.0, now)
             by_noise[j] = _dot(pull, pull) / 2
             j -= 1
-    return by_process, by_noise
+        if is_first[k]:
+            sequence -= 1
+            for i in range(size):
+                for m in range(size):
+                    by_first[sequence, i, m] = _dot(now[i], now[m]) / 2
+    return by_process, by_noise, by_first

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
@@ -34,6 +35,10 @@ class Series:
     """Whether the first channel is an angle in radians, on which the field depends periodically."""
     drifting: tuple[int, ...] | None = None
     """If given, the field is known but for a constant in each of these rates."""
+    targets: np.ndarray | None = None
+    """`(sequence, time, channel)`: what the program scores, where `y` only stands in for it."""
+    places: np.ndarray | None = None
+    """`(sequence, time, 2)`: each row's sequence and row in the data."""
 
     @property
     def channels(self) -> int:
@@ -52,8 +57,31 @@ class Series:
         lengths = (self.t < self.t[:, -1:]).sum(1) + 1
         count = min(len(lengths), math.ceil(rows / lengths.clip(max=rows).mean()))
         chosen = np.linspace(0, len(lengths) - 1, count).round().astype(int)[:, None]
-        index = chosen, (lengths[chosen] - rows).clip(0) + np.arange(min(rows, self.t.shape[1]))
-        return replace(self, y=self.y[index], t=self.t[index], u=self.u[index])
+        first = (lengths[chosen] - rows).clip(0)
+        return self.at((chosen, first + np.arange(min(rows, self.t.shape[1]))))
+
+    def in_pieces(self, rows: int) -> Series:
+        """Each sequence cut into equal pieces, which hold at most so many rows with a value."""
+        pieces = []
+        for sequence, is_measured in enumerate(np.isfinite(self.y).any(-1)):
+            measured = np.flatnonzero(is_measured)
+            parts = np.array_split(measured, max(1, math.ceil(len(measured) / rows)))
+            pieces += [(sequence, part[0], part[-1]) for part in parts if len(part)]
+        owners, first, last = np.array(pieces).T[..., None]
+        wanted = first + np.arange((last - first).max() + 1)
+        return self.at((owners, np.minimum(wanted, last))).only(wanted <= last)
+
+    def at(self, index: tuple[Any, Any]) -> Series:
+        """The rows at this index of sequences and times."""
+        parts = {name: getattr(self, name) for name in ("y", "t", "u", "targets", "places")}
+        return replace(self, **{k: part[index] for k, part in parts.items() if part is not None})
+
+    def only(self, rows: np.ndarray) -> Series:
+        """With the values of all other rows missing."""
+        y = np.where(rows[..., None], self.y, np.nan)
+        if self.targets is None:
+            return replace(self, y=y)
+        return replace(self, y=y, targets=np.where(rows[..., None], self.targets, np.nan))
 
     @cached_property
     def steps(self) -> Steps:

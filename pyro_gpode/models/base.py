@@ -23,16 +23,18 @@ from pyro_gpode.data.scaling import Scaling
 from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import UsageError
 from pyro_gpode.fields.drawn import DrawnField
-from pyro_gpode.fields.free_values import OwnSite
+from pyro_gpode.fields.free_values import OwnSite, shared_sites
 from pyro_gpode.fields.objects import ObjectsProcess
 from pyro_gpode.fields.priors import on_device, standard_normal
 from pyro_gpode.fields.process import FieldProcess, Sites, count_draws
+from pyro_gpode.models.drawn_sites import drawn_sites, running
 from pyro_gpode.models.dynamics import Dynamics, forcing_of
 from pyro_gpode.models.emission import Decoded
 from pyro_gpode.models.likelihoods import Gaussian, Likelihood
 from pyro_gpode.models.observation import Images, Observation, Vectors
+from pyro_gpode.models.own_modules import Estimated
 from pyro_gpode.models.sketch import Sketch
-from pyro_gpode.noise_sites import STEADY
+from pyro_gpode.noise_sites import LOADINGS
 from pyro_gpode.plan import Plan
 from pyro_gpode.solvers.schedule import Forcing
 from pyro_gpode.solvers.steppers import Stepper
@@ -77,6 +79,23 @@ class Start:
     """`(2 * feature, state)`: from the features and their slopes to the state."""
     bandwidth: float
     """The time over which smoothing the features pays."""
+    fitted_rows: Tensor | None = None
+    """`(sequence, time)`: where `states` are those of the second-order fit."""
+
+
+@dataclass(frozen=True)
+class Fitted:
+    """What a second-order fit saw and left. It no longer holds once any of that changes."""
+
+    data: str
+    """The fingerprint."""
+    kind: type
+    tensors: dict[str, Tensor]
+    frozen: tuple[str, ...]
+    """The parameters that it fitted, and that SVI must leave alone."""
+    log_evidence: float | None
+    """In the model's units, if it saw all rows."""
+    converged: bool
 
 
 class LatentModel(nn.Module):
@@ -112,6 +131,11 @@ class LatentModel(nn.Module):
         """Absent in a model that is rebuilt to take saved parameters."""
         self.gaussian: tuple[Tensor, Tensor] | None = None
         """Laplace's approximation, if any: the global free values' mean, and a root."""
+        self.bends = False
+        """Whether the weights follow the values of other sites there, and not their free values."""
+        self.fitted_to: Fitted | None = None
+        self.estimates: dict[str, Tensor] = {}
+        """What the second-order fit found for each `pyro.param` of the program."""
         self.supplied: set[str] = set()
         """If the user built it, the options that come with it when it is given again."""
         self.own_sites: dict[str, OwnSite] = {}
@@ -122,6 +146,10 @@ class LatentModel(nn.Module):
         """For a population, where its guide begins. It is absent wherever `start` would be."""
         self.takes_draws_together = True
         """Whether `forward` broadcasts over a leading axis of draws."""
+
+    def __call__(self, batch: Batch) -> Tensor:
+        with running(), Estimated(self.estimates) if self.estimates else nullcontext():
+            return super().__call__(batch)
 
     def forward(self, batch: Batch) -> Tensor:
         sites = self.sample_field()  # the GP's inducing values, and all else that has a prior
@@ -134,15 +162,15 @@ class LatentModel(nn.Module):
     def sample_field(self, batch: Batch | None = None) -> Sites:
         """The global sites alone, as a model of their own."""
         register(self)
-        return self.process.sample()
+        sites = self.process.sample()
+        drawn_sites().update(sites)
+        return sites
 
     def sample_subject(self, sites: Sites, batch: Batch) -> tuple[Tensor, Batch]:
-        """The initial state, and the batch with the drawn noise and each sequence's own parameters.
+        """The initial state, and the batch with each sequence's own parameters.
 
         Call it inside the plate.
         """
-        if STEADY in sites:
-            batch = replace(batch, noise=sites)
         if self.coding is not None and self.coding.content_size:
             prior = standard_normal((self.coding.content_size,), self.process.like)
             batch = replace(batch, content=pyro.sample(CONTENT, prior))
@@ -185,13 +213,17 @@ class LatentModel(nn.Module):
         position = path[..., : self.process.outputs]
         decoded = self.decoder(position.reshape(-1, position.shape[-1]))
         decoded = self.observation.bounded(decoded, self.likelihood)
-        return decoded.reshape(*path.shape[:-1], *self.scaling.modelled)
+        decoded = decoded.reshape(*path.shape[:-1], *self.scaling.modelled)
+        if (loadings := drawn_sites().get(LOADINGS)) is None:
+            return decoded
+        loadings = loadings[:, None] if len(loadings) > 1 else loadings[0]
+        return decoded + nn.functional.pad(position, (0, 1), value=1) @ loadings
 
     def emit(self, path: Tensor, batch: Batch) -> Tensor:
         """Record the path, `(..., sequence, time, state)`, and score or sample `obs`."""
         pyro.deterministic("path", path, event_dim=2)
         path, y, mask, weight = batch.at_frames(path)
-        emission = Decoded(self.likelihood.given(batch.noise), self._located(path, batch))
+        emission = Decoded(self.likelihood.given(drawn_sites()), self._located(path, batch))
         values: Any = emission.distribution
         if batch.scored:
             values = values.mask(mask)
@@ -254,6 +286,15 @@ class LatentModel(nn.Module):
     def sequence_sites(self) -> dict[str, OwnSite]:
         """Those of `own_sites` that have a value for each sequence."""
         return {name: site for name, site in self.own_sites.items() if site.per_sequence}
+
+    @property
+    def global_own_sites(self) -> dict[str, OwnSite]:
+        return {name: site for name, site in self.own_sites.items() if not site.per_sequence}
+
+    @property
+    def global_sites_described(self) -> dict[str, OwnSite]:
+        """All of them but the noise of the prior's draws, in the order of their free values."""
+        return self.global_own_sites | shared_sites(self.process)
 
     def batch(
         self, data: Sequences, indices: Any = None, context: int | np.ndarray | None = None

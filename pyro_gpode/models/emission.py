@@ -10,10 +10,11 @@ import numpy as np
 import pyro.distributions as dist
 import torch
 from torch import Tensor
-from torch.distributions import Distribution, Independent
+from torch.distributions import Distribution, Independent, Laplace, Normal, StudentT
 
 from pyro_gpode.errors import UsageError
-from pyro_gpode.models.likelihoods import Bernoulli, Likelihood
+from pyro_gpode.models.drawn_sites import drawn_sites
+from pyro_gpode.models.likelihoods import Bernoulli, Gaussian, Likelihood
 
 
 @dataclass(frozen=True)
@@ -72,9 +73,16 @@ class Written:
         return (drawn if self.likelihood.is_curved else mean), drawn
 
     def slope_and_information(self, y: Tensor) -> tuple[Tensor, Tensor]:
-        # Exact for an exponential family, and a direction of descent for most others.
-        variance = self.distribution.variance.clamp(min=torch.finfo(y.dtype).eps)
-        return (self.location - y) / variance, variance.reciprocal()
+        """Heavy tails count a far value for less. For any other distribution it is the variance
+        that counts, which is exact in an exponential family."""
+        miss, written = self.location - y, self.distribution
+        if isinstance(written, StudentT):
+            variance = (written.df * written.scale**2 + miss**2) / (written.df + 1)
+        elif isinstance(written, Laplace):  # its peak is rounded off
+            variance = written.scale * torch.maximum(miss.abs(), written.scale / 2)
+        else:
+            variance = written.variance.clamp(min=torch.finfo(y.dtype).eps)
+        return miss / variance, variance.reciprocal()
 
 
 Emission = Decoded | Written
@@ -92,4 +100,21 @@ def emission_at(site: dict[str, Any], likelihood: Likelihood) -> Emission:
             f"The site 'obs' is a {type(distribution).__name__}, whose values are not independent "
             "given the path. Put what they share in the state or in a site of its own."
         )
-    return Written(likelihood, distribution)
+    return _as_decoded(distribution, likelihood.given(drawn_sites())) or Written(
+        likelihood, distribution
+    )
+
+
+def _as_decoded(written: Any, likelihood: Likelihood) -> Decoded | None:
+    """If it only writes the likelihood out, with or without the noise that grows."""
+    if not (isinstance(likelihood, Gaussian) and isinstance(written, Normal | StudentT)):
+        return None
+    for same in (likelihood, likelihood.steady()):
+        usual: Any = same(written.loc)
+        names = ("scale", "df")[: 1 + isinstance(written, StudentT)]
+        if isinstance(usual, StudentT) == isinstance(written, StudentT) and all(
+            not (getattr(usual, name) - getattr(written, name)).nan_to_num(0).any()
+            for name in names
+        ):
+            return Decoded(same, written.loc)
+    return None

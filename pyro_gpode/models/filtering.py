@@ -7,9 +7,9 @@ that.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
-from typing import Any
+from typing import Any, NoReturn
 
 import pyro
 import pyro.distributions as dist
@@ -17,7 +17,7 @@ import torch
 from pyro.poutine.messenger import Messenger
 from pyro.poutine.runtime import effectful
 from torch import Tensor
-from torch.distributions import Distribution, Independent, Normal, Poisson, StudentT
+from torch.distributions import Distribution, Normal, Poisson, StudentT
 
 from pyro_gpode.data.batch import Batch
 from pyro_gpode.errors import FilterObstacle, UsageError
@@ -31,9 +31,6 @@ from pyro_gpode.models.sde_dynamics import SDE, StateSpace
 from pyro_gpode.solvers.belief import Belief
 from pyro_gpode.solvers.moments import Measurement
 from pyro_gpode.solvers.updates import FREEDOM
-
-_MARKED_STATE = 0.625
-"""Stands for the initial state, so that a change to it shows."""
 
 
 def run_filtered(model: LatentModel, program: Callable[[Batch], Tensor], batch: Batch) -> Tensor:
@@ -130,6 +127,8 @@ class _Probe(_Pass):
         self.found: StateSpace | None = None
         self.leading: tuple[int, ...] = ()
         self.values: dict[str, Tensor] = {}
+        self.priors: list[tuple[Tensor, Tensor]] = []
+        """The mean and spread of each site of the initial state."""
         self.probing = False
 
     def _pyro_solve(self, message: dict[str, Any]) -> None:
@@ -137,9 +136,13 @@ class _Probe(_Pass):
         self.dynamics, draws, size = dynamics, dynamics.draws, state.shape[-1]
         if solved.parameters is not None:  # a subject's initial state is known under each draw
             self.initial = Belief(by_draw(state, 1)[0], parameters=solved.parameters)
-        elif (state == _MARKED_STATE).all():
-            zero = state.new_zeros(1, len(solved), size)
-            self.initial = Belief(zero, (zero + 1).diag_embed())
+        elif self.priors and _is_drawn(state, self.priors):
+            mean, spread = (_joined(parts).to(state) for parts in zip(*self.priors, strict=True))
+            shape = -1, len(solved), size
+            mean, spread = (
+                part.expand(*part.shape[:-2], *shape[1:]).reshape(shape) for part in (mean, spread)
+            )
+            self.initial = Belief(mean, spread.square().diag_embed())
         else:
             self._refuse_start()
         self.leading = (draws,) if draws > 1 else ()
@@ -153,10 +156,11 @@ class _Probe(_Pass):
     def _pyro_sample(self, message: dict[str, Any]) -> None:
         name = message["name"]
         if name in STATE_SITES:
-            if not _is_standard_normal(message["fn"]):
-                self._refuse_start()
-            marked = self.batch.y.new_full(message["fn"].shape(), _MARKED_STATE)
-            message.update(value=marked, done=True, stop=True)
+            # The filter starts from the prior's moments. The program gets a state that is one
+            # spread off the mean, so that any change to it shows.
+            mean, spread = _moments(message["fn"]) or self._refuse_start()
+            self.priors.append((mean, spread))
+            message.update(value=(mean + spread).to(self.batch.y), done=True, stop=True)
         elif self.probing and name == "obs":
             self._observe(message)
         elif self.probing and message["infer"].get("_deterministic"):
@@ -192,10 +196,10 @@ class _Probe(_Pass):
         factor = dist.Unit(log_likelihood.reshape(*leading, -1))
         message.update(fn=factor, value=factor.sample(), infer={"is_auxiliary": True})
 
-    def _refuse_start(self) -> None:
+    def _refuse_start(self) -> NoReturn:
         raise FilterObstacle(
-            "The SDE's filter starts from a standard normal state, and this model changes the "
-            "initial state or its prior."
+            "The SDE's filter starts from the mean and variance of the initial state's prior. This "
+            "prior has none, or the model changes the state that it draws."
         )
 
 
@@ -214,7 +218,18 @@ class _Again(_Pass):
             message.update(value=self.values[message["name"]], done=True, stop=True)
 
 
-def _is_standard_normal(prior: Distribution) -> bool:
-    while isinstance(prior, Independent):
-        prior = prior.base_dist
-    return isinstance(prior, Normal) and bool(((prior.loc == 0) & (prior.scale == 1)).all())
+def _moments(prior: Distribution) -> tuple[Tensor, Tensor] | None:
+    try:
+        mean, spread = prior.mean, prior.stddev
+    except NotImplementedError:
+        return None
+    return (mean, spread) if (mean + spread).isfinite().all() else None
+
+
+def _joined(parts: Iterable[Tensor]) -> Tensor:
+    return torch.cat(torch.broadcast_tensors(*parts), -1)
+
+
+def _is_drawn(state: Tensor, priors: list[tuple[Tensor, Tensor]]) -> bool:
+    given = _joined(mean + spread for mean, spread in priors).to(state)
+    return given.shape[-1] == state.shape[-1] and bool((state == given).all())

@@ -17,6 +17,7 @@ from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import UsageError
 from pyro_gpode.fields.drawn import LEAST_STATE
 from pyro_gpode.fields.process import FieldProcess, Sites
+from pyro_gpode.models.drawn_sites import drawn_sites
 from pyro_gpode.noise_sites import GROWING, STEADY, noise_prior
 from pyro_gpode.solvers.updates import FREEDOM
 from pyro_gpode.units import Logarithm, SignedPower, Units
@@ -136,7 +137,7 @@ class Gaussian(Likelihood):
             self.grows = nn.Buffer(torch.zeros_like(self.log_noise))
 
     def given(self, sites: Sites | None) -> Gaussian:
-        if sites is None:
+        if not sites or STEADY not in sites:
             return self
 
         def by_draw(values: Tensor) -> Tensor:
@@ -153,7 +154,7 @@ class Gaussian(Likelihood):
 
         Under `log` it is that of the logarithm. If it grows, it is its root mean square.
         """
-        scaling, drawn = self.scaling, self.given(sites if STEADY in sites else None)
+        scaling, drawn = self.scaling, self.given(sites)
         noise = drawn.noise.detach().double().cpu()
         if drawn.growth is not None:  # the values have unit variance
             noise = noise.hypot((drawn.growth * (1 + self.zero**2).sqrt()).to(noise))
@@ -172,11 +173,16 @@ class Gaussian(Likelihood):
     @property
     def noise(self) -> Tensor:
         """The part that does not grow. Outside a draw, it is the estimate."""
-        return self.log_noise.exp() + self.floor if self.drawn is None else self.drawn
+        drawn = self._as_drawn.drawn
+        return self.log_noise.exp() + self.floor if drawn is None else drawn
+
+    @property
+    def _as_drawn(self) -> Gaussian:
+        return self.given(drawn_sites()) if self.drawn is None else self
 
     @property
     def least_noise(self) -> float:
-        return float(self.noise.detach().min())
+        return float(self.log_noise.detach().exp().min()) + self.floor
 
     @property
     def zero(self) -> Tensor:
@@ -184,9 +190,9 @@ class Gaussian(Likelihood):
         return self.log_noise.new_tensor(-self.scaling.offset / self.scaling.scale)
 
     def scale_at(self, decoded: Tensor) -> Tensor:
-        if self.growth is None:
+        if (growth := self._as_drawn.growth) is None:
             return self.noise
-        return torch.hypot(self.noise, self.growth * (decoded - self.zero))
+        return torch.hypot(self.noise, growth * (decoded - self.zero))
 
     def start_at(self, noise: Tensor) -> None:
         self.log_noise.data.copy_((noise if self.log_noise.dim() else noise.mean()).log())

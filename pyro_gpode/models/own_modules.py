@@ -5,11 +5,12 @@ from __future__ import annotations
 import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from pyro.nn import PyroModule
-from torch import nn
+from pyro.poutine.messenger import Messenger
+from torch import Tensor, nn
 
 from pyro_gpode.errors import UsageError
 
@@ -17,6 +18,22 @@ Module = TypeVar("Module", bound=nn.Module)
 
 WIDE_PROBES = 64
 """States far out in the prior, at which a decoder's logits would leave [0, 1]."""
+
+
+class Estimated(Messenger):
+    """Each of these `pyro.param`s begins at its value here, and takes no gradient."""
+
+    def __init__(self, values: dict[str, Tensor]) -> None:
+        super().__init__()
+        self.values = values
+
+    def _pyro_param(self, message: dict[str, Any]) -> None:
+        if (name := message["name"]) in self.values:
+            message["args"] = name, self.values[name].clone(), *message["args"][2:]
+
+    def _pyro_post_param(self, message: dict[str, Any]) -> None:
+        if message["name"] in self.values:
+            message["value"] = message["value"].detach()
 
 
 def copied(*modules: Module) -> tuple[Module, ...]:

@@ -9,6 +9,7 @@ from typing import Any
 
 import pyro
 from pyro.poutine.messenger import Messenger
+from pyro.poutine.runtime import _PYRO_STACK
 from torch import Tensor
 
 from pyro_gpode.data.batch import Batch
@@ -87,13 +88,18 @@ def replaying(
     drift_only: bool = False,
 ) -> Iterator[Replaying]:
     """Call the model in here. Outer handlers see nothing of it."""
-    together = model.takes_draws_together
+    # Inside a guide, Pyro may have a plate on that axis already. Every site then has its value.
+    together = model.takes_draws_together and not _has_plate(-2)
     with (
         pyro.poutine.block(),
         pyro.plate("draws", count_draws(values), dim=-2) if together else nullcontext(),
         Replaying(model, batch, values, start, drift_only) as run,
     ):
         yield run
+
+
+def _has_plate(dim: int) -> bool:
+    return any(isinstance(one, pyro.plate) and one.dim == dim for one in _PYRO_STACK)
 
 
 class Replaying(Messenger):

@@ -15,6 +15,8 @@ from pyro_gpode.data.batch import Batch
 from pyro_gpode.errors import UsageError
 from pyro_gpode.fields.drawn import DrawnField
 from pyro_gpode.fields.process import Sites, count_draws
+from pyro_gpode.fields.terms import SMOOTHNESS, SparseGP, WeightGP
+from pyro_gpode.kernels import RBF
 from pyro_gpode.models.base import Gaussians, LatentModel
 from pyro_gpode.models.decoders import Decoder
 from pyro_gpode.models.filtering import run_filtered
@@ -62,11 +64,6 @@ class GPSDE(LatentModel):
     def __init__(self, *parts: Any) -> None:
         super().__init__(*parts)
         self.filters = self.plan.inference in ("auto", "filter", "subjects") and self._can_filter()
-        if self.filters and self.plan.state_prior is not None:
-            raise UsageError(
-                "The SDE's filter starts from a standard normal state. Leave state_prior out, or "
-                "use the ODE."
-            )
         if self.plan.inference == "auto" and not self.filters and not self.scaling.is_images:
             warnings.warn(
                 "The SDE's filter does not cover this decoder, likelihood or kind of state, so "
@@ -165,6 +162,9 @@ class GPSDE(LatentModel):
         time_scale, at_mean = self.log_time_scale.exp(), self.shocks is not None
         if self.has_objects:  # their GPs are of one object's state
             gps, spreads = [], []
+        elif at_mean and self.plan.from_laplace and self.plan.diffusion != "marginal":
+            gps = _as_one_rbf(gps)
+            spreads = [None] * len(gps)
         diffusion = Diffusion(gps, spreads, time_scale, noise, at_mean, self.process.learned)
         return SDE(self.system(field, diffusion), self.forcing, self.stepper, self._sampler, draws)
 
@@ -201,5 +201,21 @@ class GPSDE(LatentModel):
         ):
             return False  # neither a logarithm nor a bound is linear in the state
         if type(self.likelihood) in (StudentT, Poisson):
-            return self.plan.state_prior is None  # the filter would have to ignore it
+            return self.plan.state_prior is None or self.plan.from_laplace
         return type(self.likelihood) is Gaussian
+
+
+def _as_one_rbf(gps: list[SparseGP | WeightGP]) -> list[SparseGP | WeightGP]:
+    """After a second-order fit, the GP's doubt only tells how far the state is from the inducing
+    points. An RBF on the same points does that too, and the compiled filter covers it."""
+    sparse = [gp for gp in gps if isinstance(gp, SparseGP)]
+    if len(sparse) <= 1 and all(type(gp.kernel) in SMOOTHNESS for gp in sparse):
+        return gps
+    largest = max(
+        sparse,
+        key=lambda gp: float(
+            gp.variance.detach().mean()
+            * (1 if gp.relevance is None else gp.relevance.square().mean())
+        ),
+    )
+    return [replace(largest, kernel=RBF())]

@@ -128,6 +128,8 @@ def _weighed(posterior: Posterior, guide: Callable[[Batch], Any], count: int) ->
         name: drawn[name].reshape(count, len(batch), *site.centre.shape)
         for name, site in model.sequence_sites.items()
     }
+    for name, site in model.global_own_sites.items():
+        own[name] = drawn[name].reshape(count, *site.typical.shape[2:])
     return Weighed(
         total.nan_to_num(-math.inf, -math.inf, -math.inf), model.process.flatten(drawn) | own
     )

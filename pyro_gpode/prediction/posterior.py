@@ -15,7 +15,7 @@ from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.fields.process import Sites, count_draws
 from pyro_gpode.guides import Guide
 from pyro_gpode.guides.joint import JointGuide
-from pyro_gpode.guides.whitened import WhitenedGuide
+from pyro_gpode.guides.whitened import Whitened
 from pyro_gpode.inference.base import Estimator, Key, Pieces, estimator_for
 from pyro_gpode.models import LatentModel
 from pyro_gpode.models.base import HOOKS
@@ -124,32 +124,33 @@ class Posterior:
 
     @property
     def _draws_together(self) -> bool:
-        """Whether the guide is a second-order fit's, with no part or site of the user's own."""
+        """Whether the guide is a second-order fit's, with no global part of the user's own."""
         guide = self.fitted.guide
         if type(guide) is Guide:
-            is_ours = isinstance(guide.field, WhitenedGuide) and not self.estimator.stored_sites
-        else:
-            is_ours = type(guide) is JointGuide
+            return isinstance(guide.field, Whitened) and not self.model.edits("sample_field")
         has_own = any(getattr(guide, part, None) for part in ("own_global", "own_per_sequence"))
-        return is_ours and not has_own and not self.model.edits(*HOOKS)
+        return type(guide) is JointGuide and not has_own and not self.model.edits(*HOOKS)
 
     def _draw_sites(self, prior: bool, together: bool = False) -> Sites:
         model, guide, stored = self.model, self.fitted.guide, self.estimator.stored_sites
-        own = [name for name, site in model.own_sites.items() if not site.per_sequence]
+        own = model.global_own_sites
         source: Any
         if prior and not own:
             return model.sample_field()
         if prior:
             source, batch, stored = model.under_prior(), self.blank, ()
         else:
-            source = (
-                guide.sample_field if isinstance(guide, Guide) and not (stored or own) else guide
-            )
+            source = guide.sample_field if isinstance(guide, Guide) and not stored else guide
             batch = self.estimator.rows.all if stored else self.example
         drawn = pyro.poutine.trace(source).get_trace(batch)
         sites = pyro.poutine.replay(model.sample_field, trace=drawn)()
         values = {site: drawn.nodes[site]["value"] for site in (*own, *stored)}
-        return sites | {site: value if together else value[None] for site, value in values.items()}
+        values = {site: value if together else value[None] for site, value in values.items()}
+        return (
+            sites
+            | values
+            | {k: values[k].reshape(-1, *v.typical.shape[2:]) for k, v in own.items()}
+        )
 
 
 def prepared(model: LatentModel, guide: Callable[..., Any], data: Sequences) -> Posterior:

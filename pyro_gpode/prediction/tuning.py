@@ -26,7 +26,8 @@ def tune_refit_rows(posterior: Posterior) -> Posterior:
     lengths, rows = posterior.estimator.refit_rows_to_try(), posterior.estimator.rows
     if posterior.model.sequence_sites:
         return posterior  # such a context is never cut
-    if len(lengths) == 1 and (posterior.model.scaling.is_images or not lengths[0]):
+    is_known = posterior.model.scaling.is_images or posterior.model.plan.from_laplace
+    if len(lengths) == 1 and (is_known or not lengths[0]):
         return posterior.with_refit_rows(lengths[0])
     longest = max(lengths)
     ahead = max(1, min(longest // 2, rows.longest // 3))

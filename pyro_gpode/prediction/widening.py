@@ -11,6 +11,7 @@ from pyro.infer.autoguide import AutoLaplaceApproximation
 from torch import Tensor, nn
 
 from pyro_gpode.errors import check_size
+from pyro_gpode.guides.whitened import Whitened
 from pyro_gpode.prediction.posterior import Posterior
 from pyro_gpode.randomness import Stream, seeded
 
@@ -33,7 +34,10 @@ def widen_laplace_autoguides(posterior: Posterior) -> None:
             check_size(part.latent_dim, "The size of Laplace's Hessian", remedy, MOST_UNKNOWNS)
             with posterior.fitted.scope():
                 centre = part.loc.detach().clone()
-                root = _covariance_root(posterior, part.get_parameter("loc"))
+                if isinstance(getattr(guide, "field", None), Whitened):  # by that very Hessian
+                    root = torch.eye(len(centre)).to(centre)
+                else:
+                    root = _covariance_root(posterior, part.get_parameter("loc"))
             part.get_posterior = partial(_gaussian, centre, root)
 
 

@@ -15,7 +15,7 @@ from pyro_gpode.exclusion import exclusively
 from pyro_gpode.fields.free_values import OwnSite
 from pyro_gpode.fields.priors import in_precision
 from pyro_gpode.guides.joint import SharedGuide
-from pyro_gpode.guides.whitened import WhitenedGuide
+from pyro_gpode.guides.whitened import Whitened
 from pyro_gpode.prediction.chains import Chains
 from pyro_gpode.prediction.posterior import Posterior, prepared
 from pyro_gpode.prediction.widening import widen_laplace_autoguides
@@ -34,6 +34,7 @@ def checkpoint(
             name: torch.stack([site.centre, site.spread]).cpu()
             for name, site in _standardized_sites(posterior)
         },
+        "frozen": [k for k, v in posterior.fitted.parameters.items() if not v.requires_grad],
         "signature": signature,
         "dtype": posterior.model.process.like.dtype,
         "history": history,
@@ -61,8 +62,11 @@ def reopened(
             site.centre.data, site.spread.data = saved["free_values"][name].to(site.centre)
     if saved["signature"]:
         refuse_other_parts(posterior, saved["signature"])
-    if isinstance(field := getattr(posterior.fitted.guide, "field", None), WhitenedGuide):
+    if isinstance(field := getattr(posterior.fitted.guide, "field", None), Whitened):
         posterior.model.gaussian = field.centre, field.root  # for another guide of this model
+        posterior.model.bends = bool(field.bends)
+    for name in saved["frozen"] or ():
+        posterior.fitted.parameters[name].requires_grad_(False)
     chains = None
     if saved["chain"]:
         draws = {site: values.to(device) for site, values in saved["chain"].items()}
@@ -78,7 +82,7 @@ def _standardized_sites(posterior: Posterior) -> Iterator[tuple[str, OwnSite]]:
     yield from posterior.model.own_sites.items()
     guide = posterior.fitted.guide
     for part in guide.modules() if isinstance(guide, nn.Module) else []:
-        if isinstance(part, WhitenedGuide | SharedGuide):
+        if isinstance(part, Whitened | SharedGuide):
             yield from part.sites.items()
 
 

@@ -243,7 +243,7 @@ class RunFolder(Directory):
             saved = torch.load(self.file(CHECKPOINT), map_location="cpu", weights_only=True)
             required = ("parameters", "history", "memory", "trainer", "chain")
             optional = {"divergent": None, "run": None, "pareto_k": None, "seconds": math.nan}
-            optional |= dict.fromkeys(("dtype", "free_values", "signature"))
+            optional |= dict.fromkeys(("dtype", "free_values", "signature", "frozen"))
             return {key: saved[key] for key in required} | {
                 key: saved.get(key, absent) for key, absent in optional.items()
             }

@@ -45,7 +45,8 @@ class Objective(Trace_ELBO):
         self, model: Callable[..., Any], guide: Callable[..., Any], batch: Batch
     ) -> float:
         loss = self.parallel(lambda: self.differentiable_loss(model, guide, shard(batch)))
-        loss.backward()
+        if loss.requires_grad:  # a guide may have nothing left to learn
+            loss.backward()
         if (count := ranks()[1]) > 1:
             terms = torch.tensor(self.terms, device=loss.device) / count
             distributed.all_reduce(terms)
@@ -93,4 +94,4 @@ class _Loss(nn.Module):
         except (NumericalError, torch.linalg.LinAlgError) as error:
             # A NaN gradient takes the usual way, so that every rank learns to skip this step.
             self.objective.terms, self.objective.failure = [math.nan] * len(TERMS), str(error)
-            return torch.stack([p.sum() for p in self.parameters()]).sum() * math.nan
+            return sum((p.sum() for p in self.parameters()), torch.zeros(())) * math.nan

@@ -39,7 +39,7 @@ MORE_PARTICLES = 4
 
 CHECK_EVERY, LEAST_GAIN = 10, 0.5
 """A guide that starts at Laplace's approximation has its ELBO checked every so many steps, always
-with the same draws. Training ends once that gains less, and keeps the best state."""
+with the same draws. Training ends once that gains less, and goes back if it has lost more."""
 
 
 class Trainer:
@@ -186,7 +186,7 @@ class Trainer:
             self.kept["best"] = self._snapshot() | {"elbo": elbo}
         if not elbo > best + LEAST_GAIN and not self.plan.was_asked("steps"):
             self.total, self.history = self.done, self.history[: self.done]
-        if self.done == self.total:
+        if self.done == self.total and not elbo > best - LEAST_GAIN:
             self._return_to(self.kept["best"])
 
     def _batch(self, progress: float) -> Batch:

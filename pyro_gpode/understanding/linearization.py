@@ -15,7 +15,7 @@ from torch import Tensor
 from pyro_gpode.data.labels import Labels
 from pyro_gpode.errors import UsageError
 from pyro_gpode.fields.process import Sites, count_draws
-from pyro_gpode.inference.effects import typical_effects
+from pyro_gpode.laplace.sequence import typical_effects
 from pyro_gpode.models.replay import replay
 from pyro_gpode.randomness import Stream, seeded
 from pyro_gpode.solvers.belief import Belief
