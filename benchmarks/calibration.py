@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import pyro
 import pyro.distributions as dist
 import torch
 from scipy.linalg import expm
@@ -26,6 +27,7 @@ PATH_ROWS = np.array([4, 9, 19, 29, 39])
 """Those of the rows after the data at which the noise-free path is checked."""
 AHEAD = PATH_ROWS[-1] + 1
 EULER_STEPS = 50
+FADING = dist.LogNormal(-3.5, 0.4)
 
 
 @dataclass(frozen=True)
@@ -133,6 +135,60 @@ def population(rng: np.random.Generator, rows: int) -> Draw:
     return Draw(t, clean[..., None], None, truth, {"physics": physics, "prior": "none"})
 
 
+def structured(rng: np.random.Generator, rows: int) -> Draw:
+    """A pendulum or a stiffening spring with no friction, under the Hamiltonian prior."""
+    t, strength = times(rows, span_of(rows)), rng.uniform(0.3, 1.5)
+    rates = lambda x, v: [v, -np.sin(x)], lambda x, v: [v, -x - strength * x**3]
+    rate = rates[rng.integers(len(rates))]
+    clean = solve(rate, [rng.uniform(1, 2), 0], t)[None]
+    return Draw(t, clean, rate, options={"prior": "hamiltonian"})
+
+
+class Fading(pg.models.GPODE):
+    """A steady rotation, and a rate of decay that is a site of the user's own."""
+
+    def forward(self, batch: pg.models.Batch) -> torch.Tensor:
+        sites = self.sample_field()
+        fading = pyro.sample("fading", FADING)
+        rate = fading[..., None] * self.scaling.unit
+        dynamics = self.dynamics(sites).plus("fading", lambda x: -rate * x)
+        with batch.plate():
+            return self.emit(dynamics.solve(self.sample_state(), batch), batch)
+
+
+def edited(rng: np.random.Generator, rows: int) -> Draw:
+    truth, t = from_priors(rng, {"fading": FADING}), times(rows, span_of(rows))
+    turn = rng.uniform(0.7, 1.3)
+    matrix = np.array([[-truth["fading"], turn], [-turn, -truth["fading"]]])
+    clean = expm(t[:, None, None] * matrix) @ rng.normal(size=2)
+    return Draw(t, clean[None], None, truth, {"model": Fading, "prior": "rotation"})
+
+
+def heated(state: Any, inputs: Any, t: Any, gain: Any, lag: Any) -> Any:
+    return ((gain * torch.sin(t / 2) - state[..., 0]) / lag)[..., None]
+
+
+def disturbed(rng: np.random.Generator, rows: int) -> Draw:
+    """The right equation, and pushes that nobody measured."""
+    priors = {"gain": dist.LogNormal(1.0, 0.3), "lag": dist.LogNormal(0.5, 0.3)}
+    truth, t = from_priors(rng, priors), times(rows, 2 * span_of(rows))
+    step, state, path = t[1] / EULER_STEPS, rng.normal(), []
+    size = rng.uniform(0.05, 0.3)
+    for now, kicks in zip(
+        t, size * np.sqrt(step) * rng.normal(size=(len(t), EULER_STEPS)), strict=True
+    ):
+        path.append(state)
+        for k, kick in enumerate(kicks):
+            state += (
+                step * (truth["gain"] * np.sin((now + (k + 0.5) * step) / 2) - state) / truth["lag"]
+                + kick
+            )
+    physics = pg.Physics(heated, priors, states={"y0": dist.Normal(0.0, 1.0)})
+    return Draw(
+        t, np.array(path)[None, :, None], None, truth, {"physics": physics, "prior": "none"}
+    )
+
+
 def intervals(name: str, samples: np.ndarray, truth: Any, unit: Any) -> Row:
     """The shares of the truth that the 50% and 90% intervals hold, and the width of the latter."""
     least, low, high, most = np.quantile(samples, [0.05, 0.25, 0.75, 0.95], axis=0)
@@ -196,13 +252,28 @@ def calibration(family: Callable[..., Draw], trial: Trial, **options: Any) -> Ro
     return row
 
 
-FAMILIES = (linear, nonlinear, noise_driven, hidden, mechanism, population)
-CASES: dict[str, Case] = {
-    family.__name__.replace("_", "-"): partial(calibration, family) for family in FAMILIES
-} | {
-    f"{family.__name__}-ode": partial(calibration, family, model="ode")
-    for family in (linear, nonlinear, hidden)
-}
+FAMILIES = (
+    linear,
+    nonlinear,
+    noise_driven,
+    hidden,
+    mechanism,
+    population,
+    structured,
+    edited,
+    disturbed,
+)
+CASES: dict[str, Case] = (
+    {family.__name__.replace("_", "-"): partial(calibration, family) for family in FAMILIES}
+    | {
+        f"{family.__name__}-ode": partial(calibration, family, model="ode")
+        for family in (linear, nonlinear, hidden)
+    }
+    | {
+        f"noise-driven-{moments}": partial(calibration, noise_driven, model="sde", moments=moments)
+        for moments in ("linearized", "cubature")
+    }
+)
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")

@@ -20,8 +20,12 @@ from pyro_gpode.models.likelihoods import Bernoulli, Gaussian, Likelihood, Poiss
 from pyro_gpode.prediction.held_out import log_weights
 from pyro_gpode.prediction.metrics import Scores
 from pyro_gpode.result import Result, load
+from pyro_gpode.summary import description
 
 Fit = Result | str | os.PathLike[str]
+
+PARTS = "inducing_guide", "likelihood", "decoder", "physics", "scale", "log", "start", "guide_start"
+"""Those that a summary's first line leaves out."""
 
 
 class Compared(NamedTuple):
@@ -51,7 +55,8 @@ def compare(
         A row for each name. `log_likelihood` is that of a whole new sequence, in the user's units,
         as a mean over sequences and seeds, and `elbo` is its lower bound. `behind` is the distance
         to the best. `mse`, `crps` and `coverage90` are as in `Result.evaluate`, and `seconds` is a
-        fit's time. Columns that end in `_se` hold standard errors over sequences and seeds.
+        fit's time. Columns that end in `_se` hold standard errors over sequences and seeds. Last
+        comes a column for each part in which the fits differ, whether it was given or chosen.
 
     Example:
         >>> priors = ["rbf", "divergence-free"]
@@ -114,7 +119,21 @@ def compared(
     best, *others = (by_sequence[name]["log_likelihood"] for name in table.index)
     table.insert(2, "behind", table.log_likelihood.iloc[0] - table.log_likelihood)
     table.insert(3, "behind_se", [0.0, *(_standard_error(other, best) for other in others)])
-    return Compared(table, first_scores)
+    parts = pd.DataFrame({name: _parts(group) for name, group in recipes.items()}).T
+    return Compared(table.join(parts.loc[:, parts.nunique() > 1]), first_scores)
+
+
+def _parts(results: list[Result]) -> dict[str, str]:
+    """What a recipe's fits are made of. Seeds may have chosen differently."""
+    each = [
+        description(result) | {name: _named(getattr(result.plan, name)) for name in PARTS}
+        for result in results
+    ]
+    return {name: " or ".join(dict.fromkeys(str(one[name]) for one in each)) for name in each[0]}
+
+
+def _named(value: Any) -> str:
+    return str(value) if isinstance(value, str | bool | None) else "own"
 
 
 def _results(name: str, given: Any) -> list[Result]:

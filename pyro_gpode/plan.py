@@ -16,7 +16,7 @@ from pyro_gpode.settings import Settings
 ASKED = "asked for"
 USUAL = "the default"
 SAVED = "saved with the run"
-LEFT_TO_SVI = "the second-order fit could not take all parameters, so SVI has to find the others"
+LEFT_TO_SVI = "the second-order fit could not take all of the program, so SVI has to learn the rest"
 
 
 def lengths_in(option: float | Sequence[float] | None) -> tuple[float, ...]:

@@ -99,14 +99,19 @@ def test_origins_lie_after_the_training_rows_and_keep_the_gaps():
         ({"guide": "map"}, {"model": "ode"}),
         ({"solver": "dopri5"}, {"model": "ode"}),
         ({"model": "sde", "variance": 1.0}, {"prior": "polynomial+rbf", "variance": 1.0}),
-        ({"prior": "rbf"}, {"model": "ode", "prior": "rbf"}),
+        ({"prior": "rbf"}, {"prior": "rbf", "guide_start": "laplace"}),
         ({"model": "sde", "latent_dim": 3, "horizon": 4}, {"latent_dim": 3, "horizon": 4}),
     ],
 )
 def test_explicit_options_are_obeyed(options, expected):
     result = pg.fit(spirals(1, 30), steps=2, progress=False, **options)
     assert vars(result.plan).items() >= expected.items()
-    assert pg.build(spirals())[0].plan.model == "ode"
+
+
+def test_build_gives_the_model_that_fit_trains():
+    built, fitted = pg.build(spirals(1, 30))[0], pg.fit(spirals(1, 30), progress=False).model
+    assert built.plan.settings == fitted.plan.settings
+    assert_array_equal(built.gaussian[0], fitted.gaussian[0])
 
 
 def test_options_that_spell_out_their_defaults_change_nothing():
@@ -130,7 +135,7 @@ def test_wild_values_are_named_or_under_student_t_passed_over():
     spoiled = y[:115].copy()
     spoiled[[20, 61, 112]] = 40, -25, 60
     with pytest.warns(UserWarning, match="3 value.* y0 = 40 at t 20"):
-        pg.fit(spoiled, model="ode", steps=1, progress=False)
+        pg.fit(spoiled, model="ode", likelihood="gaussian", steps=1, progress=False)
     result = pg.fit(spoiled, likelihood="student-t", start="linear-only", **BRIEF)
     forecast = result.predict(until=129, num_samples=50)
     assert np.mean((forecast.mean[0, 115:, 0] - y[115:]) ** 2) < 0.025
@@ -180,11 +185,9 @@ def test_an_input_that_follows_the_channels_does_not_give_the_next_row_away():
     assert result.simulate([0], np.arange(9), np.ones(9)).std[0, -1, 0] > 0.7
 
 
-@pytest.mark.parametrize(
-    "options", [{"prior": "polynomial+rbf"}, {"prior": "polynomial", "start": "linear-only"}]
-)
+@pytest.mark.parametrize("options", [{"prior": "polynomial+rbf"}, {"prior": "polynomial"}])
 def test_a_polynomial_can_be_asked_for_beside_a_constant_channel(options):
     y = signal.lfilter([1], [1, -0.8], np.random.default_rng(0).normal(size=60))
     result = pg.fit(pg.Sequences(np.stack([y, 0 * y], -1)[None]), **BRIEF | options)
-    assert result.plan.prior == ("linear" if "start" in options else "polynomial+rbf")
+    assert result.plan.prior == options["prior"]
     assert result.field([[2.0] + [0] * (result.plan.latent_dim - 1)]).mean(0)[0, 0] < 0

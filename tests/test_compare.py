@@ -76,7 +76,7 @@ def test_every_guide_of_a_linear_ode_gets_the_gaussians_likelihood(guide):
 
 
 def test_the_better_fit_comes_first_and_folders_serve_too(fitted, tmp_path):
-    pg.fit(spirals(8), out=tmp_path, guide="map", **QUICK)
+    pg.fit(spirals(8), out=tmp_path, guide="map", guide_start="guess", **QUICK)
     table = pg.compare(
         {"brief": tmp_path, "long": [fitted, fitted]}, spirals(5, seed=1), num_samples=8
     )

@@ -104,7 +104,7 @@ def test_pyros_store_saves_and_loads_a_model(tmp_path):
 
 def test_a_whole_autoguide_refuses_a_minibatch():
     data = spirals()
-    model = pg.build_model(data, **SMALL)
+    model = pg.build_model(data, guide_start="guess", **SMALL)
     with pytest.raises(pg.UsageError, match="minibatch"):
         pg.guides.autoguide(AutoNormal, model, data)(model.batch(data, indices=[2, 0]))
 

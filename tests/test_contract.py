@@ -133,7 +133,8 @@ class Drift(pg.kernels.WeightKernel):
 
 def test_a_guide_and_nuts_recover_an_exact_posterior():
     data = pg.Sequences(np.array([0.1, 0.9, 0.7, 1.6, 1.5])[None, :, None])
-    model = pg.build_model(data, prior=Drift(), latent_dim=1, **SMALL).requires_grad_(False)
+    model = pg.build_model(data, prior=Drift(), latent_dim=1, guide_start="guess", **SMALL)
+    model.requires_grad_(False)
     model.likelihood.log_noise.fill_(np.log(0.5))
     guide = auto(autoguide.AutoMultivariateNormal, init_scale=0.2)
     result = pg.fit(data, model=model, guide=guide, steps=400, particles=32, progress=False)

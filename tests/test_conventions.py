@@ -78,7 +78,7 @@ def test_networks_that_would_be_misunderstood_are_refused():
 @pytest.mark.parametrize("backend", ["torch", "fused"])
 def test_pyros_graph_leads_from_the_field_and_the_state_to_the_observations(backend):
     data = spirals(rows=6)
-    model = pg.build_model(data, prior="rbf", backend=backend)
+    model = pg.build_model(data, prior="rbf", backend=backend, guide_start="guess")
     parents = get_model_relations(model, (model.batch(data),))["sample_sample"]
     assert {"position", "inducing_rbf"} <= {*parents["obs"], *parents["path"]}
 

@@ -260,7 +260,7 @@ def test_the_written_out_models_are_the_built_in_ones(file, make, kind, order):
     written, built_in = (
         pg.fit(make(), model=model, steps=3, learning_rate=0.02, progress=False, **options)
         for model, options in (
-            (ROOT / f"models/{file}.py", {}),
+            (ROOT / f"models/{file}.py", {"guide_start": "guess"}),
             (kind, {"start": "slopes", "guide_start": "guess", "order": order}),
         )
     )
@@ -272,5 +272,5 @@ def test_the_written_out_models_are_the_built_in_ones(file, make, kind, order):
 def test_the_plan_gives_a_reason_for_every_option():
     plan = pg.fit(spirals(), model=BASES[0], **QUICK).plan
     assert plan.reasons.keys() == vars(pg.Settings()).keys() and all(plan.reasons.values())
-    assert plan.was_asked("width") and "radian" in plan.reasons["max_step"]
+    assert plan.was_asked("width") and "noise" in plan.reasons["max_step"]
     assert pg.build_model(spirals(), **SMALL).plan.width == 16

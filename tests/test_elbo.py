@@ -35,7 +35,7 @@ def log_likelihood(model, values, batch):
 @torch.no_grad()
 def test_the_elbo_equals_the_papers_three_terms():
     data, particles = spirals(rows=6), 4000
-    model, guide = pg.build(data, prior="rbf", order=2, **SMALL)
+    model, guide = pg.build(data, prior="rbf", order=2, guide_start="guess", **SMALL)
     batch, inducing = model.batch(data), guide.field.inducing["inducing_rbf"]
     inducing.lower.normal_(0, 0.3)
     objective = Objective(particles, [])
@@ -108,7 +108,7 @@ def test_vectorized_particles_equal_looped_ones(make, options):
 
 def test_two_models_train_apart_in_one_process():
     data = spirals()
-    pairs = [pg.build(data, **SMALL) for _ in range(2)]
+    pairs = [pg.build(data, guide_start="guess", **SMALL) for _ in range(2)]
     for (model, guide), (other, _) in (pairs, pairs[::-1]):
         before = [[p.clone() for p in m.parameters()] for m in (model, other)]
         SVI(model, guide, Adam({"lr": 0.01}), Trace_ELBO()).step(model.batch(data))
@@ -124,6 +124,7 @@ def test_predictive_samples_new_observations(kind, parallel):
     batch = model.batch(data).unobserved()
     obs = Predictive(model, guide=guide, num_samples=5, parallel=parallel)(batch)["obs"]
     assert obs.shape == (5, 3, 24, 2) and obs.std(0).min() > 0
+    model = pg.build_model(data, model=kind, guide_start="guess", **SMALL)
     assert Predictive(model, num_samples=2)(batch)["obs"].isfinite().all()
 
 

@@ -50,9 +50,9 @@ def _other_defaults(monkeypatch):
     """As a later release might: other sizes, another step and another scaling."""
     settle, standardize = assembly.settle, Scaling.of
 
-    def settled(data, draft):
+    def settled(data, draft, groundwork):
         draft.default("changed on purpose", latent_dim=4, num_features=20, max_step=50.0)
-        return settle(data, draft)
+        return settle(data, draft, groundwork)
 
     def scaled(*args):
         scaling = standardize(*args)

@@ -83,7 +83,7 @@ def test_inputs_run_straight_between_rows():
 @pytest.mark.parametrize(
     ("options", "said"),
     [
-        ({"model": "ode", "start": "linear"}, "the ODE"),
+        ({"model": "ode", "wander": True}, "the ODE"),
         ({"start": "linear", "prior": "rbf"}, "this --prior"),
         ({"scale": "log", "log": True}, "--scale"),
         ({"harmonics": 2}, "needs --period"),

@@ -19,7 +19,7 @@ def share_of_rows_that_update(channels, **options):
 
     data = spirals(2, 27)
     mixed = pg.Sequences(data.y @ np.random.default_rng(0).normal(size=(2, channels)), data.t)
-    sizes = {"context": 5, "window": 27, "steps": 6, "batch_size": 32}
+    sizes = {"context": 5, "window": 27, "steps": 6, "batch_size": 32, "guide_start": "guess"}
     result = pg.fit(mixed, model=Watched, **QUICK | sizes | options)
     return result.plan.decoder, np.mean(shares)
 

@@ -67,7 +67,7 @@ def test_the_laplace_autoguide_has_the_posteriors_spread_also_when_reopened(tmp_
         "model": WithMean,
         "guide": lambda m, d: pg.guides.autoguide(AutoLaplaceApproximation, m, d),
     }
-    result = pg.fit(spirals(1, 8), prior="linear", out=tmp_path, **parts, **QUICK)
+    result = pg.fit(spirals(1, 8), prior="linear", out=tmp_path, **parts, progress=False)
     for run in (result, pg.load(tmp_path, **parts)):
         assert run.parameters(300)["mean"].std() == pytest.approx(5**-0.5, rel=0.15)
 

@@ -6,6 +6,7 @@ import pyro.distributions as dist
 import pytest
 import torch
 from numpy.testing import assert_allclose, assert_array_equal
+from pyro.infer import Predictive
 from scipy import stats
 from scipy.integrate import solve_ivp
 from scipy.special import logsumexp
@@ -192,7 +193,7 @@ def test_an_ode_that_new_rows_rule_out_learns_their_misfit_as_noise():
     result = pg.fit(data, model="ode", steps=60, progress=False)
     kicked = pg.Sequences(rng.normal(0, 0.3, (1, 60, 2)).cumsum(1), data.t + 18)
     updated = result.update(kicked)
-    assert (result.plan.guide_start, updated.plan.guide_start) == ("laplace", "guess")
+    assert (updated.plan.model, updated.plan.guide_start) == ("ode", "laplace")
     assert updated.parameters()["noise"].min() > 3 * result.parameters()["noise"].max()
 
 
@@ -204,13 +205,17 @@ def test_the_amortized_guides_states_follow_the_drawn_field():
 
     def misfit(follows):
         torch.manual_seed(0)
-        states = result.guide.states
-        loc, scale = states(batch)
-        states.forward = lambda batch: (loc, 1e-3 * scale)
         if not follows:
-            states.sample_under = lambda sites, batch: states.sample(batch)
-        loss = elbo.loss(result.model, result.guide, batch)
-        del states.forward
-        return loss
+            drawn = Predictive(result.guide, num_samples=200, parallel=True)(batch)["position"]
+            apart = dist.Normal(drawn.mean(0).flatten(), drawn.std(0).flatten()).to_event(1)
+
+        def guide(batch):
+            if follows:
+                return result.guide(batch)
+            result.guide.sample_field(batch)
+            with batch.plate():
+                return pyro.sample("position", apart)
+
+        return elbo.loss(result.model, guide, batch)
 
     assert misfit(follows=True) < misfit(follows=False) - 1

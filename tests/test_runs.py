@@ -18,7 +18,7 @@ from pyro_gpode.training.objective import Objective
 from pyro_gpode.training.trainer import Trainer
 from tests.examples import QUICK, spirals
 
-OPTIONS = QUICK | {"steps": 12, "restarts": 2}
+OPTIONS = QUICK | {"steps": 12, "restarts": 2, "guide_start": "guess"}
 
 
 def parameters(result):
@@ -121,7 +121,10 @@ def test_a_run_is_neither_overwritten_nor_resumed_differently(
 
 @pytest.mark.parametrize("bad", [range(3, 6), range(3, 10**6)])
 def test_a_bad_gradient_never_reaches_the_parameters(tmp_path, bad):
-    model, calls = pg.build_model(spirals(), num_inducing=6), iter(range(10**6))
+    model, calls = (
+        pg.build_model(spirals(), num_inducing=6, guide_start="guess"),
+        iter(range(10**6)),
+    )
     model.likelihood.log_noise.register_hook(lambda g: g * torch.nan if next(calls) in bad else g)
     options = {"model": model, "out": tmp_path, "steps": 60, "particles": 1, "progress": False}
     if len(bad) == 3:

@@ -6,7 +6,7 @@ import runpy
 import sys
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
@@ -30,7 +30,7 @@ from pyro_gpode.building.linear_start import start_from_linear
 from pyro_gpode.building.physics_start import start_physics
 from pyro_gpode.building.refusals import refuse_mismatches
 from pyro_gpode.building.settling import DURATIONS, Settled, settle, surveyed
-from pyro_gpode.building.start import start_from_data
+from pyro_gpode.building.start import keeping_frozen, start_from_data
 from pyro_gpode.building.subject_start import start_population
 from pyro_gpode.data.scaling import Scaling
 from pyro_gpode.data.sequences import Sequences
@@ -99,7 +99,7 @@ def is_own_model(model: Any) -> bool:
 
 
 def build_as_asked(data: Sequences, asked: dict[str, Any], **chosen: Any) -> LatentModel:
-    """With no choice of model. The options that are `chosen` count for less than those `asked`."""
+    """With no choice of model. Options that are `chosen` count for less than those `asked`."""
     if is_own_model(asked.get("model", "auto")):
         return _adopted(data, Settings().given(**asked), asked)
     saved = _reopened.get()
@@ -223,18 +223,12 @@ def _started(
         inspect_edits(model, data)
         model, found = with_mode(model, data, settled, groundwork)
         return model, replace(settled, found=found)
-    frozen = [
-        (value, value.clone())
-        for value in model.parameters()
-        if not value.requires_grad and plan.start != "linear-only" and model.population is None
-    ]
-    if survey is not None and settled.linear is not None:
-        start_from_linear(model, survey, settled.linear)
-    elif survey is not None:
-        start_from_data(model, data, survey, settled.hidden_slopes)
-    for parameter, value in frozen:  # what a subclass has fixed stays as it set it
-        if not (plan.from_laplace and parameter is getattr(model.likelihood, "log_noise", None)):
-            parameter.copy_(value)
+    is_ours = plan.start == "linear-only" or model.population is not None  # what is frozen there
+    with nullcontext() if is_ours else keeping_frozen(model):
+        if survey is not None and settled.linear is not None:
+            start_from_linear(model, survey, settled.linear)
+        elif survey is not None:
+            start_from_data(model, data, survey, settled.hidden_slopes)
     if is_saved or not (model.population or groundwork.shoots):
         return model, settled
     inspect_edits(model, data)
@@ -273,20 +267,22 @@ def _fitted_in_place(model: LatentModel, data: Sequences) -> LatentModel:
     before, tensors = model.fitted_to, model.state_dict()
     if not model.plan.from_laplace or model.population or model.coding or is_reopening():
         return model
-    if before and (before.data, before.kind, before.tensors.keys()) == (
-        data.fingerprint,
-        type(model),
-        tensors.keys(),
-    ):
-        if all(
-            torch.equal(value.cpu(), tensors[name].cpu()) for name, value in before.tensors.items()
-        ):
-            return model
+    earlier = before.tensors if before else {}
+    changed = {
+        k
+        for k, v in tensors.items()
+        if k not in earlier or not torch.equal(v.cpu(), earlier[k].cpu())
+    }
+    if before and (before.data, before.kind) == (data.fingerprint, type(model)) and not changed:
+        return model
+    # What the user has set since then stays as it is.
     parameters = dict(model.named_parameters())
-    for name in set(before.frozen) & parameters.keys() if before else ():
+    for name in (set(before.frozen) & parameters.keys()) - changed if before else ():
         parameters[name].requires_grad_()
     if before is None:
         model.process.requires_grad_()
+    elif "likelihood.log_noise" in changed:
+        model.likelihood.withdraw(model.process)
     settled = surveyed(data, model.plan, model.scaling)
     with seeded(model.plan.seed, Stream.MODEL):
         inspect_edits(model, data)

@@ -88,8 +88,6 @@ def construct(
         )
     if (plan.starts_linear or plan.from_laplace) and isinstance(likelihood, Gaussian):
         likelihood.floor = LEAST_NOISE  # a linear model can fit precise data precisely
-    if plan.from_laplace and STEADY in process.hyperpriors:
-        likelihood.requires_grad_(False)  # its site is learned instead
     loadings = outputs + 1, math.prod(scaling.modelled)
     is_learned = plan.decoder != "identity" and isinstance(likelihood, Gaussian)
     if (
@@ -104,6 +102,10 @@ def construct(
         for term in process.terms:
             term.logs.requires_grad_(False)
     model = family(plan, scaling, process, decoder, likelihood, features)
+    if STEADY in process.hyperpriors and plan.from_laplace:
+        if not likelihood.log_noise.requires_grad:  # a subclass has fixed it
+            likelihood.withdraw(process)
+        likelihood.log_noise.requires_grad_(False)  # its site is learned instead
     if plan.physics and plan.physics.states:
         model.population = Mechanism(process, scaling)
     elif scaling.doses or effects or not process.terms:

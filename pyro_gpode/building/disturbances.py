@@ -40,7 +40,7 @@ from pyro_gpode.models.sde import LEAST_NOISE
 from pyro_gpode.subjects.mode import Mode, Point
 
 LASTING = 2.0
-"""In standard errors: the correlation from each miss to the next that makes the trial worthwhile."""
+"""In standard errors: the correlation from one miss to the next that is worth a trial."""
 
 LEAST_SPREAD = 0.01
 """Of a state along its path, for the first guess of its noise."""
@@ -142,7 +142,7 @@ def _at_mode(model: GPSDE, found: newton.Mode) -> LatentModel:
 
 
 def _as_populations(model: LatentModel, found: newton.Mode, program: Program) -> Mode:
-    """The joint guide starts from each subject's likelihood, which is its posterior over its prior."""
+    """The joint guide starts from each subject's likelihood: its posterior over its prior."""
     point, sites = found.point, model.global_sites_described
     centre, root = gaussian_of(model, found)
     count, size = len(point.course.row_nodes), program.own_size

@@ -6,13 +6,12 @@ import math
 from dataclasses import replace
 
 import numpy as np
-import torch
 
 from pyro_gpode import kernels
 from pyro_gpode.building.laplace_start import start_field, start_from_mode
 from pyro_gpode.building.linear_defaults import Groundwork, series_of
 from pyro_gpode.building.settling import Settled
-from pyro_gpode.building.start import lift_of, start_emission
+from pyro_gpode.building.start import keeping_frozen, lift_of, start_emission
 from pyro_gpode.building.survey import Survey
 from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import LaplaceObstacle, NumericalError
@@ -27,6 +26,7 @@ from pyro_gpode.laplace.program import Program
 from pyro_gpode.laplace.wanted import Asked, Wanted
 from pyro_gpode.linear.series import Series
 from pyro_gpode.models import LatentModel
+from pyro_gpode.noise_sites import GROWING
 from pyro_gpode.plan import LEFT_TO_SVI, Plan
 from pyro_gpode.solvers.updates import FAMILIES
 
@@ -45,7 +45,7 @@ NARROW_BANDWIDTH, NARROW_NOISE_SHARE = 0.6, NOISE_SHARE / 3
 """A wide smoother may round off fast stretches, so the search also starts close to the rows."""
 
 REFINING = {"steps": 100, "learning_rate": 0.03, "forecast_share": 0.0}
-FINISHING = {"steps": 1000, "learning_rate": 0.003}
+FINISHING = {"steps": 400, "learning_rate": 0.01}
 """For SVI, if the fit has left it something to learn."""
 
 ROWS_PER_STEP, LONGEST_WHOLE = 1000, 4000
@@ -66,13 +66,13 @@ def with_mode(
     """The model at its posterior's mode, with the terms and the step that the evidence wants."""
     survey = settled.survey
     assert survey is not None
-    with torch.no_grad():
+    with keeping_frozen(model):
         start_emission(model, survey)
     lift = lift_of(model, survey, settled.hidden_slopes)
     found = groundwork.found or _found(model, data, settled, groundwork, lift)
     if not model.supplied:
         model = _with_terms_of(model, found.mode)
-    start_from_mode(model, data, survey, lift, found.mode)
+    start_from_mode(model, data, survey, lift, found.mode, found.may_be_law)
     return model.with_plan(_decided(model, found.mode, data)), found
 
 
@@ -95,9 +95,16 @@ def _found(
         raise NumericalError(f"Fixed steps cannot follow the physics. {model.plan.solver_remedy}")
     has_ridges = point.steps.states > model.features
     has_ridges &= point.noise.drives or (model.plan.order == 1 and point.prior.centre is None)
+    if groundwork.in_pieces:
+        return tamed(found)
     if has_ridges or point.prior.others:
         found = replace(found, mode=narrowed(found.mode, has_ridges))
     return found
+
+
+def tamed(found: search.Found) -> search.Found:
+    """With its polynomial levelled off beyond the data, and its loosest directions narrowed."""
+    return replace(found, mode=narrowed(found.mode, everything=True), may_be_law=False)
 
 
 def _series(
@@ -159,7 +166,7 @@ def _sensors(model: LatentModel) -> Sensors:
         return Sensors("gaussian", groups)
     if plan.likelihood == "poisson":
         return Sensors("poisson", groups, counts=(scaling.offset, scaling.scale))
-    zeros = -scaling.offset / scaling.scale if hasattr(model.likelihood, "grows") else None
+    zeros = -scaling.offset / scaling.scale if GROWING in model.process.hyperpriors else None
     return Sensors(str(plan.likelihood), groups, zeros)
 
 
@@ -177,7 +184,9 @@ def wanted_of(model: LatentModel, program: Program | None) -> Wanted:
     if sum(math.prod(term.shape) for term in terms if not term.noise_shape) > MOST_UNKNOWNS:
         raise LaplaceObstacle(f"the field has more than {MOST_UNKNOWNS} weights")
     gp = next((one for one in asked if one.is_gp and has_law and len(gps) == 1), None)
-    if gp is not None and (gp.variance is not None or gp.lengthscale is not None):
+    if gp is not None and any(
+        part is not None for part in (gp.variance, gp.lengthscale, gp.points)
+    ):
         gp = None
     refines = not plan.was_asked("max_step")
     return Wanted(tuple(one for one in asked if one is not gp), gp, refines, is_final=True)
@@ -192,6 +201,7 @@ def _asked(model: LatentModel, term: Term, is_alone: bool, gps: int) -> Asked:
     given = {name: log.detach().exp() for name, log in term.logs.items() if not log.requires_grad}
     given |= {k.removesuffix(f"_{term.name}"): process.typical()[k][0] for k in term.hyperpriors}
     given = {} if model.population else given
+    has_points = term.noise_shape and not (term.points.requires_grad or model.population)
     return Asked(
         term.name,
         term.kernel,
@@ -203,6 +213,7 @@ def _asked(model: LatentModel, term: Term, is_alone: bool, gps: int) -> Asked:
         is_alone,
         float(given["variance"]) if "variance" in given else None,
         given["lengthscale"].double().cpu().numpy() if "lengthscale" in given else None,
+        term.points.detach().double().cpu().numpy() if has_points else None,
     )
 
 
@@ -236,6 +247,7 @@ def _decided(model: LatentModel, mode: Mode, data: Sequences) -> Plan:
     plan, unit = model.plan, model.scaling.unit
     inducing = next((term.shape[0] for term in model.process.terms if term.noise_shape), 1)
     is_left = any(parameter.requires_grad for parameter in model.parameters())
+    is_left |= mode.point.program is not None and mode.point.program.has_factors
     series, longest = mode.point.course.series, int(data.observed.sum(1).max())
     window = longest if longest <= LONGEST_WHOLE else ROWS_PER_STEP
     is_cut = np.isfinite(series.y).any(-1).sum(1).max() < longest

@@ -54,12 +54,12 @@ CURVATURE_STEP = 0.05
 
 @torch.no_grad()
 def start_from_mode(
-    model: LatentModel, data: Sequences, survey: Survey, lift: Array, mode: Mode
+    model: LatentModel, data: Sequences, survey: Survey, lift: Array, mode: Mode, may_be_law: bool
 ) -> None:
     point, noise, process = mode.point, mode.point.noise, model.process
     trained = [name for name, parameter in model.named_parameters() if parameter.requires_grad]
-    start_field(model, mode, levels_off=not is_law(point))
-    if isinstance(likelihood := model.likelihood, Gaussian):
+    start_field(model, mode, levels_off=not (may_be_law and is_law(point)))
+    if isinstance(likelihood := model.likelihood, Gaussian) and STEADY in process.hyperpriors:
         likelihood.start_at(torch.tensor(noise.values[noise.places[0]]).exp())
         if GROWING in process.hyperpriors:
             likelihood.grows.copy_(torch.tensor(noise.free[noise.places[1]]))
@@ -257,6 +257,8 @@ def _take_estimates(model: LatentModel, point: Point) -> None:
         return
     program.set_parameters(point.others)
     found, own = program.estimates(), dict(model.named_parameters())
+    for name, statistic in program.model.decoder.named_buffers():
+        model.decoder.get_buffer(name).copy_(statistic)
     for name in (*program.parameters, *program.decoding):
         if name in own:
             own[name].requires_grad_(False).copy_(found[name])

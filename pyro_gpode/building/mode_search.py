@@ -12,10 +12,12 @@ from typing import cast
 
 import torch
 from torch import Tensor
+from torch.distributions import LogNormal, Normal
 
 from pyro_gpode.data.batch import Batch
 from pyro_gpode.errors import NumericalError, check_size
 from pyro_gpode.fields.free_values import at, places_of
+from pyro_gpode.fields.priors import on_device
 from pyro_gpode.fields.process import Sites
 from pyro_gpode.laplace.sequence import typical_effects
 from pyro_gpode.models import LatentModel
@@ -162,11 +164,25 @@ class Search:
         return float(squares[:, self.mask].sum(1).nan_to_num(1e12, 1e12).median())
 
     def costs(self, points: Point) -> Tensor:
-        """Minus the log posterior, with each prior taken as normal in its free values."""
+        """Minus the log posterior, with each subject's prior taken as normal in its free values."""
         run, deviations = self.replayed(points)
         scores = torch.where(self.mask, run.emission.distribution.log_prob(self.batch.y), 0)
-        squares = deviations.square().sum((1, 2)) + points.shared.square().sum(1)
+        squares = deviations.square().sum((1, 2)) + self.prior_squares(points.shared)
         return (squares / 2 - scores.sum((1, 2, 3))).nan_to_num(math.inf, math.inf, math.inf)
+
+    def prior_squares(self, shared: Tensor) -> Tensor:
+        """Twice minus the log prior of `(..., value)`: for a standard normal, the sum of squares.
+
+        A flat prior is far from normal in its tails, and those are where its parameter lies.
+        """
+        squares, physics = shared.square().sum(-1), self.model.plan.physics
+        for name, prior in (physics.priors if physics else {}).items():
+            if not isinstance(prior, Normal | LogNormal):
+                free = shared[..., self.places[name]]
+                value, stretch = self.population.shared[name].at(free)
+                density = on_device(prior, free.device).log_prob(value) + stretch
+                squares = squares - free[..., 0] ** 2 - 2 * density - math.log(2 * math.pi)
+        return squares
 
     def _with_scales(self, point: Point, system: _System) -> Point:
         """A step of expectation-maximization for the noise, the spreads and the GP's variances."""
@@ -262,11 +278,16 @@ class _System:
         rows = torch.cat([information.sqrt() * by_shared, prior_by_shared], 1).flatten(0, 1)
         self.shared = rows.T @ rows + torch.eye(len(moving)).to(rows)
         pull = (by_shared.mT @ slope + prior_by_shared.mT @ deviation).sum(0)[:, 0]
-        self.shared_slope = pull + point.shared * moving
+        self.shared_slope = (
+            pull
+            + moving * torch.func.grad(search.prior_squares)(point.shared).nan_to_num(0, 0, 0) / 2
+        )
 
         scores = run.emission.distribution.log_prob(search.batch.y)[0][search.mask].sum()
         self.residual_misfit = search.residual_misfit(point)
-        squares = deviation.square().sum() + point.shared.square().sum() + self.residual_misfit
+        squares = (
+            deviation.square().sum() + search.prior_squares(point.shared) + self.residual_misfit
+        )
         own_root, shared_root, log_volume = self._eliminate(search, prior_by_own)
         parts = own_information, cross_information, own_slope[..., 0]
         evidence = float(scores - squares / 2 + log_volume)

@@ -64,7 +64,7 @@ def refuse_mismatches(data: Sequences, settings: Settings, with_codes: bool = Fa
     for name, stands in (("seasons", settings.seasons), ("wander", settings.wander)):
         if stands and (obstacle := structure_obstacle(data, settings, name)):
             raise UsageError(f"{flag(name)} does not go with {obstacle}. Leave it out.")
-    if settings.segment and settings.guide != "shooting":
+    if settings.segment and settings.guide != "shooting" and isinstance(settings.guide, str):
         raise UsageError("--segment needs --guide shooting.")
     if settings.model == "sde":
         if settings.guide == "shooting":

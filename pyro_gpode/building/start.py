@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import numpy as np
 import torch
@@ -13,6 +15,7 @@ from pyro_gpode.building.survey import Survey
 from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.models.base import LatentModel, Start
 from pyro_gpode.models.decoders import Decoder
+from pyro_gpode.noise_sites import STEADY
 
 IDLE_SPREAD, IDLE_DECAY = 0.5, 0.5
 """A coordinate of vectors that the data suggests nothing for starts out spread, and decaying."""
@@ -51,6 +54,21 @@ def start_from_data(
     inducing = _regression(model, x, _tensor(rates[:, -model.process.outputs :]))
     start_emission(model, survey)
     model.start = for_guides(model, data, survey, lift, inducing)
+
+
+@contextmanager
+def keeping_frozen(model: LatentModel) -> Iterator[None]:
+    """What the user has fixed stays as it is set. A noise that is a site has no say in that."""
+    is_site = STEADY in model.process.hyperpriors
+    frozen = [
+        (value, value.clone())
+        for name, value in model.named_parameters()
+        if not (value.requires_grad or (is_site and name == "likelihood.log_noise"))
+    ]
+    with torch.no_grad():
+        yield
+        for parameter, value in frozen:
+            parameter.copy_(value)
 
 
 def for_guides(

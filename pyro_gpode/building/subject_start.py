@@ -11,7 +11,7 @@ import numpy as np
 import pyro
 import torch
 from torch import Tensor
-from torch.distributions import constraints
+from torch.distributions import LogNormal, Normal, constraints
 
 from pyro_gpode.building import rivals
 from pyro_gpode.building.construction import field_units
@@ -19,6 +19,7 @@ from pyro_gpode.building.subject_gp import GpSearch
 from pyro_gpode.building.subject_workbench import FIRST_ROWS, MOST_STEPS, Found, Workbench
 from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import NumericalError
+from pyro_gpode.fields.free_values import free_of
 from pyro_gpode.models import GPSDE, LatentModel
 from pyro_gpode.models.likelihoods import Gaussian
 from pyro_gpode.subjects.mechanism import Mechanism
@@ -144,10 +145,43 @@ class _Start:
         if not self.work.model.plan.physics:
             return [self._decaying(rate) for rate in (0.3, 2.0)]
         draws = torch.randn(SCREENED, len(typical.shared)).to(typical.shared) * search.moving
-        points = self.work.around(draws, 1.0)
-        costs = search.costs(Point(draws, torch.stack([point.separate for point in points])))
-        best = costs.argsort()[: min(self._starts, int(costs.isfinite().sum()))]
-        return [typical, *(points[k] for k in best)]
+        guesses = [typical]
+        for tried in (draws, self._at_data_scales(draws)):
+            if tried is None:
+                continue
+            points = self.work.around(tried, 1.0)
+            costs = search.costs(Point(tried, torch.stack([point.separate for point in points])))
+            if tried is not draws:  # a flat prior would favour the largest values
+                costs = costs - search.prior_squares(tried) / 2
+            best = costs.argsort()[: min(self._starts, int(costs.isfinite().sum()))]
+            guesses += [points[k] for k in best]
+        return guesses
+
+    def _at_data_scales(self, draws: Tensor) -> Tensor | None:
+        """A flat prior says nothing of a parameter's size. But its unit is made of the data's, so
+        it is tried near products of a value and a time, and of their inverses."""
+        physics, data = self.work.model.plan.physics, self.work.data
+        priors = physics.priors if physics else {}
+        flat = [k for k, prior in priors.items() if not isinstance(prior, Normal | LogNormal)]
+        if not flat:
+            return None
+        values = (
+            torch.tensor(np.sqrt(np.nanmean(np.square(data.y), (0, 1)))).nan_to_num(1).to(draws)
+        )
+        times = draws.new_tensor([data.spacing, np.nanmax(data.t - data.t[:, :1])])
+        draws, count = draws.clone(), len(draws)
+        for name in flat:
+            size = values[torch.randint(len(values), (count,))]
+            time = torch.lerp(*times.log(), torch.rand(count).to(draws)).exp()
+            powers = torch.randint(-1, 2, (2, count)).to(draws)
+            tried = size ** powers[0] * time ** powers[1] * torch.randn(count).to(draws).exp()
+            signed = tried * torch.randn(count).sign().to(draws)
+            tried = signed.where(priors[name].support.check(signed), tried)
+            free = free_of({name: self.work.population.shared[name]}, {name: tried})
+            is_possible = priors[name].support.check(tried)[:, None] & free.isfinite()
+            place = self.work.places[name]
+            draws[:, place] = free.where(is_possible, draws[:, place])
+        return draws
 
     @property
     def _starts(self) -> int:

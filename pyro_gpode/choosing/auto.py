@@ -270,8 +270,10 @@ def _by_evidence(
     """`is_open` says that the model may be either kind."""
     physics = asked.get("physics")
     may_shoot = physics and (is_open or common["model"] == "ode")
-    found = []
+    found: list[Candidate] = []
     for likelihood in (None, *likelihoods_to_try(data, asked)):
+        if found and found[0].writes_likelihood:
+            break
         options = common | {"likelihood": likelihood}
         try:
             if not (may_shoot and physics and physics.rates_need_time):

@@ -6,13 +6,14 @@ from contextlib import suppress
 from typing import Any
 
 from pyro_gpode.building.construction import kind_of_subclass
+from pyro_gpode.building.laplace_fit import tamed
 from pyro_gpode.building.linear_defaults import Groundwork
 from pyro_gpode.building.refusals import linear_obstacle
 from pyro_gpode.choosing.candidate import Candidate
 from pyro_gpode.choosing.stability import runs_away
 from pyro_gpode.choosing.variants import hidden_states, whole_states
 from pyro_gpode.data.sequences import Sequences
-from pyro_gpode.errors import NumericalError
+from pyro_gpode.errors import LaplaceObstacle, NumericalError
 from pyro_gpode.settings import Settings
 
 
@@ -36,13 +37,27 @@ def likeliest(data: Sequences, asked: dict[str, Any], common: dict[str, Any]) ->
                 continue
             found.append(candidate)
             if candidate.is_deterministic and not _calls_the_motion_noise(candidate, data):
-                return candidate
+                return _bounded(candidate, data, asked)
     if not found:
         raise NumericalError("The second-order fit found no field with a finite likelihood.")
     found.sort(key=lambda one: -one.log_odds)
     if kind == "ode":  # it cannot follow whole sequences, so its noise has to hold what it misses
-        return Candidate.of(data, asked, found[0].options, Groundwork(in_pieces=True), data)
-    return next((one for one in found[:-1] if not runs_away(one.posterior)), found[-1])
+        found[0] = Candidate.of(data, asked, found[0].options, Groundwork(in_pieces=True), data)
+    return _bounded(found[0], data, asked)
+
+
+def _bounded(candidate: Candidate, data: Sequences, asked: dict[str, Any]) -> Candidate:
+    """A learned field's prior is that the system stays bounded, which a Gaussian does not know."""
+    found = candidate.settled.found
+    if candidate.plan.physics or found is None or not runs_away(candidate.posterior):
+        return candidate
+    if found.may_be_law:
+        candidate = Candidate.of(
+            data, asked, candidate.options, Groundwork(found=tamed(found)), data
+        )
+    if runs_away(candidate.posterior) and "guide_start" not in asked:
+        raise LaplaceObstacle("draws of Laplace's Gaussian would run away")
+    return candidate
 
 
 def _tried(

@@ -127,6 +127,11 @@ class Candidate:
         return bool(program and (program.has_rest or program.begins or program.others))
 
     @property
+    def writes_likelihood(self) -> bool:
+        program = self.settled.found and self.settled.found.mode.point.program
+        return bool(program and program.emits and self.posterior.model.edits("forward", "emit"))
+
+    @property
     def is_linear(self) -> bool:
         return self.plan.start == "linear-only"
 

@@ -41,7 +41,8 @@ class OwnSite:
         draws = transform.inv(prior.sample((PRIOR_DRAWS,)))
         draws = draws[:, 0] if per_sequence and prior.batch_shape else draws
         low, centre, high = draws.quantile(draws.new_tensor([0.25, 0.5, 0.75]), 0)
-        spread = (high - low) / QUARTILE_RANGE
+        # Most draws of a vague gamma underflow to the same number, and so have no quartiles.
+        spread = torch.where(high > low, (high - low) / QUARTILE_RANGE, draws.std(0))
         return cls(per_sequence, transform, centre, spread, len(prior.event_shape), plate)
 
     @property

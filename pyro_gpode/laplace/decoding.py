@@ -12,17 +12,20 @@ from dataclasses import replace
 import numpy as np
 import torch
 from scipy import optimize
-from torch import Tensor
+from torch import Tensor, nn
 
 from pyro_gpode.fields.free_values import size_of
 from pyro_gpode.laplace.course import Course
 from pyro_gpode.laplace.noise import Noise
 from pyro_gpode.laplace.point import Point
 from pyro_gpode.laplace.program import Program
+from pyro_gpode.models.own_modules import start_training
 
 Array = np.ndarray
 
 MOST_ITERATIONS, PATIENCE = 300, 20
+
+STATISTICS_PASSES = 50
 
 KEPT_BACK = 5
 """Every so many rows only judge the steps, which says how many the data supports."""
@@ -55,6 +58,16 @@ def again(point: Point) -> Point:
     return replace(other, first=point.first, counts_volume=point.counts_volume)
 
 
+@torch.no_grad()
+def _measure_statistics(decoder: nn.Module, positions: Tensor) -> None:
+    """Batch normalization has to see its inputs in training mode, before it can be evaluated."""
+    if any(name.endswith("running_mean") for name, _ in decoder.named_buffers()):
+        start_training(decoder)
+        for _ in range(STATISTICS_PASSES):
+            decoder(positions.flatten(0, 1))
+        decoder.eval()
+
+
 @torch.enable_grad()
 def _fitted(
     program: Program, course: Course, paths: Array, others: Array, noise: Noise, is_first: bool
@@ -72,6 +85,9 @@ def _fitted(
     unknowns += [steady.requires_grad_()] * (not program.has_steady_noise)
     own = np.pad(paths[:, course.is_first, :riding], [(0, 0), (0, 0), (0, size_of(program.first))])
     along = program.tensor(own), program.tensor(paths[:, course.row_nodes, riding:])
+    _measure_statistics(
+        program.model.decoder, along[1][..., : program.model.process.outputs][:, batch.context]
+    )
     sizes, count = [unknown.numel() for unknown in unknowns], int(batch.mask.sum())
 
     def costs(flat: Array) -> Tensor:

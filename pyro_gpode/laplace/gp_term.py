@@ -72,7 +72,8 @@ def with_gp(mode: Mode, gp: Asked) -> Mode:
         for lengthscale in lengthscales
     ]
     best = max(trials, key=lambda trial: trial.log_evidence)
-    if best.log_evidence < _Trial.of(point, point.prior).log_evidence + SLIGHT:
+    # Beside physics alone, process noise may hold so much that a trial at its level gains little.
+    if place and best.log_evidence < _Trial.of(point, point.prior).log_evidence + SLIGHT:
         return mode
     return with_better_lengthscales(best.search(point), (gp,))
 

@@ -19,8 +19,10 @@ from pyro_gpode.laplace.program import Program, Run
 from pyro_gpode.models import LatentModel
 from pyro_gpode.models.base import HOOKS, STATE_SITES
 from pyro_gpode.models.decoders import Identity
+from pyro_gpode.models.dynamics import Dynamics
 from pyro_gpode.models.likelihoods import Gaussian, Poisson, StudentT
 from pyro_gpode.models.own_modules import copied
+from pyro_gpode.models.sde_dynamics import SDE
 from pyro_gpode.noise_sites import GROWING, LOADINGS, PROCESS, STEADY
 from pyro_gpode.randomness import Stream, seeded
 
@@ -35,13 +37,13 @@ MOST_FREE_LEVELS = 6
 
 TRIED_POINTS, TRIED_VALUES = 128, 200_000
 
-FILTERED = Gaussian, StudentT, Poisson
+BUILT_IN = Dynamics, SDE
 
 
 def program_of(model: LatentModel, data: Sequences) -> Program | None:
     """None if it only sums its terms, and measures its first coordinates by its likelihood."""
     plan = model.plan
-    is_usual = type(model.decoder) is Identity and type(model.likelihood) in FILTERED
+    is_usual = type(model.decoder) is Identity and _has_usual_noise(model)
     if is_usual and not (model.edits(*HOOKS) or plan.physics or plan.state_prior):
         return None
     with seeded(0, Stream.FIRST_CALL), pyro.poutine.block():
@@ -54,6 +56,11 @@ def program_of(model: LatentModel, data: Sequences) -> Program | None:
                 if dtype is PRECISIONS[-1][0]:
                     raise
     raise LaplaceObstacle("the program's rates or measurements have no derivatives")
+
+
+def _has_usual_noise(model: LatentModel) -> bool:
+    kind = type(model.likelihood)
+    return kind is Poisson or (kind in (Gaussian, StudentT) and STEADY in model.process.hyperpriors)
 
 
 @dataclass(frozen=True)
@@ -97,11 +104,16 @@ class _Probe:
             sites = pyro.poutine.trace(model).get_trace(rows.head(1)).nodes
         first = {k: OwnSite.of(sites[k]["fn"], True) for k in STATE_SITES if k in sites}
         shared = model.global_sites_described
+        scored = (
+            site for site in sites.values() if site["type"] == "sample" and site["is_observed"]
+        )
+        has_factors = any(not site["infer"].get("_deterministic") for site in scored)
         fixed = {name: site.typical[0].to(dtype) for name, site in shared.items()}
         shared = {k: v for k, v in shared.items() if k not in (STEADY, GROWING, PROCESS, LOADINGS)}
         if size_of(model.sequence_sites) > MOST_OWN:
             raise LaplaceObstacle(f"each sequence has more than {MOST_OWN} unknowns of its own")
         program = Program(model, rows, nudge, fixed, store, shared, {}, model.sequence_sites, first)
+        program = replace(program, has_factors=has_factors)
 
         owners, times = torch.randint(len(rows), (TRIED_POINTS,)), torch.rand(TRIED_POINTS)
         times = (times * rows.lengths[owners]).long()
@@ -157,6 +169,8 @@ class _Probe:
         with torch.no_grad():
             self._refuse_other_rows()
             base, weights = self.answers(), [term.site for term in model.process.terms]
+            if type(base.run.dynamics) not in BUILT_IN:
+                raise LaplaceObstacle("the program solves its equations in a way of its own")
             moving = {k: v for k, v in program.shared.items() if self._with(k).moves_from(base)}
             added = base.rates - self._of_terms(base)
             others = (self._with(site) for site in weights)
@@ -174,7 +188,7 @@ class _Probe:
                 raise LaplaceObstacle(f"the program has more than {MOST_UNKNOWNS} unknowns")
             parameters = {}  # they stay as they are, until SVI trains them
         has_rest = bool(parameters) or not (is_sum and _same(added, 0 * added))
-        if not (has_rest or begins or emits) and may_grow:
+        if not (has_rest or begins or emits or program.has_factors) and may_grow:
             return None
         known = model.process.field(base.run.sites).terms.keys() - {"physics"}
         return replace(
@@ -230,7 +244,7 @@ class _Probe:
     def _is_direct(self, growth: float) -> bool:
         """Whether it is the likelihood around the first coordinates, with so much growing noise."""
         model, rows = self.program.model, self.rows
-        if type(model.likelihood) not in FILTERED or rows.y.shape[2] > model.process.outputs:
+        if not _has_usual_noise(model) or rows.y.shape[2] > model.process.outputs:
             return False
         grows = getattr(model.likelihood, "grows", torch.zeros(())).fill_(growth)
         answers, locations = self.answers(), self.path[..., : rows.y.shape[2]]

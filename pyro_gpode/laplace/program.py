@@ -6,7 +6,6 @@ Derivatives are differences along the axis of draws, which any program can give.
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -16,6 +15,7 @@ import pyro
 import torch
 from pyro.poutine.messenger import Messenger
 from torch import Tensor
+from torch.distributions import transform_to
 
 from pyro_gpode.data.batch import Batch
 from pyro_gpode.errors import UsageError
@@ -24,8 +24,9 @@ from pyro_gpode.fields.free_values import OwnSite, at, places_of, size_of
 from pyro_gpode.fields.process import Sites
 from pyro_gpode.laplace.noise import Noise
 from pyro_gpode.linear.series import Series
-from pyro_gpode.models import LatentModel
+from pyro_gpode.models import Dynamics, LatentModel
 from pyro_gpode.models.emission import Emission
+from pyro_gpode.models.own_modules import copied
 from pyro_gpode.models.replay import replaying
 from pyro_gpode.noise_sites import STEADY
 
@@ -37,6 +38,7 @@ class Run:
     """What `forward` made of some draws."""
 
     draws: slice
+    dynamics: Dynamics
     field: DrawnField
     state: Tensor
     """`(draw, sequence, state)`: what it would have solved from."""
@@ -85,6 +87,8 @@ class Program:
     """Whether it measures in any other way than by its likelihood around the first coordinates."""
     begins: bool = True
     """Whether a sequence begins in any other way than at a standard normal state."""
+    has_factors: bool = False
+    """Whether it scores anything besides the rows. The fit leaves that to SVI."""
     may_grow: bool = False
     """Whether its noise may grow with the level, as its likelihood's can."""
     has_steady_noise: bool = True
@@ -100,8 +104,13 @@ class Program:
         return size_of(self.shared) + sum(value.numel() for value in self.parameters.values())
 
     def copied(self) -> Program:
-        model, store = copy.deepcopy((self.model, self.store))
-        return replace(self, model=model, store=store)
+        """A module's `PyroParam` enters the new store by itself."""
+        own = {k: v for k, v in self.estimates().items() if k in self.store["params"]}
+        with pyro.get_param_store().scope() as store:
+            for name, value in own.items():
+                constraint = self.store["constraints"][name]
+                pyro.param(name, transform_to(constraint)(value.detach().clone()), constraint)
+        return replace(self, model=copied(self.model)[0], store=store)
 
     def tensor(self, values: Array) -> Tensor:
         return torch.tensor(values, dtype=self.like.y.dtype)
@@ -177,6 +186,7 @@ class Program:
             shape = len(free[draws]), *batch.y.shape
             yield Run(
                 draws,
+                run.dynamics,
                 run.dynamics.system.given(run.initial.parameters).field,
                 run.initial.state.expand(*shape[:2], -1),
                 run.emission.expanded(shape),

@@ -54,6 +54,8 @@ class Found:
     mode: Mode
     guess: Guess
     """What it began from, which also says what its hidden states are."""
+    may_be_law: bool = True
+    """False if one path fits only because it had to, or if draws of that law would run away."""
 
 
 @np.errstate(all="ignore")  # a wild trial is refused by its score

@@ -38,6 +38,8 @@ class Asked:
     variance: float | None = None
     lengthscale: Array | None = None
     """These two are fixed if they are given or, under a prior, start there."""
+    points: Array | None = None
+    """The inducing points, if they are fixed."""
 
     def holds(self, what: str) -> bool:
         has_prior = isinstance(getattr(self.kernel, what), Distribution)
@@ -60,7 +62,9 @@ class Asked:
             return Coupled(gp, kernel.weight_shape(arguments, outputs))
         assert isinstance(kernel, kernels.StationaryKernel) and lengthscale is not None
         unexplained = ALONE / max(share, 1) if self.is_alone else BESIDE_A_LAW
-        points = covering(x, kernel, lengthscale, self.inducing, unexplained)
+        points = self.points
+        if points is None:
+            points = covering(x, kernel, lengthscale, self.inducing, unexplained)
         if isinstance(kernel, kernels.ScalarKernel):
             return Bumps(kernel, points, lengthscale)
         return Coupled(unit_gp(kernel, points, lengthscale, outputs), (len(points), outputs))

@@ -54,6 +54,11 @@ class Likelihood(nn.Module):
     def declare(self, process: FieldProcess, may_grow: bool) -> None:
         """Make the noise uncertain, by global sites."""
 
+    def withdraw(self, process: FieldProcess) -> None:
+        """Take those sites back, for a noise that is known."""
+        for site in (STEADY, GROWING):
+            process.hyperpriors.pop(site, None)
+
     def given(self, sites: Sites | None) -> Likelihood:
         """At these draws of the sites that it declared."""
         return self

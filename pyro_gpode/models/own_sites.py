@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+from contextlib import nullcontext
 from typing import Any
 
 import pyro
@@ -87,7 +88,7 @@ class _Finding(Messenger):
 
     def __init__(self, model: LatentModel, batch: Batch) -> None:
         super().__init__()
-        self.batch = batch
+        self.batch, self.is_fitted = batch, model.plan.from_laplace
         self.known = {*model.process.event_shapes, *model.state_sites, "segments"}
         self.known |= {CONTENT} if model.coding else set()
         self.known |= set(model.population.separate if model.population else ())
@@ -101,7 +102,9 @@ class _Finding(Messenger):
             self.batch.require_targets(message["value"])
         if name in self.known or message["is_observed"] or site_is_subsample(message):
             return
-        site = self.sites[name] = _described(name, message)
+        # A second-order fit changes the sizes of the earlier sites, which must not move this one.
+        with seeded(0, Stream.FIRST_CALL) if self.is_fitted else nullcontext():
+            site = self.sites[name] = _described(name, message)
         value = site.transform(site.centre).expand(message["fn"].shape())
         message.update(value=value, done=True)
 

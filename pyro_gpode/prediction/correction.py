@@ -58,6 +58,8 @@ def corrected(posterior: Posterior) -> Posterior:
     widen_laplace_autoguides(posterior)
     if not (model.plan.from_laplace and model.population and can_be_tested(posterior)):
         return posterior
+    if model.own_sites.keys() - model.population.separate.keys():  # the mixture does not draw them
+        return posterior
     mixture, unknowns = Mixture(posterior), count_unknowns(posterior)
     with suppress(torch.linalg.LinAlgError):  # a few draws have all the weight
         for _ in range(WIDE_ROUNDS):

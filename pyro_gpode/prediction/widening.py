@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from pyro_gpode.errors import check_size
 from pyro_gpode.guides.whitened import Whitened
+from pyro_gpode.plan import LEFT_TO_SVI
 from pyro_gpode.prediction.posterior import Posterior
 from pyro_gpode.randomness import Stream, seeded
 
@@ -27,14 +28,18 @@ MOST_UNKNOWNS = 2000
 def widen_laplace_autoguides(posterior: Posterior) -> None:
     """Each one in the guide draws from its Gaussian from now on. That follows from the point and
     the data, so it is found again when a run is opened."""
-    guide = posterior.fitted.guide
+    guide, fitted = (
+        posterior.fitted.guide,
+        posterior.model.plan.reasons["learning_rate"] != LEFT_TO_SVI,
+    )
+    is_whitened = fitted and isinstance(getattr(guide, "field", None), Whitened)
     for part in guide.modules() if isinstance(guide, nn.Module) else []:
         if isinstance(part, AutoLaplaceApproximation) and "get_posterior" not in vars(part):
             remedy = "Use another autoguide, or lower --num-inducing."
             check_size(part.latent_dim, "The size of Laplace's Hessian", remedy, MOST_UNKNOWNS)
             with posterior.fitted.scope():
                 centre = part.loc.detach().clone()
-                if isinstance(getattr(guide, "field", None), Whitened):  # by that very Hessian
+                if is_whitened:  # by that very Hessian
                     root = torch.eye(len(centre)).to(centre)
                 else:
                     root = _covariance_root(posterior, part.get_parameter("loc"))

@@ -16,7 +16,7 @@ from tqdm import tqdm
 from pyro_gpode.data.batch import Batch
 from pyro_gpode.errors import NumericalError
 from pyro_gpode.inference.base import Estimator
-from pyro_gpode.plan import Budget
+from pyro_gpode.plan import ASKED, LEFT_TO_SVI, Budget
 from pyro_gpode.randomness import Stream, seeded
 from pyro_gpode.training.fitted import ModelAndGuide
 from pyro_gpode.training.objective import TERMS, Objective, Training, elbo_of
@@ -184,7 +184,7 @@ class Trainer:
         elbo, best = self._checked_elbo(), self.kept["best"]["elbo"]
         if elbo > best:
             self.kept["best"] = self._snapshot() | {"elbo": elbo}
-        if not elbo > best + LEAST_GAIN and not self.plan.was_asked("steps"):
+        if not elbo > best + LEAST_GAIN and self.plan.reasons["steps"] not in (ASKED, LEFT_TO_SVI):
             self.total, self.history = self.done, self.history[: self.done]
         if self.done == self.total and not elbo > best - LEAST_GAIN:
             self._return_to(self.kept["best"])
