@@ -23,7 +23,7 @@ from pyro_gpode.laplace.newton import noise_equations
 from pyro_gpode.laplace.noise import Noise, Sensors
 from pyro_gpode.laplace.point import Point
 from pyro_gpode.laplace.prior import Prior, Term
-from pyro_gpode.linear.series import Series
+from pyro_gpode.laplace.series import Series
 from pyro_gpode.linear.system import LinearSystem
 from pyro_gpode.models.filtering import state_space
 from pyro_gpode.plan import Draft

@@ -1,18 +1,16 @@
-"""The linear start, against the SDE's own filter, finite differences and known systems."""
+"""The linear start, against the SDE's own filter and known systems."""
 
 import numpy as np
 import pytest
 import torch
 from numpy.testing import assert_allclose
-from scipy import optimize, signal
+from scipy import signal
 
 import pyro_gpode as pg
 from pyro_gpode.building.assembly import build_candidate
 from pyro_gpode.building.linear_defaults import Groundwork
+from pyro_gpode.laplace.series import Series
 from pyro_gpode.linear import search
-from pyro_gpode.linear.likelihood import _Objective
-from pyro_gpode.linear.series import Series
-from pyro_gpode.linear.subspace import plain_guess
 from pyro_gpode.models.filtering import state_space
 from pyro_gpode.plan import Draft
 from pyro_gpode.solvers.grid import Grid
@@ -26,25 +24,6 @@ def ragged():
     y = np.stack([np.sin(t / 2), np.cos(t / 3)], -1) + 0.2 * rng.normal(size=(2, 25, 2))
     y[0, 5:8] = y[1, ::4, 0] = np.nan
     return pg.Sequences(y, t, rng.normal(size=(2, 25, 1)))
-
-
-@pytest.mark.parametrize("family", ["gaussian", "student-t"])
-def test_the_likelihoods_gradient_is_its_slope(family):
-    data = ragged()
-    series = Series(data.y, data.t, data.u, 0.5, Forcing(ramps=True), family)
-    objective = _Objective(series, plain_guess(series, 3))
-    point = np.random.default_rng(0).normal(0, 0.3, len(objective.start))
-    slope = optimize.approx_fprime(point, lambda x: objective(x)[0], 1e-6)
-    assert_allclose(objective(point)[1], slope, atol=1e-3)
-
-
-def test_the_penalty_on_growing_and_hasty_modes_has_its_slope():
-    data = ragged()
-    series = Series(data.y, data.t, data.u, 0.5, Forcing(), "gaussian")
-    penalty = _Objective(series, plain_guess(series, 3))._penalty
-    drift = np.array([[0.01, 4, 0.3], [-3, 0.02, 0], [0.1, 0.2, -0.5]])
-    slope = optimize.approx_fprime(drift.ravel(), lambda x: penalty(x.reshape(3, 3))[0], 1e-9)
-    assert_allclose(penalty(drift)[1].ravel(), slope, rtol=1e-3, atol=0.05)
 
 
 def test_the_sde_starts_as_the_very_model_that_was_identified():

@@ -99,7 +99,7 @@ def is_own_model(model: Any) -> bool:
 
 
 def build_as_asked(data: Sequences, asked: dict[str, Any], **chosen: Any) -> LatentModel:
-    """With no choice of model. Options that are `chosen` count for less than those `asked`."""
+    """With no choice of model. What is `asked` counts before what is `chosen`."""
     if is_own_model(asked.get("model", "auto")):
         return _adopted(data, Settings().given(**asked), asked)
     saved = _reopened.get()
@@ -110,7 +110,7 @@ def build_as_asked(data: Sequences, asked: dict[str, Any], **chosen: Any) -> Lat
 def build_candidate(
     data: Sequences, draft: Draft, groundwork: Groundwork
 ) -> tuple[LatentModel, Settled]:
-    """A built-in model or a subclass of one, started from the data; and what it was started from."""
+    """A built-in model or a subclass of one, started from the data, and what it started from."""
     given: Any = draft.settings.model
     subclass = given if kind_of_subclass(given) else None
     with seeded(draft.settings.seed, Stream.MODEL):

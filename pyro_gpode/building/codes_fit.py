@@ -17,8 +17,8 @@ from pyro_gpode.errors import NumericalError
 from pyro_gpode.fields.contacts import Contacts
 from pyro_gpode.laplace import search
 from pyro_gpode.laplace.noise import Sensors
+from pyro_gpode.laplace.series import Series
 from pyro_gpode.laplace.wanted import Wanted
-from pyro_gpode.linear.series import Series
 from pyro_gpode.solvers.schedule import Forcing
 from pyro_gpode.video.base import bridged, some_of
 from pyro_gpode.video.bounces import find_contacts

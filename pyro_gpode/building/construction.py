@@ -18,7 +18,7 @@ from pyro_gpode.fields.objects import ObjectsProcess
 from pyro_gpode.fields.priors import standard_normal
 from pyro_gpode.fields.process import FieldProcess
 from pyro_gpode.kernels.base import Sum
-from pyro_gpode.linear.likelihood import LEAST_NOISE
+from pyro_gpode.laplace.noise import LEAST as LEAST_NOISE
 from pyro_gpode.models import LatentModel
 from pyro_gpode.models.dynamics import forcing_of
 from pyro_gpode.models.likelihoods import Gaussian

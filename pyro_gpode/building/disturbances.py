@@ -33,19 +33,18 @@ from pyro_gpode.laplace.first import FromPaths
 from pyro_gpode.laplace.noise import Noise, Sensors
 from pyro_gpode.laplace.probing import program_of
 from pyro_gpode.laplace.program import Program
-from pyro_gpode.laplace.trials import WORTHWHILE
 from pyro_gpode.models import GPSDE, LatentModel
 from pyro_gpode.models.own_sites import inspect_edits
 from pyro_gpode.models.sde import LEAST_NOISE
 from pyro_gpode.subjects.mode import Mode, Point
 
-LASTING = 2.0
+LASTING = 0.5
 """In standard errors: the correlation from one miss to the next that is worth a trial."""
 
 LEAST_SPREAD = 0.01
 """Of a state along its path, for the first guess of its noise."""
 
-DISTURBED = "its misses last, and process noise has more evidence"
+DISTURBED = "process noise has more evidence than the equations alone"
 
 
 def with_disturbances(model: LatentModel, data: Sequences) -> LatentModel:
@@ -58,7 +57,9 @@ def with_disturbances(model: LatentModel, data: Sequences) -> LatentModel:
     with torch.no_grad():
         first = Workbench(model, data).search(set())
         run = first.replayed(mode.point.alone())[0]
-    if not _misses_last(run.emission.slope_and_information(first.batch.y), first.mask):
+    # A GP may have taken the disturbances for a law, and left no misses that last.
+    misses = run.emission.slope_and_information(first.batch.y)
+    if not (model.process.terms or _misses_last(misses, first.mask)):
         return model
     noisy = model if isinstance(model, GPSDE) else _as_sde(model, data)
     if not noisy.filters:
@@ -69,7 +70,7 @@ def with_disturbances(model: LatentModel, data: Sequences) -> LatentModel:
         return model
     point = found.point
     is_stiff = point.solver_error() > len(point.course.values)
-    if is_stiff or not point.noise.drives or found.log_evidence < mode.evidence + WORTHWHILE:
+    if is_stiff or not point.noise.drives or found.log_evidence < mode.evidence:
         return model
     return _at_mode(noisy, narrowed(found, everything=False))
 

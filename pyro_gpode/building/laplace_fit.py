@@ -23,8 +23,8 @@ from pyro_gpode.laplace.newton import Mode
 from pyro_gpode.laplace.noise import Noise, Sensors
 from pyro_gpode.laplace.probing import MOST_UNKNOWNS, program_of
 from pyro_gpode.laplace.program import Program
+from pyro_gpode.laplace.series import Series
 from pyro_gpode.laplace.wanted import Asked, Wanted
-from pyro_gpode.linear.series import Series
 from pyro_gpode.models import LatentModel
 from pyro_gpode.noise_sites import GROWING
 from pyro_gpode.plan import LEFT_TO_SVI, Plan

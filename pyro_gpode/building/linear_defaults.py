@@ -13,9 +13,9 @@ from pyro_gpode.data.scaling import Scaling
 from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import UsageError
 from pyro_gpode.laplace.search import Found
+from pyro_gpode.laplace.series import Series
 from pyro_gpode.linear import search, wandering
-from pyro_gpode.linear.likelihood import Refined
-from pyro_gpode.linear.series import Series
+from pyro_gpode.linear.refining import Refined
 from pyro_gpode.plan import Draft
 from pyro_gpode.solvers.grid import Clock
 from pyro_gpode.solvers.schedule import Forcing
@@ -98,7 +98,7 @@ class LinearDefaults(VectorDefaults):
                 max_step=step * scaling.unit,
             )
             return wandering.wandering(replace(series, max_step=step))
-        iterations = min(search.ITERATIONS, settings.steps or search.ITERATIONS)
+        iterations = search.ITERATIONS
         key = settings.scale, settings.between_rows, settings.seasons, settings.likelihood, clock
         systems = self.groundwork.systems.setdefault(key, [])
         if settings.latent_dim is None:
@@ -116,6 +116,8 @@ class LinearDefaults(VectorDefaults):
         if settings.max_step is None and guess.system.fastest_rate <= search.ONE_STEP_RATE:
             step = min(1.0, self._clock_limit(clock))
         draft.default("it follows the linear model's fastest mode", max_step=step * scaling.unit)
+        if settings.guide_start == "laplace":  # that fit goes on to the other rows by itself
+            return guess
         return search.finished(series, guess, iterations, step)
 
     def choose_times(self, survey: Survey, spacing: float) -> None:

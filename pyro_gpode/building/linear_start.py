@@ -12,7 +12,7 @@ from pyro_gpode import kernels
 from pyro_gpode.building.start import place_inducing_points, start_emission
 from pyro_gpode.building.survey import Survey
 from pyro_gpode.fields.terms import Term
-from pyro_gpode.linear.likelihood import Refined
+from pyro_gpode.linear.refining import Refined
 from pyro_gpode.models import GPSDE, LatentModel
 from pyro_gpode.models.base import Start
 

@@ -24,7 +24,7 @@ from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import MAX_SOLVER_STEPS, UsageError, check_size
 from pyro_gpode.fields.physics import Physics
 from pyro_gpode.laplace.search import Found
-from pyro_gpode.linear.likelihood import Refined
+from pyro_gpode.linear.refining import Refined
 from pyro_gpode.models.dynamics import forcing_of
 from pyro_gpode.plan import USUAL, Draft, Plan, lengths_in
 from pyro_gpode.settings import Settings, flag, names_in, number

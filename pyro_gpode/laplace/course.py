@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 
-from pyro_gpode.linear.series import Series
+from pyro_gpode.laplace.series import Series
 
 Array = np.ndarray
 

@@ -23,7 +23,7 @@ from pyro_gpode.fields.drawn import DrawnField
 from pyro_gpode.fields.free_values import OwnSite, at, places_of, size_of
 from pyro_gpode.fields.process import Sites
 from pyro_gpode.laplace.noise import Noise
-from pyro_gpode.linear.series import Series
+from pyro_gpode.laplace.series import Series
 from pyro_gpode.models import Dynamics, LatentModel
 from pyro_gpode.models.emission import Emission
 from pyro_gpode.models.own_modules import copied

@@ -20,6 +20,7 @@ from pyro_gpode.laplace.noise import LEAST
 from pyro_gpode.laplace.point import Point
 from pyro_gpode.laplace.prior import Prior, Term
 from pyro_gpode.laplace.program import Program
+from pyro_gpode.laplace.series import Series
 from pyro_gpode.laplace.trials import (
     LONG_SEARCH,
     SHORT_SEARCH,
@@ -28,7 +29,6 @@ from pyro_gpode.laplace.trials import (
     unless_failed,
 )
 from pyro_gpode.laplace.wanted import Asked, Wanted
-from pyro_gpode.linear.series import Series
 
 Array = np.ndarray
 

@@ -6,8 +6,8 @@ import math
 from dataclasses import replace
 
 from pyro_gpode.errors import NumericalError
-from pyro_gpode.linear.likelihood import Refined, refine
-from pyro_gpode.linear.series import Series
+from pyro_gpode.laplace.series import Series
+from pyro_gpode.linear.refining import Refined, refine
 from pyro_gpode.linear.subspace import first_guess, plain_guess, usual_lags
 
 SEARCH_ROWS, FINAL_ROWS = 1000, 8000
@@ -18,7 +18,7 @@ PATIENCE = 2
 """Larger sizes that are tried after the best. A new oscillation needs two."""
 
 VALUES_PER_PARAMETER = 3
-ITERATIONS, FINAL_ITERATIONS = 150, 60
+FIRST_ITERATIONS, ITERATIONS, FINAL_ITERATIONS = 4, 50, 10
 
 ONE_STEP_RATE = 0.8
 """Per row. A system that is no faster takes one solver step a row, and others take two."""
@@ -54,9 +54,9 @@ def of_size(series: Series, size: int, iterations: int, smaller: Refined | None 
     longest = usual_lags(series, size)
     lags = {longest, min(longest, -(-size // series.channels) + 1)}
     guesses = [guess for count in sorted(lags) if (guess := first_guess(series, size, count))]
-    trials = [refine(series, guess, iterations // 10) for guess in guesses]
+    trials = [refine(series, guess, FIRST_ITERATIONS) for guess in guesses]
     if smaller and math.isfinite(smaller.log_likelihood):
-        trials.append(refine(series, smaller.system.enlarged(), iterations // 10))
+        trials.append(refine(series, smaller.system.enlarged(), FIRST_ITERATIONS))
     if not any(math.isfinite(trial.log_likelihood) for trial in trials):
         trials = [refine(series, plain_guess(series, size), 0)]
     return refine(series, best_of(trials).system, iterations)

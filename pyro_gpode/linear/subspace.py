@@ -9,7 +9,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from scipy import linalg
 
-from pyro_gpode.linear.series import Series
+from pyro_gpode.laplace.series import Series
 from pyro_gpode.linear.system import LinearSystem, lower_root
 
 MOST_LAGS, ROWS_PER_COLUMN = 24, 6
@@ -61,7 +61,7 @@ def plain_guess(series: Series, size: int) -> LinearSystem:
     drift = -0.1 * np.eye(size) + 0.1 * (
         np.eye(size, k=series.channels) - np.eye(size, k=-series.channels)
     )
-    forcing = np.zeros((size, series.steps.inputs.shape[2]))
+    forcing = np.zeros((size, series.inputs + 1))
     return LinearSystem(drift, forcing, 0.4 * np.eye(size), np.full(series.channels, 0.3))
 
 

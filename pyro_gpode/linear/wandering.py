@@ -15,8 +15,10 @@ from dataclasses import replace
 import numpy as np
 from scipy import optimize
 
-from pyro_gpode.linear.likelihood import LEAST_NOISE, Refined, log_likelihood_of, refine
-from pyro_gpode.linear.series import Series
+from pyro_gpode.laplace.course import Course
+from pyro_gpode.laplace.noise import LEAST as LEAST_NOISE
+from pyro_gpode.laplace.series import Series
+from pyro_gpode.linear.refining import Refined, point_of, refine
 from pyro_gpode.linear.system import LinearSystem, lower_root
 
 STATES = 3
@@ -25,14 +27,14 @@ STATES = 3
 DAMPINGS, DECAYS = (0.02, 0.2), (0.1, 0.8)
 """The least and the most, per row. The first are those that are usual in exponential smoothing."""
 
-ROWS, ITERATIONS = 1000, 40
+ROWS, ITERATIONS, NUDGE = 1000, 40, 1e-6
 
 
 def wandering(series: Series) -> Refined:
     """Each channel is fitted alone."""
     count, some = series.channels, series.shortened(ROWS)
     drift, root = np.zeros((2, STATES * count, STATES * count))
-    forcing, noise = np.zeros((len(drift), series.steps.inputs.shape[2])), []
+    forcing, noise = np.zeros((len(drift), series.inputs + 1)), []
     for channel in range(count):
         system = _of_channel(replace(some, y=some.y[..., [channel]]))
         own = channel + count * np.arange(STATES)
@@ -44,6 +46,7 @@ def wandering(series: Series) -> Refined:
 
 
 def _of_channel(series: Series) -> LinearSystem:
+    course = Course.of(series)
     changes = np.diff(np.nan_to_num(series.y), axis=1)
     change = max(float(changes.std()), 10 * LEAST_NOISE)
 
@@ -53,18 +56,38 @@ def _of_channel(series: Series) -> LinearSystem:
         drift = np.array([[0, trend, -decay * swerve], [0, -damping, 0], [0, 0, -decay]])
         shocks = np.diag([level, np.sqrt(2 * damping), np.sqrt(2 * decay)])
         shocks[0, 2] = swerve * shocks[2, 2]
-        forcing = np.zeros((STATES, series.steps.inputs.shape[2]))
+        forcing = np.zeros((STATES, series.inputs + 1))
         forcing[0, -1] = change * values[6:].sum()
         return LinearSystem(drift, forcing, lower_root(shocks), noise[None])
 
+    def entries(one: LinearSystem) -> np.ndarray:
+        parts = np.hstack([one.drift, one.forcing]), one.root @ one.root.T, 2 * np.log(one.noise)
+        return np.concatenate([part.ravel() for part in parts])
+
+    @np.errstate(all="ignore")
+    def cost_and_gradient(values: np.ndarray) -> tuple[float, np.ndarray]:
+        """Akaike's criterion, halved. The smoother gives its slopes in the system's entries."""
+        point = point_of(course, system(values))
+        point = point_of(course, system(values), point.smoothed.path).looked_at_again()
+        if not np.isfinite(point.log_likelihood):
+            return 1e12, 0 * values
+        found = point.smoothed
+        by_noise = (found.pulls**2 - found.precisions) @ point.measured.variances / 2
+        slopes = np.concatenate([point.gradient, found.by_process.ravel(), [by_noise]])
+        moved = np.array([entries(system(values + nudge)) for nudge in NUDGE * np.eye(len(values))])
+        return len(values) - point.log_likelihood, (
+            entries(system(values)) - moved
+        ) @ slopes / NUDGE
+
     def fitted(start: np.ndarray) -> optimize.OptimizeResult:
         return optimize.minimize(
-            lambda values: min(len(values) - log_likelihood_of(series, system(values)), 1e12),
+            cost_and_gradient,
             start,
+            jac=True,
             bounds=[*np.log([DAMPINGS, DECAYS, *[(LEAST_NOISE, 3.0)] * 4]), (None, None)][
                 : len(start)
             ],
-            options={"maxiter": ITERATIONS, "eps": 1e-5, "ftol": 1e-6},
+            options={"maxiter": ITERATIONS, "ftol": 1e-6},
         )
 
     starts = [

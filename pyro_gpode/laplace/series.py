@@ -1,4 +1,4 @@
-"""The data as the linear model sees it: standardized, in rows, and cut into solver steps."""
+"""The data as the second-order fit sees it: standardized, and in the model's time."""
 
 from __future__ import annotations
 
@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from pyro_gpode.solvers.grid import Grid
 from pyro_gpode.solvers.schedule import Forcing
 
 
@@ -83,12 +82,10 @@ class Series:
             return replace(self, y=y)
         return replace(self, y=y, targets=np.where(rows[..., None], self.targets, np.nan))
 
-    @cached_property
-    def steps(self) -> Steps:
-        """The very steps that the SDE's filter will take, so that the model carries over."""
-        schedule = self.forcing.schedule(torch.tensor(self.t), torch.tensor(self.u))
-        grid = schedule.grid(self.max_step, even=True)
-        return Steps.of(grid, self.y)
+    @property
+    def inputs(self) -> int:
+        """How many the field sees, with the clock's readings."""
+        return self.u.shape[2] + self.forcing.clock.size
 
     @cached_property
     def regular(self) -> list[tuple[np.ndarray, np.ndarray]]:
@@ -110,32 +107,6 @@ class Series:
             inputs = grid.inputs[0].numpy()
             sequences.append((values, np.vstack([inputs, np.zeros((1, inputs.shape[1]))])))
         return sequences
-
-
-@dataclass(frozen=True)
-class Steps:
-    lengths: np.ndarray
-    early_shares: np.ndarray
-    """For each kind of step: its length, and the share of its noise that comes before it."""
-    kinds: np.ndarray
-    inputs: np.ndarray
-    """`(sequence, step, input + 1)`, with a constant last."""
-    counts: np.ndarray
-    y: np.ndarray
-    """`(sequence, step + 1, channel)`. Of rows that share a time, the last."""
-
-    @classmethod
-    def of(cls, grid: Grid, y: np.ndarray) -> Steps:
-        # Rounding lets the steps of evenly spaced rows share their matrices.
-        pairs = torch.stack([grid.steps.round(decimals=6), grid.early_shares()], -1)
-        distinct, kinds = np.unique(pairs.flatten(0, 1).numpy(), axis=0, return_inverse=True)
-        inputs = torch.nn.functional.pad(grid.inputs, (0, 1), value=1).numpy()
-        by_step = np.full((len(y), grid.steps.shape[1] + 1, y.shape[2]), np.nan)
-        sequence, row, channel = np.nonzero(np.isfinite(y))
-        by_step[sequence, grid.ends.numpy()[sequence, row], channel] = y[sequence, row, channel]
-        counts = grid.ends[:, -1].numpy().copy()
-        lengths, early_shares = distinct.T.copy()
-        return cls(lengths, early_shares, kinds.reshape(grid.steps.shape), inputs, counts, by_step)
 
 
 def _interpolated(rows: np.ndarray, t: np.ndarray, column: np.ndarray) -> np.ndarray:
