@@ -149,29 +149,24 @@ def linear_obstacle(data: Sequences, settings: Settings) -> str | None:
 
 def structure_obstacle(data: Sequences, settings: Settings, option: str) -> str | None:
     """What keeps a model from having `seasons` or from being one that may `wander`."""
-    obstacles = {"counts": settings.likelihood in COUNTS}
-    if option == "wander":
+    if option == "seasons":
+        obstacles = {
+            "counts": settings.likelihood in COUNTS,
+            "images": data.is_images,
+            "physics": settings.physics is not None,
+        }
+        otherwise = population_cause(data, settings)
+    else:
         size = WANDERING_STATES * data.changing_channels
         obstacles = {
+            "the ODE": settings.model == "ode",
             "inputs": bool(data.u.shape[2]),
             "this --latent-dim": settings.latent_dim not in (None, size),
             "a curved field": settings.start not in (None, "linear-only"),
             "so many channels": data.changing_channels > MOST_WANDERING,
         }
-    own = next((name for name, stands in obstacles.items() if stands), None)
-    if own or option == "wander":
-        return (
-            own
-            or linear_obstacle(data, settings)
-            or ("the ODE" if settings.model == "ode" else None)
-        )
-    return (
-        "images"
-        if data.is_images
-        else "physics"
-        if settings.physics
-        else population_cause(data, settings)
-    )
+        otherwise = linear_obstacle(data, settings)
+    return next((name for name, stands in obstacles.items() if stands), otherwise)
 
 
 def laplace_obstacle(data: Sequences, settings: Settings) -> str | None:

@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import pyro
@@ -168,17 +169,20 @@ class _Start:
         values = (
             torch.tensor(np.sqrt(np.nanmean(np.square(data.y), (0, 1)))).nan_to_num(1).to(draws)
         )
-        times = draws.new_tensor([data.spacing, np.nanmax(data.t - data.t[:, :1])])
+        shortest, longest = draws.new_tensor(
+            [data.spacing, np.nanmax(data.t - data.t[:, :1])]
+        ).log()
         draws, count = draws.clone(), len(draws)
         for name in flat:
             size = values[torch.randint(len(values), (count,))]
-            time = torch.lerp(*times.log(), torch.rand(count).to(draws)).exp()
+            time = torch.lerp(shortest, longest, torch.rand(count).to(draws)).exp()
             powers = torch.randint(-1, 2, (2, count)).to(draws)
             tried = size ** powers[0] * time ** powers[1] * torch.randn(count).to(draws).exp()
             signed = tried * torch.randn(count).sign().to(draws)
-            tried = signed.where(priors[name].support.check(signed), tried)
+            support: Any = priors[name].support
+            tried = signed.where(support.check(signed), tried)
             free = free_of({name: self.work.population.shared[name]}, {name: tried})
-            is_possible = priors[name].support.check(tried)[:, None] & free.isfinite()
+            is_possible = support.check(tried)[:, None] & free.isfinite()
             place = self.work.places[name]
             draws[:, place] = free.where(is_possible, draws[:, place])
         return draws

@@ -1,23 +1,34 @@
-"""Refine a linear system by the second-order fit's steps."""
+"""Raise the likelihood of a linear guess, until it is good enough to start the Laplace fit.
+
+That fit moves the field and the noise in turn. From a rough linear guess it stalls, since the two
+trade off closely and the best process noise is often singular. Here SciPy moves them together.
+"""
 
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
+from scipy import optimize
 
-from pyro_gpode.kernels.linear import linear_factors
-from pyro_gpode.laplace.bases import Monomials
 from pyro_gpode.laplace.course import Course
-from pyro_gpode.laplace.newton import searched
-from pyro_gpode.laplace.noise import Noise, Sensors
-from pyro_gpode.laplace.point import Point
-from pyro_gpode.laplace.prior import Prior, Term
+from pyro_gpode.laplace.noise import LEAST
 from pyro_gpode.laplace.series import Series
+from pyro_gpode.linear.likelihood import Likelihood
 from pyro_gpode.linear.system import LinearSystem
 
 Array = np.ndarray
+
+FASTEST_PER_STEP = 1.4
+"""A mode's rate times the solver's step. Past this, RK4 no longer resembles the equation."""
+
+FREE_GROWTH, DRIVEN_GROWTH = 0.5, 0.02
+"""The prior spread of the logarithm of a mode's growth over the whole record. Data that truly
+grows overrules the first. A system with inputs has to be stable to be simulated."""
+
+STALL_ITERATIONS, STALL_GAIN = 15, 0.1
+"""The search stops once so many iterations have gained so little log-likelihood."""
 
 
 @dataclass(frozen=True)
@@ -41,43 +52,71 @@ class Refined:
         return -2 * self.log_likelihood + self.system.parameters * math.log(max(self.values, 8))
 
 
-def point_of(course: Course, system: LinearSystem, path: Array | None = None) -> Point:
-    """The system as the centre of a prior, around which all its entries may move."""
-    series, affine = course.series, np.hstack([system.drift, system.forcing])
-    sensors = Sensors(series.family, np.arange(series.channels))
-    noise = Noise.of(sensors, system.noise, system.root, mixes=True)
-    basis, ones = Monomials(linear_factors(affine.shape[1] - 1)), np.ones(affine.shape)
-    path = np.zeros((len(course.steps), system.size)) if path is None else path
-    prior = Prior((Term(basis, ones, ones, is_fixed=True),), affine)
-    return replace(Point.of(course, prior, np.zeros(ones.size), noise, path), counts_volume=True)
-
-
 @np.errstate(all="ignore")
 def refine(series: Series, guess: LinearSystem, iterations: int) -> Refined:
     """With no `iterations`, the guess is only scored."""
-    course, system = Course.of(series), guess.in_chain() if iterations else guess
-    point = point_of(course, system)
-    try:
-        path = point.smoothed.path
-        point = point.seeing(path).looked_at_again()
-        if iterations and math.isfinite(point.log_likelihood):
-            term = Term.along(point.prior.bases[0], course, path, system.size, is_chain=True)
-            prior = Prior((replace(term, is_fixed=True),), point.prior.centre)
-            point = Point.of(course, prior, np.zeros(len(prior.spreads)), point.noise, path)
-            point = searched(replace(point, counts_volume=True), iterations).point
-            system = _system_at(point)
-        if math.isfinite(point.log_likelihood):
-            nodes = np.unique(course.nodes)
-            system, states = system.whitened(point.smoothed.path[nodes])
-            states = np.hstack([states, course.inputs[nodes]])
-            return Refined(system, point.log_likelihood, series.values, states)
-    except np.linalg.LinAlgError:
-        pass
-    return Refined(guess, -math.inf, series.values, np.empty((0, 0)))
+    course, system = Course.of(series), guess
+    if iterations:
+        system = _climbed(Likelihood.around(course, guess), guess, iterations)
+    log_likelihood, _, path = Likelihood.around(course, system)(system)
+    if not math.isfinite(log_likelihood):
+        return Refined(guess, -math.inf, series.values, np.empty((0, 0)))
+    nodes = np.unique(course.nodes)
+    system, states = system.whitened(path[nodes])
+    return Refined(system, log_likelihood, series.values, np.hstack([states, course.inputs[nodes]]))
 
 
-def _system_at(point: Point) -> LinearSystem:
-    noise, size = point.noise, point.steps.states
-    affine = point.prior.centre + point.prior.shaped(point.weights)[0]
-    steady = np.exp(noise.values[noise.places[0]])
-    return LinearSystem(affine[:, :size], affine[:, size:], noise.process(size)[0], steady)
+def _climbed(likelihood: Likelihood, guess: LinearSystem, iterations: int) -> LinearSystem:
+    """Each entry moves in units of about its standard error: its row's noise over the root of the
+    number of rows."""
+    series = likelihood.course.series
+    error = math.sqrt(series.channels / series.values)
+    rows = error * np.linalg.norm(guess.root, axis=1, keepdims=True).clip(1e-3, 1)
+    drift, forcing = rows * np.ones_like(guess.drift), rows * np.ones_like(guess.forcing)
+    units = LinearSystem(drift, forcing, rows * np.tri(guess.size), 3 * error * guess.noise).entries
+    start, is_free = guess.entries, units > 0
+
+    def system_at(steps: Array) -> LinearSystem:
+        entries = start.copy()
+        entries[is_free] += units[is_free] * steps
+        return guess.with_entries(entries)
+
+    def cost_and_gradient(steps: Array) -> tuple[float, Array]:
+        system = system_at(steps)
+        log_likelihood, gradient, _ = likelihood(system)
+        if not (math.isfinite(log_likelihood) and np.isfinite(gradient).all()):
+            return math.inf, np.zeros_like(steps)
+        penalty, by_drift = _penalty(system.drift, series, error)
+        gradient[: by_drift.size] -= by_drift.ravel()
+        return penalty - log_likelihood, -(units * gradient)[is_free]
+
+    costs: list[float] = []
+
+    def stop_when_stalled(intermediate_result: optimize.OptimizeResult) -> None:
+        costs.append(intermediate_result.fun)
+        if len(costs) > STALL_ITERATIONS and costs[-STALL_ITERATIONS] - costs[-1] < STALL_GAIN:
+            raise StopIteration
+
+    steps = optimize.minimize(
+        cost_and_gradient,
+        np.zeros(is_free.sum()),
+        jac=True,
+        method="BFGS",
+        callback=stop_when_stalled,
+        options={"maxiter": iterations},
+    ).x
+    found = system_at(steps)
+    return LinearSystem(found.drift, found.forcing, found.root, abs(found.noise).clip(LEAST))
+
+
+def _penalty(drift: Array, series: Series, error: float) -> tuple[float, Array]:
+    """On modes that grow, or are too fast for the solver; and its gradient."""
+    modes, vectors = np.linalg.eig(drift)
+    spread = (DRIVEN_GROWTH if series.u.shape[2] else FREE_GROWTH) / series.span
+    growth = modes.real.clip(0) / spread
+    haste = (abs(modes) - FASTEST_PER_STEP / series.max_step).clip(0) / error
+    if not (growth.any() or haste.any()):
+        return 0.0, np.zeros_like(drift)
+    by_modes = growth / spread + haste / error * np.exp(-1j * np.angle(modes))
+    gradient = (vectors * by_modes @ np.linalg.pinv(vectors)).real.T
+    return float(growth @ growth + haste @ haste) / 2, gradient

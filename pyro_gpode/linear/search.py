@@ -18,7 +18,7 @@ PATIENCE = 2
 """Larger sizes that are tried after the best. A new oscillation needs two."""
 
 VALUES_PER_PARAMETER = 3
-FIRST_ITERATIONS, ITERATIONS, FINAL_ITERATIONS = 4, 50, 10
+FIRST_ITERATIONS, ITERATIONS, FINAL_ITERATIONS = 15, 150, 60
 
 ONE_STEP_RATE = 0.8
 """Per row. A system that is no faster takes one solver step a row, and others take two."""

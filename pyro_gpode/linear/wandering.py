@@ -18,8 +18,9 @@ from scipy import optimize
 from pyro_gpode.laplace.course import Course
 from pyro_gpode.laplace.noise import LEAST as LEAST_NOISE
 from pyro_gpode.laplace.series import Series
-from pyro_gpode.linear.refining import Refined, point_of, refine
-from pyro_gpode.linear.system import LinearSystem, lower_root
+from pyro_gpode.linear.likelihood import Likelihood
+from pyro_gpode.linear.refining import Refined, refine
+from pyro_gpode.linear.system import LinearSystem
 
 STATES = 3
 """For each channel: itself, and its trend and its swerve in units of their own spreads."""
@@ -58,26 +59,17 @@ def _of_channel(series: Series) -> LinearSystem:
         shocks[0, 2] = swerve * shocks[2, 2]
         forcing = np.zeros((STATES, series.inputs + 1))
         forcing[0, -1] = change * values[6:].sum()
-        return LinearSystem(drift, forcing, lower_root(shocks), noise[None])
-
-    def entries(one: LinearSystem) -> np.ndarray:
-        parts = np.hstack([one.drift, one.forcing]), one.root @ one.root.T, 2 * np.log(one.noise)
-        return np.concatenate([part.ravel() for part in parts])
+        return LinearSystem(drift, forcing, np.linalg.cholesky(shocks @ shocks.T), noise[None])
 
     @np.errstate(all="ignore")
     def cost_and_gradient(values: np.ndarray) -> tuple[float, np.ndarray]:
-        """Akaike's criterion, halved. The smoother gives its slopes in the system's entries."""
-        point = point_of(course, system(values))
-        point = point_of(course, system(values), point.smoothed.path).looked_at_again()
-        if not np.isfinite(point.log_likelihood):
+        """Akaike's criterion, halved."""
+        here = system(values)
+        log_likelihood, gradient, _ = Likelihood.around(course, here)(here)
+        if not np.isfinite(log_likelihood):
             return 1e12, 0 * values
-        found = point.smoothed
-        by_noise = (found.pulls**2 - found.precisions) @ point.measured.variances / 2
-        slopes = np.concatenate([point.gradient, found.by_process.ravel(), [by_noise]])
-        moved = np.array([entries(system(values + nudge)) for nudge in NUDGE * np.eye(len(values))])
-        return len(values) - point.log_likelihood, (
-            entries(system(values)) - moved
-        ) @ slopes / NUDGE
+        moved = np.array([system(values + nudge).entries for nudge in NUDGE * np.eye(len(values))])
+        return len(values) - log_likelihood, (here.entries - moved) @ gradient / NUDGE
 
     def fitted(start: np.ndarray) -> optimize.OptimizeResult:
         return optimize.minimize(
