@@ -226,9 +226,9 @@ def calibration(family: Callable[..., Draw], trial: Trial, **options: Any) -> Ro
 
     unknown = np.full_like(draw.clean[:1, -AHEAD:], np.nan)
     asked = pg.Sequences(np.concatenate([y[:1], unknown], 1), draw.t)
-    states = result.predict(asked, num_samples=SAMPLES, only_future=True).latent
+    paths = result.predict(asked, num_samples=SAMPLES, only_future=True).noise_free
     future = draw.clean[0, -AHEAD:][PATH_ROWS]
-    row = intervals("path", states[:, 0, PATH_ROWS, : len(spread)], future, spread)
+    row = intervals("path", paths[:, 0, PATH_ROWS], future, spread)
 
     drawn = result.parameters(SAMPLES)
     if "noise" in drawn:

@@ -18,7 +18,8 @@ import pyro_gpode as pg
 from benchmarks.harness import Case, Row, Trial, run
 from benchmarks.measured import autoregression_crps, scored, summarize
 from benchmarks.tasks import Task, record, split
-from pyro_gpode.prediction.metrics import covered, gaussian_crps
+from pyro_gpode.prediction.baselines import Autoregression
+from pyro_gpode.prediction.metrics import covered, crps, gaussian_crps
 
 Generator = np.random.Generator
 ROWS = 600
@@ -82,6 +83,14 @@ def shifts(rng: Generator) -> np.ndarray:
     return (5 * rng.normal(size=ROWS) * (rng.random(ROWS) < 0.012)).cumsum() + rng.normal(size=ROWS)
 
 
+def jumping_swing(rng: Generator) -> np.ndarray:
+    """A damped swing that noise keeps going, around a level that jumps now and then."""
+    pole = rng.uniform(0.93, 0.98) * np.exp(1j * rng.uniform(0.3, 0.8))
+    swing = signal.lfilter([1], np.poly([pole, pole.conj()]).real, rng.normal(size=ROWS))
+    level = (4 * rng.normal(size=ROWS) * (rng.random(ROWS) < 0.012)).cumsum()
+    return level + swing / swing.std() + 0.1 * rng.normal(size=ROWS)
+
+
 def spikes(rng: Generator) -> np.ndarray:
     wild = 12 * rng.normal(size=ROWS) * (rng.random(ROWS) < 0.015)
     return np.sin(T / rng.uniform(2, 5)) + 0.3 * lasting(rng, 0.5) + wild
@@ -122,6 +131,7 @@ UNSEEN: dict[str, tuple[Callable[[Generator], np.ndarray], int | None]] = {
         ),
         7,
     ),
+    "jumping-swing": (jumping_swing, None),
 }
 
 
@@ -140,12 +150,26 @@ def ets_crps(task: Task, whole: np.ndarray) -> float:
     return float(np.mean(distances) / task.train.y.std())
 
 
+def differences_crps(task: Task) -> float:
+    """Of an autoregression on the changes from row to row, by 200 simulated paths."""
+    changes, rng = np.diff(task.train.y[0, :, 0]), np.random.default_rng(0)
+    fitted = Autoregression.of(record(changes), task.context - 1)
+    given, truth = np.split(task.test.y[..., 0], [task.context], 1)
+    paths = np.tile((np.diff(given) - fitted.centre) / fitted.spread, (200, 1, 1))
+    for _ in range(truth.shape[1]):
+        mean = paths[..., -fitted.lags :] @ fitted.coefficients[:-1] + fitted.coefficients[-1]
+        paths = np.dstack([paths, rng.normal(mean, np.sqrt(fitted.covariance))])
+    ahead = paths[..., task.context - 1 :] * fitted.spread + fitted.centre
+    return float(crps(given[:, -1:] + ahead.cumsum(-1), truth).mean() / task.train.y.std())
+
+
 def generated(draw: Callable, period: int | None, number: int, trial: Trial) -> Row:
     """Half is trained on. At 30 origins, 48 rows are given and 12 forecast."""
     y = np.asarray(draw(np.random.default_rng([trial.seed, number])), float)
     task = split(record(y), 0.5, 48, 12, 30, period)
     result, row = fitted(trial, task.train, period=period)
     row |= scored(result, task)
+    row["over_differences"] = row["crps"] / differences_crps(task)
     with suppress(ImportError):
         row["over_best"] = row["crps"] / min(ets_crps(task, y), autoregression_crps(task))
     return row

@@ -36,7 +36,8 @@ def measured(load: Callable[[Path], Task], trial: Trial) -> Row:
     task, started = load(trial.data), time.monotonic()
     result = trial.fit(task.train, period=task.period)
     seconds = time.monotonic() - started
-    print(f"  {result.plan.reasons['model']}")
+    for weight, member in result.members:
+        print(f"  {weight:.0%} {member.plan.reasons['model'].split(':')[0]}")
     return scored(result, task) | {"fit_seconds": seconds}
 
 

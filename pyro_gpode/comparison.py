@@ -19,6 +19,7 @@ from pyro_gpode.errors import UsageError
 from pyro_gpode.models.likelihoods import Bernoulli, Gaussian, Likelihood, Poisson
 from pyro_gpode.prediction.held_out import log_weights
 from pyro_gpode.prediction.metrics import Scores
+from pyro_gpode.prediction.pooling import answers
 from pyro_gpode.result import Result, load
 from pyro_gpode.summary import description
 
@@ -153,6 +154,13 @@ def _likelihoods(
     result: Result, data: Sequences, seen: np.ndarray, seed: int, kinds: set[type[Likelihood]]
 ) -> dict[str, np.ndarray]:
     """Each is `(sequence,)`, in a unit that all these `kinds` of likelihood share."""
+    if len(result.members) > 1:
+        found = answers(result.members, lambda one: _likelihoods(one, data, seen, seed, kinds))
+        shares = np.array([weight for weight, _ in found])
+        return {
+            name: logsumexp(np.stack([own[name] for _, own in found], -1), -1, b=shares)
+            for name in found[0][1]
+        }
     # A tracker's places give the frames no likelihood, and Bernoulli's is no density of grey.
     if result._record.view.scene is not None or kinds > {Bernoulli}:
         return dict.fromkeys(("log_likelihood", "elbo"), np.full(len(data), np.nan))

@@ -17,10 +17,12 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from pyro_gpode.building.construction import kind_of_subclass
 from pyro_gpode.building.settling import in_numbers
-from pyro_gpode.choosing.auto import chosen
+from pyro_gpode.choosing.auto import pool_for
+from pyro_gpode.choosing.variants import likelihoods_to_try
 from pyro_gpode.choosing.view import view_of
 from pyro_gpode.data.digits import rotating_digits
 from pyro_gpode.data.holdout import Holdout, split
@@ -32,7 +34,7 @@ from pyro_gpode.plan import ASKED, SAVED
 from pyro_gpode.prediction.correction import corrected
 from pyro_gpode.prediction.posterior import Posterior, prepared
 from pyro_gpode.prediction.tuning import tune_refit_rows
-from pyro_gpode.result import Result
+from pyro_gpode.result import Result, load, pool_of
 from pyro_gpode.runs.checkpoint import checkpoint, reopened
 from pyro_gpode.runs.folder import RunFolder
 from pyro_gpode.runs.record import Record, plain
@@ -94,26 +96,35 @@ def fit(
         if folder and resume and data is None:
             folder.check_resumable()
         if folder and resume and folder.holds_run:
-            record, saved = folder.read()
-            _check_same(record, data, holdout, options)
-            own = {name: options.get(name) for name in record.own}
-            posterior = reopened(folder, record, saved, options["device"], **own)
-            if saved["trainer"] is None:
+            stored = folder.read()
+            _check_same(stored[0][0], data, holdout, options)
+            if stored[0][1]["trainer"] is None:
                 if progress:
                     print(f"There is nothing to resume: {out} has finished.", file=sys.stderr)
-                return Result(record, posterior, saved["history"], seconds=saved["seconds"])
-            return _train(record, posterior, saved, writes, progress, started=math.nan)
+                return load(folder.path, options["device"], **_own(stored[0][0], options))
+            members = [
+                (
+                    record,
+                    reopened(folder, record, saved, options["device"], **_own(record, options)),
+                )
+                for record, saved in stored
+            ]
+            return _train(members, [saved for _, saved in stored], writes, progress, math.nan)
         if writes:
             writes.check_free(overwrite)
         with writes.being_replaced() if writes else nullcontext():
-            record, posterior = _begun(data, holdout, without_defaults(options), progress)
-            return _train(record, posterior, None, writes, progress, started)
+            members = _begun(data, holdout, without_defaults(options), progress)
+            return _train(members, [], writes, progress, started)
+
+
+def _own(record: Record, options: dict[str, Any]) -> dict[str, Any]:
+    return {name: options.get(name) for name in record.own}
 
 
 def _begun(
     data: Any, holdout: float | str | None, options: dict[str, Any], progress: bool
-) -> tuple[Record, Posterior]:
-    """Read the data and choose the model."""
+) -> list[tuple[Record, Posterior]]:
+    """Read the data and choose the members of the pool."""
     if data is not None and not isinstance(data, Sequences):
         data = read(data)
         if progress:
@@ -123,64 +134,84 @@ def _begun(
     if view.scene and progress:
         print(f"Following what moves: {why}.", file=sys.stderr)
     modelled = view.of(trained)
-    model, guide, choice = chosen(modelled, options, progress)
-    if why:
-        model = model.with_plan(model.plan.because(why, follow=options.get("follow", "auto")))
-    if model.plan.likelihood == "gaussian" and not trained.is_images:
+    members = []
+    for model, guide, choice in pool_for(modelled, options, progress):
+        if why:
+            model = model.with_plan(model.plan.because(why, follow=options.get("follow", "auto")))
+        if model.mode and model.mode.rival:
+            warnings.warn(model.mode.rival, stacklevel=1)
+            choice = replace(choice, rival=model.mode.rival)
+        posterior = prepared(model, guide, modelled)
+        members.append((Record.of(posterior.model, trained, held, choice, view), posterior))
+    model = members[0][1].model
+    has_tried_tails = model.plan.from_laplace and not model.supplied
+    has_tried_tails &= not trained.is_images and "student-t" in likelihoods_to_try(
+        modelled, options
+    )
+    if model.plan.likelihood == "gaussian" and not (trained.is_images or has_tried_tails):
         warn_of_wild_values(modelled)
-    if model.mode and model.mode.rival:
-        warnings.warn(model.mode.rival, stacklevel=1)
-        choice = replace(choice, rival=model.mode.rival)
-    posterior = prepared(model, guide, modelled)
-    return Record.of(posterior.model, trained, held, choice, view), posterior
+    return members
 
 
 def _train(
-    record: Record,
-    posterior: Posterior,
-    saved: dict[str, Any] | None,
+    members: list[tuple[Record, Posterior]],
+    saved: list[dict[str, Any]],
     folder: RunFolder | None,
     progress: bool,
     started: float,
 ) -> Result:
-    trainer = Trainer(posterior.fitted, posterior.estimator, posterior.model.plan.budget)
+    """One member after another. Each checkpoint holds them all."""
+    records = [record for record, _ in members]
+    trainers = [Trainer(one.fitted, one.estimator, one.model.plan.budget) for _, one in members]
     if progress:
-        print(posterior.back_end(), file=sys.stderr)
+        print(members[0][1].back_end(), file=sys.stderr)
 
-    def current() -> dict[str, Any]:
-        signature = signature_of(posterior) if record.own else None
-        return checkpoint(posterior, trainer.history, signature) | {"trainer": trainer.state()}
+    def current() -> list[dict[str, Any]]:
+        return [
+            checkpoint(posterior, trainer.history, signature_of(posterior) if record.own else None)
+            | {"trainer": trainer.state()}
+            for (record, posterior), trainer in zip(members, trainers, strict=True)
+        ]
 
     with _interruption(folder is not None or ranks()[1] > 1) as interrupted:
         if saved:
-            trainer.restore(saved["trainer"], saved["history"])
+            for trainer, state in zip(trainers, saved, strict=True):
+                trainer.restore(state["trainer"], state["history"])
         elif folder:
-            trainer.rehearse()
-            folder.create(record, current())
-        trainer.run(lambda: _save(folder, current()) if folder else None, interrupted, progress)
-    accurate = corrected(solved_accurately(tune_refit_rows(posterior), progress))
-    step, has_changed = accurate.model.plan.max_step, accurate.fitted is not posterior.fitted
-    if has_changed:
-        record = replace(
-            record,
-            settings=record.settings | {"max_step": step},
-            reasons=dict(accurate.model.plan.reasons),
-        )
-    result = Result(record, accurate, trainer.history, seconds=time.monotonic() - started)
-    if folder and has_changed:
-        folder.create(record, result._checkpoint())
+            for trainer in trainers:
+                trainer.rehearse()
+            folder.create(records, current())
+        for trainer in trainers:
+            trainer.run(lambda: _save(folder, current()) if folder else None, interrupted, progress)
+    finished = [
+        _finished(record, posterior, trainer.history, progress)
+        for (record, posterior), trainer in zip(members, trainers, strict=True)
+    ]
+    result = replace(pool_of(finished), seconds=time.monotonic() - started)
+    if folder and any(one._record is not old for one, old in zip(finished, records, strict=True)):
+        result._write(folder)
     elif folder:
-        _save(folder, result._checkpoint())
+        _save(folder, [one._checkpoint() for one in (result, *finished[1:])])
     return result
 
 
-def _save(folder: RunFolder, checkpoint: dict[str, Any]) -> None:
-    try:
-        folder.save_checkpoint(checkpoint)
-    except FileInUse as error:
-        later = (
-            "The next checkpoint tries again" if checkpoint["trainer"] else "--resume finishes it"
+def _finished(record: Record, posterior: Posterior, history: Tensor, progress: bool) -> Result:
+    accurate = corrected(solved_accurately(tune_refit_rows(posterior), progress))
+    if accurate.fitted is not posterior.fitted:
+        record = replace(
+            record,
+            settings=record.settings | {"max_step": accurate.model.plan.max_step},
+            reasons=dict(accurate.model.plan.reasons),
         )
+    return Result(record, accurate, history)
+
+
+def _save(folder: RunFolder, checkpoints: list[dict[str, Any]]) -> None:
+    try:
+        folder.save_checkpoints(checkpoints)
+    except FileInUse as error:
+        is_last = checkpoints[0]["trainer"] is None
+        later = "--resume finishes it" if is_last else "The next checkpoint tries again"
         warnings.warn(f"{error} The run keeps its last checkpoint. {later}.", stacklevel=1)
 
 

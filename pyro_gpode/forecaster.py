@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
@@ -29,6 +29,7 @@ from pyro_gpode.prediction.metrics import Scores, scored_pixels
 from pyro_gpode.prediction.origins import ALL_SEEN, Origins
 from pyro_gpode.prediction.pixels import PixelErrors
 from pyro_gpode.prediction.points import state_names
+from pyro_gpode.prediction.pooling import pooled_forecast, still_on_scale, without_states
 from pyro_gpode.prediction.posterior import Posterior
 from pyro_gpode.prediction.questions import after_context, from_context, from_prior, rows_after
 from pyro_gpode.prediction.region import departures
@@ -60,11 +61,25 @@ class Forecaster:
     """How long `fit` took. It is NaN for a run that was resumed or updated, or is of release 2."""
     _signature: Signature | None = None
     """Of the user's own parts as they were in the fit. What they read may change afterwards."""
+    _lighter: tuple[Self, ...] = ()
+    """The other members of the pool."""
 
     def __post_init__(self) -> None:
         self._posterior.fitted.seal()
         if self._record.own and self._signature is None:
             object.__setattr__(self, "_signature", signature_of(self._posterior))
+
+    @cached_property
+    def members(self) -> list[tuple[float, Self]]:
+        """The models that forecasts draw from, each with its weight, heaviest first.
+
+        All that speaks of states or sites, such as `model` and `field`, is the heaviest one's.
+        """
+        if not self._lighter:
+            return [(1.0, self)]
+        members = replace(self, _lighter=()), *self._lighter
+        total = sum(one.choice.weight for one in members)
+        return [(one.choice.weight / total, one) for one in members]
 
     @property
     def model(self) -> LatentModel:
@@ -356,6 +371,33 @@ class Forecaster:
         only_future: bool = False,
         pixels: np.ndarray | None = None,
     ) -> Forecast:
+        is_curved = not prior and any(one.model.scaling.power != 1 for _, one in self.members)
+        given_values = data.first(context).y if is_curved else None
+        members = still_on_scale(self.members, lambda one: one._fallen(given_values))
+        if self._lighter:
+            answer = pooled_forecast(
+                members,
+                count,
+                lambda one, some: one._own_forecast(
+                    data, context, some, seed, moments, prior, only_future, None
+                ),
+                self.plan.latent_dim,
+            )
+            is_heaviest = members[0][1] is self.members[0][1]
+            return answer if is_heaviest else without_states(answer, self.plan.latent_dim)
+        return self._own_forecast(data, context, count, seed, moments, prior, only_future, pixels)
+
+    def _own_forecast(
+        self,
+        data: Sequences,
+        context: int | np.ndarray | None,
+        count: int,
+        seed: int,
+        moments: str | None,
+        prior: bool,
+        only_future: bool,
+        pixels: np.ndarray | None,
+    ) -> Forecast:
         posterior, scene = self._posterior, self._record.view.scene
         modelled, modelled_context = unwrapped(data, self.model.scaling.angles), context
         lead = np.zeros(len(data), int)
@@ -385,6 +427,17 @@ class Forecaster:
         given = frames.context_rows(0 if prior or only_future else context)
         return tracks.decoded(scene, answer, frames, given, pixels)
 
+    def _fallen(self, y: np.ndarray | None) -> list[str]:
+        """The channels in which these values fall off the model's scale."""
+        scaling = self.model.scaling
+        if y is None or scaling.power == 1 or list(y.shape[2:]) != scaling.event:
+            return []
+        return [self.data.labels.channels[k] for k in scaling.fallen(y, self._limits_of_falls)]
+
+    @cached_property
+    def _limits_of_falls(self) -> tuple[np.ndarray, np.ndarray]:
+        return self.model.scaling.limits_of_falls(self._record.modelled)
+
     def _refuse_moved_constants(self, data: Sequences) -> None:
         for name in self.model.scaling.moved_constants(data):
             raise UsageError(
@@ -395,7 +448,6 @@ class Forecaster:
     def _asked(self, data: Any, until: Any) -> Sequences:
         default = self.holdout.data if self.holdout else self.data
         asked = default if data is None else read_like(data, self.data)
-        self.model.scaling.warn_of_drops(asked, self._record.modelled)
         if until is None:
             return asked
         held = asked.u[..., : len(asked.labels.held) - len(asked.labels.infusions)]

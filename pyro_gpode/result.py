@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import warnings
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -17,8 +18,9 @@ from numpy.typing import ArrayLike
 from pyro_gpode.control.live import Live, residuals
 from pyro_gpode.data.merging import merged
 from pyro_gpode.data.readers.new_data import read_like
+from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.diagnostics import Diagnostics, diagnosed, log_evidence
-from pyro_gpode.errors import UsageError
+from pyro_gpode.errors import NumericalError, UsageError
 from pyro_gpode.forecaster import Forecaster
 from pyro_gpode.models import GPSDE
 from pyro_gpode.models.base import HOOKS
@@ -26,6 +28,7 @@ from pyro_gpode.prediction import summaries, tracks
 from pyro_gpode.prediction.forecast import Forecast
 from pyro_gpode.prediction.inference_data import along_paths, to_arviz
 from pyro_gpode.prediction.nuts import NutsOptions, run_nuts
+from pyro_gpode.prediction.pooling import answers, pooled_forecast, pooled_moments
 from pyro_gpode.prediction.questions import from_context, from_prior
 from pyro_gpode.prediction.tuning import tune_refit_rows
 from pyro_gpode.prediction.widening import widen_laplace_autoguides
@@ -38,7 +41,7 @@ from pyro_gpode.understanding.cycles import cycles, with_cycle
 from pyro_gpode.understanding.equations import equations, residual_shares
 from pyro_gpode.understanding.equilibria import equilibria, steady_inputs
 from pyro_gpode.understanding.linearization import Linear, linearize
-from pyro_gpode.understanding.simulation import simulate
+from pyro_gpode.understanding.simulation import simulate, stated_start
 from pyro_gpode.understanding.space import Space
 from pyro_gpode.updating import updated
 
@@ -70,7 +73,14 @@ class Result(Forecaster):
             >>> result.simulate({"angle": 1.0}, np.linspace(0, 10, 50), {"torque": 0.2}).mean
         """
         count, seed, _ = self._draws(num_samples, seed, None)
-        drawn = simulate(self._space, start, times, inputs, count, seed)
+        start, channels = stated_start(self._space, start), set(self.data.labels.channels)
+        drawn = pooled_forecast(
+            # A hidden state means something only to the member that has it.
+            self.members if start.keys() <= channels else self.members[:1],
+            count,
+            lambda one, some: simulate(one._space, start, times, inputs, some, seed),
+            self.plan.latent_dim,
+        )
         return self._checked_for_region(drawn, np.isfinite(drawn.t))
 
     def equilibria(self, inputs: Any = None, num_samples: int = 96, seed: int = 0) -> pd.DataFrame:
@@ -183,10 +193,18 @@ class Result(Forecaster):
         self._require_finished()
         known = merged(self.data, self.holdout.data) if self.holdout else self.data
         rows = merged(known, read_like(data, self.data), revised)
+        members = [self._updated(rows, progress, may_choose=True)]
+        for member in self._lighter:
+            with suppress(NumericalError, UsageError):  # the new rows have ruled it out
+                members.append(member._updated(rows, progress, may_choose=False))
+        return pool_of(members)
+
+    def _updated(self, rows: Sequences, progress: bool, may_choose: bool) -> Result:
         record = replace(self._record, data=rows, holdout=None)
         posterior, history, choice = updated(
-            self._posterior, record.modelled, record.choice, progress
+            self._posterior, record.modelled, record.choice, progress, may_choose
         )
+        choice = replace(choice, weight=record.choice.weight)
         fresh = Record.of(posterior.model, rows, None, choice, record.view)
         return Result(replace(fresh, own=record.own), posterior, history)
 
@@ -227,7 +245,17 @@ class Result(Forecaster):
         asked, scene = self._asked(data, until), self._record.view.scene
         if scene is not None:
             asked, context = tracks.encoded(scene, asked.first(context)), None
-        return summaries.moments(self._posterior, asked, context, method)
+        members = [
+            (weight, one)
+            for weight, one in self.members
+            if one.plan.decoder == self.plan.decoder == "identity"
+            and one.plan.seasons == self.plan.seasons  # a state leaves out its own pattern
+        ]
+        found = answers(
+            members or self.members[:1],
+            lambda one: summaries.moments(one._posterior, asked, context, method),
+        )
+        return pooled_moments(found, self.model.features) if len(found) > 1 else found[0][1]
 
     def field(
         self,
@@ -307,12 +335,12 @@ class Result(Forecaster):
             **options: Others of `predict`.
         """
         prior = bool(options.get("prior"))
-        source, chains = self, None if prior else self._posterior.chains
+        source, chains = self.members[0][1], None if prior else self._posterior.chains
         if chains is not None and chains.pareto_k is not None:
             chains = None  # resampled draws have no order to keep
         if chains is not None:
             chains = chains.ordered(self._draws(num_samples or chains.length, seed, None)[0])
-            source = replace(self, _posterior=replace(self._posterior, chains=chains))
+            source = replace(source, _posterior=replace(self._posterior, chains=chains))
             num_samples = chains.count * chains.length
         predicted = source.predict(
             self.data if data is None else data, num_samples=num_samples, seed=seed, **options
@@ -360,7 +388,7 @@ class Result(Forecaster):
         if doubt := chains.doubt(ignored=self.model.process.noise_shapes):
             warnings.warn(doubt, stacklevel=2)
         posterior = replace(self._posterior, chains=chains)
-        return replace(self, _posterior=posterior)
+        return replace(self, _posterior=posterior, _lighter=())
 
     def save(self, path: str | os.PathLike[str], overwrite: bool = False) -> None:
         """Write a run folder that `load` and the command line open.
@@ -373,7 +401,11 @@ class Result(Forecaster):
         folder = RunFolder(Path(path))
         with folder.locked():
             folder.check_free(overwrite)
-            folder.create(self._record, self._checkpoint())
+            self._write(folder)
+
+    def _write(self, folder: RunFolder) -> None:
+        members = self, *self._lighter
+        folder.create([one._record for one in members], [one._checkpoint() for one in members])
 
     @cached_property
     def _space(self) -> Space:
@@ -394,6 +426,10 @@ class Result(Forecaster):
         return saved
 
 
+def pool_of(members: list[Result]) -> Result:
+    return replace(members[0], _lighter=tuple(members[1:]))
+
+
 @torch.inference_mode(False)
 def load(
     path: str | os.PathLike[str], device: str = "cpu", unfinished: bool = False, **parts: Any
@@ -408,11 +444,13 @@ def load(
             and `solver` may differ from those of training.
     """
     folder = RunFolder(Path(path))
-    record, saved = folder.read()
-    posterior = reopened(folder, record, saved, device, **parts)
-    stopped_early = saved["trainer"] is not None
-    if stopped_early and unfinished:
-        posterior = tune_refit_rows(posterior)
-        widen_laplace_autoguides(posterior)
-    is_barred = stopped_early and not unfinished
-    return Result(record, posterior, saved["history"], is_barred, saved["seconds"])
+    members = []
+    for record, saved in folder.read():
+        posterior = reopened(folder, record, saved, device, **parts)
+        stopped_early = saved["trainer"] is not None
+        if stopped_early and unfinished:
+            posterior = tune_refit_rows(posterior)
+            widen_laplace_autoguides(posterior)
+        is_barred = stopped_early and not unfinished
+        members.append(Result(record, posterior, saved["history"], is_barred, saved["seconds"]))
+    return pool_of(members)

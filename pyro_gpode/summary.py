@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from pyro_gpode.choosing.contest import BASELINE_WINS
+from pyro_gpode.choosing.tables import BASELINE_WINS
 from pyro_gpode.diagnostics import pareto_k
 from pyro_gpode.errors import NumericalError, UsageError
 from pyro_gpode.forecaster import Forecaster
@@ -71,6 +71,11 @@ def summary(result: Forecaster, space: Space) -> Summary:
     parts["Model"] = ", ".join(f"{name} {value}" for name, value in description(result).items())
     if plan.reasons["model"] not in (ASKED, SAVED):
         parts["Why"] = plan.reasons["model"]
+    if len(members := result.members) > 1:
+        parts["Pool"] = (
+            f"this model has {members[0][0]:.0%} of the weight in forecasts, and "
+            f"{len(members) - 1} other(s) in `members` have the rest"
+        )
     if result.data.is_images:
         parts["Film"] = plan.reasons["follow"]
     if delays := _delays(result):
@@ -145,6 +150,9 @@ def _noise(result: Forecaster, space: Space) -> str:
             for k, v in zip(result.state_names[: space.meaningful], rows, strict=False)
         ]
         text += f"; of the system in one row, {_listed(shocks)}" if shocks else ""
+        if model.jumps is not None:
+            apart = scaling.unit / scaling.spacing / model.jumps.rate
+            text += f"; and a jump about every {apart:.0f} rows"
     return text
 
 

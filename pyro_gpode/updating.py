@@ -19,7 +19,7 @@ from pyro_gpode.building.settling import as_durations
 from pyro_gpode.building.subject_start import restart_population
 from pyro_gpode.choosing.auto import chosen
 from pyro_gpode.choosing.candidate import Candidate
-from pyro_gpode.choosing.stability import runs_away
+from pyro_gpode.choosing.validation import Validation
 from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import NumericalError, UsageError
 from pyro_gpode.guides import PerSequence
@@ -56,12 +56,15 @@ KIND_OF_MODEL = (
 
 @torch.inference_mode(False)
 def updated(
-    before: Posterior, data: Sequences, choice: Choice, progress: bool
+    before: Posterior, data: Sequences, choice: Choice, progress: bool, may_choose: bool
 ) -> tuple[Posterior, Tensor, Choice]:
-    """The new posterior, the history of its training, and what its second-order fit found."""
+    """The new posterior, the history of its training, and what its second-order fit found.
+
+    If the rows rule this kind of model out, it `may_choose` another, or else fails.
+    """
     plan = before.model.plan
     if before.model.scaling.moved_constants(data):  # the model needs more channels
-        if before.model.supplied or not isinstance(plan.guide, str):
+        if not may_choose or before.model.supplied or not isinstance(plan.guide, str):
             raise UsageError(
                 f"Channel {before.model.scaling.moved_constants(data)[0]} never changed in "
                 "training, and now does. Fit your model again."
@@ -69,7 +72,7 @@ def updated(
         model, guide, choice = chosen(data, _asked(plan, data), progress=False)
         posterior, budget = prepared(model, guide, data), model.plan.budget
     elif plan.from_laplace and before.model.population is None:
-        model, guide, found = _fitted_again(before.model, data)
+        model, guide, found = _fitted_again(before.model, data, may_choose)
         posterior, budget = prepared(model, guide, data), model.plan.budget
         choice = replace(found, scores=found.scores or choice.scores)
     else:
@@ -109,7 +112,7 @@ def _asked(plan: Plan, data: Sequences) -> dict[str, Any]:
 
 
 def _fitted_again(
-    model: LatentModel, data: Sequences
+    model: LatentModel, data: Sequences, may_choose: bool
 ) -> tuple[LatentModel, Callable[..., Any], Choice]:
     """The same kind of model, with the terms that the evidence now wants. If the new rows rule it
     out, a model is chosen anew."""
@@ -124,13 +127,16 @@ def _fitted_again(
     kept = as_durations(data, {name: getattr(plan, name) for name in KIND_OF_MODEL})
     with suppress(NumericalError):
         same = Candidate.of(data, asked, kept, Groundwork(), data)
-        if (plan.model == "sde" or same.is_deterministic) and not runs_away(same.posterior):
+        same.validate(Validation.of_fitted_rows(data, plan.context))
+        if math.isfinite(same.score) and (not same.is_in_pieces or "model" in asked):
             explained = same.plan.because(plan.reasons["model"], model=plan.model)
             return (
                 same.posterior.model.with_plan(explained),
                 same.posterior.fitted.guide,
                 same.choice({}),
             )
+    if not may_choose:
+        raise NumericalError("The new rows rule this model out.")
     return chosen(data, asked, progress=False)
 
 

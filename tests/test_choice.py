@@ -36,8 +36,7 @@ def test_a_growing_cycle_is_followed_on_a_scale_that_the_user_never_sees(grown):
     state = forecast.latent[:, 0, 80].mean(0)
     rate = result.field(state, num_samples=20).mean(0)[0]
     assert rate == pytest.approx(state[0] * (0.03 + 0.25 * np.cos(40)), rel=0.3)
-    with pytest.warns(UserWarning, match="falls to -1"):
-        assert np.isfinite(result.predict([3.0, 0, -1, np.nan], num_samples=3).mean).all()
+    assert np.isfinite(result.predict([3.0, 0, -1, np.nan], num_samples=3).mean).all()
     with pytest.warns(UserWarning, match="by construction"):
         result.field(state, num_samples=2, prior=True)
 
@@ -62,7 +61,7 @@ def test_an_ode_does_not_call_a_rise_and_fall_noise():
 
 def test_loading_and_resuming_never_choose_again(grown, monkeypatch):
     result, folder = grown
-    monkeypatch.setattr("pyro_gpode.choosing.auto.run_contest", None)
+    monkeypatch.setattr("pyro_gpode.fitting.pool_for", None)
     for again in (pg.load(folder), pg.fit(out=folder, resume=True, model="auto")):
         assert again.choice == result.choice and again.plan.reasons == result.plan.reasons
         assert_array_equal(
@@ -125,8 +124,9 @@ def test_options_that_spell_out_their_defaults_change_nothing():
 
 def test_data_too_short_to_keep_rows_back_is_judged_by_its_evidence():
     result = pg.fit(np.random.default_rng(0).normal(size=16), **BRIEF)
-    assert "too short" in result.plan.reasons["model"]
-    assert result.predict(until=20).std[0, -1, 0] == pytest.approx(1, rel=0.4)
+    assert "too few rows" in result.plan.reasons["model"]
+    low, high = result.predict(until=20).quantile([0.05, 0.95])[:, 0, -1, 0]
+    assert high - low == pytest.approx(3.3, rel=0.4)
 
 
 def test_wild_values_are_named_or_under_student_t_passed_over():

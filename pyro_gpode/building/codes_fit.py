@@ -53,7 +53,7 @@ class Form:
         return ", ".join(name for name, holds in parts.items() if holds)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Coded:
     """A data set's codes, at times in which they move by about their own spread."""
 

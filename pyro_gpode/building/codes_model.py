@@ -12,12 +12,16 @@ import torch
 from pyro_gpode import kernels
 from pyro_gpode.building.codes_fit import Coded, Form
 from pyro_gpode.building.construction import construct, device_of
+from pyro_gpode.building.laplace_fit import MOST_INDUCING, MOST_INDUCING_VALUES
 from pyro_gpode.building.laplace_start import gaussian_of, start_field
+from pyro_gpode.building.vector_defaults import MOST_POLYNOMIAL_WEIGHTS
 from pyro_gpode.fields.contacts import STEPS_PER_CONTACT
 from pyro_gpode.kernels.of_codes import CodesKernel
 from pyro_gpode.laplace.newton import Mode
 from pyro_gpode.laplace.noise import LEAST
+from pyro_gpode.laplace.wanted import Asked, Wanted
 from pyro_gpode.models import GPSDE, LatentModel
+from pyro_gpode.models.dynamics import forcing_of
 from pyro_gpode.plan import USUAL, Draft, Plan
 from pyro_gpode.randomness import Stream, seeded
 from pyro_gpode.settings import Settings
@@ -28,6 +32,12 @@ CHOSEN = "it forecast the frames kept back best"
 USUAL_CONTEXT, LEAST_WINDOW, LEAST_HORIZON = 5, 32, 16
 
 LEAST_SHOCKS = 4 * LEAST
+
+TRIAL_ROWS, FINAL_ROWS = 1200, 5000
+"""A field is first fitted to so many rows and without a GP, and the best ones again to so many."""
+
+SLIGHT = 0.01
+"""A process noise that leaves about 1% of a rate unexplained."""
 
 FIXED = {
     "likelihood": "bernoulli",
@@ -51,6 +61,41 @@ class FittedCodes:
     coded: Coded
     form: Form
     mode: Mode
+
+    @classmethod
+    def of(
+        cls, coded: Coded, form: Form, settings: Settings, is_final: bool, may_curve: bool = False
+    ) -> FittedCodes:
+        """Only a final fit gets a GP. On many rows that is slow, and needs `may_curve` too."""
+        size = coded.codes.shape[-1] + form.effects
+        plan, scene = Draft(settings.otherwise(harmonics=1), ()).filled, coded.coding.scene
+        forcing = forcing_of(plan, coded.scaling)
+        arguments = form.order * size + coded.u.shape[2] + forcing.clock.size
+        polynomial = size * math.comb(arguments + 3, 3) <= MOST_POLYNOMIAL_WEIGHTS
+        may_curve |= np.isfinite(coded.codes[..., 0]).sum() <= TRIAL_ROWS or bool(settings.prior)
+        may_curve &= is_final and arguments > (scene.is_phase or scene.is_loop)
+        if terms := own_terms(settings):
+            polynomial = any(isinstance(term, kernels.Polynomial) for term in terms)
+            may_curve &= len(terms) > 1
+        least, most = 1, min(MOST_INDUCING, MOST_INDUCING_VALUES // size)
+        if settings.num_inducing:
+            least = most = settings.num_inducing
+        laws: list[kernels.Kernel] = [kernels.Polynomial() if polynomial else kernels.Linear()]
+        laws += [kernels.Pairwise()] * form.pairwise + [kernels.Periodic()] * scene.is_loop
+        *first, gp = (
+            Asked(kernel.name, kernel, np.ones(size, bool), inducing=(least, most))
+            for kernel in (*laws, gp_kernel(settings))
+        )
+        refines = is_final and not plan.max_step
+        wanted = Wanted(tuple(first), gp if may_curve else None, refines, is_final)
+        step = plan.max_step / coded.scaling.unit if plan.max_step else None
+        found = coded.fitted(form, forcing, wanted, FINAL_ROWS if is_final else TRIAL_ROWS, step)
+        return cls(coded, form, found.mode)
+
+    @property
+    def leaves_something(self) -> bool:
+        """Whether a GP or an effect would have anything to explain."""
+        return bool(self.shocks.max() > SLIGHT)
 
     @property
     def shocks(self) -> np.ndarray:

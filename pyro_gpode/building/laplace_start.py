@@ -278,6 +278,11 @@ def _start_diffusion(model: GPSDE, mode: Mode) -> None:
         model.shocks.ceiling.fill_(ceiling)
         root, rates = np.diag(mode.unseen_shocks) / ceiling, mode.unseen_shocks**2
     model.hold_noise(torch.tensor(root), time_scale_of(point, rates))
+    assert model.shocks is not None
+    model.shocks.jump_rate.fill_(point.jumps.rate if point.jumps else 0)
+    if point.jumps is not None:
+        variances, axes = np.linalg.eigh(point.jumps.covariance[-len(root) :, -len(root) :])
+        model.shocks.jump_root.copy_(torch.tensor(axes * np.sqrt(variances.clip(0))))
 
 
 def time_scale_of(point: Point, rates: Array) -> float:

@@ -11,21 +11,23 @@ import numpy as np
 
 from pyro_gpode import kernels
 from pyro_gpode.building.assembly import build_candidate, build_guide
+from pyro_gpode.building.construction import kind_of_subclass
 from pyro_gpode.building.laplace_fit import GP_OPTIONS
 from pyro_gpode.building.laplace_start import log_evidence_of
 from pyro_gpode.building.linear_defaults import Groundwork
 from pyro_gpode.building.settling import Settled
-from pyro_gpode.choosing.stability import keeps_moving_on, strays_when_pushed
 from pyro_gpode.choosing.validation import Validation
 from pyro_gpode.data.sequences import Sequences
-from pyro_gpode.laplace.checks import is_law, looks_right
-from pyro_gpode.laplace.trials import WORTHWHILE
+from pyro_gpode.laplace.checks import looks_right
+from pyro_gpode.models import LatentModel
 from pyro_gpode.plan import Budget, Draft, Plan
 from pyro_gpode.prediction.posterior import Posterior, prepared
 from pyro_gpode.prediction.tuning import tune_refit_rows
 from pyro_gpode.runs.record import Choice
 from pyro_gpode.settings import Settings
 from pyro_gpode.training.trainer import Trainer
+
+ODE_OPTIONS = "encoder", "segment", "num_features", "stride"
 
 CHOSEN = "part of the choice of model"
 
@@ -35,14 +37,20 @@ TRIAL_SHARE = 0.7
 SLOWER = 2
 """It then divides its rate by this, since training starts each round at its peak rate."""
 
+FROM_ODE = {"steps": 400, "batch_size": 8, "particles": 1, "learning_rate": 0.01}
+
+SDE_ONLY = "model", "diffusion", "moments", "inference", "forecast_share"
+ODE_ONLY = *ODE_OPTIONS, "model", "guide", "solver"
+
 
 def needs_gp(asked: dict[str, Any]) -> bool:
-    """Whether the user asked for a GP, so that a linear model is only a yardstick."""
-    if "start" in asked:
+    """Whether the user asked for a GP or the ODE, so that a linear SDE is only a yardstick."""
+    if asked.get("start"):
         return asked["start"] != "linear-only"
     terms = kernels.parse(asked["prior"]).terms if "prior" in asked else ()
     curved = any(not isinstance(term, kernels.Linear) for term in terms)
-    return curved or any(name in asked for name in GP_OPTIONS)
+    is_ode = (kind_of_subclass(asked.get("model")) or asked.get("model")) == "ode"
+    return curved or is_ode or any(name in asked for name in GP_OPTIONS)
 
 
 @dataclass(eq=False)
@@ -53,10 +61,11 @@ class Candidate:
     plan: Plan
     """The model's, with what the contest has decided about the winner's last training."""
     settled: Settled
-    by_origin: np.ndarray | None = None
-    """The CRPS on the rows kept back, unless its paths do not stay in bounds."""
-    is_trained_on_forecasts: bool = False
-    """Whether its field comes from an ODE that SVI fitted to whole windows."""
+    log_evidence: float
+    """In the user's units."""
+    score: float = 0.0
+    """As `Validation.score`."""
+    on_all_rows: Candidate | None = None
 
     @classmethod
     def of(
@@ -67,54 +76,54 @@ class Candidate:
         groundwork: Groundwork,
         training: Sequences,
     ) -> Candidate:
-        options = {
-            name: value
-            for name, value in options.items()
-            if name not in asked and value is not None
-        }
-        if options.get("start") == "linear-only" and needs_gp(asked):  # it is only a yardstick
-            asked = {k: v for k, v in asked.items() if k not in (*GP_OPTIONS, "prior")}
-        draft = Draft(Settings().given(**asked, **options), asked)
+        options = {k: v for k, v in options.items() if k not in asked and v is not None}
+        is_ode = options.get("model") == "ode" or needs_gp({"model": asked.get("model")})
+        given = options
+        if options.get("start") == "linear-only" and (is_ode or needs_gp(asked)):
+            # It is only a yardstick.
+            left_out = *GP_OPTIONS, "prior", *(ODE_ONLY if is_ode else ())
+            asked = {k: v for k, v in asked.items() if k not in left_out}
+            given = options | {"model": asked.get("model", "sde")}
+        draft = Draft(Settings().given(**asked | given), asked)
         draft.reasons |= dict.fromkeys(options, CHOSEN)
         model, settled = build_candidate(data, draft, groundwork)
+        found, evidence = settled.found, _log_evidence(model, settled, training)
+        if model.plan.model == "ode" and found and found.mode.point.noise.drives:
+            # One path cannot follow whole sequences, so its noise has to hold what it misses.
+            in_pieces = Groundwork(groundwork.fitted_rows, groundwork.systems, in_pieces=True)
+            return replace(cls.of(data, asked, options, in_pieces, training), log_evidence=evidence)
         posterior = prepared(model, build_guide(model, training), training)
-        return cls(options, posterior, posterior.model.plan, settled)
+        return cls(options, posterior, posterior.model.plan, settled, evidence)
 
-    @property
-    def crps(self) -> float:
-        return math.inf if self.by_origin is None else float(self.by_origin.mean())
-
-    @property
-    def log_evidence(self) -> float:
-        """In the user's units. Without the second-order fit, a linear model has its AIC's."""
-        model, data = self.posterior.model, self.posterior.estimator.data
-        if (found := self.settled.found) is not None:
-            standardized, values = (
-                log_evidence_of(model, found.mode),
-                len(found.mode.point.course.values),
-            )
-        elif self.is_linear and (linear := self.settled.linear):
-            standardized, values = -linear.criterion / 2, linear.values
+    @classmethod
+    def trained(
+        cls,
+        data: Sequences,
+        asked: dict[str, Any],
+        options: dict[str, Any],
+        groundwork: Groundwork,
+        training: Sequences,
+    ) -> Candidate:
+        """As `of`, and then by SVI if it starts from a guess. An SDE on trial beside second-order
+        fits first takes the field of an ODE that was trained on windows."""
+        is_rival = options.get("guide_start") == "guess" and "prior" not in options
+        if is_rival and options["model"] == "sde" and options["start"] == "slopes":
+            usual = {name: value for name, value in asked.items() if name not in SDE_ONLY}
+            ode = cls.trained(data, usual, options | {"model": "ode"}, groundwork, training)
+            sizes = {"latent_dim": ode.plan.latent_dim, "num_inducing": ode.plan.num_inducing}
+            found = cls.of(data, asked, options | sizes | FROM_ODE, groundwork, training)
+            fitted, theirs = found.posterior.fitted, ode.posterior.fitted.state()
+            fitted.restore({name: theirs.get(name, own) for name, own in fitted.state().items()})
         else:
-            return -math.inf
-        slopes = model.likelihood.log_jacobian(model.scaling.values(data)[data.observed])
-        return standardized + values * float(np.nanmean(slopes))
+            found = cls.of(data, asked, options, groundwork, training)
+        if not (found.plan.from_laplace or found.is_linear):
+            budget = Budget(math.ceil(TRIAL_SHARE * found.plan.steps), found.plan.learning_rate)
+            Trainer(found.posterior.fitted, found.posterior.estimator, budget).run()
+        return found
 
     @property
-    def log_odds(self) -> float:
-        """The evidence, less what each claim has to earn: a hidden state, a curved scale, or no
-        curve at all. A level that wanders is such a claim too, unless the data keeps moving on."""
-        plan, hidden = self.plan, self.plan.latent_dim - self.posterior.model.features
-        claims = hidden + self.is_linear
-        if plan.wander:
-            claims = -1 if self.is_for_new_ground else 1
-        return self.log_evidence - WORTHWHILE * (claims + (plan.scale != "plain") / 2)
-
-    @cached_property
-    def is_for_new_ground(self) -> bool:
-        """Whether it wanders, on data that has been leaving its earlier range. A field that was
-        learned within that range would be put to use outside it."""
-        return bool(self.plan.wander) and keeps_moving_on(self.settled.survey)
+    def states(self) -> int:
+        return self.plan.latent_dim
 
     @cached_property
     def looks_right(self) -> bool:
@@ -137,7 +146,13 @@ class Candidate:
 
     @property
     def is_deterministic(self) -> bool:
-        return self.settled.found is not None and not self.settled.found.mode.point.noise.drives
+        found = self.settled.found
+        return found is not None and not (found.mode.point.noise.drives or self.is_in_pieces)
+
+    @property
+    def is_in_pieces(self) -> bool:
+        found = self.settled.found
+        return found is not None and found.is_in_pieces
 
     @property
     def name(self) -> str:
@@ -163,33 +178,23 @@ class Candidate:
             parts.append(f"{len(plan.seasons)} seasonal pattern(s)")
         if plan.likelihood != "gaussian":
             parts.append(f"{plan.likelihood} noise")
+        if getattr(self.posterior.model, "jumps", None):
+            parts.append("jumps")
         if plan.time_input:
             parts.append("a trend")
         return ", ".join(parts)
 
-    def train(self) -> None:
-        budget = Budget(math.ceil(TRIAL_SHARE * self.plan.steps), self.plan.learning_rate)
-        Trainer(self.posterior.fitted, self.posterior.estimator, budget).run()
-
-    def take_field(self, other: Candidate) -> None:
-        """Start from all the parameters that this ODE, trained on windows, has too."""
-        fitted, theirs = self.posterior.fitted, other.posterior.fitted.state()
-        fitted.restore({name: theirs.get(name, value) for name, value in fitted.state().items()})
-        self.is_trained_on_forecasts = True
-
     def validate(self, validation: Validation) -> None:
-        if not self.plan.from_laplace and not self.is_linear:
-            self.train()
-        if self.settled.found is not None and not self.is_linear:
-            point, windows = self.settled.found.mode.point, validation.origins.windows
-            if not is_law(point) and strays_when_pushed(self.posterior, point.steps.path, windows):
-                return
-        self.by_origin = validation.by_origin(tune_refit_rows(self.posterior))
+        self.score = validation.score(validation.forecast(tune_refit_rows(self.posterior)))
 
-    def fitted_again(self, data: Sequences, asked: dict[str, Any], trials: Groundwork) -> Candidate:
-        """To all rows, from where its trial ended."""
-        everything = Groundwork(systems=trials.systems, earlier=self.settled.found)
-        return Candidate.of(data, asked, self.options, everything, data)
+    def fitted_again(
+        self, data: Sequences, asked: dict[str, Any], groundwork: Groundwork, training: Sequences
+    ) -> Candidate:
+        """To other rows, from where its trial ended."""
+        earlier = None if self.is_in_pieces else self.settled.found
+        return Candidate.of(
+            data, asked, self.options, replace(groundwork, earlier=earlier), training
+        )
 
     def going_on(self, data: Sequences) -> Candidate:
         """As it is, for SVI to train on all rows."""
@@ -216,6 +221,28 @@ class Candidate:
     def explained(self, reason: str, horizon: int | None = None) -> None:
         """Put the choice's outcome in the plan."""
         plan = self.plan.because(reason, model=self.plan.model)
-        if not plan.was_asked("horizon"):
+        if horizon and not plan.was_asked("horizon"):
             plan = plan.because("as far as the rows kept back allow", horizon=horizon)
         self.plan = plan
+
+
+def _log_evidence(model: LatentModel, settled: Settled, data: Sequences) -> float:
+    """Without the second-order fit, a linear model has its AIC's.
+
+    A linear start's hidden states were themselves fitted to these rows. Each has two numbers for
+    each channel, which are charged as in Schwarz's criterion.
+    """
+    if (found := settled.found) is not None:
+        standardized, values = (
+            log_evidence_of(model, found.mode),
+            len(found.mode.point.course.values),
+        )
+    elif model.plan.start == "linear-only" and settled.linear:
+        standardized, values = -settled.linear.criterion / 2, settled.linear.values
+    else:
+        return -math.inf
+    if found is not None and model.plan.starts_linear:
+        hidden = model.plan.latent_dim - model.features
+        standardized -= hidden * (1 if model.plan.wander else model.features) * math.log(values)
+    slopes = model.likelihood.log_jacobian(model.scaling.values(data)[data.observed])
+    return standardized + values * float(np.nanmean(slopes))

@@ -1,30 +1,39 @@
-"""Choose the codes, the field and the process noise of images, by forecasts of frames kept back."""
+"""The contest of images: their codes, the field and the process noise. It has one member, since
+each would have networks of its own to train."""
 
 from __future__ import annotations
 
-import sys
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
+
+import numpy as np
+import torch
 
 from pyro_gpode.building.assembly import build_guide
 from pyro_gpode.building.codes_fit import Coded, Form
+from pyro_gpode.building.codes_model import FittedCodes
 from pyro_gpode.building.construction import device_of
+from pyro_gpode.building.first_codes import FirstGuess, first_guesses
 from pyro_gpode.building.refusals import asks_pairs, option_of_codes, refuse_mismatches
 from pyro_gpode.building.settling import in_numbers
-from pyro_gpode.choosing.first_guesses import FirstGuess, first_guesses
-from pyro_gpode.choosing.image_trials import Trial, Trials, preference
-from pyro_gpode.choosing.kept_frames import KeptFrames
+from pyro_gpode.choosing.contest import Contest, Options
+from pyro_gpode.choosing.validation import Validation
 from pyro_gpode.data.scaling import Scaling
 from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import NumericalError, UsageError
 from pyro_gpode.models import LatentModel
 from pyro_gpode.plan import Draft
+from pyro_gpode.prediction.posterior import prepared
 from pyro_gpode.runs.record import Choice
 from pyro_gpode.settings import Settings
 from pyro_gpode.video.coding import Coding
 from pyro_gpode.video.finding import NOTHING_TO_FOLLOW
+
+LEAST_FRAMES, LEAST_LENGTH, MOST_AHEAD = 12, 4, 400
 
 SHORTLIST, FINALISTS = 4, 2
 """So many first guesses try other forms, and so many then get the whole search."""
@@ -32,17 +41,141 @@ SHORTLIST, FINALISTS = 4, 2
 WITHIN_REACH = 1.3
 """A finalist scores within this factor of the best, and the shortlist within its square."""
 
-CLEAR_GAIN, GAIN_BY_EFFECT = 0.97, 0.85
-"""The more complex of two trials has to cut the score to this share. An effect that explains
-nothing still adds spread, which may gain a little before the noise has been set."""
-
 MOST_EFFECTS = 2
 
-NOISE_STEP, MOST_NOISE_STEPS = 2.0, 8
-"""The process noise is multiplied or divided by the first."""
+NOISE_STEP, MOST_NOISE_STEPS, CLEAR_GAIN = 2.0, 8, 0.97
+"""The process noise is multiplied or divided by the first, if that cuts the score to the last."""
 
-HONEST, MOST_LOSS = 0.86, 1.3
-"""A 90% band has to hold this share of the codes. That may cost this factor in the score."""
+HONEST = 0.86
+"""A 90% band has to hold this share of the codes. Pixels cannot tell a hundredth from a tenth."""
+
+WORTH_REFITTING = 0.15
+"""With a larger share of the frames kept back, the member is fitted again to all."""
+
+
+@dataclass(eq=False)
+class Trial:
+    guess: FirstGuess
+    fitted: FittedCodes
+    kind: str
+    level: float = 1.0
+    """The process noise, as a multiple of the fitted one."""
+    score: float = math.inf
+    held: float = 0.0
+    """The share of the codes between their least and their greatest sample, which should be 90%."""
+    log_evidence, looks_right = -math.inf, False  # that of different codes cannot be compared
+
+    @property
+    def states(self) -> int:
+        return self.fitted.mode.point.steps.states
+
+    @property
+    def name(self) -> str:
+        parts = [self.fitted.coded.coding.scene.description, str(self.fitted.form)]
+        parts += ["a GP"] * bool(self.fitted.mode.point.prior.gp) + [self.kind.upper()]
+        return ", ".join(parts + [f"{self.level:g} times the fitted noise"] * (self.level != 1))
+
+    def proposed(self, is_final: bool = False, **change: Any) -> Options:
+        """The same codes again, with this change of form."""
+        form = replace(self.fitted.form, **change)
+        return {"guess": self.guess, "coded": self.fitted.coded, "form": form, "is_final": is_final}
+
+
+@dataclass
+class ImageContest(Contest[Trial]):
+    validation: Validation
+    settings: Settings = field(default_factory=Settings)
+
+    @cached_property
+    def scaling(self) -> Scaling:
+        return Scaling.of(self.data, False, False, False)
+
+    @property
+    def kinds(self) -> tuple[str, ...]:
+        """Of `sde` and `ode`, those that the options allow."""
+        settings = self.settings
+        if settings.model != "auto":
+            return (settings.model,)
+        if settings.solver not in (None, "rk4"):
+            return ("ode",)
+        return ("sde",) if settings.diffusion or settings.moments != "cubature" else ("sde", "ode")
+
+    def entered(self, options: Options) -> Trial:
+        fit = {name: value for name, value in options.items() if name != "guess"}
+        fitted = FittedCodes.of(settings=self.settings, **fit)
+        return self.scored(Trial(options["guess"], fitted, self.kinds[0]))
+
+    def scored(self, trial: Trial) -> Trial:
+        model, validation = self.model(trial), self.validation
+        few, coding = validation.origins.windows[:1], model.coding
+        found = validation.forecast(prepared(model, build_guide(model, few), few))
+        if found is None:
+            return replace(trial, score=math.inf, held=0.0)
+        assert coding is not None and coding.motion is not None
+        paths = torch.tensor(found.latent[:, found.data.observed])
+        drawn = (
+            coding.in_state(paths, model.process.outputs).numpy() - coding.centre
+        ) / coding.scale
+        drawn += coding.motion.noise * np.random.default_rng(0).normal(size=drawn.shape)
+        truth = coding.read(validation.origins.windows).codes[validation.scored_frames]
+        missed = (truth < drawn.min(0)) | (truth > drawn.max(0))
+        score = validation.score(found, trial.guess.misfit * coding.variance)
+        return replace(trial, score=score, held=1 - missed.sum() / max(np.isfinite(truth).sum(), 1))
+
+    def model(self, trial: Trial) -> LatentModel:
+        shocks = trial.level * trial.fitted.shocks
+        return trial.fitted.model(self.asked, self.settings, trial.kind, shocks)
+
+    def best_of(self, guess: FirstGuess) -> Trial:
+        return self.best([one for one in self.candidates if one.guess is guess])
+
+    def leaders(self, most: int, reach: float) -> list[Trial]:
+        """The best form of each of the best codes."""
+        best = map(self.best_of, {one.guess: None for one in self.candidates})
+        ranked = sorted(best, key=lambda trial: trial.score)[:most]
+        return [trial for trial in ranked if trial.score <= reach * ranked[0].score]
+
+
+def codes(contest: ImageContest) -> Iterator[Options]:
+    """Each way of reading the frames, unless the options rule it out."""
+    data, settings, validation = contest.data, contest.settings, contest.validation
+    has_inputs = bool(data.u.shape[2] or settings.period or settings.time_input)
+    form = Form(settings.order or 2, settings.effects or 0, asks_pairs(settings))
+    is_unseen = data.observed & ~validation.fitted_rows
+    unseen = data[is_unseen.any(1)].packed(is_unseen[is_unseen.any(1)])
+    for guess in first_guesses(validation.training, unseen, settings):
+        # No forecast is much better than the redrawn frames, so such a guess could not win.
+        if any(one.score < math.sqrt(guess.misfit / 2) for one in contest.candidates):
+            continue
+        are_several = guess.coding.objects > 1
+        if not ((are_several and has_inputs) or (form.pairwise and not are_several)):
+            with suppress(NumericalError):
+                coded = Coded.of(guess.coding, validation.training, contest.scaling)
+                yield (options := {"guess": guess, "coded": coded, "form": form, "is_final": False})
+                if form.order == 2 and coded.bounces is not None:
+                    yield options | {"form": replace(form, bounces=True)}
+
+
+def forms(contest: ImageContest) -> Iterator[Options]:
+    """One change at a time, of those that the user left open."""
+    settings, best_of = contest.settings, contest.best_of
+    may_differ = settings.effects is None and len(contest.validation.training) < len(contest.data)
+    for guess in [trial.guess for trial in contest.leaders(SHORTLIST, WITHIN_REACH**2)]:
+        if guess.coding.objects > 1 and not settings.prior:
+            yield best_of(guess).proposed(pairwise=True)
+            yield best_of(guess).proposed(pairwise=True, bounces=False)  # a smooth repulsion
+        for count in range(1, MOST_EFFECTS + 1) if may_differ else ():
+            fitted = best_of(guess).fitted
+            if fitted.leaves_something and fitted.form.effects == count - 1:
+                yield best_of(guess).proposed(effects=count)
+        if not (settings.order or best_of(guess).fitted.form.bounces):
+            yield best_of(guess).proposed(order=1)
+
+
+def whole_searches(contest: ImageContest) -> Iterator[Options]:
+    for trial in contest.leaders(FINALISTS, WITHIN_REACH):
+        if trial.score <= WITHIN_REACH * contest.best(contest.candidates).score:
+            yield trial.proposed(is_final=True) | {"may_curve": trial.fitted.leaves_something}
 
 
 def chosen_for_images(
@@ -50,19 +183,18 @@ def chosen_for_images(
 ) -> tuple[LatentModel, Callable[..., Any], Choice] | None:
     """None if no codes could be found, and the options do not need any."""
     data.require_values()
-    settings = in_numbers(data, Settings().given(**asked))
+    settings, rows = in_numbers(data, Settings().given(**asked)), data.observed.sum(1)
     device_of(settings.device)
-
-    def tell(line: str) -> None:
-        if progress:
-            print(line, file=sys.stderr)
-
-    if kept := KeptFrames.of(data, settings.context, Draft(settings, ()).filled.horizon):
-        trials = Trials(kept, Scaling.of(data, False, False, False), asked, settings, tell)
-        refuse_mismatches(data, settings.given(model=trials.kinds[0]), with_codes=True)
-        tell("Comparing models by their forecasts of frames kept back (the mean image has 1):")
-        if winner := _winner(trials):
-            return _built(trials, winner, data)
+    horizon, is_enough = Draft(settings, ()).filled.horizon, rows.sum() >= LEAST_FRAMES
+    validation = Validation.of(data, horizon or MOST_AHEAD, 1)
+    if validation and is_enough and rows.max() >= LEAST_LENGTH:
+        contest = ImageContest(data, asked, validation, progress, settings=settings)
+        refuse_mismatches(data, settings.given(model=contest.kinds[0]), with_codes=True)
+        contest.tell("Comparing models by their energy score, which is 1 for the mean image:")
+        for recipe in (codes, forms, whole_searches):
+            contest.follow(recipe)
+        if contest.scores:
+            return _built(contest, _with_best_noise(contest, contest.best(contest.candidates)))
     if settings.follow in ("objects", "angle"):
         raise UsageError(NOTHING_TO_FOLLOW)
     if option := option_of_codes(data, settings):
@@ -72,121 +204,53 @@ def chosen_for_images(
     return None
 
 
-def _winner(trials: Trials) -> Trial | None:
-    kept = trials.kept
-    screened: list[Trial] = []
-    for guess in first_guesses(kept.training, kept.unseen, trials.settings):
-        # No forecast is much better than the redrawn frames, so such a guess could not win.
-        least = preference(guess) * kept.least_score(guess.misfit)
-        if not screened or least <= _best(screened).rank:
-            screened += _screened(trials, guess)
-    if not screened:
-        return None
-    shortlist = _leaders(screened, SHORTLIST, WITHIN_REACH**2)
-    finalists = _leaders([_in_best_form(trials, one) for one in shortlist], FINALISTS, WITHIN_REACH)
-    finished: list[Trial] = []
-    for trial in finalists:
-        if not finished or trial.rank < WITHIN_REACH * finished[0].rank:
-            finished.append(_best([*trials.thorough(trial, trial.fitted.coded), trial]))
-    return _with_best_noise(trials, _best(finished))
-
-
-def _screened(trials: Trials, guess: FirstGuess) -> list[Trial]:
-    """In the form by which codes are compared, unless the options rule these codes out."""
-    settings, data = trials.settings, trials.kept.training
-    has_inputs = bool(data.u.shape[2] or settings.period or settings.time_input)
-    are_several = guess.coding.objects > 1
-    if (are_several and has_inputs) or (asks_pairs(settings) and not are_several):
-        return []
-    try:
-        coded = Coded.of(guess.coding, data, trials.scaling)
-    except NumericalError:
-        return []
-    form = Form(settings.order or 2, settings.effects or 0, asks_pairs(settings))
-    found = trials.quick(guess, coded, form)
-    if form.order == 2 and coded.bounces is not None:
-        found += trials.quick(guess, coded, replace(form, bounces=True))
-    return [_best(found)] if found else []
-
-
-def _in_best_form(trials: Trials, best: Trial) -> Trial:
-    """One change at a time, of those that the user left open."""
-    settings, guess, coded = trials.settings, best.guess, best.fitted.coded
-
-    def changed(**change: Any) -> list[Trial]:
-        return trials.quick(guess, coded, replace(best.fitted.form, **change))
-
-    if coded.coding.objects > 1 and not settings.prior:
-        best = _best([best, *changed(pairwise=True)])
-        if best.fitted.form.bounces:  # what looks like a bounce may be a smooth repulsion
-            best = _best([*changed(pairwise=True, bounces=False), best])
-    may_differ = settings.effects is None and trials.kept.has_whole_sequences
-    for count in range(1, MOST_EFFECTS + 1):
-        if may_differ and best.leaves_something and best.fitted.form.effects == count - 1:
-            best = _best([best, *changed(effects=count)], GAIN_BY_EFFECT)
-    if not (settings.order or best.fitted.form.bounces):
-        best = _best([*changed(order=1), best])
-    return best
-
-
-def _with_best_noise(trials: Trials, first: Trial) -> Trial:
+def _with_best_noise(contest: ImageContest, first: Trial) -> Trial:
     """More for as long as the band is too narrow or the score gains; or else less; or else none."""
     best = first
     for _ in range(MOST_NOISE_STEPS):
-        more = trials.scored(replace(best, level=best.level * NOISE_STEP))
-        is_needed = best.held < HONEST and more.score < MOST_LOSS * first.score
+        more = contest.scored(replace(best, level=best.level * NOISE_STEP))
+        is_needed = best.held < HONEST and more.score < WITHIN_REACH * first.score
         if not (is_needed or more.score < CLEAR_GAIN * best.score):
             break
         best = more
     for _ in range(MOST_NOISE_STEPS if best is first else 0):
-        less = trials.scored(replace(best, level=best.level / NOISE_STEP))
+        less = contest.scored(replace(best, level=best.level / NOISE_STEP))
         if not (less.held >= HONEST and less.score < CLEAR_GAIN * best.score):
             break
         best = less
     # A film's few origins cannot show that a band holds, so there the evidence decides.
-    is_driven = best.fitted.mode.point.noise.drives and not trials.kept.has_whole_sequences
-    if len(trials.kinds) == 1 or is_driven:
+    is_film = len(contest.validation.training) == len(contest.data)
+    if len(contest.kinds) == 1 or (is_film and best.fitted.mode.point.noise.drives):
         return best
-    ode = trials.scored(replace(best, kind="ode"))
-    return _best([ode, best]) if ode.held >= min(HONEST, best.held) else best
+    ode = contest.scored(replace(best, kind="ode"))
+    return (
+        ode if ode.held >= min(HONEST, best.held) and CLEAR_GAIN * ode.score <= best.score else best
+    )
 
 
-def _built(
-    trials: Trials, winner: Trial, data: Sequences
-) -> tuple[LatentModel, Callable[..., Any], Choice]:
-    """A few sequences that were kept back would add little. A film's last part is its best."""
-    scores, score = dict(trials.scores), winner.score
-    if not trials.kept.has_whole_sequences:
-        winner = _on_all_frames(replace(trials, tell=lambda line: None), winner, data)
-    model, mode = trials.model(winner), winner.fitted.mode
+def _built(contest: ImageContest, winner: Trial) -> tuple[LatentModel, Callable[..., Any], Choice]:
+    data, score = contest.data, winner.score
+    if 1 - contest.validation.fitted_rows[data.observed].mean() > WORTH_REFITTING:
+        winner = _on_all_frames(contest, winner)
+    model, mode = contest.model(winner), winner.fitted.mode
     why = f"{winner.name}: on frames kept back it scores {score:.3g}, and the mean image 1"
-    trials.tell(f"Chose {why}.")
+    contest.tell(f"Chose {why}.")
     plan = model.plan.because(
         winner.fitted.coded.coding.scene.description, follow=model.plan.follow
     )
     model = model.with_plan(
         plan if plan.was_asked("model") else plan.because(why, model=plan.model)
     )
-    return model, build_guide(model, data), Choice(scores, None, bool(mode.converged))
+    return model, build_guide(model, data), Choice(contest.scores, None, bool(mode.converged))
 
 
-def _on_all_frames(trials: Trials, winner: Trial, data: Sequences) -> Trial:
+def _on_all_frames(contest: ImageContest, winner: Trial) -> Trial:
     """Unless that forecasts the frames kept back far worse, though it has seen them."""
+    data, settings, before = contest.data, contest.settings, winner.fitted
     with suppress(NumericalError):
         if scene := winner.guess.refit(data):
-            coded = Coded.of(Coding.of(scene, data, trials.settings.content), data, trials.scaling)
-            return _best([*trials.thorough(winner, coded), winner], 1 / WITHIN_REACH)
+            coded = Coded.of(Coding.of(scene, data, settings.content), data, contest.scaling)
+            fitted = FittedCodes.of(coded, before.form, settings, True, before.leaves_something)
+            again = contest.scored(replace(winner, fitted=fitted))
+            return again if again.score <= WITHIN_REACH * winner.score else winner
     return winner
-
-
-def _leaders(trials: list[Trial], most: int, reach: float) -> list[Trial]:
-    ranked = sorted(trials, key=lambda trial: trial.rank)[:most]
-    return [trial for trial in ranked if trial.rank <= reach * ranked[0].rank]
-
-
-def _best(trials: list[Trial], gain: float = CLEAR_GAIN) -> Trial:
-    """The first, unless a later one cuts its score to this share."""
-    best = trials[0]
-    for trial in trials[1:]:
-        best = trial if trial.rank < gain * best.rank else best
-    return best

@@ -1,22 +1,21 @@
-"""The candidates of a contest. Each recipe adds some, and may build on the best so far."""
+"""The candidates for vectors. Each recipe proposes options, and may build on the best so far."""
 
-from collections.abc import Callable
+from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
 
 from pyro_gpode.building.refusals import is_law_and_gp, structure_obstacle
+from pyro_gpode.choosing import variants
 from pyro_gpode.choosing.candidate import Candidate, needs_gp
-from pyro_gpode.choosing.entries import Entries
-from pyro_gpode.choosing.variants import hidden_states, may_ramp, variants, whole_states
-from pyro_gpode.errors import NumericalError
+from pyro_gpode.choosing.contest import Options
+from pyro_gpode.choosing.tables import TableContest
+from pyro_gpode.linear.search import MOST_STATES
 
-Recipe = Callable[[Entries], None]
+Proposals = Iterator[Options]
 
 MOST_HIDDEN_WITH_GP = 3
 """A GP learns little in more dimensions, and its filter slows with their square."""
 
-FAR_WORSE = 2.0
-"""Times the autoregression's CRPS. Past this, even one path through all rows explains nothing."""
+LINEAR = {"start": "linear-only"}
 
 MANY_CHANNELS = {
     "start": "slopes",
@@ -29,134 +28,144 @@ MANY_CHANNELS = {
     "learning_rate": 0.04,
 }
 
-FROM_ODE = {"steps": 400, "batch_size": 8, "particles": 1, "learning_rate": 0.01}
-SDE_ONLY = ("model", "diffusion", "moments", "inference", "forecast_share")
+
+def likelihoods(contest: TableContest) -> Proposals:
+    """The quickest kind of model settles the likelihood of all candidates."""
+    others = variants.likelihoods_to_try(contest.data, contest.asked)
+    first = LINEAR if contest.has_linear else next(channels_as_state(contest), {})
+    for name in (None, *others) if others else ():
+        if not any(one.writes_likelihood for one in contest.candidates):
+            yield first | ({"likelihood": name} if name else {})
+    if contest.candidates:
+        contest.candidates = [best := contest.best(contest.candidates)]
+        contest.common |= {k: v for k, v in best.options.items() if k == "likelihood"}
+        if best.plan.likelihood == "student-t" and contest.validation:
+            contest.score_without_wild_values()
+            best.validate(contest.validation)
 
 
-def channels_as_state(entries: Entries) -> None:
+def channels_as_state(contest: TableContest) -> Proposals:
     """A curved field of the channels alone, and then of the channels and their slopes."""
-    for options in whole_states(entries.data, entries.asked | entries.common):
-        if not is_explained(entries):
-            entries.add(options)
+    for options in variants.whole_states(contest.data, contest.asked | contest.common):
+        if not (contest.is_explained or any(one.has_own_terms for one in contest.candidates)):
+            yield options
 
 
-def is_explained(entries: Entries) -> bool:
-    """Whether one path of the channels fits all rows, up to white noise. Hidden states and other
-    scales then have nothing to add."""
-    if not entries.candidates:
-        return False
-    best = entries.best(entries.candidates)
-    if entries.validation and best.crps > FAR_WORSE * entries.baseline:
-        return False
-    return best.plan.start == "slopes" and best.is_deterministic
+def further_states(contest: TableContest) -> Proposals:
+    """Where no linear model can start them."""
+    if not any(one.looks_right or one.plan.order == 2 for one in contest.candidates):
+        yield from variants.hidden_states(contest.data, contest.asked | contest.common)
 
 
-def linear_models(entries: Entries) -> None:
+def linear_models(contest: TableContest) -> Proposals:
     """A linear SDE with hidden states; then, one at a time, seasons, other scales and ramps."""
-    entries.add({"start": "linear-only"})
-    for variant in variants(entries.data, entries.asked, entries.best_linear().plan):
-        linear = entries.best_linear()
-        entries.add(linear.options | {"latent_dim": linear.plan.latent_dim} | variant)
+    if not any(one.is_linear for one in contest.candidates):
+        yield LINEAR
+    for variant in variants.variants(contest.data, contest.asked, contest.best_linear.plan):
+        yield _like(contest.best_linear) | variant
 
 
-def curves_beside_linear(entries: Entries) -> None:
+def smaller_linear_models(contest: TableContest) -> Proposals:
+    """AIC gave the size, but it takes a jump for motion, and is generous anyway."""
+    linear = contest.best_linear
+    if "latent_dim" not in contest.asked and not linear.plan.wander and linear.plan.from_laplace:
+        least = linear.posterior.model.features
+        yield from (_like(linear) | {"latent_dim": size} for size in range(least, linear.states))
+
+
+def _like(linear: Candidate) -> Options:
+    return linear.options | {"latent_dim": linear.states}
+
+
+def equal_of_autoregression(contest: TableContest) -> Proposals:
+    """If that still forecasts clearly better, it sees a season or more of the past."""
+    linear, validation = contest.best_linear, contest.validation
+    if not (validation and contest.is_beaten and linear.plan.from_laplace):
+        return
+    if season := variants.season_in(contest.data, contest.asked, linear.plan):
+        yield linear.options | season
+    size = min(validation.autoregression.lags * linear.posterior.model.features, MOST_STATES)
+    if contest.is_beaten and size > linear.states and not linear.plan.wander:
+        yield linear.options | {"latent_dim": size}
+
+
+def curves_beside_linear(contest: TableContest) -> Proposals:
     """The best linear model with a polynomial and a GP, at a few numbers of states."""
-    if entries.asked.get("start") == "linear-only" or entries.asked.get("wander"):
-        return
-    linear = entries.best_linear()
-    if not linear.plan.from_laplace:
-        _curve_by_svi(entries, linear)
-        return
-    if not is_law_and_gp(entries.asked.get("prior", "linear")):  # whose mean has to stay 0
-        given = entries.asked | entries.common
-        for options in whole_states(entries.data, given) + hidden_states(entries.data, given):
-            entries.add(_ways_of_seeing(linear) | options)
-        return
-    # A linear model may take a curved scale in place of the curve that a GP learns.
-    for size in _sizes(entries, linear):
-        entries.add(linear.options | {"start": "linear", "scale": "plain", "latent_dim": size})
-
-
-def _ways_of_seeing(linear: Candidate) -> dict[str, Any]:
-    return {k: v for k, v in linear.options.items() if k in ("seasons", "between_rows")}
-
-
-def _curve_by_svi(entries: Entries, linear: Candidate) -> None:
-    """Without the second-order fit there is time for one candidate only."""
-    if entries.validation is None and not needs_gp(entries.asked):
-        return
+    asked, linear = contest.asked, contest.best_linear
     model = linear.posterior.model
-    if model.features < model.scaling.modelled[0] and "start" not in entries.asked:
-        entries.add(MANY_CHANNELS | {"latent_dim": model.features + 2})
-    else:
-        entries.add(linear.options | {"start": "linear", "latent_dim": linear.plan.latent_dim})
-
-
-def _sizes(entries: Entries, linear: Candidate) -> list[int]:
-    """A GP may do with fewer states than a linear model needs to imitate it."""
-    if "latent_dim" in entries.asked:
-        return [linear.plan.latent_dim]
-    visible, size = linear.posterior.model.features, linear.plan.latent_dim
-    # Several channels may well be the whole state, but one channel alone cannot swing.
-    third = visible + 2 if visible == 1 and size > 2 else visible
-    return sorted({visible + 1, third, min(size, visible + MOST_HIDDEN_WITH_GP)})
-
-
-def variants_of_curves(entries: Entries) -> None:
-    """The best curved model on the linear one's scale, and with the other kind of inputs."""
-    linear = entries.best_linear()
-    if not (entries.curved and linear.plan.from_laplace):
+    if asked.get("start") == "linear-only" or asked.get("wander"):
         return
-    leader = entries.best(entries.curved)
+    if not linear.plan.from_laplace:  # SVI leaves time for one candidate only
+        is_wide = model.features < model.scaling.modelled[0] and "start" not in asked
+        wide = MANY_CHANNELS | {"latent_dim": model.features + 2}
+        if contest.validation or needs_gp(asked):
+            yield wide if is_wide else _like(linear) | {"start": "linear"}
+    elif not is_law_and_gp(asked.get("prior", "linear")):  # whose mean has to stay 0
+        given = contest.data, asked | contest.common
+        seeing = {k: v for k, v in linear.options.items() if k in ("seasons", "between_rows")}
+        for options in variants.whole_states(*given) + variants.hidden_states(*given):
+            yield seeing | options
+    else:
+        # A GP may do with fewer states than a linear model needs to imitate it. Several channels
+        # may well be the whole state, but one channel alone cannot swing.
+        visible = model.features
+        third = visible + 2 if visible == 1 and linear.states > 2 else visible
+        sizes = {visible + 1, third, min(linear.states, visible + MOST_HIDDEN_WITH_GP)}
+        for size in [linear.states] if "latent_dim" in asked else sorted(sizes):
+            # A linear model may take a curved scale in place of the curve that a GP learns.
+            yield linear.options | {"start": "linear", "scale": "plain", "latent_dim": size}
+
+
+def variants_of_curves(contest: TableContest) -> Proposals:
+    """The best curved model on the linear one's scale, and with the other kind of inputs."""
+    linear = contest.best_linear
+    if not (contest.curved and linear.plan.from_laplace):
+        return
+    leader = contest.best(contest.curved)
     # A structure that the prior has in the user's units would not survive a curved scale.
     is_structured = any(term.kernel.square for term in leader.posterior.model.process.terms)
     if linear.plan.scale != leader.plan.scale and not is_structured:
-        entries.add(leader.options | {"scale": linear.plan.scale})
+        yield leader.options | {"scale": linear.plan.scale}
     # A linear model makes up for the wrong kind of inputs with more states. A GP may not.
-    likeliest = max(entries.curved, key=lambda candidate: candidate.log_odds)
-    for one in (entries.best(entries.curved), likeliest):
-        if may_ramp(entries.data, entries.asked, one.plan):
+    likeliest = max(contest.curved, key=lambda candidate: candidate.log_evidence)
+    for one in (contest.best(contest.curved), likeliest):
+        if variants.may_ramp(contest.data, contest.asked, one.plan):
             other = "hold" if one.plan.between_rows == "linear" else "linear"
-            entries.add(one.options | {"between_rows": other})
+            yield one.options | {"between_rows": other}
 
 
-def wandering_level(entries: Entries) -> None:
+def wandering_level(contest: TableContest) -> Proposals:
     """A level and a trend that wander, on the best linear model's scale and with its seasons."""
-    if entries.asked.keys() & {"wander", "start"} or needs_gp(entries.asked):
-        return
-    linear = entries.best_linear()
-    settings = replace(linear.plan.settings, latent_dim=entries.asked.get("latent_dim"))
-    if not structure_obstacle(entries.data, settings, "wander"):
-        entries.add(linear.options | {"wander": True, "latent_dim": None})
+    asked, linear = contest.asked, contest.best_linear
+    settings = replace(linear.plan.settings, latent_dim=asked.get("latent_dim"))
+    is_open = not (asked.keys() & {"wander", "start"} or needs_gp(asked | contest.common))
+    if is_open and not structure_obstacle(contest.data, settings, "wander"):
+        yield linear.options | {"wander": True, "latent_dim": None}
 
 
-def trained_on_forecasts(entries: Entries) -> None:
+def trained_on_forecasts(contest: TableContest) -> Proposals:
     """Under a model that is wrong, the field that best predicts each next row may be poor further
-    ahead. So if no candidate looks right, SVI trains an ODE on windows, and an SDE from its field.
-    """
-    if entries.validation is None or entries.asked.keys() & {"start", "guide_start"}:
+    ahead. So if no candidate looks right, SVI trains one on windows."""
+    if not (contest.validation and contest.may_train and contest.eligible):
         return
-    leader = entries.best(entries.eligible).plan
-    if not leader.from_laplace or any(one.looks_right for one in entries.eligible):
+    leader = contest.best(contest.eligible).plan
+    if contest.asked.keys() & {"start", "guide_start"} or leader.seasons or leader.wander:
         return
-    if leader.seasons or leader.wander or not entries.may_start_from_guess:
-        return
-    options = {"guide_start": "guess", "start": "slopes"}
-    asked = {name: value for name, value in entries.asked.items() if name not in SDE_ONLY}
-    try:
-        ode = entries.build(options | {"model": "ode"}, asked)
-        ode.train()
-    except NumericalError:
-        return
-    sizes = {"latent_dim": ode.plan.latent_dim, "num_inducing": ode.plan.num_inducing}
-    entries.add(options | sizes | FROM_ODE, field_of=ode)
+    if leader.from_laplace and not any(one.looks_right for one in contest.eligible):
+        yield {"guide_start": "guess", "start": "slopes"}
 
 
-RECIPES: tuple[Recipe, ...] = (
-    channels_as_state,
-    linear_models,
-    curves_beside_linear,
-    variants_of_curves,
-    wandering_level,
-    trained_on_forecasts,
+WITHOUT_LINEAR = likelihoods, channels_as_state, further_states
+WITH_LINEAR = (
+    *(likelihoods, channels_as_state, linear_models, smaller_linear_models),
+    *(equal_of_autoregression, curves_beside_linear, variants_of_curves),
+    *(wandering_level, trained_on_forecasts),
 )
+
+
+def followed(contest: TableContest) -> TableContest:
+    """The recipes in turn, until one path explains the data."""
+    for recipe in WITH_LINEAR if contest.has_linear else WITHOUT_LINEAR:
+        if not contest.is_explained:
+            contest.follow(recipe)
+    return contest

@@ -15,6 +15,7 @@ from pyro_gpode.data.outliers import wild_values
 from pyro_gpode.data.scaling import Scaling
 from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.plan import Plan, lengths_in
+from pyro_gpode.prediction.baselines import strongest_season
 from pyro_gpode.tables import COUNTS
 
 UNEXPLAINED = 0.05
@@ -45,6 +46,8 @@ def whole_states(data: Sequences, given: dict[str, Any]) -> list[dict[str, Any]]
 
 def hidden_states(data: Sequences, given: dict[str, Any]) -> list[dict[str, Any]]:
     """Where no linear model can start them: the states that were asked for, or one more."""
+    if given.get("start", "slopes") != "slopes":
+        return [{}]
     if "latent_dim" in given or given.get("physics") or given.get("order") == 2:
         return [{"start": "slopes", "order": given.get("order", 1)}]
     terms, size = kernels.parse(given.get("prior", "rbf")).terms, _visible(data, given) + 1
@@ -95,6 +98,18 @@ def seasons_to_try(data: Sequences, asked: dict[str, Any], plan: Plan) -> tuple[
         if more > gain + seasons.LEAST_GAIN:
             kept, gain = (*kept, period), more
     return kept
+
+
+def season_in(data: Sequences, asked: dict[str, Any], plan: Plan) -> dict[str, Any]:
+    """The options of a pattern that nobody has named, if the channels' changes repeat."""
+    if "seasons" in asked or plan.seasons or structure_obstacle(data, plan.settings, "seasons"):
+        return {}
+    rows = strongest_season(Sequences(np.diff(data.y, axis=1), data.t[:, 1:]))
+    return (
+        as_durations(data, {"seasons": (rows * data.spacing,), "latent_dim": None})
+        if rows > 1
+        else {}
+    )
 
 
 def likelihoods_to_try(data: Sequences, asked: dict[str, Any]) -> list[str]:

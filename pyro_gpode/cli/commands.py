@@ -165,7 +165,7 @@ def compare(options: Options) -> None:
     for given in options["runs"]:
         inner = [path for path in sorted(given.glob("*/")) if RunFolder(path).holds_run]
         paths = [given] if RunFolder(given).holds_run else inner or [given]
-        own = {k: next(files[k]) for k in RunFolder(paths[0]).read()[0].own if k in files}
+        own = {k: next(files[k]) for k in RunFolder(paths[0]).read()[0][0].own if k in files}
         try:
             opened = [_opened(path, options | own) for path in paths]
         except UsageError as error:
@@ -191,7 +191,7 @@ def _training_data(sources: list[str], reading: Options, options: Options) -> Se
     folder = RunFolder(options["out"])
     folder.check_apart_from(sources)
     if options.get("resume") and folder.holds_run:
-        data = read_like(sources, folder.read()[0].data, **reading)
+        data = read_like(sources, folder.read()[0][0].data, **reading)
     else:
         data = read(sources, **reading)
     print(f"Read {data.describe()}.", file=sys.stderr)

@@ -74,7 +74,7 @@ def run_grid(data: Sequences | None, options: Options) -> None:
             if failure:
                 warnings.warn(f"{path} is left out. {failure}", stacklevel=1)
                 continue
-            parts = {name: tasks[path][name] for name in RunFolder(path).read()[0].own}
+            parts = {name: tasks[path][name] for name in RunFolder(path).read()[0][0].own}
             results.setdefault(path.parent.name, []).append(load(path, **parts))
             if not is_quiet:
                 print(f"Finished {path}", file=sys.stderr)

@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from pyro_gpode.control import planning
-from pyro_gpode.control.carried import Carried, Draws
 from pyro_gpode.control.goal import Goal
-from pyro_gpode.control.memory import Memory
+from pyro_gpode.control.pool import Memories
 from pyro_gpode.control.rows import Rows, by_name
 from pyro_gpode.data.readers.codes import without_codes
 from pyro_gpode.data.scaling import held_inputs
@@ -65,7 +64,7 @@ class Live:
     def __init__(self, result: Forecaster, history: Sequences | None, seed: int) -> None:
         self._result, self._labels = result, result.data.labels
         self._event = tuple(result.model.scaling.event)
-        self._memory = blank_memory(result, seed)
+        self._memory = Memories.blank(result, seed)
         self._planned: Rows | None = None
         values = np.zeros((1, 1)) if result.data.is_images else result.data.flat.y
         self._usual = np.nanmean(values, 0), np.nanstd(values, 0)
@@ -99,8 +98,7 @@ class Live:
         is_again = len(memory.rows.t) and time == memory.rows.t[-1]
         if is_again and np.isnan(y).all():
             u = np.where(is_given, row.u[0], memory.rows.u[-1])
-            rows = memory.rows._replace(u=np.vstack([memory.rows.u[:-1], u]))
-            self._memory = replace(memory, rows=rows)
+            self._memory = memory.with_last_inputs(u)
             return self._seen(y, y, y)
         u = np.where(is_given, row.u[0], self._held(time))
         later, expected = memory.after(row._replace(u=u[None]))
@@ -165,7 +163,7 @@ class Live:
         outcome = found.shortfall, found.keeps_limits, found.probability, found.converged
         return Best(table, *outcome, found.forecast)
 
-    def _future(self, times: Any, inputs: Any, count: int) -> tuple[Memory, Rows]:
+    def _future(self, times: Any, inputs: Any, count: int) -> tuple[Memories, Rows]:
         """The rows to come. If they begin now, their first takes over the last row's doses."""
         memory, labels, t = self._memory, self._labels, instants(times, self._labels)
         self._refuse_past(t[0], "The first of the times")
@@ -175,8 +173,7 @@ class Live:
         u = np.tile(self._held(t[0]), (len(t), 1))
         if len(memory.rows.t) and t[0] == memory.rows.t[-1]:
             u[0] = memory.rows.u[-1]
-            rows = memory.rows._replace(u=np.vstack([memory.rows.u[:-1], self._held(t[0])]))
-            memory = replace(memory, rows=rows)
+            memory = memory.with_last_inputs(self._held(t[0]))
         for name, column in input_columns(inputs, labels, len(t)).items():
             u[:, labels.inputs.index(name)] = column
         return memory, Rows.empty(
@@ -208,7 +205,8 @@ class Live:
         except UsageError as error:
             raise UsageError(f"{error} In a single row, None stands for no value.") from None
         result._refuse_moved_constants(data)
-        result.model.likelihood.targets(data)  # which refuses what it has no likelihood for
+        if len(result.members) == 1:  # in a pool, a member that cannot take the row leaves
+            result.model.likelihood.targets(data)  # which refuses what it has no likelihood for
         return Rows(data.t[0], data.y[0], np.where(np.isnan(u), np.nan, data.u[0]))
 
     def _refuse_past(self, time: float, what: str) -> None:
@@ -234,21 +232,13 @@ class Live:
         return Seen(*(dict(zip(names, part.tolist(), strict=True)) for part in parts))
 
 
-def blank_memory(result: Forecaster, seed: int) -> Memory:
-    scaling = result.model.scaling
-    rows = Rows.empty(np.zeros(0), np.zeros((0, len(scaling.input_scale))), tuple(scaling.event))
-    if Carried.suits(result):
-        return Carried(result, seed, rows, Draws(result, seed))
-    return Memory(result, seed, rows)
-
-
 def rows_of(one: Sequences) -> Rows:
     real = np.isfinite(one.t[0])
     return Rows(one.t[0, real], one.y[0, real], held_inputs(one)[0, real])
 
 
 def residuals(result: Forecaster, data: Sequences, seed: int) -> pd.DataFrame:
-    labels, blank, tables = data.labels, blank_memory(result, seed), []
+    labels, blank, tables = data.labels, Memories.blank(result, seed), []
     for sequence in range(len(data)):
         rows = rows_of(data[sequence])
         z = blank.after(rows)[1].z

@@ -16,21 +16,17 @@ from scipy import stats
 from torch import Tensor
 
 from pyro_gpode.control.goal import Goal
-from pyro_gpode.control.memory import Memory
+from pyro_gpode.control.pool import Memories
 from pyro_gpode.control.programming import LEAST_RADIUS, solved
 from pyro_gpode.control.response import Response
 from pyro_gpode.control.rows import Rows
 from pyro_gpode.errors import UsageError
-from pyro_gpode.fields.process import count_draws
 from pyro_gpode.models.observation import Vectors
 from pyro_gpode.prediction.forecast import Forecast
 
 Array = np.ndarray
 
 SMOOTHNESS = 0.02
-
-THINNING = 4
-"""Derivatives only give the search its direction, so they take one draw in so many."""
 
 STEPS_AT_ONCE = 200_000
 """Draws, copies and times, multiplied."""
@@ -63,7 +59,7 @@ class Planned:
 
 @torch.inference_mode(False)
 def planned(
-    memory: Memory, future: Rows, goal: Goal, smoothness: float, earlier: Rows | None
+    memory: Memories, future: Rows, goal: Goal, smoothness: float, earlier: Rows | None
 ) -> Planned:
     """The inputs of `future` stand where the goal has no bounds."""
     if not 0 <= smoothness < np.inf:
@@ -144,14 +140,14 @@ class _Problem:
 
     def slopes(self, x: Array) -> tuple[Array, Array]:
         """Each term gets a copy of the inputs, so one pass back through the solver serves all."""
-        count, draws = self.aimed.sum() + len(self.z), count_draws(self.response.sites) // THINNING
+        count, draws = self.aimed.sum() + len(self.z), self.response.thinned_draws
         slopes = np.zeros((count, len(x)))
         at_once = max(1, STEPS_AT_ONCE // (draws * len(self.guess)))
         for top in range(0, count, at_once):
             some = np.arange(top, min(top + at_once, count))
             inputs = torch.tensor(self.inputs(x)).repeat(len(some), 1, 1).requires_grad_()
             with torch.enable_grad():
-                own = self._terms(self.response(inputs, slice(draws)))[np.arange(len(some)), some]
+                own = self._terms(self.response(inputs, thinned=True))[np.arange(len(some)), some]
                 (gradient,) = torch.autograd.grad(own.sum(), inputs)
             slopes[some] = gradient.nan_to_num(0, 0, 0).numpy()[:, self.is_free] * self.units
         by_misses, by_excesses = np.split(slopes, [self.aimed.sum()])

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from pyro_gpode.control.memory import Memory
+from pyro_gpode.control.pool import Memories
 from pyro_gpode.control.rows import Rows
 from pyro_gpode.fields.process import Sites, count_draws
 from pyro_gpode.models.replay import replay
@@ -20,13 +21,41 @@ from pyro_gpode.solvers.belief import Belief
 
 SAMPLES = 128
 
+THINNING = 4
+"""Derivatives only give the search its direction, so they take one draw in so many."""
+
 FAR = 1e3
 """In the model's units. The search needs finite numbers, so a path that blows up is held there."""
+
+
+TINY = 1e-30
 
 
 class Response:
     """The noise-free channels as a differentiable function of the inputs to come."""
 
+    def __init__(self, memories: Memories, future: Rows) -> None:
+        self.members = [(weight, _OfMember(one, future)) for weight, one in memories.members]
+        self.model, self.past = self.members[0][1].model, self.members[0][1].past
+        self.thinned_draws = sum(count_draws(one.sites) for _, one in self.members) // THINNING
+
+    def __call__(self, inputs: Tensor, thinned: bool = False) -> Tensor:
+        """`(sample, copy, time, channel)` from `(copy, time, input)`, in the user's units.
+
+        The search reads only means and spreads, so the heaviest member's samples take the pool's.
+        """
+        drawn = [one(inputs, thinned) for _, one in self.members]
+        if len(drawn) == 1:
+            return drawn[0]
+        weights = drawn[0].new_tensor([weight for weight, _ in self.members])
+        means = torch.stack([one.mean(0) for one in drawn], -1)
+        variances = torch.stack([one.var(0, correction=0) for one in drawn], -1) + TINY
+        mean = means @ weights
+        variance = (variances + (means - mean[..., None]).square()) @ weights
+        return mean + (drawn[0] - means[..., 0]) * (variance / variances[..., 0]).sqrt()
+
+
+class _OfMember:
     def __init__(self, memory: Memory, future: Rows) -> None:
         self.posterior, self.seed, self.count = memory.result._posterior, memory.seed, len(future.t)
         self.model, self.past = self.posterior.model.unchecked(), torch.tensor(memory.rows.u)
@@ -53,8 +82,8 @@ class Response:
         if (offsets := memory.offsets(future.t)) is not None:
             self.deviations += torch.tensor(offsets).to(drift)
 
-    def __call__(self, inputs: Tensor, draws: slice = slice(None)) -> Tensor:
-        """`(sample, copy, time, channel)` from `(copy, time, input)`, in the user's units."""
+    def __call__(self, inputs: Tensor, thinned: bool) -> Tensor:
+        draws = slice(count_draws(self.sites) // THINNING if thinned else None)
         sites = {name: values[draws] for name, values in self.sites.items()}
         drift = self._run(inputs, sites, self.belief.select(slice(None), draws))
         locations = (drift + self.deviations[:, draws]).flatten(0, 1)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from dataclasses import dataclass, field, fields
 from functools import cached_property
 from typing import Any
@@ -174,18 +173,22 @@ class Scaling:
         differs = np.isfinite(data.y) & ~np.isclose(data.y, self.constants, 1e-6, 0)
         return [data.labels.channels[k] for k in np.flatnonzero(differs.any((0, 1)) & ~self.keep)]
 
-    def warn_of_drops(self, data: Sequences, trained: Sequences) -> None:
-        """On a curved scale, a value a little below the training data may lie very far below it."""
-        if self.power == 1 or data.y.shape[2:] != trained.y.shape[2:]:
-            return
-        far = self.values(data) < np.nanmin(self.values(trained), (0, 1)) - FAR_BELOW
-        for channel in np.flatnonzero(self.keep)[far.any((0, 1))]:
-            warnings.warn(
-                f"{data.labels.channels[channel]} falls to {np.nanmin(data.y[..., channel]):g}, "
-                "which on the model's curved scale is far below all its training data. Forecasts "
-                "from there are unreliable; fit with --scale plain.",
-                stacklevel=1,
-            )
+    def limits_of_falls(self, trained: Sequences) -> tuple[np.ndarray, np.ndarray]:
+        """In the model's units: what is far below these rows, and far more than they change by."""
+        values = self.values(trained)
+        changes = np.nan_to_num(abs(np.diff(values, axis=1))).max((0, 1), initial=0)
+        return np.nanmin(values, (0, 1)) - FAR_BELOW, changes + FAR_BELOW
+
+    def fallen(self, y: np.ndarray, limits: tuple[np.ndarray, np.ndarray]) -> np.ndarray:
+        """The channels of `(sequence, time, channel)` that fall off a curved scale, where a value
+        near 0 lies very far below all others. A steady decay stays on it."""
+        values, (lowest, largest_change) = self.channel_units.to_model(self.select(y)), limits
+        is_low = values < lowest
+        is_sudden = (abs(np.diff(values, axis=1)) > largest_change) & (
+            is_low[:, 1:] | is_low[:, :-1]
+        )
+        is_gone = is_low & (self.select(y) <= self.shift)
+        return np.flatnonzero(self.keep)[is_sudden.any((0, 1)) | is_gone.any((0, 1))]
 
     def select(self, y: np.ndarray) -> np.ndarray:
         """The modelled channels of `(..., *event)`."""

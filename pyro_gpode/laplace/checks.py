@@ -41,9 +41,9 @@ def looks_right(point: Point) -> bool:
 
 def is_law(point: Point) -> bool:
     """Whether the field may be trusted beyond the data: one path fits all rows, or the channels
-    are the whole state and the model looks right."""
+    are the whole state and the model looks right with no jumps."""
     is_whole = point.steps.states == point.course.series.channels
-    return not point.noise.drives or (is_whole and looks_right(point))
+    return not point.noise.drives or (is_whole and not point.jumps and looks_right(point))
 
 
 @np.errstate(all="ignore")

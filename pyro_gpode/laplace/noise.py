@@ -41,6 +41,18 @@ class Measured(NamedTuple):
     """The real log-likelihood less theirs."""
 
 
+class Jumps(NamedTuple):
+    """Rare shocks, beside the steady process noise."""
+
+    nodes: Array
+    """At which the state is taken to have jumped, just before it is measured."""
+    covariance: Array
+    """`(state, state)`, of one jump."""
+    rate: float
+    log_prior: float
+    """Of their being at those nodes."""
+
+
 @dataclass(frozen=True)
 class Sensors:
     """What is known of the measurements beforehand."""

@@ -14,7 +14,7 @@ from pyro_gpode.laplace.bases import Coupled
 from pyro_gpode.laplace.course import Course
 from pyro_gpode.laplace.emitted import Emitted, First, looked_at
 from pyro_gpode.laplace.linearized import Linearized
-from pyro_gpode.laplace.noise import Measured, Noise
+from pyro_gpode.laplace.noise import Jumps, Measured, Noise
 from pyro_gpode.laplace.prior import Prior
 from pyro_gpode.laplace.program import Program
 from pyro_gpode.laplace.rest import Rest
@@ -45,7 +45,7 @@ class Smoothed(NamedTuple):
     by_first: Array
     pulls: Array
     precisions: Array
-    information: Array
+    end_information: Array
     node_information: Array
     first_information: Array
 
@@ -71,6 +71,7 @@ class Point:
     emitted: Emitted | None = None
     first: First | None = None
     """How the program measures the state, and how it begins, where it has its own ways."""
+    jumps: Jumps | None = None
 
     @classmethod
     def of(
@@ -114,7 +115,11 @@ class Point:
             first = np.zeros((count, size)), np.tile(np.eye(size), (count, 1, 1))
         else:
             first = self.first.at(self.others, self.noise)
-        found = _sweeps().filtered(self._layout, self._maps, first, root @ root.T, y, noise)
+        has_jump, jump = np.zeros(len(self.course.steps), bool), np.zeros((size, size))
+        if self.jumps is not None:
+            has_jump[self.jumps.nodes], jump = True, self.jumps.covariance
+        shocks = root @ root.T, has_jump, jump
+        found = _sweeps().filtered(self._layout, self._maps, first, shocks, y, noise)
         return Filtered(*found)
 
     @cached_property
@@ -136,6 +141,7 @@ class Point:
     @cached_property
     def log_likelihood(self) -> float:
         total = -(np.log(2 * math.pi * self.filtered.variances) + self.residuals**2).sum() / 2
+        total += self.jumps.log_prior if self.jumps else 0
         return float(total + self.measured.correction) if np.isfinite(total) else -math.inf
 
     @property
@@ -283,7 +289,8 @@ class Point:
         gain = np.mean(1 - self.measured.variances / self.filtered.variances)
         memory = len(x) / self.course.row_nodes.size / max(gain, 1 / len(x))
         outputs, owners = self.noise.outputs, self.prior.owners
-        ends = memory * self.smoothed.information[-outputs:, -outputs:] / len(x)
+        about_ends = self.smoothed.end_information[:, -outputs:, -outputs:]
+        ends = memory * np.tensordot(self.course.steps**2, about_ends, 1) / len(x)
         curvature, separable = np.zeros((len(owners), len(owners))), []
         for place, term in enumerate(self.prior.terms):
             if isinstance(term.basis, Coupled):

@@ -45,6 +45,9 @@ FASTEST_CHANGE = 30.0
 
 CERTAIN = 0.999
 
+CURVE_ODDS = 20.0
+"""As for a GP or any other addition. Among many monomials, one always fits the noise a little."""
+
 
 @dataclass(frozen=True, eq=False)
 class Term:
@@ -269,10 +272,10 @@ def _rates(course: Course, path: Array) -> Array:
 
 
 def _chances(basis: Monomials) -> Array:
-    """A rate is expected to have about one monomial of each higher degree. It has all the linear
-    ones, since around the data's centre any curved term brings those with it."""
+    """The odds are `CURVE_ODDS` against a rate's having any monomial of each higher degree. It has
+    all the linear ones, since around the data's centre any curved term brings those with it."""
     degrees = basis.degrees
-    return np.where(degrees <= 1, CERTAIN, 1 / (1 + np.bincount(degrees)[degrees]))
+    return np.where(degrees <= 1, CERTAIN, 1 / (1 + CURVE_ODDS * np.bincount(degrees)[degrees]))
 
 
 def _whitened(information: Array, pull: Array, spreads: Array) -> tuple[Array, Array]:

@@ -15,6 +15,7 @@ from pyro_gpode.laplace.bases import Monomials, Pairs, Waves
 from pyro_gpode.laplace.course import Course
 from pyro_gpode.laplace.first import FromLinear, FromPaths, Guess
 from pyro_gpode.laplace.gp_term import gp_along, with_better_lengthscales, with_doubted_gp, with_gp
+from pyro_gpode.laplace.jumps import with_jumps
 from pyro_gpode.laplace.newton import Mode, searched
 from pyro_gpode.laplace.noise import LEAST
 from pyro_gpode.laplace.point import Point
@@ -56,6 +57,7 @@ class Found:
     """What it began from, which also says what its hidden states are."""
     may_be_law: bool = True
     """False if one path fits only because it had to, or if draws of that law would run away."""
+    is_in_pieces: bool = False
 
 
 @np.errstate(all="ignore")  # a wild trial is refused by its score
@@ -83,6 +85,8 @@ def fitted(
         raise NumericalError("The field that fits the last rows does not fit the others.")
     if earlier.mode.unseen_shocks is not None:
         mode = _quiet_if_possible(mode, wanted)
+    if wanted.may_jump:
+        mode = better_of(mode, partial(with_jumps, mode))
     return replace(earlier, mode=_decoded_again(mode))
 
 
@@ -107,10 +111,13 @@ def _chosen(
     if not mode.converged:
         mode = better_of(mode, partial(searched, mode.point, LONG_SEARCH), -WORTHWHILE)
     mode = _with_growing_noise(_with_finer_steps(mode, wanted))
-    mode = _decoded_again(_quiet_if_possible(mode, wanted))
+    noisy, mode = mode, _decoded_again(_quiet_if_possible(mode, wanted))
     if mode.point.noise.drives and not mode.point.counts_volume:
         unbiased = replace(mode.point, counts_volume=True)
         mode = better_of(mode, partial(searched, unbiased, LONG_SEARCH), -WORTHWHILE)
+    if wanted.may_jump:  # one path may fit only by making a law of a jump
+        jumping = partial(with_jumps, mode if mode.point.noise.drives else noisy)
+        mode = better_of(mode, jumping, QUIET_ODDS)
     return replace(found, mode=mode)
 
 

@@ -52,11 +52,13 @@ def _dot(left: Array, right: Array) -> float:
 
 
 @entry
-def filtered(layout: Any, steps: Any, first: Any, process: Array, y: Array, noise: Array) -> Any:
+def filtered(layout: Any, steps: Any, first: Any, shocks: Any, y: Array, noise: Array) -> Any:
     """Each measurement's miss, its variance and its gain, and the moments before each step.
 
-    `first` holds the mean and the covariance with which each sequence begins.
+    `first` holds the mean and the covariance with which each sequence begins. `shocks` holds the
+    covariance of the process noise, whether the state jumps at each node, and that of a jump.
     """
+    process, has_jump, jump = shocks
     lengths, early, is_first, nodes, rows = layout
     path, ends, slopes = steps
     count, size = path.shape
@@ -70,6 +72,8 @@ def filtered(layout: Any, steps: Any, first: Any, process: Array, y: Array, nois
                 mean[i] = first[0][sequence, i]
             _add(first[1][sequence], 1.0, covariance)
             sequence += 1
+        if has_jump[k]:
+            _add(jump, 1.0, covariance)
         while j < len(y) and nodes[j] == k:
             for i in range(size):
                 gains[j, i] = _dot(covariance[i], rows[j])
@@ -101,8 +105,7 @@ def smoothed(layout: Any, steps: Any, forward: Any) -> Any:
     Those are by the ends, the slopes, the process covariance and the first means, and minus that
     by each value. Then comes each value's precision given all the others.
 
-    The second part holds information: about the steps' ends, summed with their lengths squared as
-    weights; about each node's state; and about each first mean.
+    The second part holds the information about each step's end, node's state and first mean.
     """
     lengths, early, is_first, nodes, rows = layout
     path, _, slopes = steps
@@ -112,7 +115,7 @@ def smoothed(layout: Any, steps: Any, forward: Any) -> Any:
     by_slopes, by_process = np.zeros((count, size, size)), np.zeros((size, size))
     pulls, precisions = np.empty(len(misses)), np.empty(len(misses))
     pull, information, half = np.zeros(size), np.zeros((size, size)), np.empty((size, size))
-    shared, summed, j = np.empty(size), np.zeros((size, size)), len(misses) - 1
+    shared, about_ends, j = np.empty(size), np.zeros((count, size, size)), len(misses) - 1
     by_nodes, sequence = np.zeros((count, size, size)), is_first.sum()
     by_first, first_information = np.zeros((sequence, size)), np.zeros((sequence, size, size))
     for k in range(count - 1, -1, -1):
@@ -120,7 +123,7 @@ def smoothed(layout: Any, steps: Any, forward: Any) -> Any:
             pull[:], information[:] = 0, 0
         _add_outer(pull, pull, lengths[k] * (1 - early[k]) / 2, by_process)
         _add(information, -lengths[k] * (1 - early[k]) / 2, by_process)
-        _add(information, lengths[k] ** 2, summed)
+        _add(information, 1.0, about_ends[k])
         _product(information, slopes[k], half)
         _product(half, covariances[k], by_slopes[k])
         for i in range(size):
@@ -155,7 +158,7 @@ def smoothed(layout: Any, steps: Any, forward: Any) -> Any:
             for i in range(size):
                 by_first[sequence, i] = pull[i]
             _add(information, 1.0, first_information[sequence])
-    informations = summed, by_nodes, first_information
+    informations = about_ends, by_nodes, first_information
     return (states, by_ends, by_slopes, by_process, by_first, pulls, precisions), informations
 
 

@@ -84,6 +84,7 @@ class Wanted:
     """Otherwise it is a candidate on trial, for which a long record's last rows will do."""
     is_quiet: bool = False
     """Whether it has to do without process noise, whatever the evidence says."""
+    may_jump: bool = False
 
 
 def log_density(prior: Any, values: Array) -> Array:

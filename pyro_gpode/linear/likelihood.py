@@ -84,8 +84,8 @@ class Likelihood:
         layout = course.steps, course.early_shares, course.is_first, course.nodes, rows
         first = np.zeros((count, system.size)), np.tile(identity, (count, 1, 1))
         noise = self.widening * (system.noise[course.channels] ** 2 + LEAST**2)
-        process = system.root @ system.root.T
-        filtered = Filtered(*sweeps.filtered(layout, maps, first, process, course.values, noise))
+        shocks = system.root @ system.root.T, np.zeros(len(kinds), bool), 0 * identity
+        filtered = Filtered(*sweeps.filtered(layout, maps, first, shocks, course.values, noise))
         gradients, informations = sweeps.smoothed(layout, maps, filtered)
         return filtered, Smoothed(*gradients, *informations), horner
 

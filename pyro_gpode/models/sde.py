@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import pad
 
 from pyro_gpode.data.batch import Batch
 from pyro_gpode.errors import UsageError
@@ -23,6 +24,7 @@ from pyro_gpode.models.filtering import run_filtered
 from pyro_gpode.models.likelihoods import Gaussian, Poisson, StudentT
 from pyro_gpode.models.sde_dynamics import SDE
 from pyro_gpode.noise_sites import PROCESS, noise_prior
+from pyro_gpode.solvers.jumps import Jumps
 from pyro_gpode.solvers.sde_steppers import EulerMaruyama, GaussianSteps, MomentMatching, Splitting
 from pyro_gpode.solvers.steppers import Stepper
 from pyro_gpode.solvers.system import Diffusion
@@ -44,6 +46,8 @@ class Shocks(nn.Module):
         self.guess = nn.Buffer(torch.eye(size))
         self.ceiling = nn.Buffer(torch.tensor(math.inf))
         """On the site of the process noise, if the data shows none but rules out more than this."""
+        self.jump_rate = nn.Buffer(torch.tensor(0.0))
+        self.jump_root = nn.Buffer(torch.zeros(size, size))
         self.log_scale = nn.Parameter(torch.zeros(size))
         self.lower = nn.Parameter(torch.zeros(size, size))
 
@@ -97,6 +101,14 @@ class GPSDE(LatentModel):
     def process_noise(self) -> Tensor:
         """The standard deviation that it adds to each coordinate alone, in a unit of time."""
         return self.process_log_noise.exp() + (LEAST_NOISE if self.shocks is None else 0)
+
+    @property
+    def jumps(self) -> Jumps | None:
+        """The rare shocks of the state, if the evidence wanted any."""
+        if self.shocks is None or not self.shocks.jump_rate > 0:
+            return None
+        positions = self.plan.latent_dim - self.process.outputs
+        return Jumps(float(self.shocks.jump_rate), pad(self.shocks.jump_root, (0, 0, positions, 0)))
 
     @property
     def _is_fitted_at_its_steps(self) -> bool:
@@ -165,7 +177,9 @@ class GPSDE(LatentModel):
         elif at_mean and self.plan.from_laplace and self.plan.diffusion != "marginal":
             gps = _as_one_rbf(gps)
             spreads = [None] * len(gps)
-        diffusion = Diffusion(gps, spreads, time_scale, noise, at_mean, self.process.learned)
+        diffusion = Diffusion(
+            gps, spreads, time_scale, noise, at_mean, self.process.learned, self.jumps
+        )
         return SDE(self.system(field, diffusion), self.forcing, self.stepper, self._sampler, draws)
 
     @property

@@ -42,7 +42,7 @@ class Sketch(Decoder):
 
         With `jitters` the codes get the error of reading and drawing, as a real frame's would have.
         """
-        coding, codes = self.coding, self.codes_of(path)
+        coding, codes = self.coding, self.coding.in_state(path, self.positions)
         # An angle's error is that of the look, which is drawn anyway.
         if jitters and coding.motion is not None and not coding.scene.is_phase:
             noise = like(np.hypot(coding.motion.noise, coding.jitter), codes)
@@ -53,11 +53,6 @@ class Sketch(Decoder):
         flat = (part.expand(*rows, -1).flatten(0, -2) for part in (codes, content[..., None, :]))
         parts = zip(*(part.split(count) for part in flat), strict=True)
         return torch.cat([self._logits(*some) for some in parts]).reshape(*rows, *self.event)
-
-    def codes_of(self, position: Tensor) -> Tensor:
-        """Each object's position holds its codes, and then its effects."""
-        by_object = position[..., : self.positions].unflatten(-1, (self.coding.objects, -1))
-        return by_object[..., : self.coding.size // self.coding.objects].flatten(-2)
 
     def _logits(self, codes: Tensor, content: Tensor) -> Tensor:
         drawn = self.coding.draw(codes, content)

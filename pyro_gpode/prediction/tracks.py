@@ -78,9 +78,8 @@ def of_codes(posterior: Posterior, data: Sequences, count: int, seed: int) -> Fo
     assert isinstance(decoder, Sketch) and decoder.coding.motion is not None
     coding, question = decoder.coding, from_context(posterior, data, None)
     with torch.no_grad():
-        drawn = (
-            decoder.codes_of(sample_paths(posterior, question, count, seed).states).cpu().numpy()
-        )
+        states = sample_paths(posterior, question, count, seed).states
+    drawn = coding.in_state(states, decoder.positions).cpu().numpy()
     drawn = drawn + decoder.coding.motion.noise * np.random.default_rng(seed).normal(
         size=drawn.shape
     )

@@ -124,7 +124,9 @@ class RunFolder(Directory):
                 "it (overwrite=True in Python), or another folder."
             )
 
-    def create(self, record: Record, checkpoint: dict[str, Any]) -> None:
+    def create(self, records: list[Record], checkpoints: list[dict[str, Any]]) -> None:
+        """Of each member of the pool, heaviest first. They share their data."""
+        record = records[0]
         content, labels = _arrays(record.data), {"labels": record.data.labels.to_dict()}
         if held := record.holdout:
             content |= {f"held_{k}": v for k, v in _arrays(held.data).items()}
@@ -136,7 +138,8 @@ class RunFolder(Directory):
         packed = io.BytesIO()
         np.savez_compressed(packed, allow_pickle=False, **content)
         # A checkpoint grows by Adam's moments and the fallback states, and is briefly there twice.
-        needed = packed.tell() + 24 * sum(p.nbytes for p in checkpoint["parameters"].values())
+        sizes = [p.nbytes for one in checkpoints for p in one["parameters"].values()]
+        needed = packed.tell() + 24 * sum(sizes)
         if shutil.disk_usage(self.path).free < needed:
             raise UsageError(
                 f"The disk of {self.path} is too full: the run needs {needed / 1e6:.1f} MB."
@@ -147,40 +150,38 @@ class RunFolder(Directory):
             "format": FORMAT,
             "run": run,
             "data_sha256": hashlib.sha256(packed.getbuffer()).hexdigest(),
-            "settings": record.settings,
-            "reasons": record.reasons,
-            "choice": asdict(record.choice),
+            **_of_member(record),
+            "members": [_of_member(other) for other in records[1:]],
             "cuts": asdict(record.view.cuts),
             "scene": list(scene),
             "own": record.own,
-            "features": record.features,
-            "scaling": record.scaling.to_dict(),
         }
         contents = {
             DATA: packed.getvalue(),
-            CHECKPOINT: _packed(checkpoint | {"run": run}),
+            CHECKPOINT: _packed(checkpoints, run),
             SETTINGS: _as_json(about | labels),
         }
         stale = [self.path / REPLACING, *self._reports()]
         self.replace_files(contents, stale, record.data.labels.guards)
 
-    def save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+    def save_checkpoints(self, checkpoints: list[dict[str, Any]]) -> None:
         run = self._read_settings().get("run")
         with replacing(self.file(CHECKPOINT)) as file:
-            file.write(_packed(checkpoint | {"run": run}))
+            file.write(_packed(checkpoints, run))
 
     def save_json(self, name: str, content: dict[str, Any], guards: list[str]) -> None:
         with replacing(self.path / name, guards) as file:
             file.write(_as_json(content))
 
-    def read(self) -> tuple[Record, dict[str, Any]]:
+    def read(self) -> list[tuple[Record, dict[str, Any]]]:
+        """Each member's record and checkpoint."""
         about = self._read_settings()
         with self.reading(DATA):
             names = {f"scene_{name}": name for name in about.get("scene", [])}
             content = archives.load(self.file(DATA))
             scene = {name: content[stored] for stored, name in names.items()}
             digest = hashlib.sha256(self.file(DATA).read_bytes()).hexdigest()
-        checkpoint = self._read_checkpoint()
+        checkpoint, *other_checkpoints = self._read_checkpoints()
         # Format 1 has neither mark.
         foreign = {
             DATA: about.get("data_sha256", digest) != digest,
@@ -198,21 +199,26 @@ class RunFolder(Directory):
             if "held_y" in content:
                 held = _sequences(content, about, "held_", guards)
                 holdout = Holdout(held, content.get("held_context"))
-            scaling = Scaling.from_dict(about["scaling"])
-            record = Record(
-                about["settings"],
-                about["reasons"],
-                about["own"],
-                scaling,
-                about["features"],
-                data,
-                holdout,
-                Choice.from_dict(about["choice"]),
-                View(Cuts(**about["cuts"]), from_arrays(scene) if scene else None, scaling.angles),
-                rebuilt(content, "coding"),
-            )
-            record.check()
-        return record, checkpoint
+            angles = Scaling.from_dict(about["scaling"]).angles
+            view = View(Cuts(**about["cuts"]), from_arrays(scene) if scene else None, angles)
+            records = [
+                Record(
+                    member["settings"],
+                    member["reasons"],
+                    about["own"],
+                    Scaling.from_dict(member["scaling"]),
+                    member["features"],
+                    data,
+                    holdout,
+                    Choice.from_dict(member["choice"]),
+                    view,
+                    rebuilt(content, "coding"),
+                )
+                for member in [about, *about.get("members", [])]
+            ]
+            for record in records:
+                record.check()
+            return list(zip(records, [checkpoint, *other_checkpoints], strict=True))
 
     def _read_settings(self) -> dict[str, Any]:
         if not self.holds_run:
@@ -229,7 +235,7 @@ class RunFolder(Directory):
             )
         return about
 
-    def _read_checkpoint(self) -> dict[str, Any]:
+    def _read_checkpoints(self) -> list[dict[str, Any]]:
         with self.reading(CHECKPOINT):
             with zipfile.ZipFile(self.file(CHECKPOINT)) as archive:
                 check_size(
@@ -244,9 +250,11 @@ class RunFolder(Directory):
             required = ("parameters", "history", "memory", "trainer", "chain")
             optional = {"divergent": None, "run": None, "pareto_k": None, "seconds": math.nan}
             optional |= dict.fromkeys(("dtype", "free_values", "signature", "frozen"))
-            return {key: saved[key] for key in required} | {
-                key: saved.get(key, absent) for key, absent in optional.items()
-            }
+            return [
+                {key: one[key] for key in required}
+                | {key: one.get(key, absent) for key, absent in optional.items()}
+                for one in [saved, *saved.get("members", [])]
+            ]
 
     @contextmanager
     def reading(self, name: str, passing: tuple[type[Exception], ...] = ()) -> Iterator[None]:
@@ -283,9 +291,19 @@ class RunFolder(Directory):
         ]
 
 
-def _packed(checkpoint: dict[str, Any]) -> bytes:
+def _of_member(record: Record) -> dict[str, Any]:
+    return {
+        "settings": record.settings,
+        "reasons": record.reasons,
+        "choice": asdict(record.choice),
+        "features": record.features,
+        "scaling": record.scaling.to_dict(),
+    }
+
+
+def _packed(checkpoints: list[dict[str, Any]], run: str | None) -> bytes:
     buffer = io.BytesIO()
-    torch.save(checkpoint, buffer)
+    torch.save(checkpoints[0] | {"run": run, "members": checkpoints[1:]}, buffer)
     return buffer.getvalue()
 
 

@@ -36,10 +36,12 @@ def _from_format_3(about: dict[str, Any], checkpoint: dict[str, Any]) -> dict[st
     checkpoint["dtype"] = next(iter(checkpoint["parameters"].values())).dtype
     if "guide_start" not in about["settings"]:
         about = _without_corrections(about, checkpoint)
-    if "model.shocks.guess" in checkpoint["parameters"]:
-        checkpoint["parameters"].setdefault("model.shocks.ceiling", torch.tensor(math.inf))
     snapshots = [checkpoint, *(checkpoint["trainer"] or {"kept": {}})["kept"].values()]
     for parameters in (snapshot["parameters"] for snapshot in snapshots):
+        if (guess := parameters.get("model.shocks.guess")) is not None:
+            parameters.setdefault("model.shocks.ceiling", torch.tensor(math.inf))
+            parameters["model.shocks.jump_rate"] = guess.new_zeros(())
+            parameters["model.shocks.jump_root"] = torch.zeros_like(guess)
         if "guide.field.root" in parameters and "guide.field.lower" not in parameters:
             parameters["guide.field.bends"] = torch.tensor(False)
     angles = [[k, least, turn, least + turn / 2] for k, least, turn in about.get("turns", [])]

@@ -42,11 +42,13 @@ class Choice:
     """These two are the second-order fit's, in the model's units, if there was one."""
     rival: str | None = None
     """A sentence on another mode of a mechanism's posterior, if one fits about as well."""
+    weight: float = 1.0
+    """This model's share of the pool."""
 
     @classmethod
     def from_dict(cls, values: dict[str, Any]) -> Choice:
         scores = {str(name): float(score) for name, score in values["scores"].items()}
-        kinds = {"log_evidence": float, "converged": bool, "rival": str}
+        kinds = {"log_evidence": float, "converged": bool, "rival": str, "weight": float}
         found: dict[str, Any] = {
             k: kind(values[k]) for k, kind in kinds.items() if values.get(k) is not None
         }

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from pyro_gpode.solvers.grid import Grid
+from pyro_gpode.solvers.jumps import Jumps
 from pyro_gpode.solvers.updates import FREEDOM, UPDATES
 
 JITTER = 1e-12
@@ -119,6 +120,8 @@ class Sweep(NamedTuple):
     predicted_covariance: Tensor
     transition: Tensor
     """The slope of the state in the state one time earlier; the identity at first."""
+    jumped: Tensor
+    """What the measurement says that jumps added to the predicted covariance, past the usual."""
 
 
 def sweep(
@@ -131,6 +134,7 @@ def sweep(
     noise: Tensor | None = None,
     at_mean: bool = False,
     kicks: Tensor | None = None,
+    jumps: Jumps | None = None,
 ) -> Sweep:
     """Propagate `(draw, row, state)` moments through a grid that was made with `even`.
 
@@ -142,6 +146,8 @@ def sweep(
     identity = torch.eye(mean.shape[-1]).to(mean).expand_as(covariance)
     total, rows = mean.new_zeros(mean.shape[:2]), torch.arange(mean.shape[1], device=mean.device)
     counts, rate, records = grid.ends.diff(dim=1, prepend=grid.ends[:, :1]), None, []
+    if jumps is not None:
+        (chances, sizes), jump = jumps.in_intervals(grid), jumps.root @ jumps.root.T
     for k, most in enumerate(counts.amax(0).tolist()):
         transition = identity
         for j in range(most):
@@ -157,12 +163,17 @@ def sweep(
             mean, covariance, slope, rate = advance(dynamics, mean, covariance + early * rate, u, h)
             covariance = covariance + (h[:, None, None] - early) * rate
             transition = slope @ transition
-        predicted = mean, covariance
-        if measurement is not None and measurement.mask[:, k].any():
-            is_plain = measurement.family == "gaussian" and measurement.growing is None
-            update = _update if is_plain else _update_by_channel
-            mean, covariance, score = update(mean, covariance, measurement, k)
-            total = total + score
+        predicted, jumped, score = (mean, covariance), torch.zeros_like(covariance), 0 * total
+        if jumps is not None and measurement is not None:
+            chance, added = chances[:, k], sizes[:, k, None, None].to(mean) * jump
+            predicted = mean, covariance + chance[:, None, None].to(mean) * added
+            mean, covariance, score, share = _update_either(
+                mean, covariance, measurement, k, chance, added
+            )
+            jumped = (share - chance)[..., None, None].to(mean) * added
+        elif measurement is not None:
+            mean, covariance, score = _updated(mean, covariance, measurement, k)
+        total = total + score
         if noise is not None and k:
             mean = mean + (factor(covariance) @ noise[:, :, k, :, None])[..., 0]
             covariance = torch.zeros_like(covariance)
@@ -173,7 +184,7 @@ def sweep(
             or len(counts[:, k].unique()) > 1
         ):
             rate = None
-        records.append((mean, covariance, *predicted, transition))
+        records.append((mean, covariance, *predicted, transition, jumped))
     return Sweep(total, *(torch.stack(column, 2) for column in zip(*records, strict=True)))
 
 
@@ -231,6 +242,35 @@ def _linearized(
         mean, covariance = points[:, :, 2], slope @ covariance @ slope.mT
         covariance = (covariance + covariance.mT) / 2
     return mean, covariance, slope, dynamics.covariance(mean, u)
+
+
+def _updated(
+    mean: Tensor, covariance: Tensor, measurement: Measurement, k: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The moments after the values at one time, and their log-likelihood."""
+    if not measurement.mask[:, k].any():
+        return mean, covariance, mean.new_zeros(mean.shape[:2])
+    is_plain = measurement.family == "gaussian" and measurement.growing is None
+    return (_update if is_plain else _update_by_channel)(mean, covariance, measurement, k)
+
+
+def _update_either(
+    mean: Tensor,
+    covariance: Tensor,
+    measurement: Measurement,
+    k: int,
+    chance: Tensor,
+    added: Tensor,
+) -> tuple[Tensor, ...]:
+    """With a jump that has `added` to the covariance, and without. The two results merge into one
+    Gaussian (Bar-Shalom's GPB1). The last result is the jump's share in it."""
+    calm, jumped = (_updated(mean, covariance + part, measurement, k) for part in (0, added))
+    with_jump = chance.log() + jumped[2]
+    score = torch.logaddexp((-chance).log1p() + calm[2], with_jump)
+    share = torch.where(measurement.used[:, k], (with_jump - score).exp(), chance)
+    weight, apart = share[..., None, None].to(mean), (jumped[0] - calm[0])[..., None]
+    merged = calm[1].lerp(jumped[1], weight) + weight * (1 - weight) * apart @ apart.mT
+    return calm[0] + (weight * apart)[..., 0], merged, score.to(mean), share
 
 
 def _update(

@@ -13,6 +13,7 @@ from pyro_gpode.fields.terms import SMOOTHNESS, SparseGP
 from pyro_gpode.solvers import moments
 from pyro_gpode.solvers.belief import Belief
 from pyro_gpode.solvers.grid import Grid
+from pyro_gpode.solvers.jumps import as_kicks
 from pyro_gpode.solvers.moments import Measurement, Sweep, factor
 from pyro_gpode.solvers.reference import integrate, rk4_step
 from pyro_gpode.solvers.schedule import Schedule
@@ -31,6 +32,7 @@ class MomentMatching(Stepper):
     method: str = "cubature"
 
     def advance(self, system: System, start: Belief, schedule: Schedule) -> Path:
+        system = replace(system, diffusion=_diffusion_of(system).with_jumps_as_noise())
         sweep = self.sweep(system, start, schedule.grid(self.max_step, even=True))
         return Path(sweep.mean, sweep.covariance, sweep.transition)
 
@@ -41,12 +43,14 @@ class MomentMatching(Stepper):
         grid: Grid,
         measurement: Measurement | None = None,
         noise: Tensor | None = None,
+        drawn_jumps: Tensor | None = None,
     ) -> Sweep:
         """As `moments.sweep`. With one radial term, the conditional filter is compiled."""
         field, diffusion = system.field, _diffusion_of(system)
         mean, covariance = start.moments(max(field.draws, measurement.draws if measurement else 1))
-        kicks = field.kicks(grid.doses, len(mean))
-        passage = mean, covariance, grid, self.method, measurement, noise, diffusion.at_mean, kicks
+        kicks = _kicks(system, grid, len(mean), drawn_jumps)
+        shocks = noise, diffusion.at_mean, kicks, diffusion.jumps if measurement else None
+        passage = mean, covariance, grid, self.method, measurement, *shocks
         is_covered = (measurement is not None or noise is not None) and not unusual(diffusion)
         if is_covered and self.fuses(field, mean):
             from pyro_gpode.solvers.fused.filter import fused_sweep  # Numba is slow to import
@@ -76,7 +80,9 @@ class GaussianSteps(MomentMatching):
             stops, wanted = replace(grid, ends=every), grid.ends
         sequences, times = stops.ends.shape
         noise = path_noise(len(state), sequences, times, state.shape[-1]).to(state)
-        states = self.sweep(system, Belief(state), stops, noise=noise).mean
+        jumps = _drawn_jumps(system, stops, len(state))
+        states = self.sweep(system, Belief(state), stops, noise=noise, drawn_jumps=jumps).mean
+        states = states if jumps is None else states + jumps
         return Path(replace(stops, ends=wanted).at_times(states))
 
 
@@ -99,8 +105,10 @@ class EulerMaruyama(Stepper):
             start.sample(system.field.draws),
             schedule.grid(self.max_step / EULER_SUBSTEPS),
         )
-        kicks = system.field.kicks(grid.doses, len(state))
-        return Path(euler_maruyama_steps(_Stepped(system, self), state, grid, kicks))
+        jumps = _drawn_jumps(system, grid, len(state))
+        kicks = _kicks(system, grid, len(state), jumps)
+        states = euler_maruyama_steps(_Stepped(system, self), state, grid, kicks)
+        return Path(states if jumps is None else states + jumps)
 
 
 def euler_maruyama_steps(
@@ -130,6 +138,19 @@ def unusual(diffusion: Diffusion) -> str | None:
     if len(sparse) > 1 or any(type(gp.kernel) not in SMOOTHNESS for gp in sparse):
         return "an SDE's prior that is more than one RBF or Matern term and linear ones"
     return None
+
+
+def _drawn_jumps(system: System, grid: Grid, draws: int) -> Tensor | None:
+    jumps = _diffusion_of(system).jumps
+    return None if jumps is None else jumps.drawn(grid, draws)
+
+
+def _kicks(system: System, grid: Grid, draws: int, jumps: Tensor | None) -> Tensor | None:
+    """Of the doses and of drawn jumps. A sweep records each time before its kick."""
+    doses = system.field.kicks(grid.doses, draws)
+    if jumps is None:
+        return doses
+    return as_kicks(jumps, grid) + (0 if doses is None else doses)
 
 
 def _sparse(diffusion: Diffusion) -> list[SparseGP]:

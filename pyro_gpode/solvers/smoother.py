@@ -43,7 +43,8 @@ def _backward_kernels(sweep: Sweep) -> tuple[Tensor, Tensor, Tensor]:
     """Given the next state `z`, a state has the mean `gain z + offset` and this covariance."""
     covariance = sweep.covariance[:, :, :-1].double()
     cross = sweep.transition[:, :, 1:].double() @ covariance
-    gains = torch.cholesky_solve(cross, factor(sweep.predicted_covariance[:, :, 1:]).double()).mT
+    predicted = (sweep.predicted_covariance + sweep.jumped)[:, :, 1:]
+    gains = torch.cholesky_solve(cross, factor(predicted).double()).mT
     offsets = (
         sweep.mean[:, :, :-1] - (gains @ sweep.predicted_mean[:, :, 1:, :, None].double())[..., 0]
     )

@@ -1,16 +1,18 @@
-"""The equations of motion, for one or many draws: `dz = rate(z, u) dt + L(z, u) dB`, and jumps."""
+"""The equations of motion, for one or many draws: `dz = rate(z, u) dt + L(z, u) dB`, and doses."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from pyro_gpode.fields.drawn import DrawnField, Part, with_inputs
 from pyro_gpode.fields.terms import SparseGP, WeightGP
 from pyro_gpode.solvers.belief import Belief
+from pyro_gpode.solvers.jumps import Jumps
 from pyro_gpode.units import Units
 
 DOSE_GAINS, EFFECTS = "gains of the doses", "effects on the field"
@@ -31,6 +33,15 @@ class Diffusion:
     """Whether a Gaussian state takes it at its mean alone, which is three times as fast."""
     learned: Tensor | None = None
     """`(GP output, state)`, if only some of the rates have a GP."""
+    jumps: Jumps | None = None
+
+    def with_jumps_as_noise(self) -> Diffusion:
+        """The Brownian motion that adds the same variance."""
+        if self.jumps is None:
+            return self
+        added = self.jumps.rate**0.5 * self.jumps.root[-self.noise.shape[1] :]
+        noise = torch.cat([self.noise, added.expand(len(self.noise), -1, -1)], 2)
+        return replace(self, noise=noise, jumps=None)
 
     def covariance(self, z: Tensor, u: Tensor) -> Tensor:
         """`L L^T` at the states `(draw, row, state)` and the inputs `(row, input)`."""

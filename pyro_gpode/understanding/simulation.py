@@ -31,7 +31,7 @@ def simulate(space: Space, start: Any, times: Any, inputs: Any, count: int, seed
     t = instants(times, labels)
     check_gaps(posterior.model, np.diff(t), count)
     u = input_table(inputs, labels, posterior.model.scaling.input_offset, len(t))
-    starts = _starts(space, _without_season(space, _stated(space, start), t[0]), count, seed)
+    starts = _starts(space, _without_season(space, stated_start(space, start), t[0]), count, seed)
     empty = Sequences(np.full((1, len(t), *trained.y.shape[2:]), np.nan), t, u[None], labels)
     states = None if starts is None else torch.tensor(starts[:, None])
     question = from_state(posterior, empty, states, torch.tensor(held_inputs(empty)))
@@ -87,13 +87,13 @@ def input_table(inputs: Any, labels: Labels, means: np.ndarray, rows: int) -> np
 
 def starts_at(space: Space, state: Any, count: int, seed: int) -> np.ndarray:
     """`(sample, state)` in the model's units, from some of the coordinates by name."""
-    starts = _starts(space, _stated(space, state), count, seed)
+    starts = _starts(space, stated_start(space, state), count, seed)
     if starts is None:
         raise UsageError(f"Give a state for some of: {', '.join(space.names)}.")
     return starts
 
 
-def _stated(space: Space, start: Any) -> dict[str, float]:
+def stated_start(space: Space, start: Any) -> dict[str, float]:
     if start is None:
         return {}
     if not isinstance(start, Mapping | pd.Series):

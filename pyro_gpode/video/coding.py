@@ -151,6 +151,11 @@ class Coding:
         self._last[key] = reading = Reading(*parts)
         return reading
 
+    def in_state(self, state: Tensor, positions: int) -> Tensor:
+        """Each object's position holds its codes, and then its effects."""
+        by_object = state[..., :positions].unflatten(-1, (self.objects, -1))
+        return by_object[..., : self.size // self.objects].flatten(-2)
+
     def draw(self, codes: Tensor, content: Tensor) -> Tensor:
         """`(frame, colour, height, width)`, from standardized codes and content."""
         content = like(self.content_centre, codes) + like(self.content_scale, codes) * content

@@ -13,7 +13,8 @@ from torch.nn.functional import pad
 from pyro_gpode.fields.drawn import DrawnField
 from pyro_gpode.fields.terms import SMOOTHNESS, SparseGP
 from pyro_gpode.solvers.fused.field import blocks, cost, pack
-from pyro_gpode.solvers.fused.gaussian import Array, cholesky, copy_into, update, update_back
+from pyro_gpode.solvers.fused.gaussian import Array, cholesky, copy_into, update_back
+from pyro_gpode.solvers.fused.jumps import begin_both, merge, merge_back, update_either
 from pyro_gpode.solvers.fused.rk4 import array
 from pyro_gpode.solvers.fused.runtime import entry, inner, share_out, threads
 from pyro_gpode.solvers.fused.simd import LANES
@@ -26,6 +27,7 @@ from pyro_gpode.solvers.fused.stage import (
     stage_back,
 )
 from pyro_gpode.solvers.grid import Grid
+from pyro_gpode.solvers.jumps import Jumps
 from pyro_gpode.solvers.moments import Measurement, Sweep
 from pyro_gpode.solvers.updates import FAMILIES
 
@@ -45,6 +47,7 @@ def fused_sweep(
     noise: Tensor | None,
     at_mean: bool,
     kicks: Tensor | None,
+    jumps: Jumps | None,
 ) -> Sweep:
     """As `moments.sweep`, with at most one radial term. Only the log-likelihood has a gradient."""
     draws, _, size = mean.shape
@@ -74,15 +77,22 @@ def fused_sweep(
     steps, inputs, values = (array(part.double()) for part in (grid.steps, grid.inputs, y))
     family = FAMILIES.index(measurement.family) if measurement else 0
     rows_seen = array(grid.ends), values, array(used), family
-    fixed = layout, kernel, (_REACH[method], at_mean), steps, inputs, *rows_seen
+    jumps = jumps or Jumps(0.0, mean.new_zeros(size, 1))
+    (chances, sizes), jump = jumps.in_intervals(grid), jumps.root.double() @ jumps.root.double().T
+    rare = array(chances), array(sizes), array(jump)
+    fixed = layout, kernel, (_REACH[method], at_mean), steps, inputs, *rows_seen, rare
     learned = [part.double().expand(draws, -1) for part in (rows, gram, rates)]
     start = torch.cat([mean[:, :, None], covariance], 2).double()
     shocks = np.zeros((0, 0, 0, 0)) if noise is None else array(noise.double())
     kicks = start.new_zeros(0, 0, 0, 0) if kicks is None else kicks.double()
     learned += [table.double(), kicks, start]
-    score, after, before, transition = _Filter.apply(*learned, fixed, shocks)
-    moments = (part for both in (after, before) for part in (both[..., 0, :], both[..., 1:, :]))
-    return Sweep(*(part.to(mean) for part in (score, *moments, transition)))
+    score, after, before, transition, jump_shares = _Filter.apply(*learned, fixed, shocks)
+    predicted, jumped = before[..., 1:, :], jump.new_zeros(()).expand_as(transition)
+    if jumps.rate:
+        predicted = predicted + (chances * sizes)[..., None, None] * jump
+        jumped = ((jump_shares - chances) * sizes)[..., None, None] * jump
+    moments = after[..., 0, :], after[..., 1:, :], before[..., 0, :], predicted
+    return Sweep(*(part.to(mean) for part in (score, *moments, transition, jumped)))
 
 
 class _Filter(torch.autograd.Function):
@@ -113,11 +123,11 @@ class _Filter(torch.autograd.Function):
             after.numpy(),
             before.numpy(),
         )
-        share_out(
-            _forward, threads(*ctx.work), ctx.arrays, noise, score.numpy(), transition.numpy()
-        )
-        ctx.mark_non_differentiable(after, before, transition)
-        return score, after, before, transition
+        jump_shares = start.new_zeros(draws, count, times)
+        results = score.numpy(), transition.numpy(), jump_shares.numpy()
+        share_out(_forward, threads(*ctx.work), ctx.arrays, noise, results)
+        ctx.mark_non_differentiable(after, before, transition, jump_shares)
+        return score, after, before, transition, jump_shares
 
     @staticmethod
     @torch.autograd.function.once_differentiable
@@ -148,13 +158,13 @@ def _add(source: Array, target: Array) -> None:
 
 
 @entry
-def _forward(
-    shared: Any, noise: Array, score: Array, transition: Array, worker: int, workers: int
-) -> None:
+def _forward(shared: Any, noise: Array, results: Any, worker: int, workers: int) -> None:
+    score, transition, jump_shares = results
     rows, gram, rates, table, kicks, layout, kernel, rule = shared[:8]
-    steps, inputs, ends, y, used, family, after, before = shared[8:]
+    steps, inputs, ends, y, used, family, rare, after, before = shared[8:]
     draws, sequences, times, _, size = after.shape
-    work, notes = memory(layout, kernel, rule[0], rule[1]), np.zeros(table.shape[3:])
+    work, other = memory(layout, kernel, rule[0], rule[1]), np.zeros((size + 1, size))
+    notes = np.zeros((2, table.shape[3], table.shape[4]))
     for job in range(
         draws * sequences * worker // workers, draws * sequences * (worker + 1) // workers
     ):
@@ -182,10 +192,16 @@ def _forward(
                     )
                     if h != 0:
                         extend_transition(work, slope)
-            copy_into(predicted, now)
-            score[d, n] += update(now[0], now[1:], y[n, k], _at(table, d, n, k), family, notes)
+            seen = y[n, k], _at(table, d, n, k), family
+            chance, added = rare[0][n, k], rare[1][n, k]
+            found, share = update_either(predicted, seen, chance, added, rare[2], now, other, notes)
+            score[d, n] += found
             if not used[n, k]:
-                copy_into(predicted, now)
+                share = chance
+                begin_both(predicted, added, rare[2], now, other)
+            if chance > 0:
+                merge(now, other, share)
+            jump_shares[d, n, k] = share
             if k and len(noise):
                 cholesky(now[1:], work.lower)
                 for i in range(size):
@@ -199,13 +215,11 @@ def _backward(
     shared: Any, seed: Array, grads: Any, by_start: Array, worker: int, workers: int
 ) -> None:
     rows, gram, rates, table, kicks, layout, kernel, rule = shared[:8]
-    steps, inputs, ends, y, used, family, after, before = shared[8:]
+    steps, inputs, ends, y, used, family, rare, after, before = shared[8:]
     draws, sequences, times, _, size = after.shape
-    work, notes, by_table = (
-        memory(layout, kernel, rule[0], rule[1]),
-        np.zeros(table.shape[3:]),
-        grads[3][worker],
-    )
+    work, by_table = memory(layout, kernel, rule[0], rule[1]), grads[3][worker]
+    notes = np.zeros((2, table.shape[3], table.shape[4]))
+    other, by_other = np.zeros((size + 1, size)), np.zeros((size + 1, size))
     now, aside, by_shared = np.zeros((size + 1, size)), np.zeros((size + 1, size)), np.zeros(size)
     for job in range(
         draws * sequences * worker // workers, draws * sequences * (worker + 1) // workers
@@ -214,27 +228,21 @@ def _backward(
         drawn, by = Drawn(rows[d], gram[d], rates[d]), by_start[d, n]
         grad = Drawn(grads[0][worker, d], grads[1][worker, d], grads[2][worker, d])
         for k in range(times - 1, -1, -1):
-            copy_into(before[d, n, k], now)
-            update(now[0], now[1:], y[n, k], _at(table, d, n, k), family, notes)
+            seen, by_row = (y[n, k], _at(table, d, n, k), family), _at(by_table, d, n, k)
+            chance, added = rare[0][n, k], rare[1][n, k]
+            share = update_either(before[d, n, k], seen, chance, added, rare[2], now, other, notes)[
+                1
+            ]
             # A row that is only scored is a side branch, whose gradient joins the main one.
-            branch = by if used[n, k] else aside
-            update_back(
-                now[0],
-                now[1:],
-                y[n, k],
-                _at(table, d, n, k),
-                family,
-                notes,
-                seed[d, n],
-                branch[0],
-                branch[1:],
-                _at(by_table, d, n, k),
-                by_shared,
-            )
+            branch, by_jumped = by if used[n, k] else aside, 0.0
+            if chance > 0:
+                by_jumped = merge_back(now, other, share, seed[d, n], branch, by_other)
+                update_back(other, seen, notes[1], by_jumped, by_other, by_row, by_shared)
+            update_back(now, seen, notes[0], seed[d, n] - by_jumped, branch, by_row, by_shared)
             for i in range(size + 1):
                 for j in range(size):
-                    by[i, j] += aside[i, j]
-                    aside[i, j] = 0
+                    by[i, j] += aside[i, j] + by_other[i, j]
+                    aside[i, j] = by_other[i, j] = 0
             first = ends[n, max(k - 1, 0)]
             taken = ends[n, k] - first
             if not taken:

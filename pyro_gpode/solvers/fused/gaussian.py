@@ -60,15 +60,14 @@ def cholesky_back(lower: Array, by_lower: Array, by_covariance: Array) -> None:
 
 
 @inner
-def update(
-    mean: Array, covariance: Array, y: Array, table: Array, family: int, notes: Array
-) -> float:
+def update(moments: Array, seen: Any, notes: Array) -> float:
     """Condition on one channel after another, skipping NaN, and return the log-likelihood.
 
-    A row of `table` is a channel's loadings and bias, and then the `variance`, `growth` and `zero`
-    of a `Measurement`. One of `notes` gets its covariance with the state, the mean and variance of
-    its location, and its noise.
+    `seen` holds the values, a table and the family. A row of the table is a channel's loadings and
+    bias, and then the `variance`, `growth` and `zero` of a `Measurement`. One of `notes` gets its
+    covariance with the state, the mean and variance of its location, and its noise.
     """
+    (y, table, family), mean, covariance = seen, moments[0], moments[1:]
     size, total = len(mean), 0.0
     for c in range(len(y)):
         if math.isnan(y[c]):
@@ -92,20 +91,17 @@ def update(
 
 @inner
 def update_back(
-    mean: Array,
-    covariance: Array,
-    y: Array,
-    table: Array,
-    family: int,
+    moments: Array,
+    seen: Any,
     notes: Array,
     seed: float,
-    by_mean: Array,
-    by_covariance: Array,
+    by: Array,
     by_table: Array,
     by_shared: Array,
 ) -> None:
     """Undo `update` on the moments, and carry their gradients back with them."""
-    size = len(mean)
+    (y, table, family), mean, covariance = seen, moments[0], moments[1:]
+    size, by_mean, by_covariance = len(mean), by[0], by[1:]
     for c in range(len(y) - 1, -1, -1):
         if math.isnan(y[c]):
             continue

@@ -41,7 +41,7 @@ Way = tuple[Scene | None, Callable[[Sequences], Scene | None]]
 """A scene, and the function that fits its like to other frames."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class FirstGuess:
     coding: Coding
     misfit: float

@@ -1,0 +1,272 @@
+"""The contest of vectors: how a candidate is fitted, and how the best become a pool."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import numpy as np
+
+from pyro_gpode.building.assembly import build_as_asked
+from pyro_gpode.building.laplace_fit import tamed
+from pyro_gpode.building.linear_defaults import Groundwork
+from pyro_gpode.building.refusals import linear_obstacle
+from pyro_gpode.building.settling import settle
+from pyro_gpode.choosing.candidate import Candidate, needs_gp
+from pyro_gpode.choosing.contest import Contest, Options
+from pyro_gpode.choosing.validation import Validation
+from pyro_gpode.choosing.variants import whole_states
+from pyro_gpode.data.outliers import without_wild_values
+from pyro_gpode.data.sequences import Sequences
+from pyro_gpode.errors import LaplaceObstacle, NumericalError
+from pyro_gpode.laplace.probing import program_of
+from pyro_gpode.plan import Draft
+from pyro_gpode.runs.record import Choice
+from pyro_gpode.settings import Settings
+
+LEAST_KEPT_BACK, ENOUGH_KEPT_BACK = 6, 20
+"""Fewer rows than the second must hold half a cycle. Otherwise the rest may not hold a whole one,
+and a model that has to see the whole cycle would lose for that alone."""
+
+PLENTY_KEPT_BACK = 400
+"""With fewer values, the members are scored on a second stretch too."""
+
+VALUES_PER_CHANNEL = 12
+"""With fewer left for training, no rows are kept back."""
+
+FAR_WORSE, HALF_OF_NOISE = 2.0, 0.28
+"""One path through all rows explains nothing if its score is past the first times the
+autoregression's, or past the second, which is half that of pure noise."""
+
+LOST_GROUND = 1.2
+"""Times a member's score on trial: the most that it may have once it is fitted to all rows."""
+
+BASELINE_WINS = 1.15
+"""Times the autoregression's score."""
+
+RESERVE = 0.01
+"""The weight of a linear model on the plain scale, in a pool whose others are all on curved ones.
+It answers if later rows fall off those."""
+
+
+@dataclass
+class TableContest(Contest[Candidate]):
+    common: Options = field(default_factory=dict)
+    """The options that all candidates have besides the user's."""
+    has_linear: bool = True
+    """Whether linear models can stand beside the others. If not, there is one member."""
+    may_train: bool = True
+    """False if another guide is to follow, which could not take over what SVI has trained."""
+    may_shoot: bool = False
+    """Whether physics that fixed steps cannot follow may take the ODE's own solver."""
+
+    @classmethod
+    def of(cls, data: Sequences, asked: Options, common: Options, progress: bool) -> TableContest:
+        """As it begins: with its rows kept back, and no candidate yet."""
+        if not _allows_linear(data, asked, common):
+            return cls(data, asked, None, progress, common=common, has_linear=False)
+        # This also refuses bad data and options, before any candidate is built.
+        usual = common | {"start": "slopes", "guide_start": "guess", "wander": False}
+        settled = settle(data, Draft(Settings().given(**asked | usual), asked))
+        assert settled.survey is not None
+        plan, half_cycle = settled.plan, math.pi * settled.survey.rows_per_radian
+        least = max(LEAST_KEPT_BACK, min(ENOUGH_KEPT_BACK, half_cycle))
+        validation = Validation.of(data, plan.horizon, least)
+        if validation and not _can_show_all(validation.training, data):
+            validation = None
+        contest = cls(data, asked, validation, progress, common=common)
+        if plan.likelihood == "student-t":
+            contest.score_without_wild_values()
+        if validation and "horizon" in asked and validation.horizon < plan.horizon:
+            warnings.warn(
+                f"The data leaves room to compare models {validation.horizon} row(s) ahead, not "
+                f"{plan.horizon}.",
+                stacklevel=1,
+            )
+        if validation:
+            contest.tell(f"Comparing models by their CRPS up to {validation.horizon} row(s) ahead:")
+        return contest
+
+    def score_without_wild_values(self) -> None:
+        """They would decide the scores, and are no candidate's fault."""
+        if self.validation:
+            self.data_scored = without_wild_values(self.data)
+            self.validation = Validation.of(self.data_scored, self.validation.horizon, 1)
+
+    @cached_property
+    def data_scored(self) -> Sequences:
+        return self.data
+
+    @cached_property
+    def groundwork(self) -> Groundwork:
+        return Groundwork(self.validation.fitted_rows if self.validation else None)
+
+    @property
+    def curved(self) -> list[Candidate]:
+        return [candidate for candidate in self.candidates if not candidate.is_linear]
+
+    @property
+    def eligible(self) -> list[Candidate]:
+        """If the user asks for a GP or the ODE, the linear SDEs only serve as starts."""
+        return self.curved if needs_gp(self.asked | self.common) else self.candidates
+
+    @property
+    def best_linear(self) -> Candidate:
+        """The linear model that other recipes build on."""
+        linear = [one for one in self.candidates if one.is_linear]
+        return self.best([one for one in linear if "wander" not in one.options])
+
+    @property
+    def is_beaten(self) -> bool:
+        """By the autoregression, and clearly."""
+        least = min((one.score for one in self.eligible), default=math.inf)
+        return self.validation is not None and least > BASELINE_WINS * self.validation.baseline
+
+    def entered(self, options: Options) -> Candidate:
+        options, validation = self.common | options, self.validation
+        training = validation.training if validation else self.data
+        try:
+            if self.may_shoot and self.asked["physics"].rates_need_time:
+                return self._shot(options)
+            candidate = Candidate.trained(self.data, self.asked, options, self.groundwork, training)
+        except NumericalError:
+            if self.candidates or not self.may_shoot:
+                raise
+            return self._shot(options)
+        except (RuntimeError, ValueError, IndexError) as error:
+            if not (self.candidates and isinstance(self.asked.get("model"), type)):
+                raise
+            raise NumericalError("The user's program does not take this size or order.") from error
+        if validation is None and (candidate.is_linear or candidate.plan.physics):
+            return candidate
+        candidate.validate(validation or self._on_fitted_rows(candidate))
+        found = candidate.settled.found
+        if math.isinf(candidate.score) and found and found.may_be_law and not validation:
+            # A learned field's prior is that the system stays bounded. A Gaussian does not know it.
+            groundwork = Groundwork(systems=self.groundwork.systems, found=tamed(found))
+            candidate = Candidate.of(self.data, self.asked, options, groundwork, training)
+            candidate.validate(self._on_fitted_rows(candidate))
+        return candidate
+
+    def _shot(self, options: Options) -> Candidate:
+        options = self.common | options | {"model": "ode"}
+        return Candidate.of(self.data, self.asked, options, Groundwork(shoots=True), self.data)
+
+    @property
+    def is_explained(self) -> bool:
+        """Whether one path of the channels fits all rows, up to white noise. Hidden states and
+        other scales then have nothing to add."""
+        if not self.candidates:
+            return False
+        best, validation = self.best(self.candidates), self.validation
+        if best.plan.physics or best.plan.start != "slopes" or not best.is_deterministic:
+            return bool(best.plan.physics and (best.is_deterministic or not best.settled.found))
+        if validation is None:  # few rows prove nothing against a linear model
+            return not self.has_linear and best.looks_right and math.isfinite(best.score)
+        is_good = best.score < min(FAR_WORSE * validation.baseline, HALF_OF_NOISE)
+        return is_good and self._on_all_rows(best).is_deterministic
+
+    def members(self) -> Iterator[tuple[Candidate, Choice]]:
+        """Heaviest first. Each is fitted to all rows as it is asked for."""
+        if self.is_explained or not self.has_linear:
+            members = [(1.0, self.best(self.eligible))]
+        else:
+            members = self._with_reserve(self._weighed_again(self.weighed(self.eligible)))
+        if (
+            not self.validation
+            and math.isinf(members[0][1].score)
+            and "guide_start" not in self.asked
+        ):
+            raise LaplaceObstacle("draws of Laplace's Gaussian would run away")
+        return (self._finished(candidate, weight) for weight, candidate in members)
+
+    def _weighed_again(self, first: list[tuple[float, Candidate]]) -> list[tuple[float, Candidate]]:
+        """By their mean score on the stretch kept back and, fitted anew, on the one before it."""
+        validation = self.validation
+        if not validation or len(first) == 1 or validation.origins.distinct >= PLENTY_KEPT_BACK:
+            return first
+        earlier = Validation.of(self.data_scored, validation.horizon, ENOUGH_KEPT_BACK, part=1)
+        if earlier is None or not _can_show_all(earlier.training, self.data):
+            return first
+        members, ratios = [one for _, one in first], {}
+        for one in (one for one in members if one.plan.from_laplace):
+            with suppress(NumericalError):
+                groundwork = replace(self.groundwork, fitted_rows=earlier.fitted_rows)
+                again = one.fitted_again(self.data, self.asked, groundwork, earlier.training)
+                ratios[one] = earlier.score(earlier.forecast(again.posterior)) / one.score
+        # One that SVI trained would take too long, and is taken to fare as the others do.
+        usual = float(
+            np.median([ratio for ratio in ratios.values() if math.isfinite(ratio)] or [1])
+        )
+        both = [replace(one, score=one.score * (1 + ratios.get(one, usual)) / 2) for one in members]
+        return [(weight, members[both.index(one)]) for weight, one in self.weighed(both)]
+
+    def _with_reserve(
+        self, members: list[tuple[float, Candidate]]
+    ) -> list[tuple[float, Candidate]]:
+        plain = [one for one in self.eligible if one.plan.scale == "plain"]
+        if not plain or any(one in plain for _, one in members):
+            return members
+        reserve = self.best([one for one in plain if one.is_linear] or plain)
+        return [((1 - RESERVE) * weight, one) for weight, one in members] + [(RESERVE, reserve)]
+
+    def _finished(self, candidate: Candidate, weight: float) -> tuple[Candidate, Choice]:
+        final, validation, scores = self._on_all_rows(candidate), self.validation, self.scores
+        why = "alone" if weight == 1 else f"with {weight:.0%} of the weight"
+        if validation is None:
+            why += ", by its evidence" + ", since too few rows can be kept back" * self.has_linear
+        else:
+            if final.plan.from_laplace and final.settled.found is candidate.settled.found:
+                why += (
+                    ". Fitted to the rows kept back too, it forecast worse, so it leaves them out"
+                )
+            why += (
+                f". Its CRPS up to {validation.horizon} row(s) ahead, on the rows kept back, is "
+                f"{candidate.score:.3g}, against {validation.baseline:.3g} for an autoregression"
+            )
+            scores |= {"autoregression": validation.baseline}
+        final.explained(f"{final.name}: {why}", validation.horizon if validation else None)
+        self.tell(f"Chose {final.name}: {why}.")
+        return final, replace(final.choice(scores), weight=weight)
+
+    def _on_all_rows(self, member: Candidate) -> Candidate:
+        """A search that goes on may end at another field. If that forecasts the rows kept back
+        clearly worse, though it has seen them, the member stays as it was tried."""
+        if self.validation is None:
+            return member
+        if member.on_all_rows is None and (member.plan.from_laplace or member.is_linear):
+            with suppress(NumericalError):
+                everything = replace(self.groundwork, fitted_rows=None)
+                again = member.fitted_again(self.data, self.asked, everything, self.data)
+                if not (again.is_deterministic or again.is_linear):
+                    again.validate(self.validation)
+                member.on_all_rows = again if again.score <= LOST_GROUND * member.score else None
+        member.on_all_rows = member.on_all_rows or member.going_on(self.data)
+        return member.on_all_rows
+
+    def _on_fitted_rows(self, candidate: Candidate) -> Validation:
+        return Validation.of_fitted_rows(self.data, candidate.plan.context)
+
+
+def _allows_linear(data: Sequences, asked: Options, common: Options) -> bool:
+    """Whether linear models can stand beside the candidates, and the state may take any shape."""
+    settings = Settings().given(**{k: v for k, v in asked.items() if k != "prior"} | common)
+    if settings.start == "slopes" or linear_obstacle(data, settings):
+        return False
+    if not isinstance(asked.get("model"), type):
+        return True
+    first = next(iter(whole_states(data, asked | common)), {}) | {"guide_start": "guess"}
+    model = build_as_asked(data, {k: v for k, v in asked.items() if k != "guide_start"}, **first)
+    program = program_of(model, data)
+    has_own = program and (program.has_rest or program.begins or program.others)
+    return (model.filters or settings.model == "ode") and not has_own
+
+
+def _can_show_all(training: Sequences, data: Sequences) -> bool:
+    """Whether the rows left for training hold enough of every channel that the data has."""
+    counts, everything = (np.isfinite(part.y).sum((0, 1)) for part in (training, data))
+    return bool(counts.mean() >= VALUES_PER_CHANNEL and (counts >= everything.clip(max=2)).all())

@@ -1,0 +1,60 @@
+"""The rule of the choice: how much of the posterior each candidate gets."""
+
+from typing import Protocol, TypeVar
+
+import numpy as np
+
+from pyro_gpode.errors import NumericalError
+
+POWER = 4
+"""A weight falls with this power of the score. So few rows are kept back that a sharper rule would
+follow their luck."""
+
+PER_STATE = 0.9
+"""A factor for each coordinate of the state, so that among equals the smallest comes first."""
+
+TEMPERATURE, TEMPERATURE_ALONE = 10.0, 3.0
+"""The log evidence is divided by these, beside scores and without any. It takes the candidate to
+be right, and none quite is."""
+
+OVERWHELMING = 4.0
+"""It then lowers a log weight by this at most, so that far better forecasts can outweigh it."""
+
+MOST_MEMBERS, LEAST_SHARE = 6, 0.05
+"""A member has at least this share of the heaviest one's weight."""
+
+
+class Entrant(Protocol):
+    score: float
+    """Of its forecasts; less is better. It is infinite if its paths run away."""
+
+    @property
+    def name(self) -> str: ...
+    @property
+    def states(self) -> int: ...
+    @property
+    def log_evidence(self) -> float: ...
+    @property
+    def looks_right(self) -> bool: ...
+
+
+One = TypeVar("One", bound=Entrant)
+
+
+def weighed(candidates: list[One], are_scored: bool = True) -> list[tuple[float, One]]:
+    """Those that deserve a place, heaviest first, with weights that add up to 1."""
+    if not candidates:
+        raise NumericalError("No candidate could be fitted.")
+    bounded = [one for one in candidates if np.isfinite(one.score)]
+    candidates, are_scored = bounded or candidates, are_scored and bool(bounded)
+    log_weights = np.log(PER_STATE) * np.array([one.states for one in candidates])
+    if are_scored:
+        log_weights -= POWER * np.log([max(one.score, np.finfo(float).tiny) for one in candidates])
+    likeliest = max(candidates, key=lambda one: one.log_evidence)
+    if np.isfinite(likeliest.log_evidence) and (likeliest.looks_right or not are_scored):
+        behind = np.array([likeliest.log_evidence - one.log_evidence for one in candidates])
+        temperature = TEMPERATURE if are_scored else TEMPERATURE_ALONE
+        log_weights -= (behind / temperature).clip(max=OVERWHELMING)
+    shares = np.exp(log_weights - log_weights.max())
+    kept = [k for k in np.argsort(-shares, stable=True)[:MOST_MEMBERS] if shares[k] >= LEAST_SHARE]
+    return [(float(shares[k] / shares[kept].sum()), candidates[k]) for k in kept]

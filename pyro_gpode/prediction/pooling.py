@@ -1,0 +1,136 @@
+"""One answer from the several models of a pool. Each sample is a whole path of one of them."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import TypeVar
+
+import numpy as np
+from scipy.special import logsumexp
+
+from pyro_gpode.errors import NumericalError, UsageError
+from pyro_gpode.prediction.forecast import Forecast
+
+Member = TypeVar("Member")
+Answer = TypeVar("Answer")
+Moments = tuple[np.ndarray, np.ndarray]
+
+GOLDEN = (5**0.5 - 1) / 2
+
+
+def answers(
+    members: Sequence[tuple[float, Member]], ask: Callable[[Member], Answer]
+) -> list[tuple[float, Answer]]:
+    """Of the members that can answer, with weights that add up to 1 again.
+
+    One that the new rows rule out, or whose paths run away, has lost its claim to them.
+    """
+    found, refusals = [], []
+    for weight, member in members:
+        try:
+            found.append((weight, ask(member)))
+        except (NumericalError, UsageError) as error:
+            refusals.append(error)
+    if not found:
+        raise refusals[0]
+    total = sum(weight for weight, _ in found)
+    if refusals:
+        lost = 1 - total / sum(weight for weight, _ in members)
+        warnings.warn(
+            f"Models with {lost:.0%} of the pool's weight cannot answer this, and are left out. "
+            f"{refusals[0]}",
+            stacklevel=1,
+        )
+    return [(weight / total, answer) for weight, answer in found]
+
+
+def still_on_scale(
+    members: Sequence[tuple[float, Member]], fallen: Callable[[Member], list[str]]
+) -> list[tuple[float, Member]]:
+    """Without those whose curved scale some channel has `fallen` off, unless no other is left."""
+    kept = [(weight, member) for weight, member in members if not fallen(member)]
+    if not kept:
+        warnings.warn(
+            f"{fallen(members[0][1])[0]} falls so near 0 that on the model's curved scale it is "
+            "far below all its training data. Fit with --scale plain, or leave --scale out.",
+            stacklevel=1,
+        )
+    total = sum(weight for weight, _ in kept or members)
+    return [(weight / total, member) for weight, member in kept or members]
+
+
+def without_states(forecast: Forecast, states: int) -> Forecast:
+    """`latent` is the heaviest member's, and that took no part."""
+    return replace(forecast, latent=np.full((*forecast.latent.shape[:3], states), np.nan))
+
+
+def pooled_forecast(
+    members: Sequence[tuple[float, Member]],
+    count: int,
+    draw: Callable[[Member, int], Forecast],
+    states: int,
+) -> Forecast:
+    """`draw` gives so many samples of a member. All of `latent` is the first member's, which has
+    so many `states`."""
+    if len(members) == 1:
+        return draw(members[0][1], count)
+    weights = np.array([weight for weight, _ in members])
+    counts = np.bincount(_owners(weights, count), minlength=len(members))
+    asked = [(weights[k], k) for k in range(len(members)) if counts[k] or k == 0]
+    found = answers(asked, lambda k: (k, draw(members[k][1], int(counts[k]) if k else count)))
+    places = [k for _, (k, _) in found]
+    if len(found) < len(asked):
+        left = [members[k] for k in places]
+        others = pooled_forecast(left, count, draw, states)
+        return others if places[0] == 0 else without_states(others, states)
+    owners = np.searchsorted(places, _owners(weights, count))
+    return _mixed([forecast for _, (_, forecast) in found], owners)
+
+
+def _owners(weights: np.ndarray, count: int) -> np.ndarray:
+    """The member of each sample. They take turns, so that any run of samples is a fair one."""
+    turns = np.argsort(np.argsort(np.arange(count) * GOLDEN % 1))
+    return np.searchsorted(weights.cumsum() / weights.sum(), (turns + 0.5) / count)
+
+
+def _mixed(forecasts: list[Forecast], owners: np.ndarray) -> Forecast:
+    """The first forecast has all the samples. Each other takes over those that it owns."""
+    first = forecasts[0]
+    assert first.noise_free is not None
+    shares = np.bincount(owners, minlength=len(forecasts)) / len(owners)
+    samples, noise_free, mean = first.samples, first.noise_free, shares[0] * first.mean
+    for place, other in enumerate(forecasts[1:], 1):
+        if other.whole_turns is not None:
+            turns = other.whole_turns - first.whole_turns
+            other = other._mapped(lambda values, turns=turns: values + turns)  # type: ignore[misc]
+        samples[owners == place], noise_free[owners == place] = other.samples, other.noise_free
+        mean += shares[place] * other.mean
+    densities = np.stack([one.log_density for one in forecasts], -1)
+    return replace(
+        first,
+        mean=mean,
+        std=samples.std(0),
+        log_density=logsumexp(densities, -1, b=shares),
+        ran_away=float(shares @ [one.ran_away for one in forecasts]),
+    )
+
+
+def pooled_moments(found: list[tuple[float, Moments]], channels: int) -> Moments:
+    """Of the mixture, in the first one's coordinates. Only the leading `channels` mean the same to
+    all members, so under the others the rest keep the first's moments, and are independent."""
+    shown, (first_mean, first_covariance) = slice(channels), found[0][1]
+    parts = [found[0]]
+    for weight, (own_mean, own_covariance) in found[1:]:
+        mean, covariance = first_mean.copy(), first_covariance.copy()
+        covariance[..., shown, :] = covariance[..., shown] = 0
+        mean[..., shown] = own_mean[..., shown]
+        covariance[..., shown, shown] = own_covariance[..., shown, shown]
+        parts.append((weight, (mean, covariance)))
+    centre = np.sum([weight * mean for weight, (mean, _) in parts], 0)
+    spreads = [
+        weight * (covariance + (mean - centre)[..., None] * (mean - centre)[..., None, :])
+        for weight, (mean, covariance) in parts
+    ]
+    return centre, np.sum(spreads, 0)
