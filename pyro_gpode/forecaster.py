@@ -6,7 +6,7 @@ import math
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Self
 
 import numpy as np
@@ -29,7 +29,12 @@ from pyro_gpode.prediction.metrics import Scores, scored_pixels
 from pyro_gpode.prediction.origins import ALL_SEEN, Origins
 from pyro_gpode.prediction.pixels import PixelErrors
 from pyro_gpode.prediction.points import state_names
-from pyro_gpode.prediction.pooling import pooled_forecast, still_on_scale, without_states
+from pyro_gpode.prediction.pooling import (
+    pooled_forecast,
+    still_on_scale,
+    within_reach,
+    without_states,
+)
 from pyro_gpode.prediction.posterior import Posterior
 from pyro_gpode.prediction.questions import after_context, from_context, from_prior, rows_after
 from pyro_gpode.prediction.region import departures
@@ -282,7 +287,7 @@ class Forecaster:
             if np.isinf(predicted.latent).any():
                 fate = "They stay in the samples, so read quantiles and not the mean."
             warnings.warn(
-                f"{predicted.ran_away:.1%} of the drawn paths ran off to infinity. {fate}",
+                f"{predicted.ran_away:.1%} of the drawn paths ran away. {fate}",
                 stacklevel=4,
             )
         if predicted.data.is_images or predicted.angles:
@@ -375,17 +380,33 @@ class Forecaster:
         given_values = data.first(context).y if is_curved else None
         members = still_on_scale(self.members, lambda one: one._fallen(given_values))
         if self._lighter:
-            answer = pooled_forecast(
-                members,
-                count,
-                lambda one, some: one._own_forecast(
+
+            def draw(member: Self, some: int) -> Forecast:
+                return member._own_forecast(
                     data, context, some, seed, moments, prior, only_future, None
-                ),
-                self.plan.latent_dim,
-            )
-            is_heaviest = members[0][1] is self.members[0][1]
-            return answer if is_heaviest else without_states(answer, self.plan.latent_dim)
+                )
+
+            return self._pooled(members, count, draw, guards=not prior)
         return self._own_forecast(data, context, count, seed, moments, prior, only_future, pixels)
+
+    def _pooled(
+        self,
+        members: list[tuple[float, Self]],
+        count: int,
+        draw: Callable[[Self, int], Forecast],
+        guards: bool = True,
+    ) -> Forecast:
+        """From those of its members that can take part. `draw` gives so many samples of one."""
+        states = self.plan.latent_dim
+        answer = pooled_forecast(members, count, draw, states)
+        if members[0][1] is not self.members[0][1]:
+            answer = without_states(answer, states)
+        plain = (
+            one for _, one in members if guards and len(members) > 1 and one.plan.is_plain_linear
+        )
+        if (linear := next(plain, None)) is None:
+            return answer
+        return within_reach(answer, self._record.modelled, partial(draw, linear))
 
     def _own_forecast(
         self,

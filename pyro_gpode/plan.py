@@ -72,6 +72,7 @@ class Plan:
     period: float | Sequence[float] | None
     seasons: Sequence[float] | None
     wander: bool | None
+    jumps: bool | None
     delay: float | None
     """One delay for all inputs. Without it, the scaling holds an estimate for each."""
 
@@ -119,6 +120,11 @@ class Plan:
     @property
     def starts_linear(self) -> bool:
         return self.start in ("linear", "linear-only")
+
+    @property
+    def is_plain_linear(self) -> bool:
+        """Whether it is linear in the user's units, and so the same far from the data as near."""
+        return self.start == "linear-only" and self.scale == "plain"
 
     @property
     def from_laplace(self) -> bool:

@@ -28,7 +28,7 @@ from pyro_gpode.prediction import summaries, tracks
 from pyro_gpode.prediction.forecast import Forecast
 from pyro_gpode.prediction.inference_data import along_paths, to_arviz
 from pyro_gpode.prediction.nuts import NutsOptions, run_nuts
-from pyro_gpode.prediction.pooling import answers, pooled_forecast, pooled_moments
+from pyro_gpode.prediction.pooling import answers, pooled_moments
 from pyro_gpode.prediction.questions import from_context, from_prior
 from pyro_gpode.prediction.tuning import tune_refit_rows
 from pyro_gpode.prediction.widening import widen_laplace_autoguides
@@ -74,12 +74,11 @@ class Result(Forecaster):
         """
         count, seed, _ = self._draws(num_samples, seed, None)
         start, channels = stated_start(self._space, start), set(self.data.labels.channels)
-        drawn = pooled_forecast(
+        drawn = self._pooled(
             # A hidden state means something only to the member that has it.
             self.members if start.keys() <= channels else self.members[:1],
             count,
             lambda one, some: simulate(one._space, start, times, inputs, some, seed),
-            self.plan.latent_dim,
         )
         return self._checked_for_region(drawn, np.isfinite(drawn.t))
 

@@ -174,6 +174,9 @@ class Settings(_Options):
     wander: bool | None = _option(
         "data", "take each channel for a level and a damped trend that wander", kind=bool
     )
+    jumps: bool | None = _option(
+        "data", "let the SDE's state jump now and then, if the evidence wants that", kind=bool
+    )
     scale: str | None = _option(
         "data", "the scale on which channels are modelled", choices=("plain", "sqrt", "log")
     )

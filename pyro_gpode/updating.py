@@ -51,6 +51,7 @@ ERROR_THAT_MATTERS, MOST_REFINEMENTS = 0.2, 4
 KIND_OF_MODEL = (
     *("model", "guide_start", "start", "order", "latent_dim", "scale"),
     *("between_rows", "harmonics", "horizon", "follow", "seasons", "wander", "likelihood"),
+    "jumps",
 )
 
 

@@ -25,7 +25,7 @@ from pyro_gpode.laplace.probing import MOST_UNKNOWNS, program_of
 from pyro_gpode.laplace.program import Program
 from pyro_gpode.laplace.series import Series
 from pyro_gpode.laplace.wanted import Asked, Wanted
-from pyro_gpode.models import GPSDE, LatentModel
+from pyro_gpode.models import LatentModel
 from pyro_gpode.noise_sites import GROWING
 from pyro_gpode.plan import LEFT_TO_SVI, Plan
 from pyro_gpode.solvers.updates import FAMILIES
@@ -82,7 +82,7 @@ def _found(
     program, guesses = program_of(model, data), _guesses(model, settled, lift)
     series, wanted = _series(model, data, settled, groundwork), wanted_of(model, program)
     wanted = replace(wanted, is_final=groundwork.fitted_rows is None, is_quiet=groundwork.in_pieces)
-    wanted = replace(wanted, may_jump=isinstance(model, GPSDE) and model.filters)
+    wanted = replace(wanted, may_jump=model.filters and model.plan.jumps is not False)
     if program is not None and not program.adds_terms:
         # Its weights are unknowns like any other, under the kernels that a plain sum would get.
         plain = replace(wanted, terms=_dense(wanted), gp=None, is_final=False)

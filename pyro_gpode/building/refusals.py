@@ -64,6 +64,11 @@ def refuse_mismatches(data: Sequences, settings: Settings, with_codes: bool = Fa
     for name, stands in (("seasons", settings.seasons), ("wander", settings.wander)):
         if stands and (obstacle := structure_obstacle(data, settings, name)):
             raise UsageError(f"{flag(name)} does not go with {obstacle}. Leave it out.")
+    is_plain_sde = settings.model == "sde" and not (
+        data.is_images or population_cause(data, settings)
+    )
+    if settings.jumps and not is_plain_sde:
+        raise UsageError("--jumps is for the SDE of a table with no subjects. Leave it out.")
     if settings.segment and settings.guide != "shooting" and isinstance(settings.guide, str):
         raise UsageError("--segment needs --guide shooting.")
     if settings.model == "sde":

@@ -266,6 +266,6 @@ def _implied(data: Sequences, settings: Settings, asked: dict[str, Any]) -> tupl
     for name in SDE_OPTIONS:
         if name in asked:
             return "sde", f"only the SDE has {flag(name)}"
-    if settings.moments != "cubature" or settings.inference == "filter":
-        return "sde", "only the SDE has moments and a filter"
+    if settings.moments != "cubature" or settings.inference == "filter" or settings.jumps:
+        return "sde", "only the SDE has moments, jumps and a filter"
     return None, ""

@@ -76,13 +76,14 @@ class Candidate:
         groundwork: Groundwork,
         training: Sequences,
     ) -> Candidate:
-        options = {k: v for k, v in options.items() if k not in asked and v is not None}
         is_ode = options.get("model") == "ode" or needs_gp({"model": asked.get("model")})
-        given = options
-        if options.get("start") == "linear-only" and (is_ode or needs_gp(asked)):
-            # It is only a yardstick.
-            left_out = *GP_OPTIONS, "prior", *(ODE_ONLY if is_ode else ())
+        is_yardstick = options.get("start") == "linear-only" and (is_ode or needs_gp(asked))
+        is_yardstick &= asked.get("start") != "linear-only"
+        if is_yardstick:
+            left_out = *GP_OPTIONS, "prior", "start", *(ODE_ONLY if is_ode else ())
             asked = {k: v for k, v in asked.items() if k not in left_out}
+        given = options = {k: v for k, v in options.items() if k not in asked and v is not None}
+        if is_yardstick:
             given = options | {"model": asked.get("model", "sde")}
         draft = Draft(Settings().given(**asked | given), asked)
         draft.reasons |= dict.fromkeys(options, CHOSEN)
@@ -141,6 +142,10 @@ class Candidate:
         return bool(program and program.emits and self.posterior.model.edits("forward", "emit"))
 
     @property
+    def has_jumps(self) -> bool:
+        return bool(self.settled.found and self.settled.found.mode.point.jumps)
+
+    @property
     def is_linear(self) -> bool:
         return self.plan.start == "linear-only"
 
@@ -178,7 +183,7 @@ class Candidate:
             parts.append(f"{len(plan.seasons)} seasonal pattern(s)")
         if plan.likelihood != "gaussian":
             parts.append(f"{plan.likelihood} noise")
-        if getattr(self.posterior.model, "jumps", None):
+        if self.has_jumps:
             parts.append("jumps")
         if plan.time_input:
             parts.append("a trend")

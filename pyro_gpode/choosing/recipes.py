@@ -15,7 +15,9 @@ Proposals = Iterator[Options]
 MOST_HIDDEN_WITH_GP = 3
 """A GP learns little in more dimensions, and its filter slows with their square."""
 
-LINEAR = {"start": "linear-only"}
+FEWER_HIDDEN, RIVALS = (0, 1, 2, 3, 5), 3
+
+LINEAR, STEADY = {"start": "linear-only"}, {"jumps": False}
 
 MANY_CHANNELS = {
     "start": "slopes",
@@ -69,8 +71,8 @@ def smaller_linear_models(contest: TableContest) -> Proposals:
     """AIC gave the size, but it takes a jump for motion, and is generous anyway."""
     linear = contest.best_linear
     if "latent_dim" not in contest.asked and not linear.plan.wander and linear.plan.from_laplace:
-        least = linear.posterior.model.features
-        yield from (_like(linear) | {"latent_dim": size} for size in range(least, linear.states))
+        sizes = (linear.posterior.model.features + hidden for hidden in FEWER_HIDDEN)
+        yield from (_like(linear) | {"latent_dim": size} for size in sizes if size < linear.states)
 
 
 def _like(linear: Candidate) -> Options:
@@ -104,7 +106,7 @@ def curves_beside_linear(contest: TableContest) -> Proposals:
         given = contest.data, asked | contest.common
         seeing = {k: v for k, v in linear.options.items() if k in ("seasons", "between_rows")}
         for options in variants.whole_states(*given) + variants.hidden_states(*given):
-            yield seeing | options
+            yield seeing | options | STEADY
     else:
         # A GP may do with fewer states than a linear model needs to imitate it. Several channels
         # may well be the whole state, but one channel alone cannot swing.
@@ -113,11 +115,13 @@ def curves_beside_linear(contest: TableContest) -> Proposals:
         sizes = {visible + 1, third, min(linear.states, visible + MOST_HIDDEN_WITH_GP)}
         for size in [linear.states] if "latent_dim" in asked else sorted(sizes):
             # A linear model may take a curved scale in place of the curve that a GP learns.
-            yield linear.options | {"start": "linear", "scale": "plain", "latent_dim": size}
+            yield (
+                linear.options | STEADY | {"start": "linear", "scale": "plain", "latent_dim": size}
+            )
 
 
 def variants_of_curves(contest: TableContest) -> Proposals:
-    """The best curved model on the linear one's scale, and with the other kind of inputs."""
+    """The best curved model with the linear one's scale and jumps, and the other kind of inputs."""
     linear = contest.best_linear
     if not (contest.curved and linear.plan.from_laplace):
         return
@@ -126,6 +130,8 @@ def variants_of_curves(contest: TableContest) -> Proposals:
     is_structured = any(term.kernel.square for term in leader.posterior.model.process.terms)
     if linear.plan.scale != leader.plan.scale and not is_structured:
         yield leader.options | {"scale": linear.plan.scale}
+    if linear.has_jumps and not leader.has_jumps:
+        yield leader.options | {"jumps": None}
     # A linear model makes up for the wrong kind of inputs with more states. A GP may not.
     likeliest = max(contest.curved, key=lambda candidate: candidate.log_evidence)
     for one in (contest.best(contest.curved), likeliest):
@@ -140,7 +146,14 @@ def wandering_level(contest: TableContest) -> Proposals:
     settings = replace(linear.plan.settings, latent_dim=asked.get("latent_dim"))
     is_open = not (asked.keys() & {"wander", "start"} or needs_gp(asked | contest.common))
     if is_open and not structure_obstacle(contest.data, settings, "wander"):
-        yield linear.options | {"wander": True, "latent_dim": None}
+        yield linear.options | {"wander": True, "latent_dim": None, "jumps": None}
+
+
+def without_jumps(contest: TableContest) -> Proposals:
+    """Jumps may only excuse what a model gets wrong, so the leaders meet themselves without any."""
+    for _, one in contest.weighed(contest.candidates)[:RIVALS]:
+        if one.has_jumps and "jumps" not in contest.asked:
+            yield one.options | STEADY
 
 
 def trained_on_forecasts(contest: TableContest) -> Proposals:
@@ -158,8 +171,8 @@ def trained_on_forecasts(contest: TableContest) -> Proposals:
 WITHOUT_LINEAR = likelihoods, channels_as_state, further_states
 WITH_LINEAR = (
     *(likelihoods, channels_as_state, linear_models, smaller_linear_models),
-    *(equal_of_autoregression, curves_beside_linear, variants_of_curves),
-    *(wandering_level, trained_on_forecasts),
+    *(without_jumps, curves_beside_linear, variants_of_curves, equal_of_autoregression),
+    *(wandering_level, without_jumps, trained_on_forecasts),
 )
 
 

@@ -49,8 +49,8 @@ BASELINE_WINS = 1.15
 """Times the autoregression's score."""
 
 RESERVE = 0.01
-"""The weight of a linear model on the plain scale, in a pool whose others are all on curved ones.
-It answers if later rows fall off those."""
+"""The weight of a linear model on the plain scale, if it has earned none. It answers where later
+rows fall off a curved scale, or a curved field runs away."""
 
 
 @dataclass
@@ -123,11 +123,14 @@ class TableContest(Contest[Candidate]):
     @property
     def is_beaten(self) -> bool:
         """By the autoregression, and clearly."""
-        least = min((one.score for one in self.eligible), default=math.inf)
+        least = min((one.score for one in self.candidates), default=math.inf)
         return self.validation is not None and least > BASELINE_WINS * self.validation.baseline
 
     def entered(self, options: Options) -> Candidate:
         options, validation = self.common | options, self.validation
+        chosen = {name: value for name, value in options.items() if value is not None}
+        if any(one.options == chosen for one in self.candidates):
+            raise NumericalError("It has been tried already.")
         training = validation.training if validation else self.data
         try:
             if self.may_shoot and self.asked["physics"].rates_need_time:
@@ -209,9 +212,11 @@ class TableContest(Contest[Candidate]):
         self, members: list[tuple[float, Candidate]]
     ) -> list[tuple[float, Candidate]]:
         plain = [one for one in self.eligible if one.plan.scale == "plain"]
-        if not plain or any(one in plain for _, one in members):
+        plain, first = [one for one in plain if one.is_linear] or plain, members[0][1]
+        is_settled = len(members) == 1 and first.looks_right and first.plan.scale == "plain"
+        if not plain or is_settled or any(one in plain for _, one in members):
             return members
-        reserve = self.best([one for one in plain if one.is_linear] or plain)
+        reserve = self.best(plain)
         return [((1 - RESERVE) * weight, one) for weight, one in members] + [(RESERVE, reserve)]
 
     def _finished(self, candidate: Candidate, weight: float) -> tuple[Candidate, Choice]:

@@ -10,15 +10,19 @@ POWER = 4
 """A weight falls with this power of the score. So few rows are kept back that a sharper rule would
 follow their luck."""
 
-PER_STATE = 0.9
+PER_STATE = 0.75
 """A factor for each coordinate of the state, so that among equals the smallest comes first."""
 
 TEMPERATURE, TEMPERATURE_ALONE = 10.0, 3.0
 """The log evidence is divided by these, beside scores and without any. It takes the candidate to
 be right, and none quite is."""
 
+CLEAR_LEAD = 10.0
+"""Beside scores, only a lead in log evidence past this counts. It judges single steps, and a wide
+prior makes it shun states that longer forecasts need."""
+
 OVERWHELMING = 4.0
-"""It then lowers a log weight by this at most, so that far better forecasts can outweigh it."""
+"""Evidence lowers a log weight by this at most, so that far better forecasts can outweigh it."""
 
 MOST_MEMBERS, LEAST_SHARE = 6, 0.05
 """A member has at least this share of the heaviest one's weight."""
@@ -53,8 +57,8 @@ def weighed(candidates: list[One], are_scored: bool = True) -> list[tuple[float,
     likeliest = max(candidates, key=lambda one: one.log_evidence)
     if np.isfinite(likeliest.log_evidence) and (likeliest.looks_right or not are_scored):
         behind = np.array([likeliest.log_evidence - one.log_evidence for one in candidates])
-        temperature = TEMPERATURE if are_scored else TEMPERATURE_ALONE
-        log_weights -= (behind / temperature).clip(max=OVERWHELMING)
+        losses = (behind - CLEAR_LEAD) / TEMPERATURE if are_scored else behind / TEMPERATURE_ALONE
+        log_weights -= losses.clip(0, OVERWHELMING)
     shares = np.exp(log_weights - log_weights.max())
     kept = [k for k in np.argsort(-shares, stable=True)[:MOST_MEMBERS] if shares[k] >= LEAST_SHARE]
     return [(float(shares[k] / shares[kept].sum()), candidates[k]) for k in kept]

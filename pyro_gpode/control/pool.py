@@ -13,20 +13,19 @@ from pyro_gpode.control.rows import Expected, Rows
 from pyro_gpode.data.angles import nearest
 from pyro_gpode.forecaster import Forecaster
 from pyro_gpode.prediction.forecast import Forecast
-from pyro_gpode.prediction.pooling import answers, pooled_forecast, still_on_scale, without_states
+from pyro_gpode.prediction.pooling import answers, still_on_scale
 
 
 @dataclass(frozen=True, eq=False)
 class Memories:
     members: list[tuple[float, Memory]]
     """With their weights, heaviest first. One that a row rules out leaves for good."""
-    heaviest: Forecaster
-    """Of the members that it began with."""
+    result: Forecaster
 
     @classmethod
     def blank(cls, result: Forecaster, seed: int) -> Memories:
         members = [(weight, _blank(member, seed)) for weight, member in result.members]
-        return cls(members, result.members[0][1])
+        return cls(members, result)
 
     @property
     def rows(self) -> Rows:
@@ -52,11 +51,9 @@ class Memories:
         return later, later._mixed([expected for _, (_, expected) in found])
 
     def forecast(self, future: Rows, count: int) -> Forecast:
-        states = self.heaviest.plan.latent_dim
-        found = pooled_forecast(self.members, count, lambda one, n: one.forecast(future, n), states)
-        return (
-            found if self.members[0][1].result is self.heaviest else without_states(found, states)
-        )
+        memories = {one.result: one for _, one in self.members}
+        members = [(weight, one.result) for weight, one in self.members]
+        return self.result._pooled(members, count, lambda one, n: memories[one].forecast(future, n))
 
     def _on_scale(self, rows: Rows) -> list[tuple[float, Memory]]:
         y = np.concatenate([self.rows.y[-1:], rows.y])[None]

@@ -27,7 +27,7 @@ ROUNDS, PASSES = 5, 10
 NEARBY = 11
 """Among so many rows, a pass adds or drops one jump at most. Each could explain the others."""
 
-MOST_SHARE = 0.1
+MOST_SHARE = 0.04
 """Of the rows. More jumps than this are no rare shocks."""
 
 PRIOR_JUMPS, PRIOR_ROWS = 0.5, 10
@@ -72,11 +72,12 @@ def _gaps(point: Point) -> tuple[Array, Array]:
 
 def _with(point: Point, chosen: Array | list[int], covariance: Array) -> Point:
     """With jumps at these nodes. Their prior has the rate integrated out, and their covariance,
-    which is fitted, is charged a nat for each of the rates that it acts on."""
+    which is fitted, is charged as in Schwarz's criterion for each rate that it acts on."""
     nodes, gaps = _gaps(point)
     count, prior_time = PRIOR_JUMPS + len(chosen), PRIOR_ROWS * gaps.mean()
     time = prior_time + gaps.sum()
-    log_prior = np.log(gaps[np.isin(nodes, chosen)]).sum() - point.noise.outputs
+    log_prior = np.log(gaps[np.isin(nodes, chosen)]).sum()
+    log_prior -= point.noise.outputs * math.log(len(nodes)) / 2
     log_prior += math.lgamma(count) - count * math.log(time)
     log_prior -= math.lgamma(PRIOR_JUMPS) - PRIOR_JUMPS * math.log(prior_time)
     jumps = Jumps(np.array(chosen, int), covariance, count / time, float(log_prior))

@@ -10,12 +10,15 @@ from typing import TypeVar
 import numpy as np
 from scipy.special import logsumexp
 
+from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import NumericalError, UsageError
 from pyro_gpode.prediction.forecast import Forecast
 
 Member = TypeVar("Member")
 Answer = TypeVar("Answer")
 Moments = tuple[np.ndarray, np.ndarray]
+
+STAND_INS = 64
 
 GOLDEN = (5**0.5 - 1) / 2
 
@@ -87,6 +90,39 @@ def pooled_forecast(
         return others if places[0] == 0 else without_states(others, states)
     owners = np.searchsorted(places, _owners(weights, count))
     return _mixed([forecast for _, (_, forecast) in found], owners)
+
+
+def within_reach(
+    found: Forecast, trained: Sequences, draw_linear: Callable[[int], Forecast]
+) -> Forecast:
+    """Far from all data, a curved field or scale rests on nothing. A path that goes further than
+    the data's own extent beyond both that data and the linear member's paths has run away, and one
+    of those stands in for it."""
+    rows = trained.y[trained.observed]
+    given = np.where(found.given[..., None], found.data.y, np.nan)
+    low = np.fmin(np.nanmin(rows, 0), np.fmin.reduce(given, 1, keepdims=True))
+    high = np.fmax(np.nanmax(rows, 0), np.fmax.reduce(given, 1, keepdims=True))
+
+    def astray(low: np.ndarray, high: np.ndarray) -> np.ndarray:
+        """`(sample, sequence)`."""
+        is_far = abs(found.noise_free - (low + high) / 2) > 1.5 * (high - low)
+        return np.asarray(is_far.any((2, 3)))
+
+    if found.angles or not astray(low, high).any():
+        return found
+    try:
+        linear = draw_linear(STAND_INS)
+    except (NumericalError, UsageError):
+        return found
+    assert found.noise_free is not None and linear.noise_free is not None
+    low = np.fmin(low, np.fmin.reduce(linear.noise_free, (0, 2))[:, None])
+    high = np.fmax(high, np.fmax.reduce(linear.noise_free, (0, 2))[:, None])
+    is_astray, samples, noise_free = astray(low, high), found.samples, found.noise_free
+    others = (is_astray.cumsum(0) % STAND_INS)[is_astray], is_astray.nonzero()[1]
+    samples[is_astray], noise_free[is_astray] = linear.samples[others], linear.noise_free[others]
+    mean = np.where(is_astray.any(0)[:, None, None], noise_free.mean(0), found.mean)
+    ran_away = max(found.ran_away, float(is_astray.mean()))
+    return replace(found, mean=mean, std=samples.std(0), ran_away=ran_away)
 
 
 def _owners(weights: np.ndarray, count: int) -> np.ndarray:
