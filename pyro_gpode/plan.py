@@ -154,7 +154,7 @@ class Plan:
         return Plan.of(self.settings.given(**options), reasons)
 
     def was_asked(self, name: str) -> bool:
-        return self.reasons[name] == ASKED
+        return self.reasons[name].endswith(ASKED)
 
 
 class Draft:

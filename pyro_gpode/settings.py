@@ -145,9 +145,10 @@ class Settings(_Options):
     )
     follow: str = _option(
         "model",
-        "what stands for a film's frames: objects' places, an angle, or linear features",
+        "what stands for a film's frames: objects' places, an angle, linear features, or codes "
+        "that networks learn",
         "auto",
-        choices=("objects", "angle", "features"),
+        choices=("objects", "angle", "features", "learned"),
     )
     effects: int | None = _count(
         "model", "learned numbers for each sequence, which the field sees", 16, least=0

@@ -128,6 +128,14 @@ def test_predictive_samples_new_observations(kind, parallel):
     assert Predictive(model, num_samples=2)(batch)["obs"].isfinite().all()
 
 
+@pytest.mark.parametrize("kind", ["ode", "sde"])
+def test_prior_paths_that_run_away_do_not_stop_predictive(kind):
+    data = spirals()
+    model = pg.build_model(data, model=kind, guide_start="guess", prior="linear", variance=100.0)
+    obs = Predictive(model, num_samples=10)(model.batch(data, context=1).unobserved())["obs"]
+    assert obs.isfinite().all() and obs.abs().max() > 1e8
+
+
 def test_missing_values_add_nothing_to_the_loss_or_its_gradient():
     data = spirals()
     data.y[0, 0] = data.y[1, 5:9, 1] = np.nan

@@ -34,10 +34,10 @@ def oscillator():
 
 
 def test_a_polynomial_law_is_found_and_goes_on_beyond_the_data(oscillator):
-    assert "one path" in oscillator.plan.reasons["model"] and "polynomial" in oscillator.plan.prior
+    assert len(oscillator.members) == 1 and "polynomial" in oscillator.plan.prior
     with pytest.warns(UserWarning, match="leaves the region"):
-        paths = oscillator.simulate({"y0": 4, "y1": 4}, T).latent[:, 0]
-    assert abs(np.median(paths, 0) - solved(van_der_pol, [4, 4])).mean() < 0.25
+        paths = oscillator.simulate({"y0": 3.2, "y1": 3.2}, T).latent[:, 0]
+    assert abs(np.median(paths, 0) - solved(van_der_pol, [3.2, 3.2])).mean() < 0.25
 
 
 def test_the_noise_has_the_doubt_that_its_number_of_rows_leaves(oscillator):

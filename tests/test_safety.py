@@ -117,7 +117,7 @@ def test_after_a_stop_during_the_choice_there_is_nothing_to_resume(earlier_run, 
     else:
         Path("run").mkdir()  # as a kill leaves it
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(fitting, "chosen", stop)
+        patch.setattr(fitting, "pool_for", stop)
         pg.fit(TABLE, out="run", overwrite=earlier_run)
     with pytest.raises(pg.UsageError, match="no run to resume"):
         pg.fit(out="run", resume=True)

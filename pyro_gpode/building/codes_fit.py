@@ -23,6 +23,7 @@ from pyro_gpode.solvers.schedule import Forcing
 from pyro_gpode.video.base import bridged, some_of
 from pyro_gpode.video.bounces import find_contacts
 from pyro_gpode.video.coding import Coding
+from pyro_gpode.video.learned import LearnedCoding
 
 MOST_DOUBT = 1e-3
 """Frames whose codes are less sure than this are left out of the fit."""
@@ -91,11 +92,13 @@ class Coded:
         size = self.codes.shape[-1]
         survey = _survey(series.y[..., :size], series.t * self.rows_per_radian)
         noise = np.append(survey.noise, np.full(form.effects, survey.noise.mean()))
-        sensors = Sensors("gaussian", np.zeros(len(noise), int))
+        sensors = Sensors(
+            "gaussian", np.arange(len(noise)) * isinstance(self.coding, LearnedCoding)
+        )
         guesses = from_slopes(
             replace(survey, noise=noise), sensors, form.order, form.effects, len(noise)
         )
-        return search.fitted(series, [*guesses[: 1 + wanted.is_final]], wanted)
+        return search.fitted(series, [*guesses[: 1 + wanted.refines_step]], wanted)
 
     def states(self, order: int) -> tuple[np.ndarray, int]:
         """As `Motion.states` and `Motion.starts`."""

@@ -15,6 +15,7 @@ from pyro_gpode.building.construction import construct, device_of
 from pyro_gpode.building.laplace_fit import MOST_INDUCING, MOST_INDUCING_VALUES
 from pyro_gpode.building.laplace_start import gaussian_of, start_field
 from pyro_gpode.building.vector_defaults import MOST_POLYNOMIAL_WEIGHTS
+from pyro_gpode.errors import NumericalError
 from pyro_gpode.fields.contacts import STEPS_PER_CONTACT
 from pyro_gpode.kernels.of_codes import CodesKernel
 from pyro_gpode.laplace.newton import Mode
@@ -26,6 +27,7 @@ from pyro_gpode.plan import USUAL, Draft, Plan
 from pyro_gpode.randomness import Stream, seeded
 from pyro_gpode.settings import Settings
 from pyro_gpode.video.coding import Motion
+from pyro_gpode.video.learned import LearnedCoding
 
 CHOSEN = "it forecast the frames kept back best"
 
@@ -33,15 +35,25 @@ USUAL_CONTEXT, LEAST_WINDOW, LEAST_HORIZON = 5, 32, 16
 
 LEAST_SHOCKS = 4 * LEAST
 
+LEAST_CODE_NOISE = 3e-3
+"""A step of SVI moves learned codes by about so much."""
+
 TRIAL_ROWS, FINAL_ROWS = 1200, 5000
 """A field is first fitted to so many rows and without a GP, and the best ones again to so many."""
+
+MOST_STATE_VALUES, MOST_GP_ARGUMENTS = 24_000, 16
+"""Rows times states: the fit slows with the square of the states. A GP learns little in more
+dimensions than the second."""
+
+SEARCH_ROWS = 600
+"""For learned codes, whose field has many more weights than a scene's."""
 
 SLIGHT = 0.01
 """A process noise that leaves about 1% of a rate unexplained."""
 
 FIXED = {
     "likelihood": "bernoulli",
-    "encoder": "codes",
+    "encoder": "conv",
     "decoder": "sketch",
     "guide_start": "laplace",
     "start": "slopes",
@@ -53,6 +65,7 @@ FIXED = {
     "forecast_share": 0.0,
     "num_features": 128,
 }
+TRAINING = {"width": 16, "steps": 700, "batch_size": 24, "learning_rate": 0.05, "particles": 1}
 RETOUCHING = {"width": 16, "steps": 300, "batch_size": 16, "learning_rate": 0.05, "particles": 1}
 
 
@@ -73,23 +86,36 @@ class FittedCodes:
         arguments = form.order * size + coded.u.shape[2] + forcing.clock.size
         polynomial = size * math.comb(arguments + 3, 3) <= MOST_POLYNOMIAL_WEIGHTS
         may_curve |= np.isfinite(coded.codes[..., 0]).sum() <= TRIAL_ROWS or bool(settings.prior)
-        may_curve &= is_final and arguments > (scene.is_phase or scene.is_loop)
+        sees_something = arguments > (scene.is_phase or scene.is_loop)
+        may_curve &= is_final and sees_something and arguments <= MOST_GP_ARGUMENTS
+        laws: list[kernels.Kernel] = [kernels.Polynomial() if polynomial else kernels.Linear()]
         if terms := own_terms(settings):
-            polynomial = any(isinstance(term, kernels.Polynomial) for term in terms)
-            may_curve &= len(terms) > 1
+            laws = [term for term in terms if not isinstance(term, kernels.StationaryKernel)]
+            may_curve &= len(terms) > len(laws)
+        if not (laws or sees_something):
+            raise NumericalError("These codes leave a GP alone nothing to see.")
+        is_alone = not laws
         least, most = 1, min(MOST_INDUCING, MOST_INDUCING_VALUES // size)
         if settings.num_inducing:
             least = most = settings.num_inducing
-        laws: list[kernels.Kernel] = [kernels.Polynomial() if polynomial else kernels.Linear()]
         laws += [kernels.Pairwise()] * form.pairwise + [kernels.Periodic()] * scene.is_loop
         *first, gp = (
-            Asked(kernel.name, kernel, np.ones(size, bool), inducing=(least, most))
+            Asked(
+                kernel.name, kernel, np.ones(size, bool), inducing=(least, most), is_alone=is_alone
+            )
             for kernel in (*laws, gp_kernel(settings))
         )
         refines = is_final and not plan.max_step
+        if is_alone:
+            first, may_curve = [*first, gp], False
         wanted = Wanted(tuple(first), gp if may_curve else None, refines, is_final)
+        if isinstance(
+            coded.coding, LearnedCoding
+        ):  # its solver's error is far below the codes' own
+            wanted = replace(wanted, refines_step=False, search_rows=SEARCH_ROWS)
         step = plan.max_step / coded.scaling.unit if plan.max_step else None
-        found = coded.fitted(form, forcing, wanted, FINAL_ROWS if is_final else TRIAL_ROWS, step)
+        rows = min(FINAL_ROWS if is_final else TRIAL_ROWS, MOST_STATE_VALUES // (form.order * size))
+        found = coded.fitted(form, forcing, wanted, rows, step)
         return cls(coded, form, found.mode)
 
     @property
@@ -113,11 +139,15 @@ class FittedCodes:
             np.append(shocks, np.zeros(plan.effects)).clip(LEAST), coded.coding.objects
         )
         contacts = coded.bounces[0] if self.form.bounces and coded.bounces else None
-        steady = np.full(coded.coding.size, math.exp(noise.values[0]))
+        levels = noise.values[noise.sensors.groups[: coded.codes.shape[-1]]]
+        steady = np.tile(np.exp(levels), coded.coding.objects)
+        if isinstance(coded.coding, LearnedCoding):
+            steady = steady.clip(LEAST_CODE_NOISE)
         motion = Motion(steady, shocks, *coded.states(plan.order), contacts)
         coding = replace(coded.coding, motion=motion)
+        subclass = settings.model if isinstance(settings.model, type) else None
         with seeded(plan.seed, Stream.MODEL), torch.no_grad():
-            model = construct(plan, coded.scaling, coding.size, coding=coding)
+            model = construct(plan, coded.scaling, coding.size, subclass, coding)
             start_field(model, self.mode, levels_off=True)
             model.gaussian = gaussian_of(model, self.mode)
             if isinstance(model, GPSDE):
@@ -128,8 +158,7 @@ class FittedCodes:
         coded, form, point = self.coded, self.form, self.mode.point
         coding, scaling = coded.coding, coded.scaling
         gp = point.prior.gp
-        names = ["linear" if point.prior.terms[0].chances is None else "polynomial"]
-        names += ["pairwise"] * form.pairwise + ["periodic"] * coding.scene.is_loop
+        names = [term.asked.name for term in point.prior.terms if not term.asked.is_gp]
         names += [gp_kernel(settings).name] * bool(gp or len(own_terms(settings)) > 1)
         step = point.course.series.max_step
         if form.bounces and coded.bounces:
@@ -137,7 +166,10 @@ class FittedCodes:
         draft = Draft(settings.given(model=kind, prior="+".join(names)), asked)
         draft.reasons = {"model": CHOSEN, "prior": CHOSEN} | draft.reasons
         draft.default("the evidence chose it", num_inducing=gp.basis.size if gp else 1)
-        draft.default("as many as the frames need", content=coding.content_size)
+        if isinstance(coding, LearnedCoding):
+            draft.default("SVI trains both networks and the field's guide", **TRAINING)
+        else:
+            draft.default("as many as the frames need", content=coding.content_size)
         size = form.order * (coding.size + coding.objects * form.effects)
         draft.default(CHOSEN, effects=form.effects, order=form.order, latent_dim=size)
         draft.default("its error is small beside the noise", max_step=step * scaling.unit)

@@ -9,6 +9,7 @@ from dataclasses import replace
 from functools import partial
 
 import torch
+from torch import nn
 
 from pyro_gpode import kernels, tables
 from pyro_gpode.building.settling import defaults_for
@@ -22,13 +23,14 @@ from pyro_gpode.laplace.noise import LEAST as LEAST_NOISE
 from pyro_gpode.models import LatentModel
 from pyro_gpode.models.dynamics import forcing_of
 from pyro_gpode.models.likelihoods import Gaussian
-from pyro_gpode.models.sketch import Sketch
+from pyro_gpode.models.sketch import Painted, Sketch
 from pyro_gpode.noise_sites import LOADINGS, STEADY
 from pyro_gpode.plan import Plan
 from pyro_gpode.subjects.learned import Learned
 from pyro_gpode.subjects.mechanism import Mechanism
 from pyro_gpode.units import FieldUnits, Logarithm, Units
 from pyro_gpode.video.coding import Coding
+from pyro_gpode.video.learned import LearnedCoding
 
 MOST_INDUCING_VALUES = 16_384
 
@@ -77,7 +79,11 @@ def construct(
                 f"state_prior must be over one number, or over the {outputs} positions."
             )
     decoder = plan.decoder
-    if coding is not None:
+    if isinstance(coding, LearnedCoding):
+        own = (part if isinstance(part, nn.Module) else None for part in (plan.encoder, decoder))
+        coding = replace(coding, scene=replace(coding.scene, own=(next(own), next(own))))
+        decoder = Painted(outputs, scaling.modelled, plan.width, coding)
+    elif coding is not None:
         decoder = Sketch(outputs, scaling.modelled, plan.width, coding)
     elif isinstance(decoder, str):
         decoder = tables.member(tables.DECODERS, decoder)(outputs, scaling.modelled, plan.width)

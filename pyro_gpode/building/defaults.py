@@ -88,9 +88,13 @@ class Defaults:
         context = min(context, max(typical // stride // 4, 1))  # leave most rows to forecast
         window = int(np.clip(round(WINDOW_RADIANS * rows_per_radian / stride), *WINDOW_ROWS))
         draft.default(reason, context=(context - 1) * stride + 1, window=window * stride)
-        if draft.settings.guide == "shooting":
-            segment = min(round(SEGMENT_RADIANS * rows_per_radian), math.ceil(typical / 2))
-            draft.default(reason, segment=max(2, segment))
+        self.choose_segment(survey)
+
+    def choose_segment(self, survey: Survey) -> None:
+        if self.draft.settings.guide == "shooting":
+            half = math.ceil(np.median(self.data.observed.sum(1)) / 2)
+            segment = max(2, min(round(SEGMENT_RADIANS * survey.rows_per_radian), half))
+            self.draft.default("a segment is shorter than a cycle", segment=segment)
 
     @classmethod
     def starting_values(

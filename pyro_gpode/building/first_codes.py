@@ -2,20 +2,27 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
+import torch
+from torch import nn
 
 from pyro_gpode.building.features import of_images
+from pyro_gpode.building.first_networks import learned_scene
+from pyro_gpode.building.refusals import codes_asked
 from pyro_gpode.data.sequences import Sequences
+from pyro_gpode.models.own_modules import evaluating
 from pyro_gpode.settings import Settings
 from pyro_gpode.video.alike import Alike, Finder
 from pyro_gpode.video.base import Scene, bridged, some_of
 from pyro_gpode.video.coding import Coding
 from pyro_gpode.video.film import Film
 from pyro_gpode.video.finding import tracked_scenes
+from pyro_gpode.video.learned import LearnedCoding
 from pyro_gpode.video.projected import Projected, slowest_features
 from pyro_gpode.video.rails import on_its_curve
 from pyro_gpode.video.spinning import Spinning
@@ -25,6 +32,13 @@ SURVEYED_FRAMES, DRAWN_FRAMES, MOST_FRAMES = 500, 4000, 10_000
 features from so many."""
 
 MOST_FEATURES = 4
+
+WORTH_MORE_CODES, MISFIT_PER_CODE = 1.4, 0.008
+"""The field of more codes is harder to learn. So they have to divide the misfit by the first, and
+are only tried while it is above the second times their present number."""
+
+LEARNED_SIZES = 3, 6, 12
+"""More codes than a system needs do less harm than too few, which fold a circle onto itself."""
 
 CLOSE = 0.02
 """Of the mean image's error. Scenes that differ by less redraw the frames equally well."""
@@ -75,6 +89,41 @@ def first_guesses(data: Sequences, unseen: Sequences, settings: Settings) -> lis
         consider((scene, partial(_tracked, follow=follow, kind=type(scene))) for scene in scenes)
     guesses.sort(key=lambda guess: guess.misfit)
     return [guess for guess in guesses if guess.misfit < guesses[0].misfit + BEHIND]
+
+
+def learned_guesses(
+    data: Sequences, unseen: Sequences, settings: Settings, tell: Callable[[str], None]
+) -> list[FirstGuess]:
+    """With ever more codes, for as long as the error of redrawing is large and halves."""
+    guesses: list[FirstGuess] = []
+    for size in _sizes(data, settings):
+        scene = learned_scene(data, size, settings)
+        coding = LearnedCoding.of(scene, data, None)
+        guess = FirstGuess(
+            coding, coding.misfit(_about(unseen, SURVEYED_FRAMES)), partial(_same, scene)
+        )
+        tell(f"  networks with {size} codes miss {guess.misfit:.1%} of what changes in the frames")
+        gain = guesses[-1].misfit / max(guess.misfit, 1e-12) if guesses else math.inf
+        if gain > WORTH_MORE_CODES:
+            guesses = [*guesses, guess] if gain < WORTH_MORE_CODES**2 else [guess]
+        if gain < WORTH_MORE_CODES**2 or guess.misfit < size * MISFIT_PER_CODE:
+            break
+    return guesses
+
+
+def _sizes(data: Sequences, settings: Settings) -> tuple[int, ...]:
+    if size := codes_asked(settings):
+        return (size,)
+    if not isinstance(settings.encoder, nn.Module):
+        return LEARNED_SIZES
+    frames = Film.of(_about(data, SURVEYED_FRAMES)).frames[:2]
+    with torch.no_grad(), evaluating(settings.encoder):
+        like = next(settings.encoder.parameters(), torch.zeros(()))
+        return (settings.encoder(torch.tensor(frames).to(like))[0].shape[-1],)
+
+
+def _same(scene: Scene, data: Sequences) -> Scene:
+    return scene
 
 
 def _alike(data: Sequences, most_looks: int | None) -> Iterator[Way]:

@@ -127,6 +127,7 @@ class LinearDefaults(VectorDefaults):
         window = int(np.clip(round(14 * survey.rows_per_radian), LEAST_WINDOW, 128))
         draft.default("the filter needs a few rows for each state", context=context)
         draft.default("a window holds about two cycles", window=window, stride=1)
+        self.choose_segment(survey)
 
     def choose_effort(self) -> None:
         draft = self.draft

@@ -1,5 +1,8 @@
 """Options that would run and be wrong, refused by name."""
 
+import inspect
+
+from torch import nn
 from torch.distributions import Distribution
 
 from pyro_gpode import kernels
@@ -9,6 +12,7 @@ from pyro_gpode.fields.terms import SMOOTHNESS
 from pyro_gpode.kernels.base import Sum
 from pyro_gpode.kernels.of_codes import CodesKernel
 from pyro_gpode.linear.wandering import STATES as WANDERING_STATES
+from pyro_gpode.models.base import HOOKS, LatentModel
 from pyro_gpode.settings import Settings, flag
 from pyro_gpode.tables import COUNTS, GUIDES, MODELS
 
@@ -30,7 +34,7 @@ MOST_WANDERING = 4
 """Channels. Each has three states."""
 
 _NOT_WITH_CODES = (
-    *("latent_dim", "width", "lengthscale", "variance", "physics", "state_prior", "log", "scale"),
+    *("width", "lengthscale", "variance", "physics", "state_prior", "log", "scale"),
     *("start", "stride", "restarts", "segment", "delay", "seasons", "wander"),
 )
 
@@ -93,18 +97,61 @@ def codes_obstacle(settings: Settings) -> str | None:
     terms = kernels.parse(settings.prior or "pairwise").terms
     own = Sum(parts=tuple(term for term in terms if not isinstance(term, CodesKernel)))
     obstacles = {
-        "a model of your own": settings.model not in ("auto", *MODELS),
+        "a model of your own": not (
+            settings.model in ("auto", *MODELS) or _is_like_ours(settings.model)
+        ),
         "this --guide": settings.guide != "amortized",
-        "this --prior": not terms or (bool(own.terms) and not is_law_and_gp(own)),
-        "this --encoder": settings.encoder not in (None, "codes"),
-        "this --decoder": settings.decoder not in (None, "sketch"),
+        "this --prior": not terms or not (_is_one_gp(own) or is_law_and_gp(own) or not own.terms),
+        "this --encoder": not (
+            settings.encoder in (None, "codes", "conv") or reads_frames(settings.encoder)
+        ),
+        "this --decoder": settings.decoder not in (None, "sketch") and not codes_asked(settings),
         "this --likelihood": settings.likelihood not in (None, "bernoulli"),
         "this --inference": settings.inference not in ("auto", "codes"),
+        "this --latent-dim": bool(settings.latent_dim and not codes_asked(settings)),
         "--diffusion marginal": settings.diffusion == "marginal",
         "--guide-start guess": settings.guide_start == "guess",
     }
     obstacles |= {flag(name): bool(getattr(settings, name)) for name in _NOT_WITH_CODES}
     return next((name for name, stands in obstacles.items() if stands), None)
+
+
+def reads_frames(encoder: object) -> bool:
+    """Whether it is a user's encoder of single frames. One of windows takes four arguments."""
+    return (
+        isinstance(encoder, nn.Module) and len(inspect.signature(encoder.forward).parameters) == 1
+    )
+
+
+def codes_asked(settings: Settings) -> int | None:
+    """How many codes `latent_dim` leaves, beside their speeds, and a user's decoder takes."""
+    order, size = settings.order or 2, settings.latent_dim
+    if size is None or size % order or settings.effects or isinstance(settings.decoder, str):
+        return None
+    # Without an order, such a decoder has been written for the whole state.
+    return None if settings.decoder is not None and not settings.order else size // order
+
+
+def asks_networks(settings: Settings) -> bool:
+    """Whether networks alone are to read the frames, with no scene as their start."""
+    has_own = settings.encoder == "conv" or reads_frames(settings.encoder)
+    return settings.follow == "learned" or has_own or bool(settings.latent_dim)
+
+
+def _is_one_gp(prior: kernels.Kernel) -> bool:
+    return (
+        len(prior.terms) == 1
+        and type(prior.terms[0]) in SMOOTHNESS
+        and is_law_and_gp(prior + kernels.Linear())
+    )
+
+
+def _is_like_ours(model: object) -> bool:
+    """Whether it is a subclass that takes the usual parts, and replaces none of the program."""
+    if not (isinstance(model, type) and issubclass(model, LatentModel)):
+        return False
+    methods = (getattr(model, name) for name in ("__init__", *HOOKS))
+    return all(method.__module__.startswith("pyro_gpode.") for method in methods)
 
 
 def option_of_codes(data: Sequences, settings: Settings) -> str | None:
@@ -113,6 +160,7 @@ def option_of_codes(data: Sequences, settings: Settings) -> str | None:
     given = {
         "--prior pairwise": asks_pairs(settings),
         "--prior periodic": any(isinstance(term, kernels.Periodic) for term in terms),
+        "--follow learned": settings.follow == "learned" and data.is_images,
         "--content": settings.content is not None,
         "--effects": bool(settings.effects) and data.is_images,
         "--encoder codes": settings.encoder == "codes",
@@ -146,7 +194,8 @@ def linear_obstacle(data: Sequences, settings: Settings) -> str | None:
         "a state prior": settings.state_prior is not None,
         "this --decoder": settings.decoder not in (None, "identity", "linear"),
         "this --likelihood": settings.likelihood not in (None, "gaussian", "student-t", "poisson"),
-        "this --inference": settings.inference not in ("auto", "filter"),
+        "this --inference": settings.inference not in ("auto", "filter")
+        and settings.model != "ode",
         "--diffusion marginal": settings.diffusion == "marginal",
     }
     return next((name for name, stands in obstacles.items() if stands), None)

@@ -20,7 +20,7 @@ from pyro_gpode.choosing.validation import Validation
 from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.laplace.checks import looks_right
 from pyro_gpode.models import LatentModel
-from pyro_gpode.plan import Budget, Draft, Plan
+from pyro_gpode.plan import ASKED, Budget, Draft, Plan
 from pyro_gpode.prediction.posterior import Posterior, prepared
 from pyro_gpode.prediction.tuning import tune_refit_rows
 from pyro_gpode.runs.record import Choice
@@ -40,7 +40,7 @@ SLOWER = 2
 FROM_ODE = {"steps": 400, "batch_size": 8, "particles": 1, "learning_rate": 0.01}
 
 SDE_ONLY = "model", "diffusion", "moments", "inference", "forecast_share"
-ODE_ONLY = *ODE_OPTIONS, "model", "guide", "solver"
+ODE_ONLY = *ODE_OPTIONS, "model", "guide", "solver", "inference"
 
 
 def needs_gp(asked: dict[str, Any]) -> bool:
@@ -225,6 +225,7 @@ class Candidate:
 
     def explained(self, reason: str, horizon: int | None = None) -> None:
         """Put the choice's outcome in the plan."""
+        reason += f". This kind of model was {ASKED}" * self.plan.was_asked("model")
         plan = self.plan.because(reason, model=self.plan.model)
         if horizon and not plan.was_asked("horizon"):
             plan = plan.because("as far as the rows kept back allow", horizon=horizon)

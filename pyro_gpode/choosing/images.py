@@ -16,9 +16,14 @@ import torch
 from pyro_gpode.building.assembly import build_guide
 from pyro_gpode.building.codes_fit import Coded, Form
 from pyro_gpode.building.codes_model import FittedCodes
-from pyro_gpode.building.construction import device_of
-from pyro_gpode.building.first_codes import FirstGuess, first_guesses
-from pyro_gpode.building.refusals import asks_pairs, option_of_codes, refuse_mismatches
+from pyro_gpode.building.construction import device_of, kind_of_subclass
+from pyro_gpode.building.first_codes import FirstGuess, first_guesses, learned_guesses
+from pyro_gpode.building.refusals import (
+    asks_networks,
+    asks_pairs,
+    option_of_codes,
+    refuse_mismatches,
+)
 from pyro_gpode.building.settling import in_numbers
 from pyro_gpode.choosing.contest import Contest, Options
 from pyro_gpode.choosing.validation import Validation
@@ -30,7 +35,6 @@ from pyro_gpode.plan import Draft
 from pyro_gpode.prediction.posterior import prepared
 from pyro_gpode.runs.record import Choice
 from pyro_gpode.settings import Settings
-from pyro_gpode.video.coding import Coding
 from pyro_gpode.video.finding import NOTHING_TO_FOLLOW
 
 LEAST_FRAMES, LEAST_LENGTH, MOST_AHEAD = 12, 4, 400
@@ -42,6 +46,12 @@ WITHIN_REACH = 1.3
 """A finalist scores within this factor of the best, and the shortlist within its square."""
 
 MOST_EFFECTS = 2
+
+GOOD_SCORE, POOR_MISFIT = 0.16, 0.2
+"""Networks seldom reach the first, which is about 5% of the mean image's squared error, and nearly
+always redraw better than the second."""
+
+WHOLE_SEARCH = {"is_final": True, "may_curve": True}
 
 NOISE_STEP, MOST_NOISE_STEPS, CLEAR_GAIN = 2.0, 8, 0.97
 """The process noise is multiplied or divided by the first, if that cuts the score to the last."""
@@ -85,17 +95,33 @@ class Trial:
 class ImageContest(Contest[Trial]):
     validation: Validation
     settings: Settings = field(default_factory=Settings)
+    has_tried_scenes: bool = False
 
     @cached_property
     def scaling(self) -> Scaling:
         return Scaling.of(self.data, False, False, False)
+
+    @cached_property
+    def unseen(self) -> Sequences:
+        rows = self.data.observed & ~self.validation.fitted_rows
+        return self.data[rows.any(1)].packed(rows[rows.any(1)])
+
+    @cached_property
+    def scenes(self) -> list[FirstGuess]:
+        if asks_networks(self.settings):
+            return []
+        return first_guesses(self.validation.training, self.unseen, self.settings)
+
+    @cached_property
+    def networks(self) -> list[FirstGuess]:
+        return learned_guesses(self.validation.training, self.unseen, self.settings, self.tell)
 
     @property
     def kinds(self) -> tuple[str, ...]:
         """Of `sde` and `ode`, those that the options allow."""
         settings = self.settings
         if settings.model != "auto":
-            return (settings.model,)
+            return (kind_of_subclass(settings.model) or settings.model,)
         if settings.solver not in (None, "rk4"):
             return ("ode",)
         return ("sde",) if settings.diffusion or settings.moments != "cubature" else ("sde", "ode")
@@ -130,10 +156,11 @@ class ImageContest(Contest[Trial]):
         return self.best([one for one in self.candidates if one.guess is guess])
 
     def leaders(self, most: int, reach: float) -> list[Trial]:
-        """The best form of each of the best codes."""
+        """The best form of each of the best scenes."""
         best = map(self.best_of, {one.guess: None for one in self.candidates})
         ranked = sorted(best, key=lambda trial: trial.score)[:most]
-        return [trial for trial in ranked if trial.score <= reach * ranked[0].score]
+        near = [trial for trial in ranked if trial.score <= reach * ranked[0].score]
+        return [trial for trial in near if trial.guess in self.scenes]
 
 
 def codes(contest: ImageContest) -> Iterator[Options]:
@@ -141,9 +168,8 @@ def codes(contest: ImageContest) -> Iterator[Options]:
     data, settings, validation = contest.data, contest.settings, contest.validation
     has_inputs = bool(data.u.shape[2] or settings.period or settings.time_input)
     form = Form(settings.order or 2, settings.effects or 0, asks_pairs(settings))
-    is_unseen = data.observed & ~validation.fitted_rows
-    unseen = data[is_unseen.any(1)].packed(is_unseen[is_unseen.any(1)])
-    for guess in first_guesses(validation.training, unseen, settings):
+    contest.has_tried_scenes = True
+    for guess in contest.scenes:
         # No forecast is much better than the redrawn frames, so such a guess could not win.
         if any(one.score < math.sqrt(guess.misfit / 2) for one in contest.candidates):
             continue
@@ -154,6 +180,23 @@ def codes(contest: ImageContest) -> Iterator[Options]:
                 yield (options := {"guess": guess, "coded": coded, "form": form, "is_final": False})
                 if form.order == 2 and coded.bounces is not None:
                     yield options | {"form": replace(form, bounces=True)}
+
+
+def learned_codes(contest: ImageContest) -> Iterator[Options]:
+    """They take a while, so only if no scene redraws the frames well, or none forecasts them well.
+    A linear field says little of how they would fare, so each gets the whole search at once."""
+    settings = contest.settings
+    misfit = min((guess.misfit for guess in contest.scenes), default=1)
+    score = min((one.score for one in contest.candidates), default=math.inf)
+    is_needed = score > GOOD_SCORE if contest.has_tried_scenes else misfit > POOR_MISFIT
+    is_allowed = settings.follow in ("auto", "learned") and settings.encoder != "codes"
+    if is_needed and is_allowed and not asks_pairs(settings):
+        form = Form(settings.order or 2, settings.effects or 0)
+        for guess in contest.networks:
+            with suppress(NumericalError):
+                if not any(one.guess is guess for one in contest.candidates):
+                    coded = Coded.of(guess.coding, contest.validation.training, contest.scaling)
+                    yield {"guess": guess, "coded": coded, "form": form} | WHOLE_SEARCH
 
 
 def forms(contest: ImageContest) -> Iterator[Options]:
@@ -191,7 +234,7 @@ def chosen_for_images(
         contest = ImageContest(data, asked, validation, progress, settings=settings)
         refuse_mismatches(data, settings.given(model=contest.kinds[0]), with_codes=True)
         contest.tell("Comparing models by their energy score, which is 1 for the mean image:")
-        for recipe in (codes, forms, whole_searches):
+        for recipe in (learned_codes, codes, forms, whole_searches, learned_codes):
             contest.follow(recipe)
         if contest.scores:
             return _built(contest, _with_best_noise(contest, contest.best(contest.candidates)))
@@ -249,7 +292,9 @@ def _on_all_frames(contest: ImageContest, winner: Trial) -> Trial:
     data, settings, before = contest.data, contest.settings, winner.fitted
     with suppress(NumericalError):
         if scene := winner.guess.refit(data):
-            coded = Coded.of(Coding.of(scene, data, settings.content), data, contest.scaling)
+            coded = Coded.of(
+                winner.guess.coding.of(scene, data, settings.content), data, contest.scaling
+            )
             fitted = FittedCodes.of(coded, before.form, settings, True, before.leaves_something)
             again = contest.scored(replace(winner, fitted=fitted))
             return again if again.score <= WITHIN_REACH * winner.score else winner

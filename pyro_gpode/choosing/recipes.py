@@ -113,6 +113,8 @@ def curves_beside_linear(contest: TableContest) -> Proposals:
         visible = model.features
         third = visible + 2 if visible == 1 and linear.states > 2 else visible
         sizes = {visible + 1, third, min(linear.states, visible + MOST_HIDDEN_WITH_GP)}
+        if contest.validation is None and contest.curved:  # so few rows support no further state
+            sizes = {size for size in sizes if visible < size <= linear.states}
         for size in [linear.states] if "latent_dim" in asked else sorted(sizes):
             # A linear model may take a curved scale in place of the curve that a GP learns.
             yield (

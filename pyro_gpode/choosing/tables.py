@@ -38,9 +38,9 @@ PLENTY_KEPT_BACK = 400
 VALUES_PER_CHANNEL = 12
 """With fewer left for training, no rows are kept back."""
 
-FAR_WORSE, HALF_OF_NOISE = 2.0, 0.28
+FAR_WORSE, MOSTLY_NOISE = 2.0, 0.7
 """One path through all rows explains nothing if its score is past the first times the
-autoregression's, or past the second, which is half that of pure noise."""
+autoregression's, or if its misses are past the second times the channels' spread."""
 
 LOST_GROUND = 1.2
 """Times a member's score on trial: the most that it may have once it is fitted to all rows."""
@@ -170,7 +170,9 @@ class TableContest(Contest[Candidate]):
             return bool(best.plan.physics and (best.is_deterministic or not best.settled.found))
         if validation is None:  # few rows prove nothing against a linear model
             return not self.has_linear and best.looks_right and math.isfinite(best.score)
-        is_good = best.score < min(FAR_WORSE * validation.baseline, HALF_OF_NOISE)
+        assert best.settled.found is not None
+        noise = np.sqrt(np.median(best.settled.found.mode.point.measured.variances))
+        is_good = best.score < FAR_WORSE * validation.baseline and noise < MOSTLY_NOISE
         return is_good and self._on_all_rows(best).is_deterministic
 
     def members(self) -> Iterator[tuple[Candidate, Choice]]:

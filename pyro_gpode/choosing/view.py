@@ -31,7 +31,7 @@ def view_of(data: Sequences, options: dict[str, Any]) -> tuple[View, str | None]
         return View(Cuts.of(data) if on_windows else Cuts(), angles=angles), None
     if not (obstacle := codes_obstacle(settings)):
         return View(), None
-    if settings.follow in ("auto", "features"):
+    if settings.follow in ("auto", "features", "learned"):
         return View(), f"networks read and draw the frames, because of {obstacle}"
     data.require_values()
     scenes = tracked_scenes(data, settings.follow)

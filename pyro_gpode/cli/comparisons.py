@@ -39,7 +39,8 @@ def show(
     table, scores = compared(recipes, data, *asked, options.get("moments"))
     about = pd.DataFrame.from_dict({k: description(recipes[k][0]) for k in table.index}, "index")
     trivial = pd.DataFrame.from_dict(report.trivial_rows(scores[table.index[0]].summary), "index")
-    shown = pd.concat([about.astype(str).join(table), trivial.filter(table.columns)])
+    scored = table.drop(columns=about.columns, errors="ignore")
+    shown = pd.concat([about.astype(str).join(scored), trivial.filter(scored.columns)])
     print(shown.to_string(na_rep="", float_format="{:.5g}".format))
     sources = [group[0].data.labels for group in recipes.values()]
     style.save(plots.comparison(table), figure, *sources, *([] if data is None else [data.labels]))

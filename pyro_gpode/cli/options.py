@@ -165,7 +165,11 @@ def _add_table(parser: argparse.ArgumentParser, table: type) -> None:
             continue
         if about["group"] not in groups:
             groups[about["group"]] = parser.add_argument_group(about["group"])
-        how: dict[str, Any] = {"action": "store_true"}
+        # One that is left to the data can be ruled out too.
+        is_open = option.default is None
+        how: dict[str, Any] = {
+            "action": argparse.BooleanOptionalAction if is_open else "store_true"
+        }
         text = about["help"] + (
             f" (default: {option.default})" if option.default not in (None, False) else ""
         )

@@ -53,6 +53,8 @@ class Batch:
     says: its codes, their doubt, and the content."""
     content: Tensor | None = None
     """What `sample_subject` drew for the way in which each sequence looks."""
+    picture: Tensor | None = None
+    """`(sequence, *event)`: in training, another frame of each sequence, for its content."""
 
     def __len__(self) -> int:
         return len(self.t)
@@ -99,6 +101,13 @@ class Batch:
                 "of the data. Change its distribution instead."
             )
 
+    def decoding(self, count: int) -> Batch:
+        """With so many random rows of each sequence to stand for all."""
+        if self.t.shape[1] <= count:
+            return self
+        order = torch.rand(self.t.shape).to(self.t.device) + self.observed
+        return replace(self, frames=order.topk(count).indices)
+
     def at_frames(self, path: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """The path, values and mask of the rows to decode, and a weight that makes up for it."""
         if self.frames is None:
@@ -109,7 +118,18 @@ class Batch:
 
     def select(self, which: Tensor | slice) -> Batch:
         """Some of the sequences."""
-        names = ("t", "y", "mask", "u", "context", "lengths", "indices", "frames", "codes")
+        names = (
+            "t",
+            "y",
+            "mask",
+            "u",
+            "context",
+            "lengths",
+            "indices",
+            "frames",
+            "codes",
+            "picture",
+        )
         parts = {k: v[which] for k in names if (v := getattr(self, k)) is not None}
         return replace(self, **parts)
 
@@ -172,6 +192,7 @@ class Batch:
             indices=self.indices[sequences],
             frames=None,
             codes=None if self.codes is None else self.codes[index],
+            picture=None if self.picture is None else self.picture[sequences],
         )
 
     def _masked(self, rows: Tensor) -> Batch:

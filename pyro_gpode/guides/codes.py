@@ -5,7 +5,6 @@ from __future__ import annotations
 from dataclasses import replace
 
 import pyro
-import pyro.distributions as dist
 import torch
 from torch import Tensor, nn
 
@@ -13,19 +12,17 @@ from pyro_gpode.data.batch import Batch
 from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.fields.contacts import Contacts
 from pyro_gpode.fields.process import Sites, count_draws
+from pyro_gpode.guides.reading import SOUND, NetworkReader, Read, SceneReader
 from pyro_gpode.guides.states import StateGuide
 from pyro_gpode.models.base import CONTENT, LatentModel
 from pyro_gpode.solvers.belief import Belief
 from pyro_gpode.solvers.engine import run_filter
 from pyro_gpode.solvers.moments import Measurement, Sweep
 from pyro_gpode.solvers.sde_steppers import MomentMatching
-from pyro_gpode.solvers.smoother import smooth
+from pyro_gpode.solvers.smoother import covariances_with_first, smooth
 from pyro_gpode.solvers.system import Diffusion, System
 from pyro_gpode.video.base import like
-from pyro_gpode.video.film import STRETCH
-
-SOUND = 0.01
-"""A frame whose codes have less variance than this helps to guess the first state."""
+from pyro_gpode.video.learned import LearnedCoding
 
 LIKE_STARTS = 24
 """One frame does not show the speed, so that of one of the nearest training starts is taken."""
@@ -51,38 +48,41 @@ class FilteredCodes(StateGuide):
         self.field, self.flatten, self.forcing = model.field, model.process.flatten, model.forcing
         max_step = model.plan.max_step / model.scaling.unit
         self.stepper = MomentMatching(max_step, model.plan.backend, False, "linearized")
+        self.reader = (NetworkReader if isinstance(self.coding, LearnedCoding) else SceneReader)(
+            model
+        )
 
     def sample_under(self, sites: Sites, batch: Batch) -> None:
-        sites = self.flatten(sites)
-        with torch.no_grad():
-            rows = batch.between(batch.start, batch.last_context_row + 1)
-            mean, covariance = (part[:, :, 0] for part in smooth(self.filtered(sites, rows)))
-            scale = covariance.diagonal(dim1=-2, dim2=-1).nan_to_num(1).clamp(1e-10, 1).sqrt()
-            loc, scale = (part if len(part) > 1 else part[0] for part in (mean.nan_to_num(), scale))
-        self.sample_at(loc, scale)
+        rows = batch.between(batch.start, batch.last_context_row + 1)
+        read = self.reader(rows)
+        loc, variance = self._first_state(self.flatten(sites), rows, read)
+        scale = variance.nan_to_num(1).clamp(1e-10, 1).sqrt()
+        self.sample_at(*(part if len(part) > 1 else part[0] for part in (loc, scale)))
         if self.coding.content_size:
-            pyro.sample(CONTENT, self.content(batch))
+            pyro.sample(CONTENT, self.reader.content(rows, read))
 
-    def content(self, batch: Batch) -> dist.TorchDistribution:
-        """From the last frames given, each weighted by its precision, and the standard prior.
+    def _first_state(self, sites: Sites, rows: Batch, read: Read) -> tuple[Tensor, Tensor]:
+        """Its smoothed mean and variance, with their gradients by the encoder's outputs.
 
-        The precision is measured, and not learned: a Bernoulli likelihood takes a grey pixel for a
-        coin, and would make the content several times too vague.
+        The compiled filter has none, but they are known. For a code `c` with the precision `p`, and
+        `B = Cov(z_0, H z_k)`, the mean moves by `B d(p (c - H z_k))` and the variance by `-B^2 dp`.
         """
-        _, doubts, seen = self._read(batch)
-        is_recent = batch.context & (batch.context.flip(1).cumsum(1).flip(1) <= STRETCH)
-        noise = like(self.coding.content_noise, seen)
-        weights = is_recent[..., None] / (noise.square() + doubts)
-        precision = 1 + weights.sum(1)
-        # Frames of one sequence share most of their error, so many are no surer than a few.
-        variance = precision.reciprocal() + noise.square() / STRETCH**0.5
-        return self.family((weights * seen).sum(1) / precision, variance.sqrt()).to_event(1)
+        with torch.no_grad():
+            sweep = self.filtered(sites, rows, read)
+            means, covariances = smooth(sweep)
+            matrix = self._spread(torch.eye(self.coding.size).to(means), 0)
+            slopes = (covariances_with_first(sweep, covariances) @ matrix.T).nan_to_num(0, 0, 0)
+            means = means.nan_to_num()
+        precisions = read.codes.isfinite() / read.variance
+        pulls = precisions * (read.codes.nan_to_num() - means @ matrix.T)
+        moved = (slopes @ (pulls - pulls.detach())[..., None]).sum((2, -1))
+        narrowed = (slopes.square() @ (precisions - precisions.detach())[..., None]).sum((2, -1))
+        return means[:, :, 0] + moved, covariances[:, :, 0].diagonal(dim1=-2, dim2=-1) - narrowed
 
-    def filtered(self, sites: Sites, rows: Batch, method: str | None = None) -> Sweep:
+    def filtered(self, sites: Sites, rows: Batch, read: Read, method: str | None = None) -> Sweep:
         """Over the rows, which begin with a frame of the context."""
-        codes, doubts, _ = self._read(rows)
-        is_seen = codes.isfinite() & rows.context[..., None]
-        variance = like(self.motion.noise, codes).square() + doubts
+        codes, variance, doubts = read
+        is_seen, variance = codes.isfinite(), variance.expand_as(codes)
         if (contacts := self.motion.contacts) is not None:
             is_exact = _in_last_flight(contacts, codes.masked_fill(~is_seen, torch.nan), rows.t)
             variance = variance + ~is_exact * (2 * contacts.slack) ** 2
@@ -102,13 +102,6 @@ class FilteredCodes(StateGuide):
         schedule = self.forcing.schedule(rows.t, rows.u)
         stepper = replace(self.stepper, method=method or self.stepper.method)
         return run_filter(system, start, schedule, measurement, stepper)
-
-    def _read(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
-        """The codes, their doubts and the content."""
-        assert batch.codes is not None
-        size = self.coding.size
-        codes, doubts, content = batch.codes.tensor_split([size, size + 1], -1)
-        return codes, doubts.nan_to_num(), content.nan_to_num()
 
     def _spread(self, values: Tensor, derivative: int, effects: float = 0.0) -> Tensor:
         """`(..., state)`, with these values of the codes at their positions or their speeds."""

@@ -117,6 +117,10 @@ class Guide(nn.Module):
         ):
             # Windows know less than the whole sequences that gave Laplace's approximation.
             self.field.requires_grad_(model.coding is not None and bool(model.supplied))
+            if model.coding is not None and plan.encoder != "codes":
+                # Its mean has to follow the codes, as the encoder changes them.
+                for name, parameter in self.field.named_parameters():
+                    parameter.requires_grad |= name.endswith("loc")
         self.fits: FittedStates | None = None
         has_own = model.state_sites or model.sequence_sites
         if plan.from_laplace and has_own and not (model.coding or model.population):

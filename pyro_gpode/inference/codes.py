@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
+import pyro.distributions as dist
 import torch
 from torch import Tensor
 
@@ -22,9 +23,13 @@ from pyro_gpode.randomness import seeded
 from pyro_gpode.solvers.belief import Belief
 from pyro_gpode.solvers.runaways import has_run_away
 from pyro_gpode.solvers.smoother import sample_smoothed
+from pyro_gpode.video.learned import LearnedCoding
 
 TRAINING_ROWS = 3
-"""The field is fitted already, and a longer window would only blur what the decoder learns."""
+"""A scene's codes are right already, and a longer window would only blur the decoder."""
+
+WINDOW_ROWS, GIVEN_ROWS, DECODED_ROWS = 20, 5, 2
+"""For learned codes."""
 
 RECENT_ROWS = 3
 """A filter that has lost the path begins again with so many of the last frames."""
@@ -42,9 +47,21 @@ class Codes(Estimator):
         return self._rows_with_values()
 
     def training_batch(self, progress: float) -> Batch:
+        if isinstance(self.model.coding, LearnedCoding):
+            return self._forecast_windows()
         # A field of several objects runs in torch, where a step through a window is slow.
         length = 1 if self.model.has_objects else TRAINING_ROWS
         return self.rows.windows(length, self.model.plan.batch_size)
+
+    def _forecast_windows(self) -> Batch:
+        """The guide reads the first frames alone, so the networks learn codes that go on well."""
+        rows, plan = self.rows, self.model.plan
+        batch = rows.windows(WINDOW_ROWS, plan.batch_size)
+        elsewhere = (torch.rand(len(batch)).to(batch.t) * rows.counts[batch.indices]).long()
+        index = batch.indices, rows.places[batch.indices, elsewhere]
+        picture = rows.all.y[index].masked_fill(~rows.all.mask[index], torch.nan)
+        context = batch.context & (batch.context.cumsum(1) <= GIVEN_ROWS)
+        return replace(batch, context=context, picture=picture).decoding(DECODED_ROWS)
 
     def initial_states(self, sites: Sites, batch: Batch, key: Key) -> list[Pieces]:
         """Each row among the frames given is a piece, at the smoother's state. The first also runs
@@ -77,17 +94,17 @@ class Codes(Estimator):
         assert isinstance(self.guide, Guide) and isinstance(self.guide.states, FilteredCodes)
         guide, draws = self.guide.states, count_draws(sites)
         rows = batch.between(batch.start, batch.last_context_row + 1)
+        read = guide.reader(rows)
         with seeded(*key, 0):
-            path = sample_smoothed(guide.filtered(sites, rows), draws)
+            path = sample_smoothed(guide.filtered(sites, rows, read), draws)
             is_lost = has_run_away(path)[..., -1]
             if (lost := is_lost.any(0)).any():
                 again = self._row_by_row(guide, sites, rows.select(lost))
                 path[:, lost] = torch.where(is_lost[:, lost, None, None], again, path[:, lost])
-            own = (
-                {CONTENT: guide.content(batch).sample((draws,))}
-                if guide.coding.content_size
-                else {}
-            )
+            own = {}
+            if guide.coding.content_size:
+                content = guide.reader.content(rows, read)
+                own[CONTENT] = content.sample((1 if isinstance(content, dist.Delta) else draws,))
         return path, own
 
     def _row_by_row(self, guide: FilteredCodes, sites: Sites, rows: Batch) -> Tensor:
@@ -98,5 +115,5 @@ class Codes(Estimator):
             torch.arange(count).to(owner).repeat(sequences) + 1, rows.lengths[owner]
         )
         short = rows.cut(owner, (stop - RECENT_ROWS).clamp(min=0), stop)
-        sweep = guide.filtered(sites, replace(short, scored=False))
+        sweep = guide.filtered(sites, short, guide.reader(replace(short, scored=False)))
         return sweep.mean[:, :, -1].nan_to_num(0, 0, 0).unflatten(1, (sequences, count))

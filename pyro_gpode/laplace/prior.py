@@ -181,6 +181,17 @@ class Prior:
         """In place of the term there, or after the last."""
         return replace(self, terms=(*self.terms[:place], term, *self.terms[place + 1 :]))
 
+    def with_strict_odds(self) -> Prior:
+        """A search begins with even odds for curved monomials. While its process noise is still
+        large, a true one could not earn more, and once dropped it would not come back."""
+        terms = (
+            replace(term, chances=_chances(term.basis, CURVE_ODDS))
+            if term.chances is not None and isinstance(term.basis, Monomials)
+            else term
+            for term in self.terms
+        )
+        return replace(self, terms=tuple(terms))
+
     def posterior(self, information: Array, pull: Array) -> tuple[Array, Array]:
         """The mean of the weights and a root of their covariance, both over their `spreads`."""
         return _whitened(information, pull, self.spreads)
@@ -271,11 +282,11 @@ def _rates(course: Course, path: Array) -> Array:
     return np.sqrt((moves**2).sum(0) / (steps**2).sum()).clip(LEAST_RATE)
 
 
-def _chances(basis: Monomials) -> Array:
-    """The odds are `CURVE_ODDS` against a rate's having any monomial of each higher degree. It has
+def _chances(basis: Monomials, odds: float = 1.0) -> Array:
+    """These are the `odds` against a rate's having any monomial of each higher degree. It has
     all the linear ones, since around the data's centre any curved term brings those with it."""
     degrees = basis.degrees
-    return np.where(degrees <= 1, CERTAIN, 1 / (1 + CURVE_ODDS * np.bincount(degrees)[degrees]))
+    return np.where(degrees <= 1, CERTAIN, 1 / (1 + odds * np.bincount(degrees)[degrees]))
 
 
 def _whitened(information: Array, pull: Array, spreads: Array) -> tuple[Array, Array]:

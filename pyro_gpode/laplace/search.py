@@ -19,7 +19,7 @@ from pyro_gpode.laplace.jumps import with_jumps
 from pyro_gpode.laplace.newton import Mode, searched
 from pyro_gpode.laplace.noise import LEAST
 from pyro_gpode.laplace.point import Point
-from pyro_gpode.laplace.prior import Prior, Term
+from pyro_gpode.laplace.prior import CURVE_ODDS, Prior, Term
 from pyro_gpode.laplace.program import Program
 from pyro_gpode.laplace.series import Series
 from pyro_gpode.laplace.trials import (
@@ -38,8 +38,8 @@ QUIET_ODDS = 1.5
 
 FIRST_STEPS, DECODING_ROUNDS = 3, 4
 
-SEARCH_ROWS, MOST_ROWS = 2000, 16_000
-"""The terms are chosen on so many rows, and their weights are then fitted to so many."""
+MOST_ROWS = 16_000
+"""The weights are fitted to so many rows at most."""
 
 MOST_STEPS_PER_ROW = 16
 
@@ -69,7 +69,7 @@ def fitted(
     program: Program | None = None,
 ) -> Found:
     """From the best of the guesses and of an `earlier` fit to fewer rows."""
-    some = series.shortened(SEARCH_ROWS)
+    some = series.shortened(wanted.search_rows)
     if some.values >= series.values or isinstance(guesses[0], FromPaths):
         found = _chosen(series, guesses, wanted, earlier, program)
         if not (wanted.is_final and wanted.gp) or found.mode.point.prior.gp:
@@ -118,7 +118,7 @@ def _chosen(
     if wanted.may_jump:  # one path may fit only by making a law of a jump
         jumping = partial(with_jumps, mode if mode.point.noise.drives else noisy)
         mode = better_of(mode, jumping, QUIET_ODDS)
-    return replace(found, mode=mode)
+    return replace(found, mode=_with_strict_odds(mode))
 
 
 def _begun(course: Course, guess: Guess, wanted: Wanted, program: Program | None) -> Mode:
@@ -168,6 +168,16 @@ def _first_term(asked: Asked, course: Course, path: Array, is_chain: bool) -> Te
     term = Term.of(asked, asked.basis(x[:, : x.shape[1] - 2 * neighbours]), course, path, is_chain)
     # Around a centre that was fitted, weights are small for no merit of the prior.
     return replace(term, is_fixed=term.is_fixed or (is_chain and isinstance(term.basis, Monomials)))
+
+
+def _with_strict_odds(mode: Mode) -> Mode:
+    point = mode.point
+    present = sum(term.present.sum() for term in point.prior.terms if term.present is not None)
+    if not present:
+        return mode
+    search = partial(searched, replace(point, prior=point.prior.with_strict_odds()), SHORT_SEARCH)
+    most_loss = present * math.log(CURVE_ODDS)  # a search that loses more has gone astray
+    return replace(better_of(mode, search, -most_loss), unseen_shocks=mode.unseen_shocks)
 
 
 def _decoded_again(mode: Mode) -> Mode:

@@ -85,6 +85,8 @@ class Wanted:
     is_quiet: bool = False
     """Whether it has to do without process noise, whatever the evidence says."""
     may_jump: bool = False
+    search_rows: int = 2000
+    """The terms are chosen on so many."""
 
 
 def log_density(prior: Any, values: Array) -> Array:

@@ -28,12 +28,12 @@ from pyro_gpode.fields.objects import ObjectsProcess
 from pyro_gpode.fields.priors import on_device, standard_normal
 from pyro_gpode.fields.process import FieldProcess, Sites, count_draws
 from pyro_gpode.models.drawn_sites import drawn_sites, running
-from pyro_gpode.models.dynamics import Dynamics, forcing_of
+from pyro_gpode.models.dynamics import Dynamics, HeldAtInfinity, forcing_of
 from pyro_gpode.models.emission import Decoded
 from pyro_gpode.models.likelihoods import Gaussian, Likelihood
 from pyro_gpode.models.observation import Images, Observation, Vectors
 from pyro_gpode.models.own_modules import Estimated
-from pyro_gpode.models.sketch import Sketch
+from pyro_gpode.models.sketch import OfCodes, Painted
 from pyro_gpode.noise_sites import LOADINGS
 from pyro_gpode.plan import Plan
 from pyro_gpode.solvers.schedule import Forcing
@@ -109,7 +109,7 @@ class LatentModel(nn.Module):
 
     path_method: str | None = None
     checks = True
-    """Whether a path that blows up raises."""
+    """Whether a scored path that blows up raises."""
     is_finer = False
 
     def __init__(
@@ -148,6 +148,13 @@ class LatentModel(nn.Module):
         """Whether `forward` broadcasts over a leading axis of draws."""
 
     def __call__(self, batch: Batch) -> Tensor:
+        if batch.scored or not self.checks:
+            return self._run(batch)
+        # Pyro's `Predictive` first draws once from the prior, whose paths may well run away.
+        with HeldAtInfinity():
+            return self.unchecked()._run(batch)
+
+    def _run(self, batch: Batch) -> Tensor:
         with running(), Estimated(self.estimates) if self.estimates else nullcontext():
             return super().__call__(batch)
 
@@ -173,6 +180,8 @@ class LatentModel(nn.Module):
         """
         if self.coding is not None and self.coding.content_size:
             prior = standard_normal((self.coding.content_size,), self.process.like)
+            if isinstance(self.decoder, Painted):  # a given picture, or else the mean image
+                prior = dist.Delta(prior.mean, event_dim=1).mask(False)
             batch = replace(batch, content=pyro.sample(CONTENT, prior))
         if self.population is None:
             return self.sample_state(), batch
@@ -236,7 +245,7 @@ class LatentModel(nn.Module):
             )
 
     def _located(self, path: Tensor, batch: Batch) -> Tensor:
-        if isinstance(self.decoder, Sketch):
+        if isinstance(self.decoder, OfCodes):
             return self.decoder.along(path, batch.content, jitters=not batch.scored)
         if self.scaling.season_weights:
             return self.decode(path) + self.scaling.season(batch.t).to(path)
@@ -253,7 +262,7 @@ class LatentModel(nn.Module):
     @property
     def coding(self) -> Coding | None:
         """For images that are read as codes, the way from frames to those and back."""
-        return self.decoder.coding if isinstance(self.decoder, Sketch) else None
+        return self.decoder.coding if isinstance(self.decoder, OfCodes) else None
 
     @property
     def has_objects(self) -> bool:
@@ -317,7 +326,7 @@ class LatentModel(nn.Module):
         mask = self.observation.mask(~np.isnan(y))
         given = data.context_rows(context)
         codes = None
-        if self.coding is not None and given.any():
+        if self.coding is not None and given.any() and not isinstance(self.decoder, Painted):
             # A frame's reading may depend on its neighbours, so it must not see later ones.
             seen = data if context is None else data.first(context)
             codes = torch.tensor(np.concatenate(self.coding.read(seen), -1)).to(like)

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 from pyro.ops.provenance import ProvenanceTensor, get_provenance, track_provenance
+from pyro.poutine.messenger import Messenger
 from pyro.poutine.runtime import effectful
 from torch import Tensor
 
@@ -17,6 +18,7 @@ from pyro_gpode.plan import Plan, lengths_in
 from pyro_gpode.solvers import engine
 from pyro_gpode.solvers.belief import Belief
 from pyro_gpode.solvers.grid import Clock
+from pyro_gpode.solvers.runaways import INFINITY
 from pyro_gpode.solvers.schedule import Forcing, Schedule
 from pyro_gpode.solvers.steppers import Stepper
 from pyro_gpode.solvers.system import System
@@ -93,6 +95,13 @@ class Dynamics:
 @effectful(type="solve")
 def _solve(dynamics: Dynamics, state: Tensor, batch: Batch) -> Tensor:
     return dynamics.through(state, batch)
+
+
+class HeldAtInfinity(Messenger):
+    """A path that blows up stays at a size that arithmetic can still take."""
+
+    def _pyro_post_solve(self, message: dict[str, Any]) -> None:
+        message["value"] = message["value"].nan_to_num(INFINITY).clamp(-INFINITY, INFINITY)
 
 
 def initial_belief(state: Tensor, batch: Batch) -> Belief:

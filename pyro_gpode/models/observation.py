@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 import numpy as np
-import torch
 from torch import Tensor
 
 from pyro_gpode.data.batch import Batch
@@ -54,10 +51,7 @@ class Images(Vectors):
         return whole if (whole == present.any(pixels, keepdims=True)).all() else present
 
     def for_training(self, batch: Batch) -> Batch:
-        if batch.t.shape[1] <= DECODED_FRAMES:
-            return batch
-        order = torch.rand(batch.t.shape).to(batch.t.device) + batch.observed
-        return replace(batch, frames=order.topk(DECODED_FRAMES).indices)
+        return batch if batch.frames is not None else batch.decoding(DECODED_FRAMES)
 
     def in_range(self, drawn: np.ndarray) -> np.ndarray:
         return drawn.clip(0, 1)

@@ -87,8 +87,8 @@ class GPSDE(LatentModel):
             self.process.add_site(PROCESS, noise_prior(self.process.outputs))
         self._posterior: Callable[[], Gaussians | None] | None = None
 
-    def __call__(self, batch: Batch) -> Tensor:
-        return run_filtered(self, super().__call__, batch)  # around a subclass's own forward too
+    def _run(self, batch: Batch) -> Tensor:
+        return run_filtered(self, super()._run, batch)  # around a subclass's own forward too
 
     def forward(self, batch: Batch) -> Tensor:
         return run_filtered(self, super().forward, batch)
@@ -196,7 +196,7 @@ class GPSDE(LatentModel):
         moments = self.stepper
         if self.path_method == "euler-maruyama":
             return EulerMaruyama(moments.max_step, moments.backend, moments.checks)
-        if self.has_objects:
+        if self.has_objects or (self.coding and self.plan.encoder != "codes"):
             return Splitting(moments.max_step, moments.backend, moments.checks)
         return GaussianSteps(**vars(moments), in_pairs=self.shocks is not None)
 

@@ -1,4 +1,4 @@
-"""The decoder of codes: the scene draws a frame, and a small network retouches it."""
+"""The decoders of codes: a network that draws the frame, or one that retouches a scene's."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from pyro_gpode.models.decoders import Decoder
 from pyro_gpode.video.base import like
 from pyro_gpode.video.coding import Coding
+from pyro_gpode.video.learned import Learned
 
 DARKEST = 2e-3
 """A drawn pixel is kept so far from 0 and 1, where it would have no logit."""
@@ -20,19 +21,12 @@ PIXELS_AT_ONCE = 2**18
 """More would not stay in the processor's cache."""
 
 
-class Sketch(Decoder):
-    """Called with positions alone, it draws the typical content."""
+class OfCodes(Decoder):
+    """A subclass gives `logits`. Called with positions alone, it draws the typical content."""
 
     def __init__(self, positions: int, event: tuple[int, ...], width: int, coding: Coding) -> None:
         super().__init__(positions, event, width)
-        self.coding, colours = coding, len(coding.scene.background)
-        # Each hidden unit serves two by two pixels, which is three times as fast.
-        first, last = nn.Conv2d(4 * colours, width, 3, padding=1), nn.Conv2d(width, 4 * colours, 1)
-        nn.init.zeros_(last.weight)
-        nn.init.zeros_(last.get_parameter("bias"))
-        self.retouch = nn.Sequential(
-            nn.PixelUnshuffle(2), first, nn.SiLU(), last, nn.PixelShuffle(2)
-        )
+        self.coding = coding
 
     def forward(self, position: Tensor) -> Tensor:
         return self.along(position[:, None], None, jitters=False)[:, 0]
@@ -52,9 +46,42 @@ class Sketch(Decoder):
         count = max(1, PIXELS_AT_ONCE // coding.scene.background.size)
         flat = (part.expand(*rows, -1).flatten(0, -2) for part in (codes, content[..., None, :]))
         parts = zip(*(part.split(count) for part in flat), strict=True)
-        return torch.cat([self._logits(*some) for some in parts]).reshape(*rows, *self.event)
+        return torch.cat([self.logits(*some) for some in parts]).reshape(*rows, *self.event)
 
-    def _logits(self, codes: Tensor, content: Tensor) -> Tensor:
+    def logits(self, codes: Tensor, content: Tensor) -> Tensor:
+        """`(frame, colour, height, width)`."""
+        raise NotImplementedError
+
+
+class Painted(OfCodes):
+    def __init__(self, positions: int, event: tuple[int, ...], width: int, coding: Coding) -> None:
+        super().__init__(positions, event, width, coding)
+        assert isinstance(coding.scene, Learned)
+        self.network = coding.scene.networks()[1]
+
+    def logits(self, codes: Tensor, content: Tensor) -> Tensor:
+        mean = like(self.coding.scene.background, codes)
+        changes, own_codes = content.tensor_split([mean.numel()], -1)
+        drawn = self.redrawn(codes, mean + changes.view(-1, *mean.shape), own_codes)
+        return (DARKEST + (1 - 2 * DARKEST) * drawn.clamp(0, 1)).logit()
+
+    def redrawn(self, codes: Tensor, picture: Tensor, picture_codes: Tensor) -> Tensor:
+        return self.network(codes, picture, picture_codes)
+
+
+class Sketch(OfCodes):
+    def __init__(self, positions: int, event: tuple[int, ...], width: int, coding: Coding) -> None:
+        super().__init__(positions, event, width, coding)
+        # Each hidden unit serves two by two pixels, which is three times as fast.
+        values = 4 * len(coding.scene.background)
+        first, last = nn.Conv2d(values, width, 3, padding=1), nn.Conv2d(width, values, 1)
+        nn.init.zeros_(last.weight)
+        nn.init.zeros_(last.get_parameter("bias"))
+        self.retouch = nn.Sequential(
+            nn.PixelUnshuffle(2), first, nn.SiLU(), last, nn.PixelShuffle(2)
+        )
+
+    def logits(self, codes: Tensor, content: Tensor) -> Tensor:
         drawn = self.coding.draw(codes, content)
         height, width = drawn.shape[-2:]
         even = nn.functional.pad(drawn.clamp(-1, 2), (0, width % 2, 0, height % 2))

@@ -120,7 +120,9 @@ def within_reach(
     is_astray, samples, noise_free = astray(low, high), found.samples, found.noise_free
     others = (is_astray.cumsum(0) % STAND_INS)[is_astray], is_astray.nonzero()[1]
     samples[is_astray], noise_free[is_astray] = linear.samples[others], linear.noise_free[others]
-    mean = np.where(is_astray.any(0)[:, None, None], noise_free.mean(0), found.mean)
+    mean = np.where(
+        np.any(is_astray, 0, keepdims=True).T[..., None], noise_free.mean(0), found.mean
+    )
     ran_away = max(found.ran_away, float(is_astray.mean()))
     return replace(found, mean=mean, std=samples.std(0), ran_away=ran_away)
 

@@ -15,10 +15,10 @@ from pyro_gpode.solvers.belief import Belief
 from pyro_gpode.solvers.grid import Grid
 from pyro_gpode.solvers.jumps import as_kicks
 from pyro_gpode.solvers.moments import Measurement, Sweep, factor
-from pyro_gpode.solvers.reference import integrate, rk4_step
+from pyro_gpode.solvers.reference import rk4_step
 from pyro_gpode.solvers.schedule import Schedule
 from pyro_gpode.solvers.smoother import path_noise
-from pyro_gpode.solvers.steppers import Path, Stepper
+from pyro_gpode.solvers.steppers import RK4, Path, Stepper
 from pyro_gpode.solvers.system import Diffusion, System
 
 EULER_SUBSTEPS = 32
@@ -96,7 +96,7 @@ class Splitting(Stepper):
         noise = path_noise(len(state), sequences, steps, root.shape[-1]).to(state)
         kicks = grid.steps.sqrt()[..., None] * noise @ root.mT[:, None]
         kicks = torch.nn.functional.pad(kicks, (state.shape[-1] - kicks.shape[-1], 0))
-        return Path(grid.at_times(integrate(field, state, grid.steps, grid.inputs, kicks)))
+        return RK4(self.max_step, self.backend).through(field, state, grid, kicks)
 
 
 class EulerMaruyama(Stepper):

@@ -17,6 +17,16 @@ def smooth(sweep: Sweep) -> tuple[Tensor, Tensor]:
     return mean.to(sweep.mean), torch.stack(covariances[::-1], 2).to(sweep.mean)
 
 
+def covariances_with_first(sweep: Sweep, smoothed: Tensor) -> Tensor:
+    """`Cov(z_0, z_k)` given all observations, from the `smoothed` covariance of each `z_k`."""
+    products = [
+        torch.eye(smoothed.shape[-1]).to(smoothed.device).double().expand_as(smoothed[:, :, 0])
+    ]
+    for gain in _backward_kernels(sweep)[0].unbind(2):
+        products.append(products[-1] @ gain)
+    return (torch.stack(products, 2) @ smoothed.double()).to(smoothed)
+
+
 def sample_smoothed(sweep: Sweep, draws: int) -> Tensor:
     """Paths `(draw, row, time, state)` given all observations, drawn from the last time back."""
     gains, offsets, left = _backward_kernels(sweep)

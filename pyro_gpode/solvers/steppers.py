@@ -17,6 +17,7 @@ from pyro_gpode.solvers.adaptive.graph import Graph
 from pyro_gpode.solvers.adaptive.legs import Legs
 from pyro_gpode.solvers.adaptive.tableaux import NOISE_SHARE, TOLERANCES
 from pyro_gpode.solvers.belief import Belief
+from pyro_gpode.solvers.grid import Grid
 from pyro_gpode.solvers.schedule import Schedule
 from pyro_gpode.solvers.system import System
 
@@ -84,12 +85,15 @@ class RK4(Stepper):
     def advance(self, system: System, start: Belief, schedule: Schedule) -> Path:
         field, grid = system.field, schedule.grid(self.max_step)
         state = start.sample(field.draws)
+        return self.through(field, state, grid, field.kicks(grid.doses, len(state)))
+
+    def through(self, field: DrawnField, state: Tensor, grid: Grid, kicks: Tensor | None) -> Path:
+        """`kicks`, `(draw, row, step, state)`, are added just before each step."""
         if not grid.steps.shape[1]:
             return Path(grid.at_times(state[:, :, None]))
         integrate = reference.integrate
         if self.fuses(field, state):
             from pyro_gpode.solvers.fused.rk4 import integrate  # Numba is slow to import
-        kicks = field.kicks(grid.doses, len(state))
         return Path(grid.at_times(integrate(field, state, grid.steps, grid.inputs, kicks)))
 
 

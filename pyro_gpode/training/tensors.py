@@ -15,10 +15,20 @@ from torch import Tensor, nn
 
 from pyro_gpode.fields.process import FieldProcess
 from pyro_gpode.fields.terms import Term
-from pyro_gpode.guides import encoders, guide, inducing, joint, own, states, whitened
+from pyro_gpode.guides import (
+    codes,
+    encoders,
+    guide,
+    inducing,
+    joint,
+    own,
+    reading,
+    states,
+    whitened,
+)
 from pyro_gpode.models import GPSDE, LatentModel, decoders, likelihoods
 from pyro_gpode.models.sde import Shocks
-from pyro_gpode.models.sketch import Sketch
+from pyro_gpode.models.sketch import Painted, Sketch
 
 
 @dataclass(frozen=True)
@@ -39,6 +49,8 @@ INDUCING_MEAN = Role(rotated=True)
 ENCODER = Role(0.2, rotated_weights=True)
 DECODER = Role(0.2)
 """A decoder would overfit with rotated steps."""
+FRAME_ENCODER, FRAME_DECODER = Role(0.01), Role(0.04)
+"""Both have had a first training, and the field has been fitted to the encoder's codes."""
 
 
 class Entry(NamedTuple):
@@ -63,7 +75,13 @@ ENTRIES: dict[type, dict[str, Entry]] = {
         "log_time_scale": Entry("log_time_scale", LOGARITHM),
         "shocks": Entry("shocks"),
     },
-    Shocks: _GAUSSIAN | {"guess": Entry("guess"), "ceiling": Entry("ceiling")},
+    Shocks: _GAUSSIAN
+    | {
+        "guess": Entry("guess"),
+        "ceiling": Entry("ceiling"),
+        "jump_rate": Entry("jump_rate"),
+        "jump_root": Entry("jump_root"),
+    },
     FieldProcess: {
         "like": Entry("like"),
         "linear_mean": Entry("linear_mean"),
@@ -82,6 +100,9 @@ ENTRIES: dict[type, dict[str, Entry]] = {
     decoders.Linear: {"linear": Entry("linear")},
     decoders.MLP: {"hidden": Entry("hidden"), "out": Entry("out"), "skip": Entry("skip")},
     decoders.Conv: {"layers": Entry("layers"), "bias": Entry("bias")},
+    Painted: {"network": Entry("network", FRAME_DECODER)},
+    reading.SceneReader: {"network": Entry("network", FRAME_ENCODER)},
+    codes.FilteredCodes: {"reader": Entry("reader")},
     Sketch: {"retouch": Entry("retouch")},
     guide.Guide: {
         "field": Entry("field"),

@@ -160,7 +160,8 @@ class Trainer:
 
     @property
     def _refines(self) -> bool:
-        return self.plan.from_laplace
+        """Networks are far from their optimum, and a check of their ELBO is too noisy to end on."""
+        return self.plan.from_laplace and self.fitted.model.coding is None
 
     def _has_collapsed(self, terms: torch.Tensor) -> bool:
         """Whether the ELBO lies far below where it was at the last good state."""

@@ -13,6 +13,7 @@ from pyro_gpode.video.alike import Alike, Finder
 from pyro_gpode.video.arms import Arm
 from pyro_gpode.video.coding import Coding, Motion
 from pyro_gpode.video.following import Look
+from pyro_gpode.video.learned import Learned, LearnedCoding
 from pyro_gpode.video.projected import Projected
 from pyro_gpode.video.rails import OnLoop, OnRail, Rail
 from pyro_gpode.video.scenes import Objects, Thing, Turning
@@ -21,7 +22,7 @@ from pyro_gpode.video.sprites import Sprite
 
 KINDS: tuple[type, ...] = (
     *(list, Coding, Motion, Contacts, Alike, Finder, Album, Spinning, Projected),
-    *(Objects, Thing, Look, Rail, Sprite, Turning, Arm, OnRail, OnLoop),
+    *(Objects, Thing, Look, Rail, Sprite, Turning, Arm, OnRail, OnLoop, Learned, LearnedCoding),
 )
 """A class is stored as its place here, and its fields by their names. So only add to the end."""
 
