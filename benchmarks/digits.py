@@ -48,7 +48,9 @@ def held_out_angle(trial: Trial) -> Row:
 
 def sde(method: str, trial: Trial) -> Row:
     """Trained with one moment method, and forecast by all three solvers."""
-    result = trial.fit(pg.rotating_digits(), model="sde", moments=method, latent_dim=6)
+    result = trial.fit(
+        pg.rotating_digits(), model="sde", moments=method, latent_dim=6, guide_start="guess"
+    )
     test, row, spreads = pg.rotating_digits("test"), {}, {}
     for solver in ("linearized", "cubature", "euler-maruyama"):
         found = result.predict(test, context=1, num_samples=64, moments=solver)
@@ -62,14 +64,15 @@ def sde(method: str, trial: Trial) -> Row:
 
 CASES: dict[str, Case] = {
     "default": turns,
+    "learned": partial(turns, follow="learned"),
     "frozen-vae": partial(turns, file="benchmarks/presets/digits_frozen_vae"),
     "rbf": partial(turns, file="benchmarks/presets/digits_rbf"),
     "second-order": partial(turns, file="benchmarks/presets/digits_second_order"),
     "divergence-free": partial(turns, file="benchmarks/presets/digits_divergence_free"),
-    "six-states": partial(turns, latent_dim=6),
-    "variance-0.7": partial(turns, latent_dim=6, variance=0.7),
-    "upright": partial(turns, latent_dim=6, upright=True),
-    "order-2": partial(turns, latent_dim=12, order=2),
+    "six-states": partial(turns, latent_dim=6, guide_start="guess"),
+    "variance-0.7": partial(turns, latent_dim=6, guide_start="guess", variance=0.7),
+    "upright": partial(turns, latent_dim=6, guide_start="guess", upright=True),
+    "order-2": partial(turns, latent_dim=12, guide_start="guess", order=2),
     "large": partial(turns, file="models/digits_large"),
     "held-out-angle": held_out_angle,
     "sde-cubature": partial(sde, "cubature"),

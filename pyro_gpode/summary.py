@@ -87,6 +87,11 @@ def summary(result: Forecaster, space: Space) -> Summary:
         parts["Angles"] = f"{_listed(angles)}. For a channel that is no angle, give --scale plain"
     parts["Noise"] = _noise(result, space)
     try:
+        if result.data.is_images:
+            missed = result._pixel_errors.share_missed
+            parts["Film"] += (
+                f". Redrawn frames miss {missed:.1%} of what differs from the mean image"
+            )
         if plan.physics and result.model.process.terms:
             shares = residual_shares(space, SHARE_DRAWS, 0)
             parts["GP's share"] = _listed([f"{name} {share:.0%}" for name, share in shares.items()])

@@ -12,7 +12,7 @@ import pyro_gpode as pg
 from pyro_gpode.building.assembly import build_guide
 from pyro_gpode.solvers.smoother import smooth
 
-QUICK = {"steps": 8, "latent_dim": 2, "prior": "linear", "progress": False}
+QUICK = {"follow": "learned", "steps": 8, "latent_dim": 2, "prior": "linear", "progress": False}
 
 
 def blobs(count=10, seed=0, rows=12):
@@ -26,7 +26,7 @@ def blobs(count=10, seed=0, rows=12):
 @pytest.fixture(scope="module")
 def learned(tmp_path_factory):
     folder = tmp_path_factory.mktemp("learned")
-    return pg.fit(blobs(24), follow="learned", out=folder, **QUICK | {"steps": 150}), folder
+    return pg.fit(blobs(24), out=folder, **QUICK | {"steps": 150}), folder
 
 
 def test_new_sequences_are_forecast_far_better_than_by_a_still_picture(learned):
@@ -101,7 +101,7 @@ def test_colour_inputs_uneven_times_and_missing_frames():
     y = grey.y[:, :, None] * np.array([1, 0.5, 0.2])[:, None, None]
     y[:, 5] = y[0, 2, :, :4] = np.nan
     data = pg.Sequences(y, grey.t + rng.uniform(0, 0.1, grey.t.shape), rng.normal(size=(10, 12, 1)))
-    result = pg.fit(data, follow="learned", **QUICK)
+    result = pg.fit(data, **QUICK)
     assert np.isfinite(result.predict(context=7, num_samples=2).mean).all()
     assert np.isfinite(result.predict(prior=True, num_samples=2).mean).all()
     assert np.isfinite(result.history).all()
@@ -139,6 +139,16 @@ def test_a_swap_leaves_the_other_parts_as_they_are(swap, tmp_path):
     own = {name: part for name, part in swap.items() if isinstance(part, nn.Module)}
     found = (one.predict(context=3, num_samples=2) for one in (result, pg.load(tmp_path, **own)))
     assert_array_equal(*(one.samples for one in found))
+
+
+def test_the_summary_has_the_share_missed_and_a_forecast_by_components(learned):
+    test = blobs(4, seed=1)
+    scores = learned[0].evaluate(test, context=6, num_samples=4)["trivial"]
+    assert scores["autoregression"]["mse"] < 0.5 * scores["mean"]["mse"]
+    redrawn = learned[0].predict(test).mean
+    share = np.square(redrawn - test.y).mean() / test.y.var((0, 1)).mean()
+    said = float(str(learned[0]).split("frames miss ")[1].split("%")[0]) / 100
+    assert share / 3 < said < 3 * share
 
 
 def test_an_empty_subclass_is_its_base():

@@ -135,7 +135,7 @@ def codes_asked(settings: Settings) -> int | None:
 def asks_networks(settings: Settings) -> bool:
     """Whether networks alone are to read the frames, with no scene as their start."""
     has_own = settings.encoder == "conv" or reads_frames(settings.encoder)
-    return settings.follow == "learned" or has_own or bool(settings.latent_dim)
+    return settings.follow == "learned" or has_own or isinstance(settings.decoder, nn.Module)
 
 
 def _is_one_gp(prior: kernels.Kernel) -> bool:

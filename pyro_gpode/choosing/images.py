@@ -21,6 +21,7 @@ from pyro_gpode.building.first_codes import FirstGuess, first_guesses, learned_g
 from pyro_gpode.building.refusals import (
     asks_networks,
     asks_pairs,
+    codes_asked,
     option_of_codes,
     refuse_mismatches,
 )
@@ -167,14 +168,17 @@ def codes(contest: ImageContest) -> Iterator[Options]:
     """Each way of reading the frames, unless the options rule it out."""
     data, settings, validation = contest.data, contest.settings, contest.validation
     has_inputs = bool(data.u.shape[2] or settings.period or settings.time_input)
-    form = Form(settings.order or 2, settings.effects or 0, asks_pairs(settings))
     contest.has_tried_scenes = True
     for guess in contest.scenes:
         # No forecast is much better than the redrawn frames, so such a guess could not win.
         if any(one.score < math.sqrt(guess.misfit / 2) for one in contest.candidates):
             continue
         are_several = guess.coding.objects > 1
-        if not ((are_several and has_inputs) or (form.pairwise and not are_several)):
+        # Effects take up the room that `latent_dim` leaves beside a scene's codes.
+        room = (codes_asked(settings) or guess.coding.size) - guess.coding.size
+        form = Form(settings.order or 2, settings.effects or room, asks_pairs(settings))
+        suits = not (has_inputs or room) if are_several else not form.pairwise
+        if suits and room >= 0:
             with suppress(NumericalError):
                 coded = Coded.of(guess.coding, validation.training, contest.scaling)
                 yield (options := {"guess": guess, "coded": coded, "form": form, "is_final": False})
@@ -207,6 +211,8 @@ def forms(contest: ImageContest) -> Iterator[Options]:
         if guess.coding.objects > 1 and not settings.prior:
             yield best_of(guess).proposed(pairwise=True)
             yield best_of(guess).proposed(pairwise=True, bounces=False)  # a smooth repulsion
+        if settings.latent_dim:
+            continue
         for count in range(1, MOST_EFFECTS + 1) if may_differ else ():
             fitted = best_of(guess).fitted
             if fitted.leaves_something and fitted.form.effects == count - 1:

@@ -12,10 +12,14 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from pyro_gpode.data.scaling import held_inputs
 from pyro_gpode.data.sequences import Sequences
+from pyro_gpode.video.base import principal_axes, some_of
 
 MOST_LAGS, ROWS_PER_LAG = 24, 8
 MOST_COEFFICIENTS, MOST_ROWS = 400, 20_000
 """For each channel. They keep the fit to a second or so."""
+
+COMPONENTS, COMPONENT_FRAMES = 16, 2000
+"""Of images, from so many frames."""
 
 SAME_SPACING = 1.4
 """Spacings within this factor count as the same."""
@@ -89,6 +93,24 @@ class Autoregression:
             response = past @ self.coefficients[: self.lags * channels]
             responses[:, row + self.lags] = response.clip(-LARGEST, LARGEST)
         return np.square(responses[:, self.lags :]).sum(0).cumsum(0)
+
+
+def by_components(trained: Sequences, data: Sequences, given: np.ndarray) -> np.ndarray | None:
+    """The mean frames by an autoregression on principal components, if `at_spacing_of` allows."""
+    frames = trained.y[trained.observed].reshape(trained.observed.sum(), -1)
+    frames = frames[some_of(len(frames), COMPONENT_FRAMES)]
+    centre = np.nansum(frames, 0) / np.isfinite(frames).sum(0).clip(1)
+    axes = principal_axes(np.nan_to_num(frames - centre).astype(np.float32), COMPONENTS)[0]
+
+    def components(of: Sequences) -> Sequences:
+        changes = (np.nan_to_num(y.reshape(len(y), -1) - centre) @ axes.T for y in of.y)
+        return Sequences(np.where(of.observed[..., None], list(changes), np.nan), of.t, of.u)
+
+    asked = components(data)
+    if (alike := at_spacing_of(components(trained), asked)) is None:
+        return None
+    ahead = Autoregression.of(alike, int(given.sum(1).max())).forecast(asked, given)[0]
+    return (centre + ahead.astype(np.float32) @ axes).clip(0, 1).reshape(data.y.shape)
 
 
 def seasonal_naive(

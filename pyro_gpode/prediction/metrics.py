@@ -15,6 +15,7 @@ from pyro_gpode.errors import UsageError
 from pyro_gpode.prediction.baselines import (
     Autoregression,
     at_spacing_of,
+    by_components,
     seasonal_naive,
     strongest_season,
 )
@@ -117,7 +118,10 @@ class Scores:
         self.means = {"model": forecast.mean, "mean": centre, "last": last[:, None]}
         self.trained = trained
         self.variances: dict[str, np.ndarray] = {}
-        if not data.is_images:
+        if data.is_images:
+            if (frames := by_components(trained, data, forecast.given)) is not None:
+                self.means["autoregression"] = frames
+        else:
             self.variances = {"mean": self.variance, "last": self._drift()}
             given, path = forecast.given, unwrapped(data, forecast.angles)
             history = unwrapped(history or trained, forecast.angles)

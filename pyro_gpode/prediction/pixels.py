@@ -55,6 +55,11 @@ class PixelErrors:
         spread = max(float(misfits.std()), LEAST_SPREAD)
         return cls(quantiles[nearest].astype(np.float32), floor, float(misfits.mean()), spread)
 
+    @property
+    def share_missed(self) -> float:
+        """The usual squared error of a redrawn frame, over that of the mean image."""
+        return NEGLIGIBLE * (float(np.exp(self.usual)) / self.floor - 1)
+
     def surprise(self, data: Sequences, given: np.ndarray, redraw: Redraw) -> np.ndarray:
         """`(sequence,)`: how badly the last frames given are redrawn, in standard units."""
         windows = data.packed(given & (given[:, ::-1].cumsum(1)[:, ::-1] <= WINDOW))

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
+from scipy import ndimage
 
 from pyro_gpode.data.sequences import Sequences
 
@@ -18,8 +19,8 @@ AGREEMENT = 0.2
 STRETCH = 16
 """A sequence's look and light are taken to stay the same over so many frames."""
 
-SHAKE, SHAKE_SHARE = 0.25, 0.3
-"""A camera moves if shifts of so many pixels explain this share of the frames' changes."""
+SHAKE, PAIRS, SHIFT_STEPS = 0.25, 20, 5
+"""A camera moves if most of so many pairs of frames are shifted by more pixels than the first."""
 
 
 @dataclass(frozen=True)
@@ -75,22 +76,33 @@ class Film:
 
     @property
     def camera_moves(self) -> bool:
-        """Whether the changes look like shifts of the whole picture."""
-        if min(self.median.shape[-2:]) < 2:
-            return False
-        slopes = np.stack(np.gradient(self.median, axis=(-2, -1))).reshape(2, -1).T
-        changes = (self.frames - self.median).reshape(len(self.frames), -1).T
-        shifts = np.linalg.lstsq(slopes, changes)[0]
-        explained = np.square(slopes @ shifts).sum() / max(np.square(changes).sum(), 1e-12)
-        if shifts.std(1).max() > SHAKE and explained > SHAKE_SHARE:
-            return True
-        return self._far_shifts()
+        """Whether a shift of the whole picture mostly explains how its typical pixel changes. A
+        moving object leaves that pixel alone, and no shift explains noise."""
+        grey = self.frames.mean(1)
+        pairs = [(own[0], later) for own in self.sequences for later in own[1:]]
+        pairs = pairs[:: len(pairs) // PAIRS + 1]
+        return (
+            bool(pairs) and np.mean([_is_shifted(grey[a], grey[b]) for a, b in pairs]).item() > 0.5
+        )
 
-    def _far_shifts(self) -> bool:
-        """By phase correlation, in which a still background's fine detail outvotes any object."""
-        spectra = np.fft.rfft2(self.frames[:: len(self.frames) // 20 + 1].mean(1))
-        cross = spectra[1:] * spectra[:1].conj()
-        correlation = np.fft.irfft2(cross / abs(cross).clip(1e-9)).reshape(len(cross), -1)
-        textured = np.median(abs(np.diff(self.frames[0]))) > 0
-        changed = np.mean(self.frames.std(0) > self.frames[0].std() / 4)
-        return bool(textured and changed > 0.5 and np.mean(correlation.argmax(1) > 0) > 0.5)
+
+def _is_shifted(first: np.ndarray, later: np.ndarray) -> bool:
+    """The shift is the best by least squares, near the peak of the phase correlation."""
+    cross = np.fft.rfft2(first) * np.fft.rfft2(later).conj()
+    correlation, sides = (
+        np.fft.irfft2(cross / abs(cross).clip(1e-9), first.shape),
+        np.array(first.shape),
+    )
+    if sides.min() < 2:
+        return False
+    peak = (
+        np.unravel_index(correlation.argmax(), sides.tolist()) + sides // 2
+    ) % sides - sides // 2
+    first, later = (ndimage.gaussian_filter(frame, 1) for frame in (first, later))
+    shift, slopes = peak.astype(float), np.reshape(np.gradient(first), (2, -1)).T
+    for _ in range(SHIFT_STEPS):
+        left = ndimage.shift(later, shift, order=1, mode="nearest") - first
+        shift += np.linalg.lstsq(slopes, left.ravel())[0]
+    return bool(
+        abs(shift).max() > SHAKE and np.median(abs(left)) < np.median(abs(later - first)) / 2
+    )
