@@ -30,6 +30,7 @@ from pyro_gpode.prediction.origins import ALL_SEEN, Origins
 from pyro_gpode.prediction.pixels import PixelErrors
 from pyro_gpode.prediction.points import state_names
 from pyro_gpode.prediction.pooling import (
+    on_new_ground,
     pooled_forecast,
     still_on_scale,
     within_reach,
@@ -376,8 +377,7 @@ class Forecaster:
         only_future: bool = False,
         pixels: np.ndarray | None = None,
     ) -> Forecast:
-        is_curved = not prior and any(one.model.scaling.power != 1 for _, one in self.members)
-        given_values = data.first(context).y if is_curved else None
+        given_values = data.first(context).y if not (prior or data.is_images) else None
         members = still_on_scale(self.members, lambda one: one._fallen(given_values))
         if self._lighter:
 
@@ -386,7 +386,7 @@ class Forecaster:
                     data, context, some, seed, moments, prior, only_future, None
                 )
 
-            return self._pooled(members, count, draw, guards=not prior)
+            return self._pooled(members, count, draw, given_values, guards=not prior)
         return self._own_forecast(data, context, count, seed, moments, prior, only_future, pixels)
 
     def _pooled(
@@ -394,13 +394,18 @@ class Forecaster:
         members: list[tuple[float, Self]],
         count: int,
         draw: Callable[[Self, int], Forecast],
+        given: np.ndarray | None = None,
         guards: bool = True,
     ) -> Forecast:
-        """From those of its members that can take part. `draw` gives so many samples of one."""
+        """From those of its members that can take part. `draw` gives so many samples of one, and
+        `given` holds the values that they go on from."""
         states = self.plan.latent_dim
         answer = pooled_forecast(members, count, draw, states)
         if members[0][1] is not self.members[0][1]:
             answer = without_states(answer, states)
+        for one in (one for _, one in members if one.plan.wander and len(members) > 1):
+            if given is not None:
+                answer = on_new_ground(answer, given, self._record.modelled, partial(draw, one))
         plain = (
             one for _, one in members if guards and len(members) > 1 and one.plan.is_plain_linear
         )

@@ -12,7 +12,7 @@ import pyro_gpode as pg
 from pyro_gpode.choosing.validation import Validation
 from pyro_gpode.choosing.weights import weighed
 from pyro_gpode.prediction.metrics import crps, energy_score
-from pyro_gpode.prediction.pooling import pooled_moments
+from pyro_gpode.prediction.pooling import pooled_moments, within_reach
 from pyro_gpode.training.trainer import Trainer
 from tests.examples import spirals
 
@@ -164,6 +164,27 @@ def test_every_member_obeys_the_options():
 
 def test_a_clean_system_has_one_member():
     assert len(pg.fit(spirals(6), **QUIET).members) == 1
+
+
+def test_a_walk_is_not_drawn_back_from_a_level_that_it_never_had():
+    y = np.random.default_rng(3).normal(size=150).cumsum()
+    result = pg.fit(y, scale="plain", **QUIET)
+    later = y[-30:] + 4 * np.ptp(y)
+    found = result.predict(later, until=39, only_future=True)
+    assert len(result.members) > 1 and abs(found.mean[0, -1, 0] - later[-1]) < 2
+
+
+def test_paths_far_beyond_the_data_and_the_linear_member_are_replaced():
+    def forecast(paths):
+        paths = np.array(paths, float)[:, None, :, None]
+        data, mean = pg.Sequences(np.full((1, 2, 1), np.nan)), paths.mean(0)
+        parts = mean, paths.std(0), paths.copy(), paths, mean
+        return pg.Forecast(data, np.zeros((1, 2), bool), *parts, noise_free=paths)
+
+    trained, curved = pg.read(np.array([0.0, 1.0])), forecast([[0, 1], [1, 9], [1, 500]])
+    found = within_reach(curved, trained, lambda count: forecast([[1, 5]] * count))
+    assert_array_equal(found.samples[:, 0, 1, 0], [1, 9, 5])
+    assert found.mean[0, 1, 0] == 5 and found.ran_away == pytest.approx(1 / 3)
 
 
 def test_a_zero_does_not_break_a_logarithm_that_nobody_asked_for():

@@ -25,6 +25,10 @@ from pyro_gpode.video.networks import Standardized
 
 STEPS, BATCH, RATE, WARM_UP = 1000, 32, 4e-3, 0.05
 
+GROWTH = 0.7
+"""Over this share of the steps, the decoder's picture moves from the next frame to any. A warp can
+only be learned from frames that it nearly matches."""
+
 AHEAD = 2
 """Two frames forecast the one so many further on."""
 
@@ -70,10 +74,10 @@ def _train(encoder: nn.Module, decoder: nn.Module, windows: _Windows, steps: int
     forecast = _LinearForecast()
     _let_statistics_adapt(encoder, True)
     for step in range(steps):
-        frames, is_known, t, u = windows.drawn()
+        frames, is_known, t, u = windows.drawn(min(1, step / steps / GROWTH))
         codes = encoder(frames.flatten(0, 1))[0].unflatten(0, frames.shape[:2])
-        now, elsewhere = codes[:, 1], codes[:, 3]
-        drawn = decoder(now + CODE_NOISE * torch.randn_like(now), frames[:, 3], elsewhere)
+        now, near, elsewhere = codes[:, 1], codes[:, 3], codes[:, 4]
+        drawn = decoder(now + CODE_NOISE * torch.randn_like(now), frames[:, 3], near)
         misfit = (is_known[:, 1] * (drawn - frames[:, 1])).square().mean() + 1e-12
         # The error counts against the codes' spread within a sequence, so that looks earn nothing.
         spread = (now - elsewhere).T @ (now - elsewhere) / (2 * BATCH)
@@ -98,7 +102,8 @@ def _let_statistics_adapt(encoder: nn.Module, adapts: bool) -> None:
 
 
 class _Windows:
-    """Of four frames: two in a row, a later one, and one from anywhere in their sequence."""
+    """Of five frames: two in a row, a later one, the decoder's picture, and one from anywhere in
+    their sequence."""
 
     def __init__(self, data: Sequences, mean: Tensor) -> None:
         scaling, is_frame = Scaling.of(data, False, False, False), data.observed
@@ -117,12 +122,16 @@ class _Windows:
             for part in (np.arange(len(owners)), firsts, counts[owners])
         )
 
-    def drawn(self) -> tuple[Tensor, ...]:
-        """The frames, their known pixels, and the times and inputs of the first three."""
+    def drawn(self, reach: float) -> tuple[Tensor, ...]:
+        """The frames, their known pixels, and the times and inputs of the first three. The picture
+        lies within this share of the sequence from the second, and is never that one itself."""
         chosen = torch.randint(len(self.starts), (BATCH,))
         rows = self.starts[chosen, None] + self.offsets
         elsewhere = self.firsts[chosen] + (torch.rand(BATCH) * self.counts[chosen]).long()
-        every = torch.column_stack([rows, elsewhere])
+        other = self.firsts[chosen] + (torch.rand(BATCH) * self.counts[chosen]).long()
+        picture = rows[:, 1] + (reach * (other - rows[:, 1])).round().long()
+        picture = torch.where(picture == rows[:, 1], rows[:, 0], picture)
+        every = torch.column_stack([rows, picture, elsewhere])
         inputs = self.u[rows[:, :1] + torch.arange(int(self.offsets[-1]))]
         return self.frames[every], self.is_known[every], self.t[rows], inputs.flatten(1)
 

@@ -124,7 +124,8 @@ class Candidate:
 
     @property
     def states(self) -> int:
-        return self.plan.latent_dim
+        """A level that wanders counts as one, since its trend and its swerve have few numbers."""
+        return self.posterior.model.features if self.plan.wander else self.plan.latent_dim
 
     @cached_property
     def looks_right(self) -> bool:
@@ -248,7 +249,7 @@ def _log_evidence(model: LatentModel, settled: Settled, data: Sequences) -> floa
     else:
         return -math.inf
     if found is not None and model.plan.starts_linear:
-        hidden = model.plan.latent_dim - model.features
-        standardized -= hidden * (1 if model.plan.wander else model.features) * math.log(values)
+        hidden = 1 if model.plan.wander else model.plan.latent_dim - model.features
+        standardized -= hidden * model.features * math.log(values)
     slopes = model.likelihood.log_jacobian(model.scaling.values(data)[data.observed])
     return standardized + values * float(np.nanmean(slopes))

@@ -76,7 +76,7 @@ def smaller_linear_models(contest: TableContest) -> Proposals:
 
 
 def _like(linear: Candidate) -> Options:
-    return linear.options | {"latent_dim": linear.states}
+    return linear.options | {"latent_dim": linear.plan.latent_dim}
 
 
 def equal_of_autoregression(contest: TableContest) -> Proposals:

@@ -53,7 +53,9 @@ class Memories:
     def forecast(self, future: Rows, count: int) -> Forecast:
         memories = {one.result: one for _, one in self.members}
         members = [(weight, one.result) for weight, one in self.members]
-        return self.result._pooled(members, count, lambda one, n: memories[one].forecast(future, n))
+        return self.result._pooled(
+            members, count, lambda one, n: memories[one].forecast(future, n), self.rows.y[None]
+        )
 
     def _on_scale(self, rows: Rows) -> list[tuple[float, Memory]]:
         y = np.concatenate([self.rows.y[-1:], rows.y])[None]

@@ -18,7 +18,7 @@ Member = TypeVar("Member")
 Answer = TypeVar("Answer")
 Moments = tuple[np.ndarray, np.ndarray]
 
-STAND_INS = 64
+STAND_INS, RECENT_VALUES = 64, 24
 
 GOLDEN = (5**0.5 - 1) / 2
 
@@ -90,6 +90,34 @@ def pooled_forecast(
         return others if places[0] == 0 else without_states(others, states)
     owners = np.searchsorted(places, _owners(weights, count))
     return _mixed([forecast for _, (_, forecast) in found], owners)
+
+
+def on_new_ground(
+    found: Forecast,
+    given: np.ndarray,
+    trained: Sequences,
+    draw_wandering: Callable[[int], Forecast],
+) -> Forecast:
+    """The weights were earned within the training data's range, and a learned field leads back to
+    it. So the member whose level wanders takes over the share of each sequence's samples that its
+    last values `given` have outside that range."""
+    rows, is_known = trained.y[trained.observed], np.isfinite(given)
+    is_recent = is_known & (is_known[:, ::-1].cumsum(1)[:, ::-1] <= RECENT_VALUES)
+    is_new = is_recent & ((given < np.nanmin(rows, 0)) | (given > np.nanmax(rows, 0)))
+    shares = (is_new.sum(1) / is_recent.sum(1).clip(1)).max(1)
+    if found.angles or not shares.any():
+        return found
+    count = len(found.samples)
+    other, is_taken = draw_wandering(count), np.arange(count)[:, None] * 2**0.5 % 1 < shares
+    assert found.noise_free is not None and other.noise_free is not None
+    found.samples[is_taken], found.noise_free[is_taken] = (
+        other.samples[is_taken],
+        other.noise_free[is_taken],
+    )
+    both = np.stack([1 - shares, shares], -1)[:, None, None]
+    mean = (np.stack([found.mean, other.mean], -1) * both).sum(-1)
+    density = logsumexp(np.stack([found.log_density, other.log_density], -1), -1, b=both)
+    return replace(found, mean=mean, std=found.samples.std(0), log_density=density)
 
 
 def within_reach(

@@ -79,7 +79,7 @@ class FrameDecoder(nn.Module):
     """Codes to frames, `(frame, colour, height, width)`.
 
     It places blobs and paints from those. That is blended with another frame of the sequence, which
-    it warps, so that a look or a ground that it has never seen costs nothing.
+    it turns, scales and warps, so that a look or a ground that it has never seen costs nothing.
     """
 
     def __init__(self, mean: Tensor, codes: int) -> None:
@@ -99,6 +99,7 @@ class FrameDecoder(nn.Module):
         )
         self.ground = nn.Parameter(mean.logit(FAINTEST))
         self.flow = _silent(nn.Linear(HIDDEN, 2 * FLOW_SIDE**2))
+        self.turn = _silent(nn.Linear(HIDDEN, 2))
         # A flow on a coarse grid reaches the pixels by one product with these.
         basis = torch.eye(FLOW_SIDE**2).view(1, -1, FLOW_SIDE, FLOW_SIDE)
         basis = functional.interpolate(basis, mean.shape[1:], mode="bilinear", align_corners=True)
@@ -117,10 +118,18 @@ class FrameDecoder(nn.Module):
         maps = torch.cat([blobs, self.planes(hidden).view(-1, PLANES, *blobs.shape[2:])], 1)
         painted = 3 * self.paint(maps.contiguous(memory_format=torch.channels_last))
         painted, share = painted[..., :height, :width].contiguous().tensor_split([-1], 1)
-        flow = self.flow(self.warp(torch.cat([codes, picture_codes], 1))).view(len(codes), 2, -1)
-        sources = self.pixels + (flow @ self.flow_basis).mT.view(-1, height, width, 2) / 2
-        warped = functional.grid_sample(picture, sources, "bilinear", "border", False)
+        warped = self._warped(codes, picture, picture_codes)
         return (self.ground + painted).sigmoid().lerp(warped, share.sigmoid())
+
+    def _warped(self, codes: Tensor, picture: Tensor, picture_codes: Tensor) -> Tensor:
+        both = self.warp(torch.cat([codes, picture_codes], 1))
+        flow = self.flow(both).view(len(codes), 2, -1) @ self.flow_basis
+        angle, log_size = self.turn(both).unbind(1)
+        cos, sin = (3 * angle).cos(), (3 * angle).sin()
+        turn = torch.stack([cos, sin, -sin, cos], 1) * log_size.exp()[:, None]
+        turned = self.pixels.view(1, -1, 2) @ turn.view(-1, 2, 2)
+        sources = (turned + flow.mT / 2).view(-1, *picture.shape[-2:], 2)
+        return functional.grid_sample(picture, sources, "bilinear", "border", False)
 
 
 class OwnEncoder(nn.Module):
