@@ -143,16 +143,16 @@ def test_the_neural_control_shares_the_codes_and_takes_no_other_guide():
     trained, file = turning(threes()[:40]), ROOT / "models/neural_ode.py"
     result = pg.fit(trained, model=file, **QUIET)
     assert relative_error(result.predict(turning(threes()[400:404]), context=2), trained) < 0.5
-    with pytest.raises(pg.UsageError, match="only the amortized guide"):
-        pg.fit(trained, model=result.model, guide="per-sequence")
+    with pytest.raises(pg.UsageError, match="only a filter"):
+        pg.fit(trained, model=result.model, guide=ROOT / "guides/encoder.py")
 
 
 @pytest.mark.parametrize("option", [{"prior": "pairwise"}, {"content": 4}])
 def test_options_of_codes_are_refused_where_there_are_none(option):
     with pytest.raises(pg.UsageError, match="does not go with a table"):
         pg.fit(spirals(), **option)
-    with pytest.raises(pg.UsageError, match="does not go with this --encoder"):
-        pg.fit(images(), encoder="conv", **option)
+    with pytest.raises(pg.UsageError, match="does not go with --width"):
+        pg.fit(images(), width=8, **option)
 
 
 def test_a_dataset_is_not_given_beside_data(capsys):

@@ -274,3 +274,14 @@ def test_the_plan_gives_a_reason_for_every_option():
     assert plan.reasons.keys() == vars(pg.Settings()).keys() and all(plan.reasons.values())
     assert plan.was_asked("width") and "noise" in plan.reasons["max_step"]
     assert pg.build_model(spirals(), **SMALL).plan.width == 16
+
+
+def test_at_order_2_an_added_term_is_an_acceleration():
+    model = pg.build_model(spirals(), model="ode", order=2, guide_start="guess")
+    dynamics, z = model.dynamics(model.sample_field()), torch.randn(1, 3, 4)
+    drag = torch.tensor([0, 0, -0.5, -0.5])
+    for rate in (lambda x: drag * x, lambda x: -0.5 * x[..., 2:]):
+        found = dynamics.plus("drag", rate).field(z) - dynamics.field(z)
+        assert torch.allclose(found, drag * z, atol=1e-5)
+    with pytest.raises(pg.UsageError, match="accelerations alone"):
+        dynamics.plus("drag", lambda x: -x).field(z)

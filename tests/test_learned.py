@@ -11,6 +11,7 @@ from torch import nn
 import pyro_gpode as pg
 from pyro_gpode.building.assembly import build_guide
 from pyro_gpode.solvers.smoother import smooth
+from tests.examples import ROOT
 
 QUICK = {"follow": "learned", "steps": 8, "latent_dim": 2, "prior": "linear", "progress": False}
 
@@ -111,6 +112,21 @@ class Empty(pg.models.GPSDE):
     pass
 
 
+class Rewritten(pg.models.GPODE):
+    added = 0.0
+
+    def forward(self, batch):
+        sites = self.sample_field()
+        dynamics = self.dynamics(sites).plus("added", lambda x: self.added * x)
+        with batch.plate():
+            state, batch = self.sample_subject(sites, batch)
+            return self.emit(dynamics.solve(state, batch), batch)
+
+
+class Damped(Rewritten):
+    added = -0.1
+
+
 class Reader(nn.Module):
     def __init__(self):
         super().__init__()
@@ -127,6 +143,11 @@ class Reader(nn.Module):
         {"model": "ode"},
         {"prior": "rbf"},
         {"inducing_guide": "diagonal"},
+        {"guide": "per-sequence"},
+        {"guide": "map"},
+        {"guide": ROOT / "guides/flow.py"},
+        {"guide": ROOT / "guides/low_rank.py"},
+        {"model": Rewritten},
         {"encoder": "conv"},
         {"encoder": Reader()},
         {"decoder": nn.Sequential(nn.Linear(1, 13 * 17), nn.Unflatten(1, (13, 17))), "order": 2},
@@ -136,7 +157,7 @@ class Reader(nn.Module):
 def test_a_swap_leaves_the_other_parts_as_they_are(swap, tmp_path):
     result = pg.fit(blobs(), out=tmp_path, **QUICK | swap)
     assert result.plan.reasons["follow"] == "1 learned code(s)" and result.plan.from_laplace
-    own = {name: part for name, part in swap.items() if isinstance(part, nn.Module)}
+    own = {name: part for name, part in swap.items() if not isinstance(part, str | int)}
     found = (one.predict(context=3, num_samples=2) for one in (result, pg.load(tmp_path, **own)))
     assert_array_equal(*(one.samples for one in found))
 
@@ -149,6 +170,14 @@ def test_the_summary_has_the_share_missed_and_a_forecast_by_components(learned):
     share = np.square(redrawn - test.y).mean() / test.y.var((0, 1)).mean()
     said = float(str(learned[0]).split("frames miss ")[1].split("%")[0]) / 100
     assert share / 3 < said < 3 * share
+
+
+@pytest.mark.parametrize("swap", [{"model": Damped}, {"guide": ROOT / "guides/encoder.py"}])
+def test_what_cannot_work_on_codes_gets_the_papers_model(swap):
+    options = {name: value for name, value in QUICK.items() if name != "follow"}
+    assert pg.fit(blobs(), **options | swap).model.coding is None
+    with pytest.raises(pg.UsageError, match="--follow learned"):
+        pg.fit(blobs(), **QUICK | swap)
 
 
 def test_an_empty_subclass_is_its_base():

@@ -38,7 +38,7 @@ from pyro_gpode.errors import UsageError
 from pyro_gpode.guides import Guide, StateGuide
 from pyro_gpode.guides.codes import FilteredCodes
 from pyro_gpode.guides.joint import JointGuide
-from pyro_gpode.guides.whitened import WhitenedGuide
+from pyro_gpode.guides.whitened import Whitened
 from pyro_gpode.models import GPODE, LatentModel
 from pyro_gpode.models.own_modules import adopted, refuse_probabilities
 from pyro_gpode.models.own_sites import inspect_edits
@@ -157,10 +157,10 @@ def build_guide(model: LatentModel, data: Sequences) -> Callable[..., Any]:
     if not callable(guide):
         raise UsageError(f"build_guide returned {type(guide).__name__}; expected a Pyro guide.")
     has_filter = isinstance(getattr(guide, "states", None), FilteredCodes)
-    if model.coding is not None and not (has_filter and isinstance(guide.field, WhitenedGuide)):
+    if model.coding is not None and not (has_filter and isinstance(guide.field, Whitened)):
         raise UsageError(
-            "This model reads images as codes, which only the amortized guide can do. To give a "
-            "guide of your own, leave the model to fit, or build it with pg.build_model."
+            "This model reads images as codes, whose states only a filter can infer. To give a "
+            "guide of the states, leave the model to fit, or build it with pg.build_model."
         )
     (guide,) = unsealed(guide)
     if isinstance(guide, nn.Module):

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+import pyro
 import torch
 
 from pyro_gpode import kernels
@@ -15,14 +16,18 @@ from pyro_gpode.building.construction import construct, device_of
 from pyro_gpode.building.laplace_fit import MOST_INDUCING, MOST_INDUCING_VALUES
 from pyro_gpode.building.laplace_start import gaussian_of, start_field
 from pyro_gpode.building.vector_defaults import MOST_POLYNOMIAL_WEIGHTS
-from pyro_gpode.errors import NumericalError
+from pyro_gpode.data.sequences import Sequences
+from pyro_gpode.errors import NumericalError, UsageError
 from pyro_gpode.fields.contacts import STEPS_PER_CONTACT
 from pyro_gpode.kernels.of_codes import CodesKernel
 from pyro_gpode.laplace.newton import Mode
 from pyro_gpode.laplace.noise import LEAST
 from pyro_gpode.laplace.wanted import Asked, Wanted
 from pyro_gpode.models import GPSDE, LatentModel
+from pyro_gpode.models.base import CONTENT
 from pyro_gpode.models.dynamics import forcing_of
+from pyro_gpode.models.own_sites import inspect_edits
+from pyro_gpode.models.replay import replay
 from pyro_gpode.plan import USUAL, Draft, Plan
 from pyro_gpode.randomness import Stream, seeded
 from pyro_gpode.settings import Settings
@@ -47,6 +52,8 @@ dimensions than the second."""
 
 SEARCH_ROWS = 600
 """For learned codes, whose field has many more weights than a scene's."""
+
+PROBES = 16
 
 SLIGHT = 0.01
 """A process noise that leaves about 1% of a rate unexplained."""
@@ -182,6 +189,24 @@ class FittedCodes:
         draft.default("about one cycle", horizon=max(LEAST_HORIZON, round(cycle)))
         draft.default("about two cycles", window=max(LEAST_WINDOW, round(2 * cycle)))
         return draft.plan()
+
+
+@torch.no_grad()
+def require_same_program(model: LatentModel, data: Sequences) -> None:
+    """The field was fitted to the codes as the usual `forward` solves it. An edit may record or
+    score more, but that fit would not hold beside further terms or sites."""
+    inspect_edits(model, data)
+    batch, coding = model.as_tensors(data[:1]).head(2).blind(), model.coding
+    with seeded(0, Stream.FIRST_CALL), pyro.poutine.block(), pyro.get_param_store().scope():
+        sites = model.sample_field()
+        solved = replay(model.unchecked(), batch, sites).dynamics
+        drawn = pyro.poutine.trace(model.unchecked()).get_trace(batch).nodes
+        z = torch.randn(1, PROBES, model.plan.latent_dim).to(batch.y)
+    u = model.forcing.schedule(batch.t, batch.u).seen[:, 0].expand(PROBES, -1)
+    has_content = CONTENT in drawn or not (coding and coding.content_size)
+    is_same = solved and torch.allclose(solved.field(z, u), model.field(sites)(z, u), atol=1e-6)
+    if model.own_sites or not (has_content and is_same):
+        raise UsageError("This forward has terms or sites of its own, or no `sample_subject`.")
 
 
 def own_terms(settings: Settings) -> list[kernels.Kernel]:

@@ -100,7 +100,8 @@ def codes_obstacle(settings: Settings) -> str | None:
         "a model of your own": not (
             settings.model in ("auto", *MODELS) or _is_like_ours(settings.model)
         ),
-        "this --guide": settings.guide != "amortized",
+        "this --guide": settings.guide in ("shooting", "joint")
+        or isinstance(settings.guide, type | nn.Module),
         "this --prior": not terms or not (_is_one_gp(own) or is_law_and_gp(own) or not own.terms),
         "this --encoder": not (
             settings.encoder in (None, "codes", "conv") or reads_frames(settings.encoder)
@@ -147,10 +148,10 @@ def _is_one_gp(prior: kernels.Kernel) -> bool:
 
 
 def _is_like_ours(model: object) -> bool:
-    """Whether it is a subclass that takes the usual parts, and replaces none of the program."""
+    """Whether it is a subclass that takes the usual parts, and replaces `forward` at most."""
     if not (isinstance(model, type) and issubclass(model, LatentModel)):
         return False
-    methods = (getattr(model, name) for name in ("__init__", *HOOKS))
+    methods = (getattr(model, name) for name in ("__init__", *HOOKS) if name != "forward")
     return all(method.__module__.startswith("pyro_gpode.") for method in methods)
 
 

@@ -15,7 +15,7 @@ import torch
 
 from pyro_gpode.building.assembly import build_guide
 from pyro_gpode.building.codes_fit import Coded, Form
-from pyro_gpode.building.codes_model import FittedCodes
+from pyro_gpode.building.codes_model import FittedCodes, require_same_program
 from pyro_gpode.building.construction import device_of, kind_of_subclass
 from pyro_gpode.building.first_codes import FirstGuess, first_guesses, learned_guesses
 from pyro_gpode.building.refusals import (
@@ -37,6 +37,8 @@ from pyro_gpode.prediction.posterior import prepared
 from pyro_gpode.runs.record import Choice
 from pyro_gpode.settings import Settings
 from pyro_gpode.video.finding import NOTHING_TO_FOLLOW
+
+Built = tuple[LatentModel, Callable[..., Any], Choice]
 
 LEAST_FRAMES, LEAST_LENGTH, MOST_AHEAD = 12, 4, 400
 
@@ -122,7 +124,7 @@ class ImageContest(Contest[Trial]):
         """Of `sde` and `ode`, those that the options allow."""
         settings = self.settings
         if settings.model != "auto":
-            return (kind_of_subclass(settings.model) or settings.model,)
+            return (settings.model,)
         if settings.solver not in (None, "rk4"):
             return ("ode",)
         return ("sde",) if settings.diffusion or settings.moments != "cubature" else ("sde", "ode")
@@ -227,9 +229,7 @@ def whole_searches(contest: ImageContest) -> Iterator[Options]:
             yield trial.proposed(is_final=True) | {"may_curve": trial.fitted.leaves_something}
 
 
-def chosen_for_images(
-    data: Sequences, asked: dict[str, Any], progress: bool
-) -> tuple[LatentModel, Callable[..., Any], Choice] | None:
+def chosen_for_images(data: Sequences, asked: dict[str, Any], progress: bool) -> Built | None:
     """None if no codes could be found, and the options do not need any."""
     data.require_values()
     settings, rows = in_numbers(data, Settings().given(**asked)), data.observed.sum(1)
@@ -237,13 +237,17 @@ def chosen_for_images(
     horizon, is_enough = Draft(settings, ()).filled.horizon, rows.sum() >= LEAST_FRAMES
     validation = Validation.of(data, horizon or MOST_AHEAD, 1)
     if validation and is_enough and rows.max() >= LEAST_LENGTH:
-        contest = ImageContest(data, asked, validation, progress, settings=settings)
+        # The trials take the usual program and guide. The user's own come in at the end.
+        usual = {"model": kind_of_subclass(settings.model), "guide": "amortized"}
+        contest = ImageContest(data, asked, validation, progress, settings=settings.given(**usual))
         refuse_mismatches(data, settings.given(model=contest.kinds[0]), with_codes=True)
         contest.tell("Comparing models by their energy score, which is 1 for the mean image:")
         for recipe in (learned_codes, codes, forms, whole_searches, learned_codes):
             contest.follow(recipe)
         if contest.scores:
-            return _built(contest, _with_best_noise(contest, contest.best(contest.candidates)))
+            winner = _with_best_noise(contest, contest.best(contest.candidates))
+            if built := _built(contest, winner, settings):
+                return built
     if settings.follow in ("objects", "angle"):
         raise UsageError(NOTHING_TO_FOLLOW)
     if option := option_of_codes(data, settings):
@@ -277,11 +281,22 @@ def _with_best_noise(contest: ImageContest, first: Trial) -> Trial:
     )
 
 
-def _built(contest: ImageContest, winner: Trial) -> tuple[LatentModel, Callable[..., Any], Choice]:
+def _built(contest: ImageContest, winner: Trial, settings: Settings) -> Built | None:
+    """None if the user's program or guide cannot work on codes."""
     data, score = contest.data, winner.score
     if 1 - contest.validation.fitted_rows[data.observed].mean() > WORTH_REFITTING:
         winner = _on_all_frames(contest, winner)
+    contest = replace(contest, settings=settings)
     model, mode = contest.model(winner), winner.fitted.mode
+    try:
+        guide = build_guide(model, data)
+        if model.edits("forward"):
+            require_same_program(model, data)
+    except UsageError as error:
+        if option := option_of_codes(data, settings):
+            raise UsageError(f"{option} is not possible. {error}") from error
+        contest.tell(f"The paper's model takes the place of codes. {error}")
+        return None
     why = f"{winner.name}: on frames kept back it scores {score:.3g}, and the mean image 1"
     contest.tell(f"Chose {why}.")
     plan = model.plan.because(
@@ -290,7 +305,7 @@ def _built(contest: ImageContest, winner: Trial) -> tuple[LatentModel, Callable[
     model = model.with_plan(
         plan if plan.was_asked("model") else plan.because(why, model=plan.model)
     )
-    return model, build_guide(model, data), Choice(contest.scores, None, bool(mode.converged))
+    return model, guide, Choice(contest.scores, None, bool(mode.converged))
 
 
 def _on_all_frames(contest: ImageContest, winner: Trial) -> Trial:

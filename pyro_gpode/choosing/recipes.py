@@ -1,6 +1,7 @@
 """The candidates for vectors. Each recipe proposes options, and may build on the best so far."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 
 from pyro_gpode.building.refusals import is_law_and_gp, structure_obstacle
@@ -8,6 +9,7 @@ from pyro_gpode.choosing import variants
 from pyro_gpode.choosing.candidate import Candidate, needs_gp
 from pyro_gpode.choosing.contest import Options
 from pyro_gpode.choosing.tables import TableContest
+from pyro_gpode.errors import NumericalError
 from pyro_gpode.linear.search import MOST_STATES
 
 Proposals = Iterator[Options]
@@ -182,5 +184,6 @@ def followed(contest: TableContest) -> TableContest:
     """The recipes in turn, until one path explains the data."""
     for recipe in WITH_LINEAR if contest.has_linear else WITHOUT_LINEAR:
         if not contest.is_explained:
-            contest.follow(recipe)
+            with suppress(NumericalError):  # what it builds on could not be fitted
+                contest.follow(recipe)
     return contest

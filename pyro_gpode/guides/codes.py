@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 import pyro
+import pyro.distributions as dist
 import torch
 from torch import Tensor, nn
 
@@ -56,10 +57,14 @@ class FilteredCodes(StateGuide):
         rows = batch.between(batch.start, batch.last_context_row + 1)
         read = self.reader(rows)
         loc, variance = self._first_state(self.flatten(sites), rows, read)
-        scale = variance.nan_to_num(1).clamp(1e-10, 1).sqrt()
+        loc, scale = self.adjusted(loc, variance.nan_to_num(1).clamp(1e-10, 1).sqrt(), rows)
         self.sample_at(*(part if len(part) > 1 else part[0] for part in (loc, scale)))
         if self.coding.content_size:
             pyro.sample(CONTENT, self.reader.content(rows, read))
+
+    def adjusted(self, loc: Tensor, scale: Tensor, rows: Batch) -> tuple[Tensor, Tensor]:
+        """The location and scale to draw from, given the filter's."""
+        return loc, scale
 
     def _first_state(self, sites: Sites, rows: Batch, read: Read) -> tuple[Tensor, Tensor]:
         """Its smoothed mean and variance, with their gradients by the encoder's outputs.
@@ -152,6 +157,33 @@ class FilteredCodes(StateGuide):
         known = torch.cat([PLACE_WEIGHT * states[:, :size], speeds], 1)
         chosen = torch.cat([torch.cdist(part, known).argmin(1) for part in targets.split(1024)])
         return states[chosen, :size].reshape(codes.shape), speeds[chosen].reshape(codes.shape)
+
+
+class FreeCodes(FilteredCodes):
+    """A free Gaussian for each training frame at which a window may begin, in the coordinates that
+    the filter's Gaussian whitens. New sequences get the filter's own."""
+
+    def __init__(self, model: LatentModel, data: Sequences) -> None:
+        super().__init__(model, data)
+        self.source, self.times = data.fingerprint, model.scaling.times(data)
+        self.loc, self.log_scale = (
+            nn.Parameter(torch.zeros(*data.t.shape, self.size)) for _ in range(2)
+        )
+
+    def adjusted(self, loc: Tensor, scale: Tensor, rows: Batch) -> tuple[Tensor, Tensor]:
+        if rows.source != self.source:
+            return loc, scale
+        times = like(self.times, rows.t)[rows.indices]
+        index = rows.indices, torch.searchsorted(times, rows.t[:, :1].contiguous())[:, 0]
+        return loc + scale * self.loc[index], scale * self.log_scale[index].exp()
+
+
+class PointCodes(FreeCodes):
+    def family(self, loc: Tensor, scale: Tensor) -> dist.TorchDistribution:
+        return dist.Delta(loc)
+
+
+GUIDES_OF_CODES = {"amortized": FilteredCodes, "per-sequence": FreeCodes, "map": PointCodes}
 
 
 def _in_last_flight(contacts: Contacts, codes: Tensor, t: Tensor) -> Tensor:

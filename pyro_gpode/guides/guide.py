@@ -19,7 +19,7 @@ from pyro_gpode.data.batch import Batch
 from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import UsageError
 from pyro_gpode.fields.free_values import OwnSite
-from pyro_gpode.guides.codes import FilteredCodes
+from pyro_gpode.guides.codes import GUIDES_OF_CODES
 from pyro_gpode.guides.fitted_states import FittedStates
 from pyro_gpode.guides.inducing import Full, InducingGuide
 from pyro_gpode.guides.own import OwnGuide
@@ -107,8 +107,8 @@ class Guide(nn.Module):
             model, tables.member(tables.INDUCING_GUIDES, inducing or plan.inducing_guide)
         )
         self.states: StateGuide | None = None
-        if model.coding is not None and states == "amortized":
-            self.states = FilteredCodes(model, data)
+        if model.coding is not None and states in GUIDES_OF_CODES:
+            self.states = GUIDES_OF_CODES[str(states)](model, data)
         elif model.state_sites:
             self.states = tables.member(tables.STATE_GUIDES, states)(model, data)
         is_whole = plan.window >= data.observed.sum(1).max() and model.coding is None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Self
 
 from pyro.ops.provenance import ProvenanceTensor, get_provenance, track_provenance
@@ -13,7 +14,8 @@ from torch import Tensor
 
 from pyro_gpode.data.batch import Batch
 from pyro_gpode.data.scaling import Scaling
-from pyro_gpode.fields.drawn import DrawnField, Function
+from pyro_gpode.errors import UsageError
+from pyro_gpode.fields.drawn import DrawnField, Function, Part
 from pyro_gpode.plan import Plan, lengths_in
 from pyro_gpode.solvers import engine
 from pyro_gpode.solvers.belief import Belief
@@ -48,7 +50,10 @@ class Dynamics:
         """With one more term in the field, in standardized units.
 
         `rate` maps the state followed by the inputs, `(draw, row, input)`, to `(draw, row, state)`.
+        At order 2 it may give the accelerations alone.
         """
+        if self.field.order == 2:
+            rate = partial(_accelerations, rate, self.field.parts[0])
         field = replace(self.field, terms=self.field.terms | {name: (Function(rate),)})
         return replace(self, system=replace(self.system, field=field))
 
@@ -95,6 +100,16 @@ class Dynamics:
 @effectful(type="solve")
 def _solve(dynamics: Dynamics, state: Tensor, batch: Batch) -> Tensor:
     return dynamics.through(state, batch)
+
+
+def _accelerations(rate: Callable[[Tensor], Tensor], usual: Part, x: Tensor) -> Tensor:
+    added, positions = rate(x), usual(x[:, :1]).shape[-1]
+    if added[..., :-positions].any():
+        raise UsageError(
+            "At order 2 a position's rate is its velocity, and no term can add to it. Give the "
+            "accelerations alone, or use --order 1."
+        )
+    return added[..., -positions:]
 
 
 class HeldAtInfinity(Messenger):
