@@ -80,7 +80,8 @@ class Trial:
 
     @property
     def states(self) -> int:
-        return self.fitted.mode.point.steps.states
+        """For each code. More codes are no claim about the motion, and only redraw more."""
+        return self.fitted.form.order + self.fitted.form.effects
 
     @property
     def name(self) -> str:
