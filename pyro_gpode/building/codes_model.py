@@ -19,6 +19,7 @@ from pyro_gpode.building.vector_defaults import MOST_POLYNOMIAL_WEIGHTS
 from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import NumericalError, UsageError
 from pyro_gpode.fields.contacts import STEPS_PER_CONTACT
+from pyro_gpode.inference.codes import WINDOW_ROWS
 from pyro_gpode.kernels.of_codes import CodesKernel
 from pyro_gpode.laplace.newton import Mode
 from pyro_gpode.laplace.noise import LEAST
@@ -60,7 +61,6 @@ SLIGHT = 0.01
 
 FIXED = {
     "likelihood": "bernoulli",
-    "encoder": "conv",
     "decoder": "sketch",
     "guide_start": "laplace",
     "start": "slopes",
@@ -181,7 +181,12 @@ class FittedCodes:
         draft.default(CHOSEN, effects=form.effects, order=form.order, latent_dim=size)
         draft.default("its error is small beside the noise", max_step=step * scaling.unit)
         draft.default("images are read as codes", **FIXED)
-        draft.default("training only retouches the frames", **RETOUCHING)
+        has_objects = coding.objects > 1 or form.bounces  # whose field runs in torch, and slowly
+        is_whole = coded.t.shape[1] <= WINDOW_ROWS and not has_objects
+        if is_whole or isinstance(coding, LearnedCoding):
+            draft.default("SVI trains it on windows of frames", encoder="conv")
+        draft.default("windows know less of the codes than the scene does", encoder="codes")
+        draft.default("the scene leaves SVI little to learn", **RETOUCHING)
         draft.default(USUAL, solver="rk4", diffusion="conditional" if kind == "sde" else None)
         cycle = 2 * math.pi * coded.rows_per_radian
         needed = 1 if form.order == 1 and not form.effects else USUAL_CONTEXT

@@ -170,6 +170,8 @@ class TableContest(Contest[Candidate]):
             return bool(best.plan.physics and (best.is_deterministic or not best.settled.found))
         if validation is None:  # few rows prove nothing against a linear model
             return not self.has_linear and best.looks_right and math.isfinite(best.score)
+        if best.plan.period:  # any path that repeats with the calendar fits a few of its turns
+            return False
         assert best.settled.found is not None
         noise = np.sqrt(np.median(best.settled.found.mode.point.measured.variances))
         is_good = best.score < FAR_WORSE * validation.baseline and noise < MOSTLY_NOISE

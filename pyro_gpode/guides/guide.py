@@ -27,6 +27,9 @@ from pyro_gpode.guides.states import StateGuide
 from pyro_gpode.guides.whitened import Whitened, WhitenedAutoguide, WhitenedGuide
 from pyro_gpode.models.base import Gaussians, LatentModel, register
 
+SHORT_SEQUENCE = 60
+"""In frames. A window of images knows too little of a longer one's field to move it."""
+
 
 class FieldGuide(nn.Module):
     """One inducing guide for each term, and a transformed Gaussian for each hyperparameter."""
@@ -117,8 +120,9 @@ class Guide(nn.Module):
         ):
             # Windows know less than the whole sequences that gave Laplace's approximation.
             self.field.requires_grad_(model.coding is not None and bool(model.supplied))
-            if model.coding is not None and plan.encoder != "codes":
-                # Its mean has to follow the codes, as the encoder changes them.
+            is_short = data.observed.sum(1).max() <= SHORT_SEQUENCE
+            if model.coding is not None and plan.encoder != "codes" and is_short:
+                # Its mean follows the codes, as the encoder changes them.
                 for name, parameter in self.field.named_parameters():
                     parameter.requires_grad |= name.endswith("loc")
         self.fits: FittedStates | None = None

@@ -29,7 +29,7 @@ TRAINING_ROWS = 3
 """A scene's codes are right already, and a longer window would only blur the decoder."""
 
 WINDOW_ROWS, GIVEN_ROWS, DECODED_ROWS = 20, 5, 2
-"""For learned codes."""
+"""Where an encoder is trained too."""
 
 RECENT_ROWS = 3
 """A filter that has lost the path begins again with so many of the last frames."""
@@ -47,7 +47,7 @@ class Codes(Estimator):
         return self._rows_with_values()
 
     def training_batch(self, progress: float) -> Batch:
-        if isinstance(self.model.coding, LearnedCoding):
+        if self.model.plan.encoder != "codes":
             return self._forecast_windows()
         # A field of several objects runs in torch, where a step through a window is slow.
         length = 1 if self.model.has_objects else TRAINING_ROWS
@@ -57,11 +57,13 @@ class Codes(Estimator):
         """The guide reads the first frames alone, so the networks learn codes that go on well."""
         rows, plan = self.rows, self.model.plan
         batch = rows.windows(WINDOW_ROWS, plan.batch_size)
-        elsewhere = (torch.rand(len(batch)).to(batch.t) * rows.counts[batch.indices]).long()
-        index = batch.indices, rows.places[batch.indices, elsewhere]
-        picture = rows.all.y[index].masked_fill(~rows.all.mask[index], torch.nan)
-        context = batch.context & (batch.context.cumsum(1) <= GIVEN_ROWS)
-        return replace(batch, context=context, picture=picture).decoding(DECODED_ROWS)
+        batch = replace(batch, context=batch.context & (batch.context.cumsum(1) <= GIVEN_ROWS))
+        if isinstance(self.model.coding, LearnedCoding):
+            elsewhere = (torch.rand(len(batch)).to(batch.t) * rows.counts[batch.indices]).long()
+            index = batch.indices, rows.places[batch.indices, elsewhere]
+            picture = rows.all.y[index].masked_fill(~rows.all.mask[index], torch.nan)
+            batch = replace(batch, picture=picture)
+        return batch.decoding(DECODED_ROWS)
 
     def initial_states(self, sites: Sites, batch: Batch, key: Key) -> list[Pieces]:
         """Each row among the frames given is a piece, at the smoother's state. The first also runs
