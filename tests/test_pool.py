@@ -19,7 +19,7 @@ from tests.examples import spirals
 QUIET = {"steps": 2, "progress": False}
 
 
-def candidate(score, log_evidence=0.0, looks_right=False, states=1):
+def candidate(score, log_evidence=0.0, looks_right=False, states=1, is_linear=False):
     return SimpleNamespace(**locals())
 
 
@@ -46,6 +46,11 @@ def test_far_better_forecasts_outweigh_any_evidence():
 
 def test_among_equals_the_fewest_states_come_first():
     assert weighed([candidate(1.0, states=3), candidate(1.02, states=1)])[0][1].states == 1
+
+
+def test_without_scores_a_linear_model_wins_a_tie():
+    curved, linear = candidate(0.0, 0.2), candidate(0.0, is_linear=True)
+    assert weighed([curved, linear], are_scored=False)[0][1] is linear
 
 
 def test_paths_that_run_away_lose_to_any_others():

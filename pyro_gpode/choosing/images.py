@@ -76,7 +76,8 @@ class Trial:
     score: float = math.inf
     held: float = 0.0
     """The share of the codes between their least and their greatest sample, which should be 90%."""
-    log_evidence, looks_right = -math.inf, False  # that of different codes cannot be compared
+    log_evidence = -math.inf  # that of different codes cannot be compared
+    looks_right = is_linear = False
 
     @property
     def states(self) -> int:

@@ -40,6 +40,8 @@ class Entrant(Protocol):
     def log_evidence(self) -> float: ...
     @property
     def looks_right(self) -> bool: ...
+    @property
+    def is_linear(self) -> bool: ...
 
 
 One = TypeVar("One", bound=Entrant)
@@ -51,7 +53,9 @@ def weighed(candidates: list[One], are_scored: bool = True) -> list[tuple[float,
         raise NumericalError("No candidate could be fitted.")
     bounded = [one for one in candidates if np.isfinite(one.score)]
     candidates, are_scored = bounded or candidates, are_scored and bool(bounded)
-    log_weights = np.log(PER_STATE) * np.array([one.states for one in candidates])
+    # A curve that no forecast has tried counts as one more state.
+    sizes = [one.states + (not (are_scored or one.is_linear)) for one in candidates]
+    log_weights = np.log(PER_STATE) * np.array(sizes)
     if are_scored:
         log_weights -= POWER * np.log([max(one.score, np.finfo(float).tiny) for one in candidates])
     likeliest = max(candidates, key=lambda one: one.log_evidence)
