@@ -95,7 +95,7 @@ def test_origins_lie_after_the_training_rows_and_keep_the_gaps():
 @pytest.mark.parametrize(
     ("options", "expected"),
     [
-        ({"guide": "map"}, {"model": "ode"}),
+        ({"guide": "map"}, {"guide": "map"}),
         ({"solver": "dopri5"}, {"model": "ode"}),
         ({"model": "sde", "variance": 1.0}, {"prior": "polynomial+rbf", "variance": 1.0}),
         ({"prior": "rbf"}, {"prior": "rbf", "guide_start": "laplace"}),

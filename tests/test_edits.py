@@ -236,7 +236,8 @@ def test_a_curved_emission_is_honoured_without_the_filter():
     with pytest.warns(UserWarning, match="process noise is not learned"):
         result = pg.fit(spirals(rows=6), model=family, **QUICK)
     scaling = result.model.scaling
-    assert abs((result.predict(num_samples=2).mean - scaling.offset) / scaling.scale).max() < 1
+    emitted = (result.predict(num_samples=2).mean - scaling.offset) / scaling.scale
+    assert abs(emitted).max() <= 1 + 1e-9  # far out, tanh rounds to 1
 
 
 def test_a_guide_that_leaves_a_site_out_is_refused():

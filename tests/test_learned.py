@@ -172,7 +172,9 @@ def test_the_summary_has_the_share_missed_and_a_forecast_by_components(learned):
     assert share / 3 < said < 3 * share
 
 
-@pytest.mark.parametrize("swap", [{"model": Damped}, {"guide": ROOT / "guides/encoder.py"}])
+@pytest.mark.parametrize(
+    "swap", [{"model": Damped, "order": 1}, {"guide": ROOT / "guides/encoder.py"}]
+)
 def test_what_cannot_work_on_codes_gets_the_papers_model(swap):
     options = {name: value for name, value in QUICK.items() if name != "follow"}
     assert pg.fit(blobs(), **options | swap).model.coding is None

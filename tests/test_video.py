@@ -75,5 +75,5 @@ def test_a_fixed_camera_is_not_said_to_move(kind):
 
 
 def test_a_run_that_follows_nothing_says_why(fitted_images):
-    with pytest.raises(pg.UsageError, match=r"follows nothing: .* because of this --encoder"):
+    with pytest.raises(pg.UsageError, match=r"follows nothing: .* because of --width"):
         fitted_images.track()

@@ -111,9 +111,10 @@ def codes_obstacle(settings: Settings) -> str | None:
         "this --inference": settings.inference not in ("auto", "codes"),
         "this --latent-dim": bool(settings.latent_dim and not codes_asked(settings)),
         "--diffusion marginal": settings.diffusion == "marginal",
-        "--guide-start guess": settings.guide_start == "guess",
     }
     obstacles |= {flag(name): bool(getattr(settings, name)) for name in _NOT_WITH_CODES}
+    # It comes last, since any other obstacle leads to it, and is then the one to name.
+    obstacles["--guide-start guess"] = settings.guide_start == "guess"
     return next((name for name, stands in obstacles.items() if stands), None)
 
 
