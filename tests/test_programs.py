@@ -148,7 +148,8 @@ def test_a_flow_comes_nearer_to_a_skewed_posterior_than_a_gaussian():
     y = np.exp(-2 * t) + 0.12 * np.random.default_rng(0).normal(size=(2, 7))
     data, options = pg.Sequences(y[..., None], t), {"model": "ode", "prior": "linear", "order": 1}
     options |= {"steps": 600, "particles": 32}
-    gaussian = fit(data, guide="per-sequence", inducing_guide="full", **options)
+    # Both take the same guide of the states, so that they differ in the flow alone.
+    gaussian = fit(data, guide="amortized", inducing_guide="full", **options)
     flow = fit(data, guide=ROOT / "guides" / "flow.py", **options)
     exact, *others = (
         one.parameters(2000)["inducing_linear"][:, 0, 0]
