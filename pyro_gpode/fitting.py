@@ -41,12 +41,14 @@ from pyro_gpode.runs.record import Record, plain
 from pyro_gpode.runs.signature import signature_of
 from pyro_gpode.settings import Settings, flag, without_defaults
 from pyro_gpode.solvers.fused.runtime import announcing_compilation
+from pyro_gpode.threads import one_blas_thread
 from pyro_gpode.training.ranks import any_rank, join, ranks
 from pyro_gpode.training.trainer import Trainer
 from pyro_gpode.updating import solved_accurately
 
 
 @torch.inference_mode(False)
+@one_blas_thread()
 def fit(
     data: Any = None,
     *,

@@ -15,6 +15,7 @@ from numpy.testing import assert_array_equal
 from pyro.infer import SVI, Trace_ELBO
 from pyro.infer.autoguide import AutoNormal
 from pyro.optim import Adam
+from threadpoolctl import threadpool_info, threadpool_limits
 from torch.testing import assert_close
 
 import pyro_gpode as pg
@@ -113,3 +114,14 @@ def test_a_prior_moves_to_the_models_device():
     prior = dist.LogNormal(0.0, 1.0).expand([2]).to_event(1)
     moved = on_device(prior, torch.device("meta"))
     assert moved.base_dist.base_dist.loc.is_meta and not prior.base_dist.base_dist.loc.is_meta
+
+
+def test_a_fit_does_not_depend_on_the_threads_of_numpy_and_leaves_them_as_they_were():
+    def fitted_with(threads):
+        with threadpool_limits(threads, "blas"):
+            before = threadpool_info()
+            result = pg.fit(spirals(), prior="rbf", model="ode", steps=1, progress=False)
+            assert threadpool_info() == before
+        return result.log_evidence()
+
+    assert fitted_with(2) == fitted_with(1)

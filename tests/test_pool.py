@@ -200,3 +200,14 @@ def test_a_zero_does_not_break_a_logarithm_that_nobody_asked_for():
     later = np.append(y[-20:], [0, *y[-2:]])
     median = result.predict(later, until=25, only_future=True).quantile(0.5)
     assert np.all(median > 0.3 * y[-2:].min()) and np.all(median < 2 * y.mean())
+
+
+def test_an_ode_that_no_quiet_path_fits_even_in_pieces_starts_from_a_guess(monkeypatch):
+    def fails(*_):
+        raise np.linalg.LinAlgError
+
+    monkeypatch.setattr("pyro_gpode.laplace.search._without_process_noise", fails)
+    walk = np.random.default_rng(0).normal(size=(1, 15, 1)).cumsum(1)
+    with pytest.warns(UserWarning, match="starts from a guess"):
+        result = pg.fit(walk, model="ode", steps=2, progress=False)
+    assert np.isfinite(result.predict(context=5, num_samples=4).samples).all()

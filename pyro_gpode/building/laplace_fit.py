@@ -97,6 +97,8 @@ def _found(
     has_ridges = point.steps.states > model.features
     has_ridges &= point.noise.drives or (model.plan.order == 1 and point.prior.centre is None)
     if groundwork.in_pieces:
+        if point.noise.drives:
+            raise NumericalError("No path without process noise fits the rows, even in pieces.")
         return replace(tamed(found), is_in_pieces=True)
     if has_ridges or point.prior.others:
         found = replace(found, mode=narrowed(found.mode, has_ridges))

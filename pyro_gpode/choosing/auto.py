@@ -42,6 +42,7 @@ from pyro_gpode.plan import ASKED, LEFT_TO_SVI
 from pyro_gpode.runs.record import Choice
 from pyro_gpode.settings import Settings, flag
 from pyro_gpode.solvers.updates import FAMILIES
+from pyro_gpode.threads import one_blas_thread
 
 Built = tuple[LatentModel, Callable[..., Any], Choice]
 
@@ -54,6 +55,7 @@ SECOND_ORDER_FIT = "the model allows a second-order fit"
 NOT_WHITENED = "this guide does not work in the coordinates of Laplace's approximation"
 
 
+@one_blas_thread()
 def build(data: Sequences, **options: Any) -> tuple[LatentModel, Callable[..., Any]]:
     """The Pyro model and guide that `fit` would train, at Laplace's approximation.
 
@@ -71,6 +73,7 @@ def build(data: Sequences, **options: Any) -> tuple[LatentModel, Callable[..., A
     return chosen(data, options, progress=False, may_train=False)[:2]
 
 
+@one_blas_thread()
 def build_model(data: Sequences, **options: Any) -> LatentModel:
     """The model of `build` alone.
 
