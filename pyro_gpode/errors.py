@@ -41,6 +41,9 @@ class NumericalError(ArithmeticError):
 class DivergenceError(NumericalError):
     """A rollout blew up. `row` and `column` index the first bad sequence and time, if known."""
 
+    ran_away = 0.0
+    """The share of a forecast's paths that did so after the rows given."""
+
     def __init__(self, message: str, row: int | None = None, column: int | None = None) -> None:
         super().__init__(message)
         self.row, self.column = row, column

@@ -12,7 +12,7 @@ import pyro_gpode as pg
 from pyro_gpode.choosing.validation import Validation
 from pyro_gpode.choosing.weights import weighed
 from pyro_gpode.prediction.metrics import crps, energy_score
-from pyro_gpode.prediction.pooling import pooled_moments, within_reach
+from pyro_gpode.prediction.pooling import answers, pooled_moments, within_reach
 from pyro_gpode.training.trainer import Trainer
 from tests.examples import spirals
 
@@ -211,3 +211,21 @@ def test_an_ode_that_no_quiet_path_fits_even_in_pieces_starts_from_a_guess(monke
     with pytest.warns(UserWarning, match="starts from a guess"):
         result = pg.fit(walk, model="ode", steps=2, progress=False)
     assert np.isfinite(result.predict(context=5, num_samples=4).samples).all()
+
+
+@pytest.mark.parametrize(("weight", "ran_away"), [(0.7, 0.25), (0.15, 1.0), (0.9, 0.0), (0.7, 0.4)])
+def test_a_pool_refuses_once_a_fifth_of_all_its_paths_run_away(weight, ran_away):
+    def ask(member):
+        if member == "wild":
+            error = pg.DivergenceError("It diverges.")
+            error.ran_away = ran_away
+            raise error
+        return member
+
+    members = [(weight, "wild"), (1 - weight, "calm")]
+    if weight * ran_away > 0.2:
+        with pytest.raises(pg.DivergenceError):
+            answers(members, ask)
+    else:
+        with pytest.warns(UserWarning, match="cannot answer"):
+            assert answers(members, ask) == [(1.0, "calm")]

@@ -124,3 +124,13 @@ def test_past_a_fifth_the_forecast_names_the_time_and_earlier_ones_stand(
     with pytest.raises(pg.DivergenceError, match=r"at time 1\.0: there more than a fifth"):
         learned.simulate(start, times)
     assert learned.simulate(start, times[:2]).ran_away == 0
+
+
+def test_monomials_that_a_law_lacks_do_not_throw_off_paths_from_far_away():
+    t = np.linspace(0, 6, 80)
+    y = 16 - 5 * np.exp(-t) + 0.3 * np.random.default_rng(0).normal(size=80)
+    result = pg.fit(pg.Sequences(y[None, :, None], t), progress=False)
+    with pytest.warns(UserWarning, match="leaves the region"):
+        low, high = result.simulate({"y0": 0.0}, t).quantile([0.05, 0.95])[:, 0, :, 0]
+    truth = 16 - 16 * np.exp(-t)
+    assert ((low <= truth) & (truth <= high))[1:].mean() > 0.9 and high[-1] < 18

@@ -116,8 +116,8 @@ def start_field(model: LatentModel, mode: Mode, levels_off: bool) -> None:
     )
     for term in process.terms if point.program is None or point.program.adds_terms else ():
         _start_term(term, point.prior.named(term.name), count)
-        if isinstance(term.kernel, Polynomial) and levels_off and point.prior.named(term.name):
-            _limit(term, point)
+        if isinstance(term.kernel, Polynomial) and point.prior.named(term.name):
+            _limit(term, point, levels_off)
     if process.linear_mean is not None and point.prior.centre is not None:
         process.linear_mean.copy_(torch.tensor(point.prior.centre).T)
     process.requires_grad_(False)  # a change would move the field off its guide's ridges
@@ -241,14 +241,21 @@ def _start_term(term: Term, found: prior.Term | None, count: int) -> None:
     term.logs["relevance"].copy_(log_spreads[0] if term.noise_shape else log_spreads)
 
 
-def _limit(term: Term, point: Point) -> None:
+def _limit(term: Term, point: Point, levels_off: bool) -> None:
+    """A law goes on without limit. The monomials that it lacks get the ceiling all the same: each
+    draw has a little of them, which far from the data would throw half of the paths off."""
     place = [found.asked.name for found in point.prior.terms].index(term.name)
     polynomial, weights = point.prior.terms[place], point.prior.shaped(point.weights)[place]
     values = point.steps.along(polynomial.basis)[0].values
     largest = np.maximum(abs(values @ weights.T).max(0), np.sqrt(polynomial.usual.max(1)))
-    extent = abs(point.steps.arguments[:, : term.inputs]).max(0)
-    term.reach.copy_(REACH * torch.tensor(extent).clamp(min=1))
     term.ceiling.copy_(CEILING * torch.tensor(largest[polynomial.asked.acts_on]))
+    is_law = np.zeros_like(polynomial.free)
+    if levels_off:
+        extent = abs(point.steps.arguments[:, : term.inputs]).max(0)
+        term.reach.copy_(REACH * torch.tensor(extent).clamp(min=1))
+    else:
+        is_law[polynomial.free] = True if polynomial.present is None else polynomial.present
+    term.is_law.copy_(torch.tensor(is_law[polynomial.asked.acts_on].T))
 
 
 def _take_estimates(model: LatentModel, point: Point) -> None:

@@ -191,8 +191,8 @@ class WeightGP:
     outputs: int
     relevance: Tensor | None = None
     """In the shape of the weights, a factor on each."""
-    limits: tuple[Tensor, Tensor] | None = None
-    """A polynomial's reach and ceiling."""
+    limits: tuple[Tensor, Tensor, Tensor] | None = None
+    """A polynomial's reach and ceiling, and the weights of its law, to which they do not apply."""
 
     @cached_property
     def _unit_fields(self) -> Tensor:
@@ -213,7 +213,12 @@ class WeightGP:
             first = torch.eye(1, self.inputs).to(scale)
             return (Fourier(first, multiples[..., None] * first, phases, scale * weights),)
         assert self.limits is not None
-        return (Cubic(scale * weights, *self.limits),)
+        reach, ceiling, is_law = self.limits
+        limited = Cubic(scale * weights * ~is_law, reach, ceiling)
+        if not is_law.any():
+            return (limited,)
+        far, high = torch.full_like(reach, FARTHEST), torch.full_like(ceiling, FARTHEST**3)
+        return limited, Cubic(scale * weights * is_law, far, high)
 
     def basis(self, x: Tensor) -> Tensor:
         if isinstance(self.kernel, WeightKernel):
@@ -268,6 +273,7 @@ class Term(nn.Module):
             check_size(self.shape[0], "The number of monomials", "Use rbf+linear.", MOST_MONOMIALS)
             self.reach = nn.Buffer(torch.full((inputs,), FARTHEST))
             self.ceiling = nn.Buffer(torch.full((outputs,), FARTHEST**3))
+            self.is_law = nn.Buffer(torch.zeros(self.shape, dtype=torch.bool))
         else:
             raise UsageError(
                 f"{type(kernel).__name__} must derive from ScalarKernel, StationaryKernel or "
@@ -288,7 +294,8 @@ class Term(nn.Module):
         variance = self._value("variance", sites)
         relevance = self.logs["relevance"].exp() if "relevance" in self.logs else None
         if isinstance(self.kernel, WeightKernel | Polynomial | CodesKernel):
-            limits = (self.reach, self.ceiling) if isinstance(self.kernel, Polynomial) else None
+            is_polynomial = isinstance(self.kernel, Polynomial)
+            limits = (self.reach, self.ceiling, self.is_law) if is_polynomial else None
             return WeightGP(self.kernel, variance, self.inputs, self.outputs, relevance, limits)
         assert isinstance(self.kernel, StationaryKernel)
         lengthscale = self._value("lengthscale", sites)

@@ -26,7 +26,12 @@ HELD = 1e12
 
 def looks_right(point: Point) -> bool:
     """Under a right model the filter's misses are standard normal and independent. This tests their
-    shape (Jarque and Bera), and that neither they nor their sizes go on (Box and Pierce)."""
+    shape (Jarque and Bera), and that neither they nor their sizes go on (Box and Pierce).
+
+    Jumps are put just where the misses are large, so after them the test would prove nothing.
+    """
+    if point.jumps is not None:
+        return False
     chances = []
     for channel in np.unique(point.measured.channels):
         z = point.residuals[point.measured.channels == channel]
@@ -41,9 +46,9 @@ def looks_right(point: Point) -> bool:
 
 def is_law(point: Point) -> bool:
     """Whether the field may be trusted beyond the data: one path fits all rows, or the channels
-    are the whole state and the model looks right with no jumps."""
+    are the whole state and the model looks right."""
     is_whole = point.steps.states == point.course.series.channels
-    return not point.noise.drives or (is_whole and not point.jumps and looks_right(point))
+    return not point.noise.drives or (is_whole and looks_right(point))
 
 
 @np.errstate(all="ignore")

@@ -36,6 +36,9 @@ Array = np.ndarray
 QUIET_ODDS = 1.5
 """What process noise has to add to the log evidence. Its wide prior costs about as much again."""
 
+SAME_SENSORS = 1.5
+"""Two fits agree on the measurement noise if its variances differ by less than this factor."""
+
 FIRST_STEPS, DECODING_ROUNDS = 3, 4
 
 MOST_ROWS = 16_000
@@ -112,9 +115,6 @@ def _chosen(
         mode = better_of(mode, partial(searched, mode.point, LONG_SEARCH), -WORTHWHILE)
     mode = _with_growing_noise(_with_finer_steps(mode, wanted))
     noisy, mode = mode, _decoded_again(_quiet_if_possible(mode, wanted))
-    if mode.point.noise.drives and not mode.point.counts_volume:
-        unbiased = replace(mode.point, counts_volume=True)
-        mode = better_of(mode, partial(searched, unbiased, LONG_SEARCH), -WORTHWHILE)
     if wanted.may_jump:  # one path may fit only by making a law of a jump
         jumping = partial(with_jumps, mode if mode.point.noise.drives else noisy)
         mode = better_of(mode, jumping, QUIET_ODDS)
@@ -191,8 +191,24 @@ def _decoded_again(mode: Mode) -> Mode:
 
 
 def _quiet_if_possible(mode: Mode, wanted: Wanted) -> Mode:
-    least_gain = -math.inf if wanted.is_quiet else -QUIET_ODDS
-    return better_of(mode, partial(_without_process_noise, mode, wanted), least_gain)
+    """A model with process noise holds the one without as a limit. So if the two blame the sensors
+    for different shares of the misses, the one without has to be clearly likelier."""
+    quiet = unless_failed(partial(_without_process_noise, mode, wanted))
+    if quiet is None or quiet is mode:
+        return _unbiased(mode)
+    ratios = quiet.point.measured.variances / mode.point.measured.variances
+    agrees = np.log(ratios).mean() < math.log(SAME_SENSORS)
+    if wanted.is_quiet or (agrees and quiet.log_evidence > mode.log_evidence - QUIET_ODDS):
+        return quiet
+    noisy = _unbiased(mode)
+    return quiet if quiet.log_evidence > noisy.log_evidence + WORTHWHILE else noisy
+
+
+def _unbiased(mode: Mode) -> Mode:
+    if mode.point.counts_volume or not mode.point.noise.drives:
+        return mode
+    point = replace(mode.point, counts_volume=True)
+    return better_of(mode, partial(searched, point, LONG_SEARCH), -WORTHWHILE)
 
 
 def _on_other_rows(found: Found, series: Series) -> Mode:

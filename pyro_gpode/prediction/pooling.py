@@ -11,8 +11,9 @@ import numpy as np
 from scipy.special import logsumexp
 
 from pyro_gpode.data.sequences import Sequences
-from pyro_gpode.errors import NumericalError, UsageError
+from pyro_gpode.errors import DivergenceError, NumericalError, UsageError
 from pyro_gpode.prediction.forecast import Forecast
+from pyro_gpode.solvers.runaways import MOST_LOST
 
 Member = TypeVar("Member")
 Answer = TypeVar("Answer")
@@ -28,14 +29,19 @@ def answers(
 ) -> list[tuple[float, Answer]]:
     """Of the members that can answer, with weights that add up to 1 again.
 
-    One that the new rows rule out, or whose paths run away, has lost its claim to them.
+    One that the new rows rule out has lost its claim to them. Paths that run away count as they do
+    for one model: if they have too much of the weight, there is no answer.
     """
-    found, refusals = [], []
+    found, refusals, ran_away = [], [], 0.0
     for weight, member in members:
         try:
             found.append((weight, ask(member)))
         except (NumericalError, UsageError) as error:
             refusals.append(error)
+            if isinstance(error, DivergenceError):
+                ran_away += error.ran_away * weight / sum(weight for weight, _ in members)
+            if ran_away > MOST_LOST:
+                raise
     if not found:
         raise refusals[0]
     total = sum(weight for weight, _ in found)

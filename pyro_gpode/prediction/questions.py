@@ -166,7 +166,7 @@ class _Losses:
     """Counts the paths that were lost by each row, `(sequence, time)`."""
 
     def __init__(self, question: Question, count: int, plan: Plan) -> None:
-        self.question, self.plan = question, plan
+        self.question, self.count, self.plan = question, count, plan
         # Among very few samples, one that is lost shows no share.
         self.most = count if question.prior else max(MOST_LOST * count, 1)
         self.lost = torch.zeros_like(question.batch.t)
@@ -200,7 +200,9 @@ class _Losses:
                     row,
                     column,
                 )
-            raise located(DivergenceError("Paths were lost.", row, column), data, self.plan)
+            error = located(DivergenceError("Paths were lost.", row, column), data, self.plan)
+            error.ran_away = min(1.0, float(self.lost.max()) / self.count)
+            raise error
 
 
 def _alike(question: Question) -> Iterator[tuple[Tensor, Tensor | None]]:

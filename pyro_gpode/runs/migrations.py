@@ -42,6 +42,9 @@ def _from_format_3(about: dict[str, Any], checkpoint: dict[str, Any]) -> dict[st
             parameters.setdefault("model.shocks.ceiling", torch.tensor(math.inf))
             parameters["model.shocks.jump_rate"] = guess.new_zeros(())
             parameters["model.shocks.jump_root"] = torch.zeros_like(guess)
+        for key in [key for key in parameters if key.endswith(".reach")]:
+            weights = parameters[key.replace(".reach", ".logs.relevance")]
+            parameters[key.replace(".reach", ".is_law")] = torch.zeros_like(weights).bool()
         if "guide.field.root" in parameters and "guide.field.lower" not in parameters:
             parameters["guide.field.bends"] = torch.tensor(False)
     angles = [[k, least, turn, least + turn / 2] for k, least, turn in about.get("turns", [])]

@@ -91,6 +91,7 @@ ENTRIES: dict[type, dict[str, Entry]] = {
         "logs": Entry("logs", LOGARITHM),
         "points": Entry("points"),
         "reach": Entry("reach"),
+        "is_law": Entry("is_law"),
         "ceiling": Entry("ceiling"),
     },
     likelihoods.Likelihood: {"log_noise": Entry("log_noise", LOGARITHM)},
