@@ -12,6 +12,8 @@ from scipy.integrate import solve_ivp
 from scipy.special import logsumexp
 
 import pyro_gpode as pg
+from pyro_gpode.guides.skew import heights_for, skewed
+from pyro_gpode.noise_sites import PRIOR_SPREAD
 from tests.examples import spirals
 
 T = np.linspace(0, 12, 100)
@@ -219,3 +221,17 @@ def test_the_amortized_guides_states_follow_the_drawn_field():
         return elbo.loss(result.model, guide, batch)
 
     assert misfit(follows=True) < misfit(follows=False) - 1
+
+
+def test_the_skew_of_a_noise_level_is_gaussian_in_its_variance_where_data_pins_it_down():
+    spreads = torch.tensor([0.02, 0.4, 1.0]).double()
+    heights, z = heights_for(spreads), torch.linspace(-2, 2, 5).double()[:, None]
+    changes = (z * spreads).requires_grad_()
+    after, volume = skewed(changes, spreads, heights)
+    slopes = torch.autograd.grad(after.sum(), changes)[0]
+    assert_allclose(volume.detach(), slopes.log().sum(1), atol=1e-9)
+    assert_allclose(slopes[2], 1)
+    variances = (2 * PRIOR_SPREAD * after[:, 0]).exp().detach()
+    assert_allclose(variances, 1 + 2 * PRIOR_SPREAD * 0.02 * z[:, 0], rtol=1e-3)
+    assert after[0, 1] < -0.8 and after[-1, 1] < 0.5
+    assert_allclose(after[:, 2].detach(), z[:, 0], atol=1e-9)  # the prior itself has no skew

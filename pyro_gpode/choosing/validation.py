@@ -23,7 +23,7 @@ from pyro_gpode.solvers.runaways import MOST_LOST
 PARTS, MOST_KEPT_BACK = 4, 2000
 """One of so many parts is kept back, of each sequence or of many; and a limit in rows."""
 
-SAMPLES, MOST_ORIGINS, ROWS_FORECAST = 64, 24, 1500
+SAMPLES, MOST_ORIGINS, ROWS_FORECAST = 32, 24, 1500
 """Long horizons get fewer origins, so that about so many rows are forecast."""
 
 FRAME_SAMPLES, SCORED_FRAMES = 19, 300

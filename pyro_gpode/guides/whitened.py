@@ -24,7 +24,9 @@ from pyro_gpode.fields.free_values import OwnSite, at, bending, places_of, size_
 from pyro_gpode.fields.process import Sites
 from pyro_gpode.guides.hyperparameters import Conditional
 from pyro_gpode.guides.inducing import InducingGuide
+from pyro_gpode.guides.skew import NO_SKEW, heights_for, skewed
 from pyro_gpode.models.base import Gaussians, LatentModel
+from pyro_gpode.noise_sites import GROWING, PROCESS, STEADY
 
 AUXILIARY = {"is_auxiliary": True}
 
@@ -45,6 +47,10 @@ class Whitened(nn.Module):
         )
         self.bends = nn.Buffer(torch.tensor(False))
         """Whether the weights follow the values of the `bent` sites, and not their free values."""
+        self.heights = nn.Buffer(torch.full((size,), NO_SKEW).double())
+        """Of each value, as `skewed` takes them."""
+        places, noises = places_of(self.sites), self.sites.keys() & {STEADY, GROWING, PROCESS}
+        self.noises = sorted(k for name in noises for k in range(size)[places[name]])
         self.bent = {
             *model.global_own_sites,
             *(model.plan.physics.priors if model.plan.physics else ()),
@@ -59,6 +65,7 @@ class Whitened(nn.Module):
             self.centre.copy_(model.gaussian[0])
             self.root.copy_(model.gaussian[1])
             self.bends.fill_(model.bends)
+            self.heights[self.noises] = heights_for(self.root[self.noises].norm(dim=1))
 
     def whitened(self, batch: Batch | None) -> Tensor:
         """Sample `(..., value)`."""
@@ -70,6 +77,13 @@ class Whitened(nn.Module):
 
     def free(self, whitened: Tensor) -> tuple[Tensor, Tensor]:
         """The sites' free values, and the logarithm of the volume that the map stretches by."""
+        free, volume = self._before_skew(whitened)
+        centre, spreads = self.centre[self.noises], self.root[self.noises].norm(dim=1)
+        changes, more = skewed(free[..., self.noises] - centre, spreads, self.heights[self.noises])
+        places = torch.tensor(self.noises, dtype=torch.long, device=free.device)
+        return free.index_copy(-1, places, centre + changes), volume + more
+
+    def _before_skew(self, whitened: Tensor) -> tuple[Tensor, Tensor]:
         count = self.others
         others, weights = whitened.double().tensor_split([count], -1)
         centre, root = self.centre, self.root

@@ -5,6 +5,8 @@ from typing import Any
 
 import torch
 
+from pyro_gpode.guides.skew import NO_SKEW
+
 _POWERS_OF_THE_NOISE = {
     "model.likelihood.log_noise": 1,
     "model.process_log_noise": 1,
@@ -47,6 +49,8 @@ def _from_format_3(about: dict[str, Any], checkpoint: dict[str, Any]) -> dict[st
             parameters[key.replace(".reach", ".is_law")] = torch.zeros_like(weights).bool()
         if "guide.field.root" in parameters and "guide.field.lower" not in parameters:
             parameters["guide.field.bends"] = torch.tensor(False)
+            centre = parameters["guide.field.centre"]
+            parameters["guide.field.heights"] = torch.full_like(centre, NO_SKEW)
     angles = [[k, least, turn, least + turn / 2] for k, least, turn in about.get("turns", [])]
     return about | {
         "format": 4,

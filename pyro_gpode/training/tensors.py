@@ -117,7 +117,12 @@ ENTRIES: dict[type, dict[str, Entry]] = {
         "locs": Entry("locs"),
         "log_scales": Entry("log_scales"),
     },
-    whitened.Whitened: {"centre": Entry("centre"), "root": Entry("root"), "bends": Entry("bends")},
+    whitened.Whitened: {
+        "centre": Entry("centre"),
+        "root": Entry("root"),
+        "bends": Entry("bends"),
+        "heights": Entry("heights"),
+    },
     whitened.WhitenedGuide: _GAUSSIAN | {"inducing": Entry("inducing")},
     whitened.WhitenedAutoguide: {"guide": Entry("guide")},
     guide.WithNoise: {"guide": Entry("guide")},
