@@ -21,13 +21,16 @@ from pyro_gpode.randomness import Stream, seeded
 from pyro_gpode.settings import Settings
 from pyro_gpode.video.coding import MOST_FRAMES
 from pyro_gpode.video.learned import Learned
-from pyro_gpode.video.networks import Standardized
+from pyro_gpode.video.networks import FrameDecoder, Standardized
 
 STEPS, BATCH, RATE, WARM_UP = 1000, 32, 4e-3, 0.05
 
 GROWTH = 0.7
 """Over this share of the steps, the decoder's picture moves from the next frame to any. A warp can
 only be learned from frames that it nearly matches."""
+
+WARP_BLUR = 3
+"""Until then the warp has a loss of its own, over squares of so many pixels a side."""
 
 AHEAD = 2
 """Two frames forecast the one so many further on."""
@@ -74,7 +77,8 @@ def _train(encoder: nn.Module, decoder: nn.Module, windows: _Windows, steps: int
     forecast = _LinearForecast()
     _let_statistics_adapt(encoder, True)
     for step in range(steps):
-        frames, is_known, t, u = windows.drawn(min(1, step / steps / GROWTH))
+        reach = min(1, step / steps / GROWTH)
+        frames, is_known, t, u = windows.drawn(reach)
         codes = encoder(frames.flatten(0, 1))[0].unflatten(0, frames.shape[:2])
         now, near, elsewhere = codes[:, 1], codes[:, 3], codes[:, 4]
         drawn = decoder(now + CODE_NOISE * torch.randn_like(now), frames[:, 3], near)
@@ -84,6 +88,11 @@ def _train(encoder: nn.Module, decoder: nn.Module, windows: _Windows, steps: int
         spread = spread + LEAST_SPREAD * torch.eye(len(spread)).to(spread)
         errors = forecast.errors(codes[:, :3], t, u) + LEAST_ERROR
         loss = misfit.log() + FORECAST_WEIGHT * (errors.log().sum() - spread.logdet()) / len(errors)
+        if isinstance(decoder, FrameDecoder) and reach < 1:
+            # Painting does better at first, and a warp that the blend leaves out would not learn.
+            warped = decoder.warped(now, frames[:, 3], near)
+            blurred = functional.avg_pool2d(warped - frames[:, 1], WARP_BLUR, 1)
+            loss = loss + (1 - reach) * (blurred.square().mean() + 1e-12).log()
         if not loss.isfinite():
             raise NumericalError("The networks' first training gave numbers that are not finite.")
         progress = step / steps

@@ -80,9 +80,10 @@ class Trial:
     looks_right = is_linear = False
 
     @property
-    def states(self) -> int:
-        """For each code. More codes are no claim about the motion, and only redraw more."""
-        return self.fitted.form.order + self.fitted.form.effects
+    def states(self) -> float:
+        """For each code. More codes mostly redraw more, so doubling them counts as one state."""
+        codes = self.fitted.coded.codes.shape[-1]
+        return self.fitted.form.order + self.fitted.form.effects + math.log2(codes)
 
     @property
     def name(self) -> str:

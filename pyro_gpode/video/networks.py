@@ -14,6 +14,13 @@ GRID = 20
 MAPS, COARSE_SIDE, COARSE_FEATURES, HIDDEN = 16, 8, 32, 128
 BLOBS, PLANES, PAINTS, FLOW_SIDE = 12, 4, 24, 4
 
+HANDS = 4
+"""The codes move so many hands, as of a clock, and a picture turns by the angle between where they
+point now and where they pointed in it. What is learned from small turns then holds for any."""
+
+FLOW, ZOOM = 0.2, 0.3
+"""Factors that make these learn slowly, so that neither imitates a turn."""
+
 OWN_SCALES = 0.5, 10.0
 """An encoder's scale is a factor on the codes' noise, which the field's fit has measured."""
 
@@ -78,8 +85,8 @@ class FrameEncoder(nn.Module):
 class FrameDecoder(nn.Module):
     """Codes to frames, `(frame, colour, height, width)`.
 
-    It places blobs and paints from those. That is blended with another frame of the sequence, which
-    it turns, scales and warps, so that a look or a ground that it has never seen costs nothing.
+    It places blobs and paints from those. That is blended with another frame of the sequence, both
+    as it is and turned, scaled and warped, so that a new ground or a new look costs nothing.
     """
 
     def __init__(self, mean: Tensor, codes: int) -> None:
@@ -93,13 +100,13 @@ class FrameDecoder(nn.Module):
         self.log_sharpness = nn.Parameter(torch.full((BLOBS, 1), 1.5))
         self.planes = nn.Linear(HIDDEN, PLANES * len(down) * len(right))
         self.paint = nn.Sequential(
-            *(nn.Conv2d(BLOBS + PLANES, PAINTS, 3, padding=1), nn.SiLU()),
+            *(nn.Conv2d(2 * BLOBS + PLANES, PAINTS, 3, padding=1), nn.SiLU()),
             *(nn.Conv2d(PAINTS, PAINTS, 1), nn.SiLU()),
-            *(nn.Conv2d(PAINTS, cell**2 * (len(mean) + 1), 1), nn.PixelShuffle(cell)),
+            *(nn.Conv2d(PAINTS, cell**2 * (len(mean) + 2), 1), nn.PixelShuffle(cell)),
         )
         self.ground = nn.Parameter(mean.logit(FAINTEST))
         self.flow = _silent(nn.Linear(HIDDEN, 2 * FLOW_SIDE**2))
-        self.turn = _silent(nn.Linear(HIDDEN, 2))
+        self.zoom, self.hands = _silent(nn.Linear(HIDDEN, 1)), nn.Linear(codes, 2 * HANDS)
         # A flow on a coarse grid reaches the pixels by one product with these.
         basis = torch.eye(FLOW_SIDE**2).view(1, -1, FLOW_SIDE, FLOW_SIDE)
         basis = functional.interpolate(basis, mean.shape[1:], mode="bilinear", align_corners=True)
@@ -109,26 +116,35 @@ class FrameDecoder(nn.Module):
 
     def forward(self, codes: Tensor, picture: Tensor, picture_codes: Tensor) -> Tensor:
         hidden, (height, width) = self.trunk(codes), picture.shape[-2:]
+        blobs, before = self._blobs(hidden), self._blobs(self.trunk(picture_codes))
+        planes = self.planes(hidden).view(-1, PLANES, *blobs.shape[2:])
+        maps = torch.cat([blobs, before, planes], 1).contiguous(memory_format=torch.channels_last)
+        painted = 3 * self.paint(maps)[..., :height, :width].contiguous()
+        painted, copies, stays = painted.tensor_split([-2, -1], 1)
+        copied = self.warped(codes, picture, picture_codes).lerp(picture, stays.sigmoid())
+        return (self.ground + painted).sigmoid().lerp(copied, copies.sigmoid())
+
+    def _blobs(self, hidden: Tensor) -> Tensor:
         centres = self.centres(hidden).view(-1, 2, BLOBS, 1).unbind(1)
         rows, columns = (
             (-((line - centre) * self.log_sharpness.exp()).square().clamp(max=30)).exp()
             for line, centre in zip((self.down, self.right), centres, strict=True)
         )
-        blobs = 3 * rows[..., None] * columns[..., None, :]
-        maps = torch.cat([blobs, self.planes(hidden).view(-1, PLANES, *blobs.shape[2:])], 1)
-        painted = 3 * self.paint(maps.contiguous(memory_format=torch.channels_last))
-        painted, share = painted[..., :height, :width].contiguous().tensor_split([-1], 1)
-        warped = self._warped(codes, picture, picture_codes)
-        return (self.ground + painted).sigmoid().lerp(warped, share.sigmoid())
+        return 3 * rows[..., None] * columns[..., None, :]
 
-    def _warped(self, codes: Tensor, picture: Tensor, picture_codes: Tensor) -> Tensor:
+    def warped(self, codes: Tensor, picture: Tensor, picture_codes: Tensor) -> Tensor:
+        """The picture alone, moved from its own codes to these."""
         both = self.warp(torch.cat([codes, picture_codes], 1))
         flow = self.flow(both).view(len(codes), 2, -1) @ self.flow_basis
-        angle, log_size = self.turn(both).unbind(1)
-        cos, sin = (3 * angle).cos(), (3 * angle).sin()
-        turn = torch.stack([cos, sin, -sin, cos], 1) * log_size.exp()[:, None]
+        now, then = (
+            torch.view_as_complex(self.hands(part).view(len(part), HANDS, 2))
+            for part in (codes, picture_codes)
+        )
+        between = (now * then.conj()).sum(1)
+        cos, sin = torch.view_as_real(between / (between.abs() + 1e-3)).unbind(1)
+        turn = torch.stack([cos, sin, -sin, cos], 1) * (ZOOM * self.zoom(both)).exp()
         turned = self.pixels.view(1, -1, 2) @ turn.view(-1, 2, 2)
-        sources = (turned + flow.mT / 2).view(-1, *picture.shape[-2:], 2)
+        sources = (turned + flow.mT * FLOW).view(-1, *picture.shape[-2:], 2)
         return functional.grid_sample(picture, sources, "bilinear", "border", False)
 
 
