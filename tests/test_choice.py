@@ -8,6 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import signal
 
 import pyro_gpode as pg
+from pyro_gpode.choosing.variants import is_wide
 from pyro_gpode.cli import main
 from pyro_gpode.prediction.baselines import Autoregression, seasonal_naive, strongest_season
 from pyro_gpode.prediction.origins import Origins, rows_seen
@@ -191,3 +192,16 @@ def test_a_polynomial_can_be_asked_for_beside_a_constant_channel(options):
     result = pg.fit(pg.Sequences(np.stack([y, 0 * y], -1)[None]), **BRIEF | options)
     assert result.plan.prior == options["prior"]
     assert result.field([[2.0] + [0] * (result.plan.latent_dim - 1)]).mean(0)[0, 0] < 0
+
+
+def test_a_table_of_very_many_factors_is_left_to_svi_and_says_so():
+    rng = np.random.default_rng(0)
+    factors = rng.normal(size=(2, 60, 11)).cumsum(1)
+    for count, is_left in ((11, True), (3, False)):
+        y = factors[..., :count] @ rng.normal(size=(count, 30)) + 0.01 * rng.normal(
+            size=(2, 60, 30)
+        )
+        assert is_wide(pg.Sequences(y), {}) is is_left
+    y = factors @ rng.normal(size=(11, 30))
+    plan = pg.fit(y, model="ode", steps=1, progress=False).plan
+    assert "so many factors" in plan.reasons["guide_start"]

@@ -32,6 +32,7 @@ from pyro_gpode.choosing.images import chosen_for_images
 from pyro_gpode.choosing.mechanisms import with_likeliest_noise
 from pyro_gpode.choosing.recipes import followed
 from pyro_gpode.choosing.tables import TableContest
+from pyro_gpode.choosing.variants import is_wide
 from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import LaplaceObstacle, NumericalError, UsageError
 from pyro_gpode.fields.terms import SMOOTHNESS
@@ -50,6 +51,8 @@ SDE_OPTIONS = ("diffusion", "start", "forecast_share")
 """Each of these belongs to the SDE alone, and so asks for it."""
 
 GUIDE_OPTIONS = ("guide", "inducing_guide")
+
+FROM_GUESS = {"model": "sde", "guide_start": "guess"}
 
 SECOND_ORDER_FIT = "the model allows a second-order fit"
 NOT_WHITENED = "this guide does not work in the coordinates of Laplace's approximation"
@@ -110,6 +113,8 @@ def pool_for(
     obstacle = laplace_obstacle(data, settings)
     if settings.guide_start == "laplace" and obstacle:
         raise UsageError(f"--guide-start laplace does not go with {obstacle}. Leave it out.")
+    if not (settings.guide_start or population_cause(data, settings)) and is_wide(data, asked):
+        obstacle = "channels that show so many factors"
     if settings.guide_start == "guess" or obstacle:
         return _from_guess(data, asked, f"there is no second-order fit for {obstacle}", progress)
     try:
@@ -166,9 +171,14 @@ def _from_guess(
     is_open = kind in (None, "sde") and settings.start != "slopes" and "guide" not in asked
     if has_contest and is_open and not linear_obstacle(data, settings):
         with suppress(NumericalError, np.linalg.LinAlgError):
-            members = followed(TableContest.of(data, asked, {"model": "sde"}, progress)).members()
+            members = followed(TableContest.of(data, asked, FROM_GUESS, progress)).members()
+            told = {} if "guide_start" in asked else {"guide_start": "guess"}
             return (
-                (one.posterior.model.with_plan(one.plan), one.posterior.fitted.guide, choice)
+                (
+                    one.posterior.model.with_plan(one.plan.because(why, **told)),
+                    one.posterior.fitted.guide,
+                    choice,
+                )
                 for one, choice in members
             )
     model = build_as_asked(data, asked, model=kind or "sde")

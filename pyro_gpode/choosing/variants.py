@@ -7,7 +7,7 @@ import numpy as np
 
 from pyro_gpode import kernels
 from pyro_gpode.building import seasons
-from pyro_gpode.building.features import factors_of
+from pyro_gpode.building.features import MOST_FACTORS, factors_of
 from pyro_gpode.building.refusals import structure_obstacle
 from pyro_gpode.building.settling import as_durations
 from pyro_gpode.building.vector_defaults import MOST_DIRECT_CHANNELS
@@ -55,20 +55,32 @@ def hidden_states(data: Sequences, given: dict[str, Any]) -> list[dict[str, Any]
     return [{"start": "slopes", "order": 1, "latent_dim": size}]
 
 
+def is_wide(data: Sequences, given: dict[str, Any]) -> bool:
+    """Whether the channels show more factors than the second-order fit can take in good time."""
+    if data.is_images or given.get("latent_dim", MOST_FACTORS) < MOST_FACTORS:
+        return False
+    if data.changing_channels <= MOST_FACTORS + 1 or not _shows_factors(data, given):
+        return False
+    return _factors(data, given, MOST_FACTORS + 1) > MOST_FACTORS
+
+
 def _visible(data: Sequences, given: dict[str, Any]) -> int:
     """The channels, or the factors that many of them show."""
     count, size = data.changing_channels, given.get("latent_dim", math.inf)
-    if (
-        count > MOST_DIRECT_CHANNELS
-        and given.get("decoder") != "identity"
-        and "physics" not in given
-    ):
-        is_counted = given.get("likelihood") in COUNTS
-        scaling = Scaling.of(
-            data, given.get("log", False), is_counted, given.get("same_units", False)
-        )
-        count = factors_of(scaling.values(data), None).count
+    if _shows_factors(data, given):
+        count = _factors(data, given, MOST_FACTORS)
     return min(count, size // given.get("order", 1)) if size < math.inf else count
+
+
+def _shows_factors(data: Sequences, given: dict[str, Any]) -> bool:
+    is_direct = given.get("decoder") == "identity" or "physics" in given
+    return data.changing_channels > MOST_DIRECT_CHANNELS and not is_direct
+
+
+def _factors(data: Sequences, given: dict[str, Any], most: int) -> int:
+    log, same_units = given.get("log", False), given.get("same_units", False)
+    scaling = Scaling.of(data, log, given.get("likelihood") in COUNTS, same_units)
+    return factors_of(scaling.values(data), most).count
 
 
 def variants(data: Sequences, asked: dict[str, Any], plan: Plan) -> list[dict[str, Any]]:
