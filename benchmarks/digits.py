@@ -65,6 +65,9 @@ def sde(method: str, trial: Trial) -> Row:
 CASES: dict[str, Case] = {
     "default": turns,
     "learned": partial(turns, follow="learned"),
+    "learned-rbf": partial(turns, follow="learned", prior="rbf", order=1),
+    "learned-second-order": partial(turns, follow="learned", prior="rbf", order=2),
+    "learned-divergence-free": partial(turns, follow="learned", prior="divergence-free", order=1),
     "frozen-vae": partial(turns, file="benchmarks/presets/digits_frozen_vae"),
     "rbf": partial(turns, file="benchmarks/presets/digits_rbf"),
     "second-order": partial(turns, file="benchmarks/presets/digits_second_order"),
@@ -80,4 +83,4 @@ CASES: dict[str, Case] = {
 }
 
 if __name__ == "__main__":
-    run(__doc__, CASES, dict.fromkeys(list(CASES)[5:], 1))
+    run(__doc__, CASES, dict.fromkeys(list(CASES)[8:], 1))

@@ -3,6 +3,8 @@
 from dataclasses import replace
 
 import numpy as np
+import pyro
+import pyro.distributions as dist
 import pytest
 import torch
 from numpy.testing import assert_allclose, assert_array_equal
@@ -14,6 +16,7 @@ from pyro_gpode.solvers.smoother import smooth
 from tests.examples import ROOT
 
 QUICK = {"follow": "learned", "steps": 8, "latent_dim": 2, "prior": "linear", "progress": False}
+ON_A_SCENE = {"follow": "objects", "steps": 2, "progress": False}
 
 
 def blobs(count=10, seed=0, rows=12):
@@ -61,7 +64,7 @@ def test_a_run_reopens_with_its_networks(learned):
 def test_the_first_states_gradients_are_those_of_the_smoother(learned):
     result = learned[0]
     guide, rows = result.guide.states, result.model.batch(blobs(2, 1)).head(4)
-    sites = result._posterior.sites(1)
+    field = guide.field(result._posterior.sites(1), rows)
     with torch.no_grad():
         read = guide.reader(rows)
     codes, variance = (
@@ -69,11 +72,11 @@ def test_the_first_states_gradients_are_those_of_the_smoother(learned):
         torch.full_like(read.codes, 0.01).requires_grad_(),
     )
     read = read._replace(codes=codes, variance=variance)
-    found = guide._first_state(sites, rows, read)
+    found = guide._first_state(field, rows, read)
     stepper, guide.stepper = guide.stepper, replace(guide.stepper, backend="torch")
     start, guide._first_belief = guide._first_belief, lambda c, *rest: start(c.detach(), *rest)
     try:
-        means, covariances = smooth(guide.filtered(sites, rows, read))
+        means, covariances = smooth(guide.filtered(field, rows, read))
     finally:
         guide.stepper = stepper
         del guide._first_belief
@@ -123,8 +126,21 @@ class Rewritten(pg.models.GPODE):
             return self.emit(dynamics.solve(state, batch), batch)
 
 
-class Damped(Rewritten):
-    added = -0.1
+class Damped(pg.models.GPODE):
+    def forward(self, batch):
+        sites = self.sample_field()
+        friction = pyro.sample("friction", dist.Normal(0.3, 0.01))[..., None]
+        dynamics = self.dynamics(sites).plus("friction", lambda x: -friction * x[..., 1:])
+        with batch.plate():
+            return self.emit(dynamics.solve(self.sample_state(), batch), batch)
+
+
+class EachItsOwn(pg.models.GPODE):
+    def forward(self, batch):
+        dynamics = self.dynamics(self.sample_field())
+        with batch.plate():
+            shift = pyro.sample("shift", dist.Normal(0.0, 0.1))[..., None]
+            return self.emit(dynamics.solve(self.sample_state() + shift, batch), batch)
 
 
 class Reader(nn.Module):
@@ -142,6 +158,9 @@ class Reader(nn.Module):
     [
         {"model": "ode"},
         {"prior": "rbf"},
+        {"prior": "hamiltonian"},
+        {"prior": "matern32+rbf"},
+        {"model": Damped},
         {"inducing_guide": "diagonal"},
         {"guide": "per-sequence"},
         {"guide": "map"},
@@ -173,7 +192,7 @@ def test_the_summary_has_the_share_missed_and_a_forecast_by_components(learned):
 
 
 @pytest.mark.parametrize(
-    "swap", [{"model": Damped, "order": 1}, {"guide": ROOT / "guides/encoder.py"}]
+    "swap", [{"model": EachItsOwn, "order": 1}, {"guide": ROOT / "guides/encoder.py"}]
 )
 def test_what_cannot_work_on_codes_gets_the_papers_model(swap):
     options = {name: value for name, value in QUICK.items() if name != "follow"}
@@ -185,3 +204,21 @@ def test_what_cannot_work_on_codes_gets_the_papers_model(swap):
 def test_an_empty_subclass_is_its_base():
     fits = (pg.fit(blobs(), model=model, **QUICK) for model in ("sde", Empty))
     assert_array_equal(*(one.predict(context=3, num_samples=2).samples for one in fits))
+
+
+def test_a_term_of_the_users_own_is_allowed_for_in_the_fit():
+    """The swing never fades, so the learned terms have to make up for the stated friction."""
+    result, test = pg.fit(blobs(24), model=Damped, **QUICK | {"steps": 150}), blobs(6, seed=1)
+    found = result.predict(test, context=4, only_future=True)
+    assert np.square(found.mean - test.y[:, 4:]).mean() < 0.15 * test.y.var((0, 1)).mean()
+    assert result.parameters()["friction"].mean() == pytest.approx(0.3, abs=0.02)
+
+
+@pytest.mark.parametrize("prior", ["hamiltonian", "divergence-free+rotation"])
+def test_a_structured_prior_on_codes_has_hidden_momenta_and_keeps_volume(prior):
+    result, test = pg.fit(blobs(), prior=prior, **ON_A_SCENE), blobs(6, seed=1)
+    found = result.predict(test, context=4, only_future=True)
+    assert np.square(found.mean - test.y[:, 4:]).mean() < 0.15 * test.y.var((0, 1)).mean()
+    field = result.model.field(result._posterior.sites(3))
+    jacobian = field.jacobian(torch.randn(3, 5, result.plan.latent_dim))
+    assert jacobian.diagonal(dim1=-2, dim2=-1).sum(-1).abs().max() < 0.02 * jacobian.abs().max()

@@ -57,7 +57,7 @@ def test_a_moving_camera_is_named():
         assert tracked_scenes(pg.Sequences(np.array(frames)[None]), "auto") == []
 
 
-@pytest.mark.parametrize("kind", ["noisy blob", "standing waves", "own grounds"])
+@pytest.mark.parametrize("kind", ["large blob", "noisy blob", "standing waves", "own grounds"])
 def test_a_fixed_camera_is_not_said_to_move(kind):
     rng, (down, right), t = (
         np.random.default_rng(0),
@@ -67,6 +67,7 @@ def test_a_fixed_camera_is_not_said_to_move(kind):
     blob = np.exp(-((right - 16 - 6 * np.sin(t / 4)) ** 2 + (down - 16) ** 2) / 30)
     waves = (np.sin(k * right / 10) * np.sin(down / 10) * np.cos(k * t / 5) for k in (1, 2, 3))
     films = {
+        "large blob": blob[None],
         "noisy blob": 0.1 + 0.8 * blob + 0.1 * rng.normal(size=(1, *blob.shape)),
         "standing waves": 0.5 + 0.15 * sum(waves)[None],
         "own grounds": np.maximum(blob, 0.5 * rng.random((5, 1, 32, 32))),

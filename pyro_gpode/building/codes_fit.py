@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Literal
 
 import numpy as np
 
@@ -16,7 +17,9 @@ from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import NumericalError
 from pyro_gpode.fields.contacts import Contacts
 from pyro_gpode.laplace import search
+from pyro_gpode.laplace.checks import narrowed
 from pyro_gpode.laplace.noise import Sensors
+from pyro_gpode.laplace.program import Program
 from pyro_gpode.laplace.series import Series
 from pyro_gpode.laplace.wanted import Wanted
 from pyro_gpode.solvers.schedule import Forcing
@@ -43,6 +46,12 @@ class Form:
     effects: int = 0
     pairwise: bool = False
     bounces: bool = False
+    momenta: bool = False
+    """Whether, at order 1, each code has a hidden state, which is fitted to its speed."""
+
+    def outputs(self, codes: int) -> int:
+        """How many rates one object's field has."""
+        return codes * (1 + self.momenta) + self.effects
 
     def __str__(self) -> str:
         parts = {
@@ -50,6 +59,7 @@ class Form:
             f"{self.effects} effect(s)": self.effects,
             "pairwise": self.pairwise,
             "bounces": self.bounces,
+            "momenta": self.momenta,
         }
         return ", ".join(name for name, holds in parts.items() if holds)
 
@@ -84,32 +94,39 @@ class Coded:
         return find_contacts(self.codes, self.t) if self.coding.scene.like_objects else None
 
     def fitted(
-        self, form: Form, forcing: Forcing, wanted: Wanted, rows: int, step: float | None
+        self,
+        form: Form,
+        forcing: Forcing,
+        wanted: Wanted,
+        rows: int,
+        step: float | None,
+        program: Program | None,
     ) -> search.Found:
         """To about so many rows. `step` is in the model's units."""
         step = step or 1 / self.rows_per_radian / math.ceil(2 / FIRST_STEP / self.rows_per_radian)
         series = self._series(form, forcing, step).shortened(rows)
-        size = self.codes.shape[-1]
+        size = self.codes.shape[-1] * (1 + form.momenta)
         survey = _survey(series.y[..., :size], series.t * self.rows_per_radian)
         noise = np.append(survey.noise, np.full(form.effects, survey.noise.mean()))
-        sensors = Sensors(
-            "gaussian", np.arange(len(noise)) * isinstance(self.coding, LearnedCoding)
-        )
+        are_unlike = isinstance(self.coding, LearnedCoding) or form.momenta
+        sensors = Sensors("gaussian", np.arange(len(noise)) * are_unlike)
         guesses = from_slopes(
             replace(survey, noise=noise), sensors, form.order, form.effects, len(noise)
         )
-        return search.fitted(series, [*guesses[: 1 + wanted.refines_step]], wanted)
+        series = replace(series, places=np.zeros((*series.t.shape, 2), int))
+        found = search.fitted(series, [*guesses[: 1 + wanted.refines_step]], wanted, None, program)
+        if program and program.others:
+            return replace(found, mode=narrowed(found.mode, everything=False))
+        return found
 
     def states(self, order: int) -> tuple[np.ndarray, int]:
         """As `Motion.states` and `Motion.starts`."""
         firsts, others = [], []
         for t, by_object in zip(self.t, self.codes, strict=True):
             for codes in by_object.swapaxes(0, 1):
-                rows = np.isfinite(codes).all(1) & (np.diff(t, prepend=-np.inf) > 0)
-                if rows.sum() > 1:
-                    edge = 2 if rows.sum() > 2 else 1
-                    speeds = np.gradient(codes[rows], t[rows], axis=0, edge_order=edge)  # type: ignore[call-overload]
-                    states = np.hstack([codes[rows], speeds][:order])
+                speeds = _speeds(codes, t)
+                if (rows := np.isfinite(speeds).all(1)).any():
+                    states = np.hstack([codes, speeds][:order])[rows]
                     firsts.append(states[0])
                     others.append(states[1:])
         later = np.concatenate(others)
@@ -127,6 +144,8 @@ class Coded:
         y = self.codes.swapaxes(1, 2).reshape(-1, self.t.shape[1], size)
         y = np.pad(y, [(0, 0), (0, 0), (0, form.effects)], constant_values=np.nan)
         t, u = (part.repeat(objects, 0) for part in (self.t, self.u))
+        if form.momenta:  # endless other hidden states would fit alike
+            y = np.dstack([y, [_speeds(*sequence) for sequence in zip(y, t, strict=True)]])
         if form.pairwise:
             filled = np.array([bridged(own.reshape(len(own), -1)) for own in self.codes])
             filled = filled.reshape(self.codes.shape)
@@ -145,6 +164,16 @@ class Coded:
         y, t, u = _stretches(y, t, u, is_cut)
         structure = tuple(unseen), form.effects, neighbours, self.coding.scene.is_loop
         return Series(y, t, u, step, forcing, "gaussian", *structure)
+
+
+def _speeds(codes: np.ndarray, t: np.ndarray) -> np.ndarray:
+    """Of `(time, code)`, by differences. They are NaN where the codes are."""
+    speeds = np.full_like(codes, np.nan)
+    rows = np.isfinite(codes).all(1) & (np.diff(t, prepend=-np.inf) > 0)
+    if rows.sum() > 1:
+        edge: Literal[1, 2] = 2 if rows.sum() > 2 else 1
+        speeds[rows] = np.gradient(codes[rows], t[rows], axis=0, edge_order=edge)
+    return speeds
 
 
 def _survey(codes: np.ndarray, t: np.ndarray) -> Survey:

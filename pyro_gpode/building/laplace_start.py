@@ -65,7 +65,7 @@ def start_from_mode(
             likelihood.grows.copy_(torch.tensor(noise.free[noise.places[1]]))
     if isinstance(model, GPSDE):
         _start_diffusion(model, mode)
-    _take_estimates(model, point)
+    take_estimates(model, point)
     model.gaussian, model.bends = gaussian_of(model, mode), mode.bends
 
     series, values = point.course.series, at(model.global_sites_described, model.gaussian[0])
@@ -258,13 +258,13 @@ def _limit(term: Term, point: Point, levels_off: bool) -> None:
     term.is_law.copy_(torch.tensor(is_law[polynomial.asked.acts_on].T))
 
 
-def _take_estimates(model: LatentModel, point: Point) -> None:
+def take_estimates(model: LatentModel, point: Point) -> None:
     """SVI leaves them alone: the guide's Gaussian holds only beside these values."""
     if (program := point.program) is None:
         return
     program.set_parameters(point.others)
     found, own = program.estimates(), dict(model.named_parameters())
-    for name, statistic in program.model.decoder.named_buffers():
+    for name, statistic in program.model.decoder.named_buffers() if program.emits else ():
         model.decoder.get_buffer(name).copy_(statistic)
     for name in (*program.parameters, *program.decoding):
         if name in own:

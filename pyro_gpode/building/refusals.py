@@ -9,7 +9,6 @@ from pyro_gpode import kernels
 from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import UsageError
 from pyro_gpode.fields.terms import SMOOTHNESS
-from pyro_gpode.kernels.base import Sum
 from pyro_gpode.kernels.of_codes import CodesKernel
 from pyro_gpode.linear.wandering import STATES as WANDERING_STATES
 from pyro_gpode.models.base import HOOKS, LatentModel
@@ -95,14 +94,14 @@ def refuse_mismatches(data: Sequences, settings: Settings, with_codes: bool = Fa
 def codes_obstacle(settings: Settings) -> str | None:
     """What keeps images from being read as codes, if anything does."""
     terms = kernels.parse(settings.prior or "pairwise").terms
-    own = Sum(parts=tuple(term for term in terms if not isinstance(term, CodesKernel)))
+    has_given = any(value is not None for term in terms for value in _hyperparameters(term))
     obstacles = {
         "a model of your own": not (
             settings.model in ("auto", *MODELS) or _is_like_ours(settings.model)
         ),
         "this --guide": settings.guide in ("shooting", "joint")
         or isinstance(settings.guide, type | nn.Module),
-        "this --prior": not terms or not (_is_one_gp(own) or is_law_and_gp(own) or not own.terms),
+        "this --prior": not terms or has_given or len({term.name for term in terms}) < len(terms),
         "this --encoder": not (
             settings.encoder in (None, "codes", "conv") or reads_frames(settings.encoder)
         ),
@@ -127,11 +126,25 @@ def reads_frames(encoder: object) -> bool:
 
 def codes_asked(settings: Settings) -> int | None:
     """How many codes `latent_dim` leaves, beside their speeds, and a user's decoder takes."""
-    order, size = settings.order or 2, settings.latent_dim
+    order, size = states_per_code(settings), settings.latent_dim
     if size is None or size % order or settings.effects or isinstance(settings.decoder, str):
         return None
     # Without an order, such a decoder has been written for the whole state.
     return None if settings.decoder is not None and not settings.order else size // order
+
+
+def states_per_code(settings: Settings) -> int:
+    """A code has a speed beside it or, under the Hamiltonian prior, a momentum."""
+    terms = own_terms(settings)
+    if any(isinstance(term, kernels.Hamiltonian) for term in terms):
+        return 2
+    return settings.order or (1 if any(term.square for term in terms) else 2)
+
+
+def own_terms(settings: Settings) -> list[kernels.Kernel]:
+    """Those of the user's prior that act on each object alone. With none, the evidence chooses."""
+    terms = kernels.parse(settings.prior or "pairwise").terms
+    return [term for term in terms if not isinstance(term, CodesKernel)]
 
 
 def asks_networks(settings: Settings) -> bool:
@@ -140,12 +153,8 @@ def asks_networks(settings: Settings) -> bool:
     return settings.follow == "learned" or has_own or isinstance(settings.decoder, nn.Module)
 
 
-def _is_one_gp(prior: kernels.Kernel) -> bool:
-    return (
-        len(prior.terms) == 1
-        and type(prior.terms[0]) in SMOOTHNESS
-        and is_law_and_gp(prior + kernels.Linear())
-    )
+def _hyperparameters(term: kernels.Kernel) -> list[object]:
+    return [getattr(term, name, None) for name in ("variance", "lengthscale")]
 
 
 def _is_like_ours(model: object) -> bool:

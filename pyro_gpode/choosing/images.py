@@ -14,15 +14,22 @@ import numpy as np
 import torch
 
 from pyro_gpode.building.assembly import build_guide
-from pyro_gpode.building.codes_fit import Coded, Form
-from pyro_gpode.building.codes_model import FittedCodes, require_same_program
+from pyro_gpode.building.codes_fit import Coded
+from pyro_gpode.building.codes_model import FittedCodes
+from pyro_gpode.building.codes_prior import first_forms
+from pyro_gpode.building.codes_program import program_on_codes
 from pyro_gpode.building.construction import device_of, kind_of_subclass
-from pyro_gpode.building.first_codes import FirstGuess, first_guesses, learned_guesses
+from pyro_gpode.building.first_codes import (
+    LEARNED_SIZES,
+    FirstGuess,
+    first_guesses,
+    learned_guesses,
+)
 from pyro_gpode.building.refusals import (
     asks_networks,
     asks_pairs,
-    codes_asked,
     option_of_codes,
+    own_terms,
     refuse_mismatches,
 )
 from pyro_gpode.building.settling import in_numbers
@@ -83,7 +90,8 @@ class Trial:
     def states(self) -> float:
         """For each code. More codes mostly redraw more, so doubling them counts as one state."""
         codes = self.fitted.coded.codes.shape[-1]
-        return self.fitted.form.order + self.fitted.form.effects + math.log2(codes)
+        form = self.fitted.form
+        return form.order + form.momenta + form.effects + math.log2(codes)
 
     @property
     def name(self) -> str:
@@ -156,7 +164,7 @@ class ImageContest(Contest[Trial]):
 
     def model(self, trial: Trial) -> LatentModel:
         shocks = trial.level * trial.fitted.shocks
-        return trial.fitted.model(self.asked, self.settings, trial.kind, shocks)
+        return trial.fitted.model(self.asked, self.settings, trial.kind, shocks, self.data)
 
     def best_of(self, guess: FirstGuess) -> Trial:
         return self.best([one for one in self.candidates if one.guess is guess])
@@ -178,17 +186,16 @@ def codes(contest: ImageContest) -> Iterator[Options]:
         # No forecast is much better than the redrawn frames, so such a guess could not win.
         if any(one.score < math.sqrt(guess.misfit / 2) for one in contest.candidates):
             continue
-        are_several = guess.coding.objects > 1
-        # Effects take up the room that `latent_dim` leaves beside a scene's codes.
-        room = (codes_asked(settings) or guess.coding.size) - guess.coding.size
-        form = Form(settings.order or 2, settings.effects or room, asks_pairs(settings))
-        suits = not (has_inputs or room) if are_several else not form.pairwise
-        if suits and room >= 0:
-            with suppress(NumericalError):
-                coded = Coded.of(guess.coding, validation.training, contest.scaling)
-                yield (options := {"guess": guess, "coded": coded, "form": form, "is_final": False})
-                if form.order == 2 and coded.bounces is not None:
-                    yield options | {"form": replace(form, bounces=True)}
+        are_several, pairwise = guess.coding.objects > 1, asks_pairs(settings)
+        for form in first_forms(guess.coding, settings):
+            has_room = form.effects and not settings.effects
+            if not (has_inputs or has_room) if are_several else not pairwise:
+                with suppress(NumericalError):
+                    coded = Coded.of(guess.coding, validation.training, contest.scaling)
+                    options = {"guess": guess, "coded": coded, "is_final": False}
+                    yield options | {"form": (form := replace(form, pairwise=pairwise))}
+                    if form.order == 2 and coded.bounces is not None:
+                        yield options | {"form": replace(form, bounces=True)}
 
 
 def learned_codes(contest: ImageContest) -> Iterator[Options]:
@@ -200,12 +207,12 @@ def learned_codes(contest: ImageContest) -> Iterator[Options]:
     is_needed = score > GOOD_SCORE if contest.has_tried_scenes else misfit > POOR_MISFIT
     is_allowed = settings.follow in ("auto", "learned") and settings.encoder != "codes"
     if is_needed and is_allowed and not asks_pairs(settings):
-        form = Form(settings.order or 2, settings.effects or 0)
         for guess in contest.networks:
             with suppress(NumericalError):
                 if not any(one.guess is guess for one in contest.candidates):
                     coded = Coded.of(guess.coding, contest.validation.training, contest.scaling)
-                    yield {"guess": guess, "coded": coded, "form": form} | WHOLE_SEARCH
+                    for form in first_forms(guess.coding, settings):
+                        yield {"guess": guess, "coded": coded, "form": form} | WHOLE_SEARCH
 
 
 def forms(contest: ImageContest) -> Iterator[Options]:
@@ -216,7 +223,7 @@ def forms(contest: ImageContest) -> Iterator[Options]:
         if guess.coding.objects > 1 and not settings.prior:
             yield best_of(guess).proposed(pairwise=True)
             yield best_of(guess).proposed(pairwise=True, bounces=False)  # a smooth repulsion
-        if settings.latent_dim:
+        if settings.latent_dim or any(term.square for term in own_terms(settings)):
             continue
         for count in range(1, MOST_EFFECTS + 1) if may_differ else ():
             fitted = best_of(guess).fitted
@@ -244,6 +251,8 @@ def chosen_for_images(data: Sequences, asked: dict[str, Any], progress: bool) ->
         usual = {"model": kind_of_subclass(settings.model), "guide": "amortized"}
         contest = ImageContest(data, asked, validation, progress, settings=settings.given(**usual))
         refuse_mismatches(data, settings.given(model=contest.kinds[0]), with_codes=True)
+        for term in own_terms(settings):
+            term.check(settings.latent_dim or LEARNED_SIZES[-1], settings.order or 2 - term.square)
         contest.tell("Comparing models by their energy score, which is 1 for the mean image:")
         for recipe in (learned_codes, codes, forms, whole_searches, learned_codes):
             contest.follow(recipe)
@@ -290,11 +299,10 @@ def _built(contest: ImageContest, winner: Trial, settings: Settings) -> Built | 
     if 1 - contest.validation.fitted_rows[data.observed].mean() > WORTH_REFITTING:
         winner = _on_all_frames(contest, winner)
     contest = replace(contest, settings=settings)
-    model, mode = contest.model(winner), winner.fitted.mode
     try:
+        winner = _under_own_forward(contest, winner)
+        model, mode = contest.model(winner), winner.fitted.mode
         guide = build_guide(model, data)
-        if model.edits("forward"):
-            require_same_program(model, data)
     except UsageError as error:
         if option := option_of_codes(data, settings):
             raise UsageError(f"{option} is not possible. {error}") from error
@@ -309,6 +317,19 @@ def _built(contest: ImageContest, winner: Trial, settings: Settings) -> Built | 
         plan if plan.was_asked("model") else plan.because(why, model=plan.model)
     )
     return model, guide, Choice(contest.scores, None, bool(mode.converged))
+
+
+def _under_own_forward(contest: ImageContest, winner: Trial) -> Trial:
+    """Fitted again, if the user's `forward` adds terms to the field."""
+    model, before = contest.model(winner), winner.fitted
+    if not model.edits("forward"):
+        return winner
+    coded = Coded.of(before.coded.coding, contest.data, contest.scaling)
+    if (program := program_on_codes(model, coded, contest.data)) is None:
+        return winner
+    may_curve = bool(before.mode.point.prior.gp)
+    fitted = FittedCodes.of(coded, before.form, contest.settings, True, may_curve, program)
+    return replace(winner, fitted=fitted)
 
 
 def _on_all_frames(contest: ImageContest, winner: Trial) -> Trial:

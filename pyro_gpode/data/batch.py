@@ -51,8 +51,6 @@ class Batch:
     codes: Tensor | None = None
     """`(sequence, time, value)`: for images that are read as codes, what each frame of the context
     says: its codes, their doubt, and the content."""
-    content: Tensor | None = None
-    """What `sample_subject` drew for the way in which each sequence looks."""
     picture: Tensor | None = None
     """`(sequence, *event)`: in training, another frame of each sequence, for its content."""
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import pyro
 import pyro.distributions as dist
@@ -12,10 +14,13 @@ from torch import Tensor, nn
 from pyro_gpode.data.batch import Batch
 from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.fields.contacts import Contacts
-from pyro_gpode.fields.process import Sites, count_draws
+from pyro_gpode.fields.drawn import DrawnField
+from pyro_gpode.fields.process import Sites
 from pyro_gpode.guides.reading import SOUND, NetworkReader, Read, SceneReader
 from pyro_gpode.guides.states import StateGuide
-from pyro_gpode.models.base import CONTENT, LatentModel
+from pyro_gpode.models.base import LatentModel
+from pyro_gpode.models.replay import replay
+from pyro_gpode.models.sketch import CONTENT
 from pyro_gpode.solvers.belief import Belief
 from pyro_gpode.solvers.engine import run_filter
 from pyro_gpode.solvers.moments import Measurement, Sweep
@@ -44,19 +49,25 @@ class FilteredCodes(StateGuide):
     def __init__(self, model: LatentModel, data: Sequences) -> None:
         super().__init__(model, data)
         assert model.coding is not None and model.coding.motion is not None
-        self.coding, self.motion, self.order = model.coding, model.coding.motion, model.plan.order
+        self.coding, self.motion = model.coding, model.coding.motion
+        self.order = self.motion.states.shape[1] * self.coding.objects // self.coding.size
+        """It is 2 also where momenta take the place of speeds."""
         self.effects, self.size = model.plan.effects, model.plan.latent_dim
-        self.field, self.flatten, self.forcing = model.field, model.process.flatten, model.forcing
+        self.field, self.forcing = partial(_field_of, model), model.forcing
+        self.flatten = partial(_by_draw, model)
         max_step = model.plan.max_step / model.scaling.unit
         self.stepper = MomentMatching(max_step, model.plan.backend, False, "linearized")
         self.reader = (NetworkReader if isinstance(self.coding, LearnedCoding) else SceneReader)(
             model
         )
 
-    def sample_under(self, sites: Sites, batch: Batch) -> None:
+    def sampler_under(self, sites: Sites, batch: Batch) -> Callable[[Batch], None]:
+        return partial(self._sample, self.field(self.flatten(sites), batch))
+
+    def _sample(self, field: DrawnField, batch: Batch) -> None:
         rows = batch.between(batch.start, batch.last_context_row + 1)
         read = self.reader(rows)
-        loc, variance = self._first_state(self.flatten(sites), rows, read)
+        loc, variance = self._first_state(field, rows, read)
         loc, scale = self.adjusted(loc, variance.nan_to_num(1).clamp(1e-10, 1).sqrt(), rows)
         self.sample_at(*(part if len(part) > 1 else part[0] for part in (loc, scale)))
         if self.coding.content_size:
@@ -66,14 +77,14 @@ class FilteredCodes(StateGuide):
         """The location and scale to draw from, given the filter's."""
         return loc, scale
 
-    def _first_state(self, sites: Sites, rows: Batch, read: Read) -> tuple[Tensor, Tensor]:
+    def _first_state(self, field: DrawnField, rows: Batch, read: Read) -> tuple[Tensor, Tensor]:
         """Its smoothed mean and variance, with their gradients by the encoder's outputs.
 
         The compiled filter has none, but they are known. For a code `c` with the precision `p`, and
         `B = Cov(z_0, H z_k)`, the mean moves by `B d(p (c - H z_k))` and the variance by `-B^2 dp`.
         """
         with torch.no_grad():
-            sweep = self.filtered(sites, rows, read)
+            sweep = self.filtered(field, rows, read)
             means, covariances = smooth(sweep)
             matrix = self._spread(torch.eye(self.coding.size).to(means), 0)
             slopes = (covariances_with_first(sweep, covariances) @ matrix.T).nan_to_num(0, 0, 0)
@@ -84,7 +95,9 @@ class FilteredCodes(StateGuide):
         narrowed = (slopes.square() @ (precisions - precisions.detach())[..., None]).sum((2, -1))
         return means[:, :, 0] + moved, covariances[:, :, 0].diagonal(dim1=-2, dim2=-1) - narrowed
 
-    def filtered(self, sites: Sites, rows: Batch, read: Read, method: str | None = None) -> Sweep:
+    def filtered(
+        self, field: DrawnField, rows: Batch, read: Read, method: str | None = None
+    ) -> Sweep:
         """Over the rows, which begin with a frame of the context."""
         codes, variance, doubts = read
         is_seen, variance = codes.isfinite(), variance.expand_as(codes)
@@ -101,9 +114,9 @@ class FilteredCodes(StateGuide):
             variance[None],
         )
         shocks = like(self.motion.shocks, codes).diag()[None]
-        system = System(self.field(sites), Diffusion([], [], codes.new_ones(()), shocks, True))
+        system = System(field, Diffusion([], [], codes.new_ones(()), shocks, True))
         sound = is_seen.all(-1) & (doubts[..., 0] < SOUND)
-        start = self._first_belief(codes, doubts, sound, rows.t, count_draws(sites))
+        start = self._first_belief(codes, doubts, sound, rows.t, field.draws)
         schedule = self.forcing.schedule(rows.t, rows.u)
         stepper = replace(self.stepper, method=method or self.stepper.method)
         return run_filter(system, start, schedule, measurement, stepper)
@@ -184,6 +197,22 @@ class PointCodes(FreeCodes):
 
 
 GUIDES_OF_CODES = {"amortized": FilteredCodes, "per-sequence": FreeCodes, "map": PointCodes}
+
+
+def _by_draw(model: LatentModel, sites: Sites) -> Sites:
+    own = {k: sites[k].reshape(-1, *v.typical[0].shape[1:]) for k, v in model.own_sites.items()}
+    return model.process.flatten(sites) | own
+
+
+def _field_of(model: LatentModel, sites: Sites, rows: Batch) -> DrawnField:
+    """With any terms that a user's `forward` adds."""
+    if not model.edits("forward"):
+        return model.field(sites)
+    first = rows.select(slice(1)).head(1).blind()
+    with torch.random.fork_rng(devices=[]):  # its draws of a state are not used
+        dynamics = replay(model.unchecked(), first, model.global_sites(sites)).dynamics
+    assert dynamics is not None
+    return dynamics.system.field
 
 
 def _in_last_flight(contacts: Contacts, codes: Tensor, t: Tensor) -> Tensor:

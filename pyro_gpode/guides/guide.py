@@ -142,10 +142,12 @@ class Guide(nn.Module):
         sites = self.sample_field(batch)
         if self.states is None and self.own_per_sequence is None:
             return  # `Predictive` would overlook an empty plate, and then collide with it
+        if self.states is not None:
+            register(self.states)
+            sample_states = self.states.sampler_under(sites, batch)
         with batch.plate():
             if self.states is not None:
-                register(self.states)
-                self.states.sample_under(sites, batch)
+                sample_states(batch)
             self.sample_own(batch)
 
     def sample_own(self, batch: Batch) -> None:

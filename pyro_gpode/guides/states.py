@@ -1,6 +1,7 @@
 """Guides for initial states."""
 
 import math
+from collections.abc import Callable
 
 import pyro
 import pyro.distributions as dist
@@ -47,9 +48,10 @@ class StateGuide(nn.Module):
         zeros = batch.y.new_zeros(self.size)
         return self.family(zeros, zeros + 1).to_event(1)
 
-    def sample_under(self, sites: Sites, batch: Batch) -> None:
-        """As `sample`, for a guide whose states depend on these draws of the global sites."""
-        self.sample(batch)
+    def sampler_under(self, sites: Sites, batch: Batch) -> Callable[[Batch], None]:
+        """`sample`, for a guide whose states depend on these draws of the global sites. This is
+        called outside the plate, and what it returns inside."""
+        return self.sample
 
     def sample(self, batch: Batch) -> None:
         self.sample_at(*self(batch))

@@ -12,13 +12,14 @@ import torch
 from torch import Tensor
 
 from pyro_gpode.data.batch import Batch
+from pyro_gpode.fields.drawn import DrawnField
 from pyro_gpode.fields.process import Sites, count_draws
 from pyro_gpode.guides import Guide
 from pyro_gpode.guides.codes import FilteredCodes
 from pyro_gpode.inference.base import Estimator, Key, Pieces
 from pyro_gpode.inference.windows import Rows
 from pyro_gpode.models import LatentModel
-from pyro_gpode.models.base import CONTENT
+from pyro_gpode.models.sketch import CONTENT
 from pyro_gpode.randomness import seeded
 from pyro_gpode.solvers.belief import Belief
 from pyro_gpode.solvers.runaways import has_run_away
@@ -96,12 +97,12 @@ class Codes(Estimator):
         assert isinstance(self.guide, Guide) and isinstance(self.guide.states, FilteredCodes)
         guide, draws = self.guide.states, count_draws(sites)
         rows = batch.between(batch.start, batch.last_context_row + 1)
-        read = guide.reader(rows)
+        read, field = guide.reader(rows), guide.field(sites, rows)
         with seeded(*key, 0):
-            path = sample_smoothed(guide.filtered(sites, rows, read), draws)
+            path = sample_smoothed(guide.filtered(field, rows, read), draws)
             is_lost = has_run_away(path)[..., -1]
             if (lost := is_lost.any(0)).any():
-                again = self._row_by_row(guide, sites, rows.select(lost))
+                again = self._row_by_row(guide, field, rows.select(lost))
                 path[:, lost] = torch.where(is_lost[:, lost, None, None], again, path[:, lost])
             own = {}
             if guide.coding.content_size:
@@ -109,7 +110,7 @@ class Codes(Estimator):
                 own[CONTENT] = content.sample((1 if isinstance(content, dist.Delta) else draws,))
         return path, own
 
-    def _row_by_row(self, guide: FilteredCodes, sites: Sites, rows: Batch) -> Tensor:
+    def _row_by_row(self, guide: FilteredCodes, field: DrawnField, rows: Batch) -> Tensor:
         """Each row's state from its last few frames alone, so that no sequence ends a forecast."""
         sequences, count = rows.t.shape
         owner = torch.arange(sequences).to(rows.lengths).repeat_interleave(count)
@@ -117,5 +118,5 @@ class Codes(Estimator):
             torch.arange(count).to(owner).repeat(sequences) + 1, rows.lengths[owner]
         )
         short = rows.cut(owner, (stop - RECENT_ROWS).clamp(min=0), stop)
-        sweep = guide.filtered(sites, short, guide.reader(replace(short, scored=False)))
+        sweep = guide.filtered(field, short, guide.reader(replace(short, scored=False)))
         return sweep.mean[:, :, -1].nan_to_num(0, 0, 0).unflatten(1, (sequences, count))

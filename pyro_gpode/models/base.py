@@ -47,7 +47,6 @@ Gaussians = dict[str, tuple[Tensor, Tensor]]
 """For each inducing site, a mean and a factor of the flattened values' covariance."""
 
 STATE_SITES = ("position", "velocity")
-CONTENT = "content"
 HOOKS = (
     "forward",
     "sample_field",
@@ -178,11 +177,6 @@ class LatentModel(nn.Module):
 
         Call it inside the plate.
         """
-        if self.coding is not None and self.coding.content_size:
-            prior = standard_normal((self.coding.content_size,), self.process.like)
-            if isinstance(self.decoder, Painted):  # a given picture, or else the mean image
-                prior = dist.Delta(prior.mean, event_dim=1).mask(False)
-            batch = replace(batch, content=pyro.sample(CONTENT, prior))
         if self.population is None:
             return self.sample_state(), batch
         state, parameters = self.population.sample(sites, batch)
@@ -246,7 +240,9 @@ class LatentModel(nn.Module):
 
     def _located(self, path: Tensor, batch: Batch) -> Tensor:
         if isinstance(self.decoder, OfCodes):
-            return self.decoder.along(path, batch.content, jitters=not batch.scored)
+            return self.decoder.along(
+                path, self.decoder.sample_content(path), jitters=not batch.scored
+            )
         if self.scaling.season_weights:
             return self.decode(path) + self.scaling.season(batch.t).to(path)
         if self.population is None or not self.scaling.state_scale:

@@ -16,9 +16,10 @@ from pyro_gpode.data.batch import Batch
 from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import FilterObstacle, UsageError
 from pyro_gpode.fields.free_values import OwnSite
-from pyro_gpode.models.base import CONTENT, HOOKS, LatentModel
+from pyro_gpode.models.base import HOOKS, LatentModel
 from pyro_gpode.models.own_modules import evaluating
 from pyro_gpode.models.replay import replay
+from pyro_gpode.models.sketch import CONTENT
 from pyro_gpode.randomness import Stream, seeded
 
 TRIAL_DRAWS = 7

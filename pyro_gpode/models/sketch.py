@@ -2,14 +2,21 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
+import pyro
+import pyro.distributions as dist
 import torch
 from torch import Tensor, nn
 
+from pyro_gpode.fields.priors import standard_normal
 from pyro_gpode.models.decoders import Decoder
 from pyro_gpode.video.base import like
 from pyro_gpode.video.coding import Coding
 from pyro_gpode.video.learned import Learned
+
+CONTENT = "content"
 
 DARKEST = 2e-3
 """A drawn pixel is kept so far from 0 and 1, where it would have no logit."""
@@ -30,6 +37,15 @@ class OfCodes(Decoder):
 
     def forward(self, position: Tensor) -> Tensor:
         return self.along(position[:, None], None, jitters=False)[:, 0]
+
+    def sample_content(self, like: Tensor) -> Tensor | None:
+        """How a sequence looks. Call it inside the plate."""
+        if not self.coding.content_size:
+            return None
+        return pyro.sample(CONTENT, self.content_prior(like))
+
+    def content_prior(self, like: Tensor) -> Any:
+        return standard_normal((self.coding.content_size,), like)
 
     def along(self, path: Tensor, content: Tensor | None, jitters: bool) -> Tensor:
         """Logits `(..., time, *event)`, from `(..., time, state)` and the `(..., content)`.
@@ -58,6 +74,10 @@ class Painted(OfCodes):
         super().__init__(positions, event, width, coding)
         assert isinstance(coding.scene, Learned)
         self.network = coding.scene.networks()[1]
+
+    def content_prior(self, like: Tensor) -> Any:
+        """The guide gives a picture. Without one it is the mean image."""
+        return dist.Delta(like.new_zeros(self.coding.content_size), event_dim=1).mask(False)
 
     def logits(self, codes: Tensor, content: Tensor) -> Tensor:
         mean = like(self.coding.scene.background, codes)

@@ -156,7 +156,9 @@ def _moments_of_codes(
     sites = {site: values.expand(START_DRAWS, *values.shape[1:]) for site, values in sites.items()}
     with posterior.fitted.scope(), seeded(*pieces.key):
         read = guide.reader(pieces.batch)
-        means, covariances = smooth(guide.filtered(sites, pieces.batch, read, model.path_method))
+        means, covariances = smooth(
+            guide.filtered(guide.field(sites, pieces.batch), pieces.batch, read, model.path_method)
+        )
     apart = means - means.mean(0)
     covariances = covariances + apart[..., None] * apart[..., None, :]
     return means.mean(0, keepdim=True), covariances.mean(0, keepdim=True)

@@ -19,6 +19,9 @@ AGREEMENT = 0.2
 STRETCH = 16
 """A sequence's look and light are taken to stay the same over so many frames."""
 
+EVERYWHERE = 0.3
+"""Under a moving camera, the median pixel changes by more than this share of the mean change."""
+
 SHAKE, PAIRS, SHIFT_STEPS = 0.25, 20, 5
 """A camera moves if most of so many pairs of frames are shifted by more pixels than the first."""
 
@@ -103,6 +106,7 @@ def _is_shifted(first: np.ndarray, later: np.ndarray) -> bool:
     for _ in range(SHIFT_STEPS):
         left = ndimage.shift(later, shift, order=1, mode="nearest") - first
         shift += np.linalg.lstsq(slopes, left.ravel())[0]
-    return bool(
-        abs(shift).max() > SHAKE and np.median(abs(left)) < np.median(abs(later - first)) / 2
-    )
+    changes = abs(later - first)
+    is_everywhere = np.median(changes) > EVERYWHERE * changes.mean()
+    is_explained = np.median(abs(left)) < np.median(changes) / 2
+    return bool(abs(shift).max() > SHAKE and is_everywhere and is_explained)
