@@ -31,6 +31,13 @@ def turns(trial: Trial, file: str | None = None, upright: bool = False, **option
     return row
 
 
+def on_six_codes(prior: str, order: int, trial: Trial) -> Row:
+    """The paper's study, with nothing changed but the prior and the order."""
+    return turns(
+        trial, follow="learned", model="ode", prior=prior, order=order, latent_dim=6 * order
+    )
+
+
 def held_out_angle(trial: Trial) -> Row:
     """Frame 3 is never seen in training. It is scored on 360 unseen digits, given frame 0."""
     with gzip.open(trial.data / "mnist/t10k-images-idx3-ubyte.gz") as file:
@@ -65,9 +72,10 @@ def sde(method: str, trial: Trial) -> Row:
 CASES: dict[str, Case] = {
     "default": turns,
     "learned": partial(turns, follow="learned"),
-    "learned-rbf": partial(turns, follow="learned", prior="rbf", order=1),
-    "learned-second-order": partial(turns, follow="learned", prior="rbf", order=2),
-    "learned-divergence-free": partial(turns, follow="learned", prior="divergence-free", order=1),
+    "learned-rbf": partial(on_six_codes, "rbf", 1),
+    "learned-second-order": partial(on_six_codes, "rbf", 2),
+    "learned-divergence-free": partial(on_six_codes, "divergence-free", 1),
+    "learned-rotation": partial(on_six_codes, "rotation", 1),
     "frozen-vae": partial(turns, file="benchmarks/presets/digits_frozen_vae"),
     "rbf": partial(turns, file="benchmarks/presets/digits_rbf"),
     "second-order": partial(turns, file="benchmarks/presets/digits_second_order"),
@@ -83,4 +91,4 @@ CASES: dict[str, Case] = {
 }
 
 if __name__ == "__main__":
-    run(__doc__, CASES, dict.fromkeys(list(CASES)[8:], 1))
+    run(__doc__, CASES, dict.fromkeys(list(CASES)[9:], 1))

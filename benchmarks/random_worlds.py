@@ -5,6 +5,7 @@ as a share of the better still picture's error. `shared-NAME` takes a world of `
 the folder of public data, and `-learned` sets `follow="learned"`.
 """
 
+import copy
 import importlib
 import resource
 import sys
@@ -19,6 +20,7 @@ from scipy import ndimage
 
 import pyro_gpode as pg
 from benchmarks.harness import Case, Row, Trial, run
+from pyro_gpode.choosing.auto import chosen
 
 FRAMES, TRAINED, TESTED, GIVEN, SAMPLES, SUBSTEPS = 30, 300, 40, 5, 40, 8
 PIXELS = np.add.outer(1j * (np.arange(32) - 15.5), np.arange(32) - 15.5).astype(np.complex64)
@@ -75,22 +77,42 @@ def shared_world(name: str, trial: Trial) -> World:
 
 
 def scored(make: World, trial: Trial, **options: Any) -> Row:
-    """Coverage is of the pixels that lie over 0.1 from their sequence's median."""
-    trained, test, started = make(TRAINED, 0), make(TESTED, 1), time.monotonic()
+    trained, started = make(TRAINED, 0), time.monotonic()
     result = trial.fit(pg.Sequences(trained), **options)
-    seconds, truth = time.monotonic() - started, test[:, GIVEN:]
+    row = {"fit_seconds": time.monotonic() - started}
     print(f"  {result.plan.reasons['model']}")
+    return held_out(result, make) | row | {"peak_mb": resource.getrusage(0).ru_maxrss / 1024}
+
+
+def held_out(result: pg.Result, make: World) -> Row:
+    """Coverage is of the pixels that lie over 0.1 from their sequence's median."""
+    test = make(TESTED, 1)
+    truth = test[:, GIVEN:]
     found = result.predict(pg.Sequences(test), context=GIVEN, num_samples=SAMPLES, only_future=True)
-    stills = trained.mean((0, 1)), truth.mean(1, keepdims=True)
+    stills = result.data.y.mean((0, 1)), truth.mean(1, keepdims=True)
     low, high = found.quantile([0.05, 0.95])
     changes = abs(truth - np.median(test, 1, keepdims=True)) > 0.1
     return {
         "error": np.square(found.mean - truth).mean()
         / min(np.square(s - truth).mean() for s in stills),
         "coverage90": ((low - 0.01 <= truth) & (truth <= high + 0.01))[changes].mean(),
-        "fit_seconds": seconds,
-        "peak_mb": resource.getrusage(0).ru_maxrss / 1024,
     }
+
+
+def svi_gain(name: str, trial: Trial) -> Row:
+    """The error at the start that SVI gets, after it, and after it with one part frozen."""
+    make = shared_world(name, trial)
+    data = pg.Sequences(make(TRAINED, 0))
+    start, row = chosen(data, {"follow": "learned", "seed": trial.seed}, trial.verbose)[:2], {}
+    for case in ("start", "trained", "encoder", "decoder", "field"):
+        model, guide = copy.deepcopy(start)
+        parts = {"encoder": guide.states, "decoder": model.decoder, "field": guide.field}
+        if case in parts:
+            parts[case].requires_grad_(False)
+        idle = {"steps": 1, "learning_rate": 1e-9} if case == "start" else {}
+        result = trial.fit(data, model=model, guide=guide, **idle)
+        row[f"{case}_frozen" if case in parts else case] = held_out(result, make)["error"]
+    return row
 
 
 def random(trial: Trial, **options: Any) -> Row:
@@ -118,6 +140,7 @@ SHARED = (
 )
 CASES: dict[str, Case] = {"random": random} | {f"shared-{k}": partial(shared, k) for k in SHARED}
 CASES |= {f"{name}-learned": partial(case, follow="learned") for name, case in CASES.items()}
+CASES |= {f"svi-{name}": partial(svi_gain, name) for name in SHARED}
 CASES |= {name: partial(film, name) for name in ("apple", "leaf")}
 
 if __name__ == "__main__":

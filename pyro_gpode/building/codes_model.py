@@ -95,7 +95,9 @@ class FittedCodes:
         wanted = wanted_for(coded, form, settings, inputs, is_final, may_curve)
         if isinstance(coded.coding, LearnedCoding):
             # The solver's error is far below that of such codes.
-            wanted = replace(wanted, refines_step=False, search_rows=SEARCH_ROWS)
+            wanted = replace(
+                wanted, refines_step=False, search_rows=SEARCH_ROWS, needs_all_rows=False
+            )
         step = plan.max_step / coded.scaling.unit if plan.max_step else None
         states = form.order * form.outputs(coded.codes.shape[-1])
         rows = min(FINAL_ROWS if is_final else TRIAL_ROWS, MOST_STATE_VALUES // states)

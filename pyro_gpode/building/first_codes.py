@@ -40,6 +40,9 @@ are only tried while it is above the second times their present number."""
 LEARNED_SIZES = 3, 6, 12
 """More codes than a system needs do less harm than too few, which fold a circle onto itself."""
 
+OWN_ZEROS = 0.25
+"""A share of a code's variance that lies between the sequences."""
+
 CLOSE = 0.02
 """Of the mean image's error. Scenes that differ by less redraw the frames equally well."""
 
@@ -94,21 +97,38 @@ def first_guesses(data: Sequences, unseen: Sequences, settings: Settings) -> lis
 def learned_guesses(
     data: Sequences, unseen: Sequences, settings: Settings, tell: Callable[[str], None]
 ) -> list[FirstGuess]:
-    """With ever more codes, for as long as the error of redrawing is large and halves."""
-    guesses: list[FirstGuess] = []
-    for size in _sizes(data, settings):
+    """With ever more codes, for as long as the error of redrawing is large and halves.
+
+    Codes that the motion does not need take up how a sequence looks. So if the first few redraw
+    well and have other zeros in each sequence, a single one is tried too.
+    """
+
+    def trained(size: int) -> FirstGuess:
         scene = learned_scene(data, size, settings)
         coding = LearnedCoding.of(scene, data, None)
-        guess = FirstGuess(
-            coding, coding.misfit(_about(unseen, SURVEYED_FRAMES)), partial(_same, scene)
-        )
-        tell(f"  networks with {size} codes miss {guess.misfit:.1%} of what changes in the frames")
+        misfit = coding.misfit(_about(unseen, SURVEYED_FRAMES))
+        tell(f"  networks with {size} codes miss {misfit:.1%} of what changes in the frames")
+        return FirstGuess(coding, misfit, partial(_same, scene))
+
+    guesses: list[FirstGuess] = []
+    for size in (sizes := _sizes(data, settings)):
+        guess = trained(size)
         gain = guesses[-1].misfit / max(guess.misfit, 1e-12) if guesses else math.inf
         if gain > WORTH_MORE_CODES:
             guesses = [*guesses, guess] if gain < WORTH_MORE_CODES**2 else [guess]
-        if gain < WORTH_MORE_CODES**2 or guess.misfit < size * MISFIT_PER_CODE:
+        is_enough = guess.misfit < size * MISFIT_PER_CODE
+        if is_enough and size == sizes[0] < sizes[-1] and has_own_zeros(guess.coding, data):
+            single = trained(1)
+            return [single if single.misfit < WORTH_MORE_CODES * guess.misfit else guess]
+        if is_enough or gain < WORTH_MORE_CODES**2:
             break
     return guesses
+
+
+def has_own_zeros(coding: Coding, data: Sequences) -> bool:
+    """Whether some code swings around another value in each sequence."""
+    codes = coding.read(_about(data, 3 * SURVEYED_FRAMES)).codes
+    return bool((np.nanmean(codes, 1).var(0) > OWN_ZEROS * np.nanvar(codes, (0, 1))).any())
 
 
 def _sizes(data: Sequences, settings: Settings) -> tuple[int, ...]:

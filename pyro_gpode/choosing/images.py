@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from pyro_gpode.building.assembly import build_guide
-from pyro_gpode.building.codes_fit import Coded
+from pyro_gpode.building.codes_fit import Coded, Form
 from pyro_gpode.building.codes_model import FittedCodes
 from pyro_gpode.building.codes_prior import first_forms
 from pyro_gpode.building.codes_program import program_on_codes
@@ -23,6 +23,7 @@ from pyro_gpode.building.first_codes import (
     LEARNED_SIZES,
     FirstGuess,
     first_guesses,
+    has_own_zeros,
     learned_guesses,
 )
 from pyro_gpode.building.refusals import (
@@ -88,8 +89,10 @@ class Trial:
 
     @property
     def states(self) -> float:
-        """For each code. More codes mostly redraw more, so doubling them counts as one state."""
-        codes = self.fitted.coded.codes.shape[-1]
+        """For each code. More codes mostly redraw more, so doubling them counts as one state. An
+        angle stands for the two codes of a circle."""
+        scene = self.fitted.coded.coding.scene
+        codes = self.fitted.coded.codes.shape[-1] + (scene.is_phase or scene.is_loop)
         form = self.fitted.form
         return form.order + form.momenta + form.effects + math.log2(codes)
 
@@ -211,8 +214,22 @@ def learned_codes(contest: ImageContest) -> Iterator[Options]:
             with suppress(NumericalError):
                 if not any(one.guess is guess for one in contest.candidates):
                     coded = Coded.of(guess.coding, contest.validation.training, contest.scaling)
-                    for form in first_forms(guess.coding, settings):
+                    for form in _forms_of_learned(contest, guess):
                         yield {"guess": guess, "coded": coded, "form": form} | WHOLE_SEARCH
+
+
+def _forms_of_learned(contest: ImageContest, guess: FirstGuess) -> list[Form]:
+    """No single frame shows the zero of a sequence's codes, so an effect may stand for it."""
+    settings, found = contest.settings, first_forms(guess.coding, contest.settings)
+    is_open = settings.effects is None and not settings.latent_dim
+    is_open &= not any(term.square for term in own_terms(settings))
+    if (
+        is_open
+        and guess.coding.size <= LEARNED_SIZES[0]
+        and has_own_zeros(guess.coding, contest.validation.training)
+    ):
+        return found + [replace(form, effects=1) for form in found]
+    return found
 
 
 def forms(contest: ImageContest) -> Iterator[Options]:

@@ -84,6 +84,8 @@ def fitted(
     if not wanted.is_final:
         return earlier
     mode = unless_failed(partial(_on_other_rows, earlier, series.shortened(MOST_ROWS)))
+    if mode is None and not wanted.needs_all_rows:
+        return earlier
     if mode is None:
         raise NumericalError("The field that fits the last rows does not fit the others.")
     if earlier.mode.unseen_shocks is not None:

@@ -85,6 +85,8 @@ class Wanted:
     is_quiet: bool = False
     """Whether it has to do without process noise, whatever the evidence says."""
     may_jump: bool = False
+    needs_all_rows: bool = True
+    """Otherwise a field that cannot be carried over to all rows stays as its search left it."""
     search_rows: int = 2000
     """The terms are chosen on so many."""
 
