@@ -92,8 +92,9 @@ def test_a_level_that_jumps_is_followed_at_once_and_its_run_reopens(tmp_path):
     assert result.model.jumps.rate / result.model.scaling.unit == pytest.approx(3 / 200, rel=0.5)
     later = steps(1, [25])[:53]
     found = result.predict(later, until=62, only_future=True)
-    low, middle, high = found.quantile([0.1, 0.5, 0.9])[:, 0, -1, 0]
-    assert abs(middle - 5) < 2 and high - low < 6
+    # One path in seven jumps again by then, which only the quartiles are clear of.
+    low, middle, high = found.quantile([0.25, 0.5, 0.75])[:, 0, -1, 0]
+    assert abs(middle - 5) < 2 and high - low < 3.5
     again = pg.load(tmp_path).predict(later, until=62, only_future=True)
     assert np.array_equal(again.samples, found.samples)
 

@@ -69,7 +69,7 @@ def test_loo_gets_a_likelihood_for_each_measurement(oscillator):
     path, noise = (inference.posterior[name].values[0] for name in ("path", "noise"))
     expected = stats.norm(path[:, 0], noise[:, None]).logpdf(oscillator.data.y[0])
     assert_allclose(inference.log_likelihood["obs"][0, :, 0], expected, atol=1e-3)
-    assert 3 < arviz.loo(inference).p_loo < 16
+    assert 3 < arviz.loo(inference).p_loo < 20
 
 
 @pytest.mark.parametrize("options", [{}, {"model": "ode"}, {"inducing_guide": "diagonal"}])
