@@ -12,6 +12,7 @@ from torch.distributions import Distribution
 from pyro_gpode.fields.physics import Physics
 from pyro_gpode.kernels import Kernel
 from pyro_gpode.settings import Settings
+from pyro_gpode.statements import stated_in
 
 ASKED = "asked for"
 USUAL = "the default"
@@ -62,6 +63,13 @@ class Plan:
     follow: str
     effects: int
     content: int | None
+
+    per_capita: list[str] | None
+    conserved: list[dict[str, float]] | None
+    derivative: dict[str, str] | None
+    equilibrium: list[dict[str, float]] | None
+    symmetry: list[dict[str, int]] | None
+    signs: dict[str, dict[str, int]] | None
 
     log: bool
     scale: str
@@ -116,6 +124,11 @@ class Plan:
     @property
     def budget(self) -> Budget:
         return Budget(self.steps, self.learning_rate, 1 if self.from_laplace else self.restarts)
+
+    @property
+    def statements(self) -> dict[str, Any]:
+        """What is stated about the system, by option."""
+        return stated_in(vars(self))
 
     @property
     def starts_linear(self) -> bool:

@@ -12,7 +12,7 @@ from collections.abc import Collection, Container, Iterable, Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, Self
 
-from pyro_gpode import tables
+from pyro_gpode import statements, tables
 from pyro_gpode.errors import MAX_FRAMES, UsageError
 
 Duration = float | str | datetime.timedelta
@@ -44,6 +44,10 @@ def _positive(group: str, help: str) -> Any:
     return _option(group, help, kind=float, bounds=(1e-300, 1e300))
 
 
+def _statement(name: str, help: str) -> Any:
+    return _option("what you know", f"{help}, as {statements.EXAMPLES[name]}")
+
+
 @dataclass(frozen=True)
 class _Options:
     """A table of options that checks its values."""
@@ -55,6 +59,8 @@ class _Options:
                 object.__setattr__(self, option.name, value := os.fspath(value))
             if value is None:
                 object.__setattr__(self, option.name, option.default)
+            elif option.name in statements.EXAMPLES:
+                object.__setattr__(self, option.name, statements.in_one_form(option.name, value))
             elif about["bounds"]:
                 object.__setattr__(
                     self, option.name, number(option.name, value, about["kind"], *about["bounds"])
@@ -107,9 +113,9 @@ class Settings(_Options):
     )
     prior: Part | None = _option(
         "model",
-        "rbf, matern32, matern52, divergence-free, curl-free, hamiltonian, linear, polynomial, "
-        "rotation, gyroscopic, pairwise, or a sum such as rbf+linear; none leaves the physics "
-        "alone",
+        "rbf, matern32, matern52, divergence-free, curl-free, hamiltonian, dissipative, linear, "
+        "polynomial, rotation, gyroscopic, pairwise, or a sum such as rbf+linear; none leaves the "
+        "physics alone",
     )
     order: int | None = _option(
         "model", "2 makes the field an acceleration", kind=int, choices=(1, 2)
@@ -158,6 +164,13 @@ class Settings(_Options):
     )
     physics: Any = _option("model", "known equations, as the GP's mean", kind=None)
     state_prior: Any = _option("model", "a distribution for the initial position", kind=None)
+
+    per_capita: Any = _statement("per_capita", "those whose rate is a multiple of their level")
+    conserved: Any = _statement("conserved", "weighted sums that never change, parted by ;")
+    derivative: Any = _statement("derivative", "channels whose rate is another channel")
+    equilibrium: Any = _statement("equilibrium", "states and inputs where all rests, parted by ;")
+    symmetry: Any = _statement("symmetry", "changes of sign that the dynamics survive, parted by ;")
+    signs: Any = _statement("signs", "whether a rate rises (1) or falls (-1) with a variable")
 
     log: bool = _option("data", "model the logarithm of positive quantities", False, kind=bool)
     same_units: bool = _option(
@@ -319,7 +332,9 @@ def without_defaults(options: dict[str, Any]) -> dict[str, Any]:
     return {
         name: value
         for name, value in options.items()
-        if value is not None and not (isinstance(value, str | int) and value == defaults.get(name))
+        if value is not None
+        and not (isinstance(value, str | int) and value == defaults.get(name))
+        and not (name in statements.EXAMPLES and statements.in_one_form(name, value) is None)
     }
 
 

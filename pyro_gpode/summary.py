@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from pyro_gpode.choosing.statements import CONTRADICTED
 from pyro_gpode.choosing.tables import BASELINE_WINS
 from pyro_gpode.diagnostics import pareto_k
 from pyro_gpode.errors import NumericalError, UsageError
@@ -21,6 +22,7 @@ from pyro_gpode.prediction import summaries
 from pyro_gpode.prediction.metrics import Scores
 from pyro_gpode.prediction.verdict import BASELINES
 from pyro_gpode.randomness import Stream, seeded
+from pyro_gpode.understanding import sums
 from pyro_gpode.understanding.equations import residual_shares
 from pyro_gpode.understanding.space import Space
 
@@ -76,6 +78,13 @@ def summary(result: Forecaster, space: Space) -> Summary:
             f"this model has {members[0][0]:.0%} of the weight in forecasts, and "
             f"{len(members) - 1} other(s) in `members` have the rest"
         )
+    if plan.statements:
+        parts["Stated"] = _stated(result)
+    if not plan.conserved and (found := sums.constant_sums(result.data)):
+        parts["Conserved"] = (
+            f"{'; '.join(map(sums.written, found))}: constant along each sequence, up to the "
+            "noise. --conserved makes that exact"
+        )
     if result.data.is_images:
         parts["Film"] = plan.reasons["follow"]
     if delays := _delays(result):
@@ -104,6 +113,15 @@ def summary(result: Forecaster, space: Space) -> Summary:
         backtest = {}
         cautions.append(f"There is no backtest. {error}")
     return Summary(parts, _parameter_table(result) | backtest, cautions)
+
+
+def _stated(result: Forecaster) -> str:
+    text, factor = ", ".join(result.plan.statements), result.choice.log_bayes_factor
+    if not any(map(result.plan.was_asked, result.plan.statements)):
+        return f"nothing; {', '.join(result.plan.per_capita or ())} change per capita, by choice"
+    if factor is None:
+        return f"{text}; a fit of this kind gives no evidence for or against that"
+    return f"{text}; log Bayes factor {factor:.1f} against the same fit without"
 
 
 def _delays(result: Forecaster) -> list[str]:
@@ -200,6 +218,11 @@ def _cautions(result: Forecaster) -> list[str]:
         cautions.append(f"SVI started from a rough guess: {why}.")
     if model.plan.reasons["steps"] == LEFT_TO_SVI:
         cautions.append(f"Intervals may be too narrow: {LEFT_TO_SVI}.")
+    if (result.choice.log_bayes_factor or 0) < CONTRADICTED:
+        cautions.append(
+            f"The data contradicts what was stated ({', '.join(model.plan.statements)}). Leave one "
+            "statement out at a time, to see which."
+        )
     if result.choice.converged is False:
         cautions.append("The search for the posterior's mode has not converged.")
     if model.plan.physics and (k := pareto_k(result._posterior) or 0) > DOUBTFUL_K:

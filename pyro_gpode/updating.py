@@ -19,6 +19,7 @@ from pyro_gpode.building.settling import as_durations
 from pyro_gpode.building.subject_start import restart_population
 from pyro_gpode.choosing.auto import chosen
 from pyro_gpode.choosing.candidate import Candidate
+from pyro_gpode.choosing.statements import of_candidates
 from pyro_gpode.choosing.validation import Validation
 from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import NumericalError, UsageError
@@ -49,6 +50,7 @@ ERROR_THAT_MATTERS, MOST_REFINEMENTS = 0.2, 4
 """Of the solver, in units of the noise. It then adds 2% to the noise."""
 
 KIND_OF_MODEL = (
+    "per_capita",
     *("model", "guide_start", "start", "order", "latent_dim", "scale"),
     *("between_rows", "harmonics", "horizon", "follow", "seasons", "wander", "likelihood"),
     "jumps",
@@ -134,7 +136,7 @@ def _fitted_again(
             return (
                 same.posterior.model.with_plan(explained),
                 same.posterior.fitted.guide,
-                same.choice({}),
+                replace(same.choice({}), log_bayes_factor=of_candidates([same], data, asked)),
             )
     if not may_choose:
         raise NumericalError("The new rows rule this model out.")

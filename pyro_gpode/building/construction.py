@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from pyro_gpode import kernels, tables
+from pyro_gpode.building.knowledge import give_knowledge
 from pyro_gpode.building.settling import defaults_for
 from pyro_gpode.data.scaling import Scaling
 from pyro_gpode.errors import UsageError, check_size
@@ -62,16 +63,18 @@ def construct(
     kind: Callable[..., FieldProcess] = FieldProcess
     if coding and coding.motion and (coding.objects > 1 or coding.motion.contacts):
         kind = partial(ObjectsProcess, coding.objects, coding.motion.contacts)
+    inputs = effects + len(scaling.input_scale[scaling.held]) + forcing_of(plan, scaling).clock.size
     process = kind(
         _with_hyperparameters(plan, scaling),
         field_units(plan, scaling, coding),
-        effects + len(scaling.input_scale[scaling.held]) + forcing_of(plan, scaling).clock.size,
+        inputs,
         plan.num_inducing,
         plan.num_features if family.draws_functions else 0,
         plan.physics,
         centred=plan.starts_linear,
         graded=plan.from_laplace and not searches_paths,
     )
+    give_knowledge(process, plan, scaling, plan.latent_dim + inputs)
     if plan.state_prior is not None:
         shape = plan.state_prior.batch_shape + plan.state_prior.event_shape
         if shape not in ((), (outputs,)):

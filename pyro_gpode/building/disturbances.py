@@ -104,6 +104,7 @@ def _searched(model: GPSDE, data: Sequences, point: Point, path: np.ndarray) -> 
     series = series_of(
         values, data, scaling, None, step / scaling.unit, model.forcing, "gaussian", values
     )
+    series = replace(series, knowledge=model.process.knowledge)
     own = np.broadcast_to(
         point.separate.cpu().numpy()[:, None], (*path.shape[:2], program.own_size)
     )

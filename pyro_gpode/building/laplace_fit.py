@@ -29,6 +29,7 @@ from pyro_gpode.models import LatentModel
 from pyro_gpode.noise_sites import GROWING
 from pyro_gpode.plan import LEFT_TO_SVI, Plan
 from pyro_gpode.solvers.updates import FAMILIES
+from pyro_gpode.statements import OF_THE_NOISE
 
 FIRST_STEP = 0.3
 """In radians. The fit halves it for as long as its error matters."""
@@ -80,9 +81,15 @@ def _found(
     model: LatentModel, data: Sequences, settled: Settled, groundwork: Groundwork, lift: np.ndarray
 ) -> search.Found:
     program, guesses = program_of(model, data), _guesses(model, settled, lift)
+    if (knowledge := model.process.knowledge) is not None:
+        flips = knowledge.field_map.output_flips.numpy()
+        guesses = [replace(guess, noise=guess.noise.symmetric(flips)) for guess in guesses]
     series, wanted = _series(model, data, settled, groundwork), wanted_of(model, program)
     wanted = replace(wanted, is_final=groundwork.fitted_rows is None, is_quiet=groundwork.in_pieces)
-    wanted = replace(wanted, may_jump=model.filters and model.plan.jumps is not False)
+    binds_noise = bool(model.plan.statements.keys() & OF_THE_NOISE)
+    wanted = replace(
+        wanted, may_jump=model.filters and model.plan.jumps is not False and not binds_noise
+    )
     if program is not None and not program.adds_terms:
         # Its weights are unknowns like any other, under the kernels that a plain sum would get.
         plain = replace(wanted, terms=_dense(wanted), gp=None, is_final=False)
@@ -125,10 +132,21 @@ def _series(
         step = scaling.spacing / math.ceil(1 / rows - 1e-9)
     parts = data, scaling, groundwork.fitted_rows, step / scaling.unit, model.forcing
     series = series_of(survey.features.values, *parts, "gaussian", targets)
+    series = replace(series, knowledge=model.process.knowledge, unseen=_momenta_given(model))
     if plan.wander and settled.linear:
         drifting = np.flatnonzero(settled.linear.system.forcing[:, -1])
         series = replace(series, drifting=tuple(drifting))
     return series.in_pieces(plan.window) if groundwork.in_pieces else series
+
+
+def _momenta_given(model: LatentModel) -> tuple[int, ...]:
+    """Those that are stated to be their positions' rates. The energy's GP is then the potential."""
+    if (stated := model.process.stated) is None or not isinstance(
+        stated.kernel, kernels.Hamiltonian
+    ):
+        return ()
+    half, pairs = model.process.outputs // 2, stated.derivatives.nonzero().tolist()
+    return tuple(rate for rate, position in pairs if rate == position + half)
 
 
 def _guesses(model: LatentModel, settled: Settled, lift: np.ndarray) -> list[Guess]:

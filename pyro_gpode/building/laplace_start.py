@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pyro_gpode.building.signs import condition_on_signs, place_signs
 from pyro_gpode.building.start import for_guides
 from pyro_gpode.building.survey import Survey
 from pyro_gpode.data.sequences import Sequences
@@ -16,8 +17,9 @@ from pyro_gpode.fields.free_values import OwnSite, at, free_of, places_of, size_
 from pyro_gpode.fields.terms import Term
 from pyro_gpode.guides.hyperparameters import Conditional
 from pyro_gpode.kernels import RBF, Polynomial
+from pyro_gpode.kernels.structured import DAMPING
 from pyro_gpode.laplace import prior
-from pyro_gpode.laplace.bases import Bumps, Coupled, inducing_of
+from pyro_gpode.laplace.bases import MOST_CANDIDATES, Bumps, Coupled, inducing_of
 from pyro_gpode.laplace.checks import is_law
 from pyro_gpode.laplace.newton import Mode
 from pyro_gpode.laplace.point import Point
@@ -67,6 +69,9 @@ def start_from_mode(
         _start_diffusion(model, mode)
     take_estimates(model, point)
     model.gaussian, model.bends = gaussian_of(model, mode), mode.bends
+    if process.signs is not None:
+        place_signs(model, torch.tensor(point.steps.arguments))
+        condition_on_signs(model)
 
     series, values = point.course.series, at(model.global_sites_described, model.gaussian[0])
     start = for_guides(
@@ -100,7 +105,9 @@ def start_from_mode(
 def log_evidence_of(model: LatentModel, mode: Mode) -> float:
     """A learned decoder's loadings are charged as in Schwarz's criterion."""
     loadings = math.prod(model.process.event_shapes.get(LOADINGS, (0,)))
-    return float(mode.log_evidence - loadings / 2 * math.log(mode.point.course.row_nodes.size))
+    of_signs = 0.0 if model.process.signs is None else float(model.process.signs.log_odds)
+    charge = loadings / 2 * math.log(mode.point.course.row_nodes.size)
+    return float(mode.log_evidence + of_signs - charge)
 
 
 @torch.no_grad()
@@ -117,7 +124,7 @@ def start_field(model: LatentModel, mode: Mode, levels_off: bool) -> None:
     for term in process.terms if point.program is None or point.program.adds_terms else ():
         _start_term(term, point.prior.named(term.name), count)
         if isinstance(term.kernel, Polynomial) and point.prior.named(term.name):
-            _limit(term, point, levels_off)
+            _limit(term, mode, levels_off)
     if process.linear_mean is not None and point.prior.centre is not None:
         process.linear_mean.copy_(torch.tensor(point.prior.centre).T)
     process.requires_grad_(False)  # a change would move the field off its guide's ridges
@@ -168,6 +175,8 @@ def flat_places(model: LatentModel, point: Point, places: dict[str, Array]) -> A
         else:  # the fit holds them output by output, and the model function by function
             by_output = places[own.site].reshape(own.shape).T[:, : term.basis.size]
             found.append(by_output[term.free[term.asked.acts_on]])
+    if point.prior.dampings:
+        found.append(places[DAMPING])
     return np.concatenate(
         [*found, *(places[name] for name in (point.program.shared if point.program else ()))]
     )
@@ -241,17 +250,27 @@ def _start_term(term: Term, found: prior.Term | None, count: int) -> None:
     term.logs["relevance"].copy_(log_spreads[0] if term.noise_shape else log_spreads)
 
 
-def _limit(term: Term, point: Point, levels_off: bool) -> None:
+def _limit(term: Term, mode: Mode, levels_off: bool) -> None:
     """A law goes on without limit. The monomials that it lacks get the ceiling all the same: each
     draw has a little of them, which far from the data would throw half of the paths off."""
+    point = mode.point
     place = [found.asked.name for found in point.prior.terms].index(term.name)
     polynomial, weights = point.prior.terms[place], point.prior.shaped(point.weights)[place]
-    values = point.steps.along(polynomial.basis)[0].values
-    largest = np.maximum(abs(values @ weights.T).max(0), np.sqrt(polynomial.usual.max(1)))
+    visited = point.steps.along(polynomial.basis)
+    values = np.vstack([local.values for local in visited])
+    largest = abs(values @ weights.T).max(0)
+    if point.course.series.knowledge is not None:  # what its map cancels is as wide as the prior
+        root = np.zeros((*weights.shape, len(point.weights)))
+        root[polynomial.free] = (point.prior.spreads[:, None] * mode.weights_root)[
+            point.prior.owners == place
+        ]
+        some = values[:: len(values) // MOST_CANDIDATES + 1]
+        largest += CEILING * np.linalg.norm(some @ root, axis=2).max(1)
+    largest = np.maximum(largest, np.sqrt(polynomial.usual.max(1)))
     term.ceiling.copy_(CEILING * torch.tensor(largest[polynomial.asked.acts_on]))
     is_law = np.zeros_like(polynomial.free)
     if levels_off:
-        extent = abs(point.steps.arguments[:, : term.inputs]).max(0)
+        extent = abs(np.vstack([local.x for local in visited])[:, : term.inputs]).max(0)
         term.reach.copy_(REACH * torch.tensor(extent).clamp(min=1))
     else:
         is_law[polynomial.free] = True if polynomial.present is None else polynomial.present

@@ -13,6 +13,7 @@ from pyro_gpode.kernels.of_codes import CodesKernel
 from pyro_gpode.linear.wandering import STATES as WANDERING_STATES
 from pyro_gpode.models.base import HOOKS, LatentModel
 from pyro_gpode.settings import Settings, flag
+from pyro_gpode.statements import FIRST_ORDER, OF_THE_NOISE, stated_in
 from pyro_gpode.tables import COUNTS, GUIDES, MODELS
 
 _NOT_FOR_IMAGES = {
@@ -50,6 +51,9 @@ def refuse_mismatches(data: Sequences, settings: Settings, with_codes: bool = Fa
         )
     if not with_codes and (cause := population_cause(data, settings)):
         _refuse_for_population(data, settings, cause)
+    for option in stated_in(vars(settings)):
+        if obstacle := statement_obstacle(data, settings, option):
+            raise UsageError(f"{flag(option)} does not go with {obstacle}.")
     if settings.delay and not data.u.shape[2]:
         raise UsageError("--delay needs inputs. Name them with --inputs.")
     if settings.scale not in (None, "plain") and (
@@ -89,6 +93,28 @@ def refuse_mismatches(data: Sequences, settings: Settings, with_codes: bool = Fa
         raise UsageError(
             "At --order 2 the state is a position and a velocity. Give an even --latent-dim."
         )
+
+
+def statement_obstacle(data: Sequences, settings: Settings, option: str) -> str | None:
+    """What keeps a model from taking this statement, and why."""
+    physics, is_first_order = settings.physics, option in FIRST_ORDER
+    obstacles = {
+        "images, whose state has no names. Give a --prior, such as dissipative": data.is_images,
+        "this --decoder, since the channels have to be coordinates of the state": settings.decoder
+        not in (None, "identity"),
+        "--effects, whose meaning is learned": bool(settings.effects),
+        "--seasons, which are added to the channels outside the field": bool(settings.seasons),
+        "--wander, which fixes the field": bool(settings.wander),
+        "--order 2, where the field is an acceleration": is_first_order and settings.order == 2,
+        "--jumps, which would break it": bool(settings.jumps) and option in OF_THE_NOISE,
+        "counts, whose rate is never 0, and changes per capita anyway": option == "per_capita"
+        and settings.likelihood in COUNTS
+        and not (physics and physics.states),
+        "named states or doses. Give the signs by the priors of the parameters": option == "signs"
+        and bool(population_cause(data, settings)),
+        "--prior none, which leaves no field to learn": settings.prior == "none",
+    }
+    return next((name for name, stands in obstacles.items() if stands), None)
 
 
 def codes_obstacle(settings: Settings) -> str | None:
@@ -202,6 +228,7 @@ def linear_obstacle(data: Sequences, settings: Settings) -> str | None:
         "doses": bool(data.labels.doses),
         "--effects": bool(settings.effects),
         "--order 2": settings.order == 2,
+        "--per-capita": bool(settings.per_capita),
         "a state prior": settings.state_prior is not None,
         "this --decoder": settings.decoder not in (None, "identity", "linear"),
         "this --likelihood": settings.likelihood not in (None, "gaussian", "student-t", "poisson"),
@@ -214,6 +241,8 @@ def linear_obstacle(data: Sequences, settings: Settings) -> str | None:
 
 def structure_obstacle(data: Sequences, settings: Settings, option: str) -> str | None:
     """What keeps a model from having `seasons` or from being one that may `wander`."""
+    for stated in stated_in(vars(settings)):
+        return flag(stated)
     if option == "seasons":
         obstacles = {
             "counts": settings.likelihood in COUNTS,

@@ -14,6 +14,7 @@ from pyro_gpode.building import seasons, subject_defaults
 from pyro_gpode.building.defaults import Defaults
 from pyro_gpode.building.delay import estimate_delays
 from pyro_gpode.building.image_defaults import ImageDefaults
+from pyro_gpode.building.knowledge import on_their_zeros
 from pyro_gpode.building.linear_defaults import Groundwork, LinearDefaults
 from pyro_gpode.building.refusals import laplace_obstacle, population_cause, refuse_mismatches
 from pyro_gpode.building.survey import Survey
@@ -26,9 +27,10 @@ from pyro_gpode.fields.physics import Physics
 from pyro_gpode.laplace.search import Found
 from pyro_gpode.linear.refining import Refined
 from pyro_gpode.models.dynamics import forcing_of
-from pyro_gpode.plan import USUAL, Draft, Plan, lengths_in
+from pyro_gpode.plan import ASKED, USUAL, Draft, Plan, lengths_in
 from pyro_gpode.settings import Settings, flag, names_in, number
 from pyro_gpode.solvers.grid import STEPS_REMEDY
+from pyro_gpode.statements import stated_in
 from pyro_gpode.tables import COUNTS
 
 DURATIONS = ("period", "seasons", "delay", "max_step")
@@ -84,6 +86,11 @@ def settle(data: Sequences, draft: Draft, groundwork: Groundwork | None = None) 
         data = without_wild_values(data)  # they would set the scales, and spoil every first guess
     counts = asked.likelihood in COUNTS
     scaling = Scaling.of(data, asked.log, counts, asked.same_units, asked.scale)
+    if not (data.is_images or counts or asked.log or draft.reasons["scale"] == ASKED):
+        scaling = scaling.keeping_positive(data)
+    if stated_in(vars(draft.settings)):
+        draft.default("the statements are about the channels", decoder="identity")
+        scaling = on_their_zeros(replace(scaling, channels=data.labels.channels), asked)
     if population_cause(data, draft.settings):
         subject_defaults.choose_effort(data, draft)
     if natural:

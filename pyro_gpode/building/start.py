@@ -11,6 +11,7 @@ import torch
 from scipy.cluster.vq import kmeans2
 from torch import Tensor
 
+from pyro_gpode.building.signs import place_signs
 from pyro_gpode.building.survey import Survey
 from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.models.base import LatentModel, Start
@@ -51,6 +52,8 @@ def start_from_data(
     effects = torch.randn(len(data), model.plan.effects)[survey.sequences]
     x = torch.cat([_tensor(states), effects, inputs], 1)
     place_inducing_points(model, x)
+    if model.process.signs is not None:
+        place_signs(model, x)
     inducing = _regression(model, x, _tensor(rates[:, -model.process.outputs :]))
     start_emission(model, survey)
     model.start = for_guides(model, data, survey, lift, inducing)
@@ -115,7 +118,11 @@ def _at_anchors(model: LatentModel, data: Sequences, survey: Survey) -> np.ndarr
     return table
 
 
-def place_inducing_points(model: LatentModel, x: Tensor) -> None:
+def place_inducing_points(model: LatentModel, x: Tensor, scale: Tensor | float = 1.0) -> None:
+    """Among the arguments `x`, whose distances count in units of `scale`."""
+    knowledge = model.process.knowledge
+    resting = knowledge.equilibria.points if knowledge and knowledge.equilibria else x[:0]
+    x = (knowledge.images(x) if knowledge else x) / scale
     for term in model.process.terms:
         if term.noise_shape:
             count = term.shape[0]
@@ -125,7 +132,8 @@ def place_inducing_points(model: LatentModel, x: Tensor) -> None:
                 centres = kmeans2(
                     cloud.double().cpu().numpy(), count, minit="++", rng=model.plan.seed
                 )[0]
-            term.points.copy_(_tensor(centres))
+            term.points.copy_(_tensor(centres).to(x) * scale)
+            term.points[: len(resting)] = resting[:count]
 
 
 def _regression(model: LatentModel, x: Tensor, rates: Tensor) -> dict[str, Tensor]:
@@ -138,9 +146,7 @@ def _regression(model: LatentModel, x: Tensor, rates: Tensor) -> dict[str, Tenso
     if not 0 < sum(sizes) <= MOST_REGRESSED_WEIGHTS or not rates.any():
         return {term.site: torch.zeros(term.shape) for term in process.terms}
     chosen = torch.randperm(len(x))[: max(50, MOST_DESIGN_VALUES // (sum(sizes) * process.outputs))]
-    design = torch.cat(
-        [gp.basis(x[None, chosen])[0].flatten(0, 1) for gp in process.at(sites)], 1
-    ).double()
+    design = process.design(sites, x[chosen]).double()
     ridge = RIDGE * max(1, len(chosen) / INDEPENDENT_SLOPES)
     gram, pull = design.T @ design, design.T @ rates[chosen].flatten().double()
     # Where they are mostly noise, a close fit would be far wilder than any draw of the prior.

@@ -10,6 +10,7 @@ from pyro_gpode.data.scaling import Scaling
 from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import UsageError
 from pyro_gpode.plan import USUAL, Draft
+from pyro_gpode.statements import stated_in
 
 UNITS_IN_A_SEQUENCE, LEAST_STEPS = 4, 8
 """A typical sequence lasts so many of the model's units of time, and solver steps at least."""
@@ -39,6 +40,7 @@ def in_natural_units(data: Sequences, draft: Draft, scaling: Scaling) -> Scaling
     spans = np.nanmax(data.t, 1) - data.t[:, 0]
     span = float(np.median(spans[spans > 0]))
     sizes = np.sqrt(np.nanmean(np.square(scaling.select(data.y)), (0, 1))).tolist()
+    is_many = len(data) >= ENOUGH_SUBJECTS
     if physics and physics.states:
         draft.default("the physics names its states", latent_dim=len(physics.states))
         learns = physics.learn is None or len(physics.learn)
@@ -50,7 +52,7 @@ def in_natural_units(data: Sequences, draft: Draft, scaling: Scaling) -> Scaling
     else:
         if physics:
             draft.default("the physics acts on the channels", latent_dim=len(sizes))
-        elif len(data) >= ENOUGH_SUBJECTS and draft.settings.model == "ode":
+        elif is_many and draft.settings.model == "ode" and not stated_in(vars(draft.settings)):
             draft.default("subjects differ in what a dose does, and for how long", effects=2)
         draft.default("a dose may pass through a hidden state", latent_dim=len(sizes) + 1)
         draft.default("its linear part goes on beyond the data", prior="rbf+linear")

@@ -106,11 +106,8 @@ class GpSearch:
 
     def _place(self, x: Tensor, lengthscale: Tensor | None) -> None:
         """Inducing points among the arguments `x`, under this lengthscale or the present one."""
-        scale = 1 if lengthscale is None else lengthscale
-        place_inducing_points(self.work.model, x / scale)
+        place_inducing_points(self.work.model, x, 1.0 if lengthscale is None else lengthscale)
         for term in self.work.model.process.terms:
-            if term.noise_shape:
-                term.points.mul_(scale)
             if lengthscale is not None and "lengthscale" in term.logs:
                 term.logs["lengthscale"].copy_(lengthscale.log())
 
@@ -126,8 +123,8 @@ class GpSearch:
         return Point(shared, point.separate)
 
     def _design(self, point: Point, x: Tensor) -> Tensor:
-        gps = self.work.model.process.at(at(self.work.population.shared, point.shared[None]))
-        return torch.cat([gp.basis(x[None])[0].flatten(0, 1) for gp in gps], 1)
+        sites = at(self.work.population.shared, point.shared[None])
+        return self.work.model.process.design(sites, x)
 
     @property
     def _inducing(self) -> slice:

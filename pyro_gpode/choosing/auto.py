@@ -27,6 +27,7 @@ from pyro_gpode.building.refusals import (
     linear_obstacle,
     population_cause,
 )
+from pyro_gpode.choosing import statements
 from pyro_gpode.choosing.candidate import ODE_OPTIONS, Candidate
 from pyro_gpode.choosing.images import chosen_for_images
 from pyro_gpode.choosing.mechanisms import with_likeliest_noise
@@ -130,7 +131,9 @@ def pool_for(
             warnings.warn(
                 f"No model could be chosen, so SVI starts from a guess. {error}", stacklevel=1
             )
-        return _from_guess(data, asked, why, progress, has_contest=False)
+        model, guide, choice = next(_from_guess(data, asked, why, progress, has_contest=False))
+        factor = statements.of_channels_as_state(data, asked)
+        return iter([(model, guide, replace(choice, log_bayes_factor=factor))])
     if model.plan.from_laplace and not _is_whitened(model, guide) and not settings.guide_start:
         return _from_guess(data, asked, NOT_WHITENED, progress, has_contest=False)
     return chain([(model, guide, choice)], members)
@@ -200,7 +203,8 @@ def _from_laplace(
         model = with_likeliest_noise(data, asked, common | {"model": kind or "ode"}, may_drive)
         if kind is None and model.plan.model == "ode":
             reason = f"with {cause}, no process noise was found"
-        yield _explained(model, reason), build_guide(model, data), Choice()
+        choice = Choice(log_bayes_factor=statements.of_population(model, data, asked))
+        yield _explained(model, reason), build_guide(model, data), choice
         return
 
     # Candidates take the usual guide. The user's own is built for the members alone.
@@ -218,6 +222,7 @@ def _from_laplace(
     contest.may_shoot = bool(settings.physics) and kind != "sde"
     members = followed(contest).members()
     winner, choice = next(members)
+    choice = replace(choice, log_bayes_factor=statements.of_contest(contest, winner))
     reason = winner.plan.reasons["model"] if contest.has_linear or kind is None else reason
     found, plan = winner.settled.found, winner.plan
     # With no process noise the two models differ in little, but only the ODE has a first state to

@@ -172,6 +172,8 @@ class Candidate:
             parts = ["a level and a trend that wander"]
         if plan.from_laplace and not self.is_linear:
             parts.append("+".join(term.name for term in self.posterior.model.process.terms))
+        if "per_capita" in self.options:
+            parts.append("per capita")
         if plan.order == 2:
             parts.append("second order")
         if plan.scale != "plain":

@@ -31,11 +31,11 @@ def with_likeliest_noise(
     if wild_values(data).any():
         others.append("student-t")
     others = [] if "likelihood" in asked else others
-    best = _log_evidence(model, data) if others else 0.0
+    best = log_evidence(model, data) if others else 0.0
     for name in others:
         with suppress(NumericalError, UsageError):
             other = build_as_asked(data, asked, **common, likelihood=name)
-            if (evidence := _log_evidence(other, data)) > best:
+            if (evidence := log_evidence(other, data)) > best:
                 plan = other.plan.because(
                     "it has more evidence than Gaussian noise", likelihood=name
                 )
@@ -43,7 +43,7 @@ def with_likeliest_noise(
     return with_disturbances(model, data) if may_drive else model
 
 
-def _log_evidence(model: LatentModel, data: Sequences) -> float:
+def log_evidence(model: LatentModel, data: Sequences) -> float:
     """In the user's units. Counts lie 1 apart, so their probabilities compare with a density."""
     posterior = prepared(model, build_guide(model, data), data)
     return importance.weighed(posterior, DRAWS).log_evidence + importance.log_jacobian(posterior)

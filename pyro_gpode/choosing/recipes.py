@@ -55,6 +55,23 @@ def channels_as_state(contest: TableContest) -> Proposals:
             yield options
 
 
+def per_capita_rates(contest: TableContest) -> Proposals:
+    """Where zeros stay zero, a field under which they have to."""
+    given = contest.asked | contest.common
+    if names := variants.absorbing_channels(contest.data, given):
+        for options in variants.whole_states(contest.data, given | {"per_capita": names}):
+            yield options | {"per_capita": names}
+
+
+def gp_alone(contest: TableContest) -> Proposals:
+    """A law's monomials are picked before it meets the stated signs, and may leave no room for
+    them. A GP has all slopes to spare."""
+    for one in contest.curved[:1] if "prior" not in contest.asked else ():
+        signs = one.posterior.model.process.signs
+        if signs is not None and signs.log_odds < 0:
+            yield one.options | {"prior": "rbf"}
+
+
 def further_states(contest: TableContest) -> Proposals:
     """Where no linear model can start them."""
     if not any(one.looks_right or one.plan.order == 2 for one in contest.candidates):
@@ -172,9 +189,16 @@ def trained_on_forecasts(contest: TableContest) -> Proposals:
         yield {"guide_start": "guess", "start": "slopes"}
 
 
-WITHOUT_LINEAR = likelihoods, channels_as_state, further_states
+WITHOUT_LINEAR = likelihoods, per_capita_rates, channels_as_state, gp_alone, further_states
 WITH_LINEAR = (
-    *(likelihoods, channels_as_state, linear_models, smaller_linear_models),
+    *(
+        likelihoods,
+        per_capita_rates,
+        channels_as_state,
+        gp_alone,
+        linear_models,
+        smaller_linear_models,
+    ),
     *(without_jumps, curves_beside_linear, variants_of_curves, equal_of_autoregression),
     *(wandering_level, without_jumps, trained_on_forecasts),
 )

@@ -8,7 +8,7 @@ import numpy as np
 from pyro_gpode import kernels
 from pyro_gpode.building import seasons
 from pyro_gpode.building.features import MOST_FACTORS, factors_of
-from pyro_gpode.building.refusals import structure_obstacle
+from pyro_gpode.building.refusals import statement_obstacle, structure_obstacle
 from pyro_gpode.building.settling import as_durations
 from pyro_gpode.building.vector_defaults import MOST_DIRECT_CHANNELS
 from pyro_gpode.data.outliers import wild_values
@@ -16,6 +16,8 @@ from pyro_gpode.data.scaling import Scaling
 from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.plan import Plan, lengths_in
 from pyro_gpode.prediction.baselines import strongest_season
+from pyro_gpode.settings import Settings
+from pyro_gpode.statements import FIRST_ORDER, stated_in
 from pyro_gpode.tables import COUNTS
 
 UNEXPLAINED = 0.05
@@ -35,6 +37,7 @@ def whole_states(data: Sequences, given: dict[str, Any]) -> list[dict[str, Any]]
         return []
     channels, terms = _visible(data, given), kernels.parse(given.get("prior", "rbf")).terms
     is_first_order = given.get("physics") or any(term.square for term in terms)
+    is_first_order = is_first_order or given.keys() & {*FIRST_ORDER, "signs"}
     orders = (1, 2) if channels <= MOST_SECOND_ORDER_CHANNELS and not is_first_order else (1,)
     orders = (given["order"],) if "order" in given else orders
     return [
@@ -55,6 +58,22 @@ def hidden_states(data: Sequences, given: dict[str, Any]) -> list[dict[str, Any]
     return [{"start": "slopes", "order": 1, "latent_dim": size}]
 
 
+def absorbing_channels(data: Sequences, given: dict[str, Any]) -> list[str]:
+    """Those that are never negative, and have zeros that only zeros follow. The model must allow
+    a per-capita field, and the user must have left the field's form open."""
+    settings = Settings().given(**given)
+    is_set = given.keys() & {"prior", "physics", "scale", "log"} or stated_in(given)
+    if is_set or statement_obstacle(data, settings, "per_capita") or _shows_factors(data, given):
+        return []
+    names = []
+    for name, y in zip(data.labels.channels, np.moveaxis(data.y, 2, 0), strict=True):
+        runs = [run[np.isfinite(run)] for run in y]
+        after_zero = np.concatenate([run[1:][run[:-1] == 0] for run in runs])
+        if np.nanmin(y) == 0 < np.nanmax(y) and len(after_zero) and not after_zero.any():
+            names.append(name)
+    return names
+
+
 def is_wide(data: Sequences, given: dict[str, Any]) -> bool:
     """Whether the channels show more factors than the second-order fit can take in good time."""
     if data.is_images or given.get("latent_dim", MOST_FACTORS) < MOST_FACTORS:
@@ -73,7 +92,7 @@ def _visible(data: Sequences, given: dict[str, Any]) -> int:
 
 
 def _shows_factors(data: Sequences, given: dict[str, Any]) -> bool:
-    is_direct = given.get("decoder") == "identity" or "physics" in given
+    is_direct = given.get("decoder") == "identity" or "physics" in given or stated_in(given)
     return data.changing_channels > MOST_DIRECT_CHANNELS and not is_direct
 
 
@@ -90,6 +109,7 @@ def variants(data: Sequences, asked: dict[str, Any], plan: Plan) -> list[dict[st
         # A pattern can stand in for states, so the size is searched again.
         changes.append(as_durations(data, {"seasons": periods, "latent_dim": None}))
     direct = plan.decoder == "identity" and not (plan.log or plan.same_units)
+    direct &= not asked.keys() & FIRST_ORDER  # only on a plain scale are they linear in the state
     if "scale" not in asked and direct and plan.likelihood not in COUNTS and np.nanmin(data.y) >= 0:
         changes += [{"scale": "sqrt"}, {"scale": "log"}]
     if may_ramp(data, asked, plan):
@@ -131,6 +151,7 @@ def likelihoods_to_try(data: Sequences, asked: dict[str, Any]) -> list[str]:
     values = data.y[np.isfinite(data.y)]
     are_counts = data.are_counts and values.min() == 0 and np.median(values) < FEW_COUNTS
     is_plain = not (asked.get("log") or asked.get("seasons") or "scale" in asked)
+    is_plain &= not asked.keys() & {"per_capita", "symmetry"}
     # Many channels dilute a wild value, and make the filter of heavy tails several times slower.
     has_wild_values = data.changing_channels <= MOST_DIRECT_CHANNELS and wild_values(data).any()
     return ["poisson"] * bool(are_counts and is_plain) + ["student-t"] * bool(has_wild_values)

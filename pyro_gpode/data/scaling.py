@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from typing import Any
 
@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from pyro_gpode.data.angles import unwrapped
+from pyro_gpode.data.positive import Positive
 from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import UsageError
 from pyro_gpode.units import Angle, Curve, Logarithm, SignedPower, Units, signed_power_for
@@ -60,6 +61,9 @@ class Scaling:
     season_weights: list[list[float]] = field(default_factory=list)
     """`(2 * frequency, channel)`: of the sines and then the cosines, in the model's units."""
     angles: tuple[Angle, ...] = ()
+    knees: list[float] = field(default_factory=list)
+    has_zeros: list[bool] = field(default_factory=list)
+    """Of the modelled channels, as `Positive` takes them, if any channel cannot be negative."""
 
     @classmethod
     def of(
@@ -132,6 +136,19 @@ class Scaling:
             return SignedPower(self.power, shift)
         return Logarithm(shift) if self.log else None
 
+    @property
+    def positive(self) -> Positive | None:
+        """The last step to the user's values, after `restore`."""
+        return Positive(np.array(self.knees), np.array(self.has_zeros)) if self.knees else None
+
+    def keeping_positive(self, data: Sequences) -> Scaling:
+        """With a scale for the channels that have never been below 0, and come near it."""
+        is_angle = np.isin(np.arange(len(self.keep)), [angle.channel for angle in self.angles])
+        found = Positive.of(self.select(data.y)).unless(is_angle[self.keep])
+        if not found.knees.any():
+            return self
+        return replace(self, knees=found.knees.tolist(), has_zeros=found.has_zeros.tolist())
+
     @cached_property
     @torch.inference_mode(False)
     def channel_units(self) -> Units:
@@ -200,7 +217,8 @@ class Scaling:
             return data.y
         if self.log:
             _check_logarithm(data, self.keep, self.shift)
-        return self.channel_units.to_model(self.select(unwrapped(data, self.angles).y))
+        y = self.select(unwrapped(data, self.angles).y)
+        return self.channel_units.to_model(self.positive.to_model(y) if self.positive else y)
 
     def as_starts(self, values: np.ndarray) -> np.ndarray:
         """The leading modelled channels, with each angle where a path from it begins."""

@@ -6,14 +6,15 @@ Every part maps `x`, the state followed by the inputs, from `(draw, row, input)`
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from pyro_gpode.fields.field_map import FieldMap
 from pyro_gpode.kernels.linear import polynomial_factors
 
 
@@ -211,6 +212,12 @@ def spread_over(part: Part, matrix: Tensor) -> Part:
         return Cubic(part.weights @ matrix, part.reach, part.ceiling @ matrix.abs())
     if isinstance(part, Radial) and part.mixing is None:
         return replace(part, weights=part.weights @ matrix)
+    if (
+        isinstance(part, Radial)
+        and part.mixing is not None
+        and matrix.shape[-1] == matrix.shape[-2]
+    ):
+        return replace(part, mixing=matrix.mT @ part.mixing)
     if isinstance(part, Known) and part.mixing is None:
         return replace(part, mixing=matrix[None])
     return Function(lambda x: part(x) @ matrix)
@@ -232,10 +239,20 @@ class DrawnField:
     """`(draw or 1, row or 1, effect)`: each row's own numbers, seen between state and inputs."""
     positive: bool = False
     """Whether the solver keeps the state above 0."""
+    field_map: FieldMap | None = None
+    mapped: frozenset[str] = frozenset()
+    """What the user has stated, and the terms whose sum goes through it. Others are added after."""
 
     @cached_property
     def parts(self) -> tuple[Part, ...]:
         return tuple(part for parts in self.terms.values() for part in parts)
+
+    @cached_property
+    def sides(self) -> tuple[tuple[Part, ...], tuple[Part, ...]]:
+        """The parts that go through the map, and the others."""
+        inside = [parts for name, parts in self.terms.items() if name in self.mapped]
+        outside = [parts for name, parts in self.terms.items() if name not in self.mapped]
+        return sum(inside, ()), sum(outside, ())
 
     def only(self, name: str) -> DrawnField:
         """The field of one term."""
@@ -258,22 +275,40 @@ class DrawnField:
     def __call__(self, state: Tensor, inputs: Tensor | None = None) -> Tensor:
         """`d state / dt` at `state`, `(draw, row, state)`, and `inputs`, `(row, input)`."""
         x = with_inputs(self._with_effects(state), inputs)
-        rate = self.parts[0](x)
-        for part in self.parts[1:]:
-            rate = rate + part(x)
+        rate = self._rate(x)
         return rate if self.order == 1 else torch.cat([state[..., rate.shape[-1] :], rate], -1)
 
     def jacobian(self, state: Tensor, inputs: Tensor | None = None) -> Tensor:
         """The derivative of the rate by the state: `(draw, row, state, state)`."""
         x, size = with_inputs(self._with_effects(state), inputs), state.shape[-1]
-        jacobian = torch.stack([part.jacobian(x) for part in self.parts]).sum(0)[..., :size]
+        inside, outside = self.sides
+        jacobians = [part.jacobian(x) for part in outside]
+        if inside:
+            every = x.expand(max(len(x), self.draws), -1, -1)
+            jacobians.append(row_jacobian(self._mapped_rate, every))
+        jacobian = torch.stack(torch.broadcast_tensors(*jacobians)).sum(0)[..., :size]
         if self.order == 1:
             return jacobian
         velocity = torch.eye(size, dtype=x.dtype, device=x.device)[size // 2 :]
         return torch.cat([velocity.expand_as(jacobian), jacobian], -2)
 
+    def _rate(self, x: Tensor) -> Tensor:
+        inside, outside = self.sides
+        return summed((self._mapped_rate, *outside) if inside else outside, x)
+
+    def _mapped_rate(self, x: Tensor) -> Tensor:
+        assert self.field_map is not None
+        return self.field_map(partial(summed, self.sides[0]), x)
+
     def _with_effects(self, state: Tensor) -> Tensor:
         return with_inputs(state, self.effects)
+
+
+def summed(parts: Sequence[Callable[[Tensor], Tensor]], x: Tensor) -> Tensor:
+    total = parts[0](x)
+    for part in parts[1:]:
+        total = total + part(x)
+    return total
 
 
 def profile(squares: Tensor, smoothness: int) -> tuple[Tensor, Tensor]:

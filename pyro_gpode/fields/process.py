@@ -2,25 +2,33 @@
 
 from __future__ import annotations
 
+import operator
 from collections import Counter
 from collections.abc import Collection
 
 import pyro
+import pyro.distributions as dist
 import torch
 from torch import Tensor, nn
 from torch.distributions import Distribution
 
 from pyro_gpode.errors import UsageError
-from pyro_gpode.fields.drawn import Affine, DrawnField, spread_over
+from pyro_gpode.fields.drawn import Affine, DrawnField, Part, spread_over, summed
 from pyro_gpode.fields.equations import Equations
+from pyro_gpode.fields.knowledge import Knowledge, Stated
 from pyro_gpode.fields.physics import Physics
 from pyro_gpode.fields.priors import on_device, standard_normal
+from pyro_gpode.fields.signs import SITE as SIGNS
+from pyro_gpode.fields.signs import Signs
 from pyro_gpode.fields.terms import SparseGP, Term, WeightGP
-from pyro_gpode.kernels import Kernel
+from pyro_gpode.kernels import Dissipative, Kernel
+from pyro_gpode.kernels.structured import DAMPING, DAMPING_SPREAD, damped, usual_damping
 from pyro_gpode.units import FieldUnits
 
 Sites = dict[str, Tensor]
 """Values of the global sites by name, each `(draw, *event)`."""
+
+Terms = dict[str, tuple[Part, ...]]
 
 
 def count_draws(sites: Sites) -> int:
@@ -50,6 +58,9 @@ class FieldProcess(nn.Module):
         states = len(units.state)
         self.units, self.physics, self.num_features = units, physics, num_features
         self.outputs = states // units.order
+        self.stated: Stated | None = None
+        self.signs: Signs | None = None
+        self._known: tuple[tuple[Stated, FieldUnits], Knowledge] | None = None
         self.linear_mean: Tensor | None
         shape = states + inputs + 1, self.outputs
         self.register_buffer("linear_mean", torch.zeros(shape) if centred else None)
@@ -81,6 +92,25 @@ class FieldProcess(nn.Module):
                     f"The physics parameter {name!r} needs a scalar prior and a name of its own."
                 )
             self.hyperpriors[name] = prior
+        if sum(isinstance(term.kernel, Dissipative) for term in self.terms) > 1:
+            raise UsageError("A field has one energy. Give the dissipative prior once.")
+        if self.is_damped:
+            centre = usual_damping(self.outputs).log()
+            self.add_site(DAMPING, dist.LogNormal(centre, DAMPING_SPREAD).to_event(1))
+
+    @property
+    def knowledge(self) -> Knowledge | None:
+        """What is `stated`, in the present units. A mechanism's start changes those."""
+        if self.stated is None:
+            return None
+        source = self.stated, self.units
+        if self._known is None or any(map(operator.is_not, self._known[0], source)):
+            self._known = source, self.stated.in_units(self.units, self.like.dtype)
+        return self._known[1]
+
+    @property
+    def is_damped(self) -> bool:
+        return any(isinstance(term.kernel, Dissipative) for term in self.terms)
 
     def keep_terms(self, names: Collection[str]) -> None:
         for term in self.terms:
@@ -119,7 +149,15 @@ class FieldProcess(nn.Module):
         sites |= {
             t.site: pyro.sample(t.site, standard_normal(t.shape, self.like)) for t in self.terms
         }
-        return self.flatten(sites | self.sample_noise())
+        draws = self.flatten(sites | self.sample_noise())
+        if self.signs is not None and self.signs.softness.isfinite().all():
+            leading = (
+                value.shape[: -len(self.event_shapes[k]) or None] for k, value in sites.items()
+            )
+            shape = torch.broadcast_shapes(*leading)
+            factor = self.signs.log_factor(self.field(draws))
+            pyro.factor(SIGNS, factor.view(shape if shape.numel() == len(factor) else (-1, 1)))
+        return draws
 
     def sample_noise(self) -> Sites:
         """Sample the prior draws' noise. Guides call this too, so it cancels in the ELBO."""
@@ -143,6 +181,20 @@ class FieldProcess(nn.Module):
     def at(self, sites: Sites) -> list[SparseGP | WeightGP]:
         return [term.at(sites) for term in self.terms]
 
+    def design(self, sites: Sites, x: Tensor) -> Tensor:
+        """`(point * output, weight)`: the rates at `x` that each whitened weight gives, under one
+        draw of the hyperparameters. It serves first guesses, and so leaves out any equilibria."""
+        gps = self.at(sites)
+
+        def by_weight(points: Tensor) -> Tensor:
+            return torch.cat([gp.basis(points[None])[0] for gp in gps], 2).movedim(2, 0)
+
+        is_mapped = self.knowledge is not None and self.learned is None
+        rates = (
+            self.knowledge.field_map(by_weight, x) if self.knowledge and is_mapped else by_weight(x)
+        )
+        return rates.flatten(1).T
+
     def field(self, sites: Sites, gps: list[SparseGP | WeightGP] | None = None) -> DrawnField:
         """The functions that the sites stand for. Pass `at(sites)` as `gps` to share its work."""
         terms = {
@@ -156,11 +208,40 @@ class FieldProcess(nn.Module):
             }
         if self.linear_mean is not None:
             terms["linear"] = (*terms.get("linear", ()), Affine(self.linear_mean[None]))
+        terms = self._at_rest(terms)
+        given = self.knowledge.given_part(self.like) if self.knowledge else None
+        if self.is_damped:
+            terms = self._damped(terms, sites[DAMPING], given)
+        mapped = frozenset(terms if self.knowledge else ())
+        if given is not None:
+            terms["derivative"] = (given,)
         if self.physics:
             terms["physics"] = (self.equations.part(sites),)
-        typical = self.like.new_zeros(1, 1, self.units.effects) if self.units.effects else None
-        positive = bool(self.physics and self.physics.positive)
-        return DrawnField(terms, count_draws(sites), self.units.order, None, typical, positive)
+        return DrawnField(
+            terms,
+            count_draws(sites),
+            self.units.order,
+            effects=self.like.new_zeros(1, 1, self.units.effects) if self.units.effects else None,
+            positive=bool(self.physics and self.physics.positive),
+            field_map=self.knowledge.field_map if self.knowledge else None,
+            mapped=mapped,
+        )
+
+    def _at_rest(self, terms: Terms) -> Terms:
+        """Each term is made 0 at the stated equilibria."""
+        if self.knowledge is None or (equilibria := self.knowledge.equilibria) is None:
+            return terms
+        points = equilibria.points[None].to(self.like)
+        return {
+            name: (*parts, equilibria.correction(summed(parts, points)))
+            for name, parts in terms.items()
+        }
+
+    def _damped(self, terms: Terms, damping: Tensor, given: Part | None) -> Terms:
+        """Rates that are stated belong to the energy too. A law beside it is left as it is."""
+        (name,) = (term.name for term in self.terms if isinstance(term.kernel, Dissipative))
+        parts, matrix = terms[name] + (() if given is None else (given,)), damped(damping).mT
+        return terms | {name: tuple(spread_over(part, matrix) for part in parts)}
 
 
 def _learned(physics: Physics | None) -> Tensor | None:

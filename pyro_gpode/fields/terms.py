@@ -79,7 +79,7 @@ class SparseGP:
     @cached_property
     def cholesky(self) -> Tensor:
         """The factor of the Gram matrix at unit variance, in float64."""
-        gram = self._cross(self.centres.double())
+        gram = self.cross(self.centres.double())
         identity = torch.eye(gram.shape[-1], dtype=gram.dtype, device=gram.device)
         for jitter in JITTERS:
             factor, failed = torch.linalg.cholesky_ex(gram + jitter * identity)
@@ -107,7 +107,7 @@ class SparseGP:
             values = draw(self.points[None]).double().reshape(-1, size, columns)
             target = target - self._solve(self.cholesky, values, upper=False)
         weights = self._solve(self.cholesky.mT, target, upper=True).to(whitened)
-        parts = (*prior, self._expansion(weights.reshape(-1, *whitened.shape[1:])))
+        parts = (*prior, self.expansion(weights.reshape(-1, *whitened.shape[1:])))
         if self.relevance is None:
             return parts
         return tuple(spread_over(part, self.relevance.diag()) for part in parts)
@@ -135,7 +135,8 @@ class SparseGP:
             return prior - _outer(basis)
         return prior + basis @ (_outer(spread) - torch.eye(len(spread)).to(x)) @ basis.mT
 
-    def _cross(self, scaled: Tensor) -> Tensor:
+    def cross(self, scaled: Tensor) -> Tensor:
+        """The unit covariance with the inducing values, of points over the lengthscale."""
         d = scaled[:, :, None] - self.centres.to(scaled)[:, None]
         if isinstance(self.kernel, ScalarKernel):
             return self.kernel.correlation(d.square().sum(-1))
@@ -143,7 +144,7 @@ class SparseGP:
         return blocks.transpose(2, 3).flatten(3).flatten(1, 2)
 
     def _whitened_cross(self, x: Tensor, scale: Tensor | float = 1.0) -> Tensor:
-        return self._cross(x / self.lengthscale[:, None]) @ (scale * self.whitener.mT).to(x)
+        return self.cross(x / self.lengthscale[:, None]) @ (scale * self.whitener.mT).to(x)
 
     @staticmethod
     def _solve(factor: Tensor, right: Tensor, upper: bool) -> Tensor:
@@ -164,7 +165,8 @@ class SparseGP:
         phases = 2 * math.pi * torch.special.ndtr(phase[..., 0])
         return Fourier(self.lengthscale.reciprocal(), w, phases, amplitudes)
 
-    def _expansion(self, weights: Tensor) -> Part:
+    def expansion(self, weights: Tensor) -> Part:
+        """`cross` times the weights."""
         inverse = self.lengthscale.reciprocal()
         if type(self.kernel) in SMOOTHNESS:
             return Radial(inverse, self.centres, weights, smoothness=SMOOTHNESS[type(self.kernel)])
@@ -175,7 +177,7 @@ class SparseGP:
         if not isinstance(self.kernel, ScalarKernel):
             weights = weights.flatten(1)[..., None]
         return Function(
-            lambda x: (self._cross(x * inverse[:, None]) @ weights).reshape(
+            lambda x: (self.cross(x * inverse[:, None]) @ weights).reshape(
                 -1, x.shape[1], self.outputs
             )
         )

@@ -5,11 +5,12 @@ from pyro_gpode.kernels.base import Kernel, ScalarKernel, StationaryKernel, Sum,
 from pyro_gpode.kernels.linear import Gyroscopic, Linear, Polynomial, Rotation
 from pyro_gpode.kernels.of_codes import Pairwise, Periodic
 from pyro_gpode.kernels.scalar import RBF, Matern32, Matern52
-from pyro_gpode.kernels.structured import CurlFree, DivergenceFree, Hamiltonian
+from pyro_gpode.kernels.structured import CurlFree, Dissipative, DivergenceFree, Hamiltonian
 
 __all__ = [
     "RBF",
     "CurlFree",
+    "Dissipative",
     "DivergenceFree",
     "Gyroscopic",
     "Hamiltonian",
@@ -35,6 +36,7 @@ KERNELS: dict[str, type[Kernel]] = {
         DivergenceFree,
         CurlFree,
         Hamiltonian,
+        Dissipative,
         Linear,
         Polynomial,
         Rotation,

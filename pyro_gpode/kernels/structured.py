@@ -86,7 +86,7 @@ class Hamiltonian(StructuredKernel):
         super().check(states, order)
         if states % 2:
             raise UsageError(
-                f"The hamiltonian prior pairs positions with momenta, but there are {states} "
+                f"The {self.name} prior pairs positions with momenta, but there are {states} "
                 "states. Give an even --latent-dim."
             )
 
@@ -100,3 +100,32 @@ class Hamiltonian(StructuredKernel):
         # Rescaling keeps a field Hamiltonian when it stretches every pair's area alike.
         areas = np.prod(np.split(scales, 2), axis=0)
         return scales * np.tile(np.sqrt(np.exp(np.log(areas).mean()) / areas), 2)
+
+
+class Dissipative(Hamiltonian):
+    """`(J - R) grad H`: a port-Hamiltonian GP (Beckers et al., 2022; Tanaka et al., 2022).
+
+    `H` never rises, since `dH/dt = -grad H . R grad H`. The kernel is that of `J grad H`. The
+    diagonal `R` is the site `damping`, by which a field turns that into `(I + R J) J grad H`.
+    """
+
+    name = "dissipative"
+
+
+DAMPING, DAMPING_SPREAD = "damping", 2.0
+"""The site, and the spread of its logarithm's prior."""
+
+POSITION_DAMPING, MOMENTUM_DAMPING = 1e-3, 0.03
+"""The prior's medians. In the model's units `R` is twice the damping ratio. Small swings decay
+alike whichever of a pair is damped, and friction acts on the momentum."""
+
+
+def usual_damping(states: int) -> Tensor:
+    return torch.tensor([POSITION_DAMPING, MOMENTUM_DAMPING]).repeat_interleave(states // 2)
+
+
+def damped(damping: Tensor) -> Tensor:
+    """`I + R J`, `(..., state, state)`, from the diagonal of `R`."""
+    identity = torch.eye(damping.shape[-1]).to(damping)
+    by_position, by_momentum = identity.chunk(2)
+    return identity + damping[..., None] * torch.cat([by_momentum, -by_position])

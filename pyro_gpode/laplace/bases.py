@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from pyro_gpode.fields.drawn import Part, profile
+from pyro_gpode.fields.knowledge import Knowledge
 from pyro_gpode.fields.terms import JITTERS, SMOOTHNESS, SparseGP, WeightGP
 from pyro_gpode.kernels import RBF, Pairwise, Periodic, ScalarKernel, StationaryKernel
 from pyro_gpode.kernels.of_codes import harmonics, pair_features
@@ -223,20 +224,31 @@ def inducing_of(basis: Basis) -> tuple[Array, Array]:
 
 
 def covering(
-    x: Array, kernel: StationaryKernel, lengthscale: Array, counts: tuple[int, int], share: float
+    x: Array,
+    kernel: StationaryKernel,
+    lengthscale: Array,
+    counts: tuple[int, int],
+    share: float,
+    knowledge: Knowledge | None = None,
 ) -> Array:
     """Inducing points among `x`, until they leave that `share` of the GP's variance there.
 
     Each goes where the earlier ones explain least: a pivoted Cholesky. `counts` bounds how many.
+    Under stated knowledge, the equilibria come first, and each point brings its mirror images.
     """
-    x, (least, most) = x[:: len(x) // MOST_CANDIDATES + 1], counts
+    x, (least, most), images = x[:: len(x) // MOST_CANDIDATES + 1], counts, 1
+    block = len(x)
+    if knowledge is not None:
+        x, images = knowledge.images(torch.tensor(x)).numpy(), len(knowledge.field_map.flips)
+    waiting = list(range(images * block, len(x)))
     scaled = x / lengthscale
     correlation = _profile(scaled, scaled, kernel if isinstance(kernel, ScalarKernel) else RBF())[0]
     factor, left, chosen = np.zeros((most, len(x))), np.ones(len(x)), []
     for count in range(most):
-        if count >= least and left.max() < share:
+        if not waiting and count >= least and left.max() < share:
             break
-        chosen.append(pivot := int(left.argmax()))
+        waiting = waiting or list(range(int(left.argmax()) % block, images * block, block))
+        chosen.append(pivot := waiting.pop(0))
         column = correlation[pivot] - factor[:count, pivot] @ factor[:count]
         factor[count] = column / np.sqrt(max(left[pivot], JITTERS[0]))
         left -= factor[count] ** 2

@@ -12,7 +12,7 @@ from pyro_gpode.laplace.bases import inducing_of
 from pyro_gpode.laplace.course import Course
 from pyro_gpode.laplace.newton import Mode, searched
 from pyro_gpode.laplace.point import Point
-from pyro_gpode.laplace.prior import MOST_SHARE, Prior, Term
+from pyro_gpode.laplace.prior import MOST_SHARE, Prior, Term, whitened
 from pyro_gpode.laplace.trials import SHORT_SEARCH, better_of
 from pyro_gpode.laplace.wanted import Asked
 
@@ -58,7 +58,9 @@ def gp_along(
         lengthscale = lengthscale if asked.lengthscale is None else asked.lengthscale
     of_all = np.full(x.shape[1], UNSEEN_LENGTHSCALE)
     of_all[seen] = lengthscale
-    return Term.of(asked, asked.basis(x, of_all, share), course, path, is_chain)
+    return Term.of(
+        asked, asked.basis(x, of_all, share, course.series.knowledge), course, path, is_chain
+    )
 
 
 def with_gp(mode: Mode, gp: Asked) -> Mode:
@@ -117,14 +119,15 @@ class _Trial:
         information, present = design.T @ design, (point.design @ point.weights) @ design
         prior, evidence = prior.tuned(information, present + point.residuals @ design, rounds)
         weights = prior.spreads * prior.posterior(information, present)[0]
-        if prior.others:  # the rates are not linear in these, so they stay where they are
-            terms = slice(len(weights) - prior.others)
-            pull = present - information[:, terms.stop :] @ point.others
-            rest = replace(prior, others=0)
-            weights[terms] = (
-                rest.spreads * rest.posterior(information[terms, terms], pull[terms])[0]
+        # The rates are not linear in the last unknowns, so those stay where they are.
+        if count := prior.dampings + prior.others:
+            terms, last = slice(len(weights) - count), point.weights[-count:]
+            pull, spreads = (
+                (present - information[:, terms.stop :] @ last)[terms],
+                prior.spreads[terms],
             )
-            weights[terms.stop :] = point.others
+            weights[terms] = spreads * whitened(information[terms, terms], pull, spreads)[0]
+            weights[terms.stop :] = last
         return cls(prior, weights, evidence)
 
     def search(self, point: Point) -> Mode:

@@ -13,6 +13,7 @@ from pyro_gpode.laplace.bases import Basis, Coupled, Local
 from pyro_gpode.laplace.course import Course
 from pyro_gpode.laplace.prior import Prior
 from pyro_gpode.laplace.rest import Rest
+from pyro_gpode.laplace.stage import Rates, Stage
 
 Array = np.ndarray
 
@@ -36,8 +37,7 @@ class Linearized:
     """`(stage, node, state, state)`."""
     gains: Array
     """`(stage, node, state, output)`."""
-    locals: dict[Basis, list[Local]]
-    """Each basis of the prior, at each stage."""
+    stages: list[Stage]
     rest: Rest | None
     """What the program adds to the terms."""
     states: int
@@ -61,8 +61,7 @@ class Linearized:
         # Each of these holds a value in its first column, and then its slopes in the path.
         start = np.concatenate([path[..., None], identity], 2)
         moves: list[Array] = []
-        stages, points, jacobians, parts = [], [], [], prior.shaped(weights)
-        found: dict[Basis, list[Local]] = {basis: [] for basis in prior.bases}
+        stages, points, jacobians, of_terms = [], [], [], []
         for row in TABLEAU:
             stage = start + sum(share * move for share, move in zip(row, moves, strict=True))
             x = np.hstack([stage[:, own:, 0], course.inputs])
@@ -70,13 +69,12 @@ class Linearized:
             if own + outputs < size:
                 rate[:, own:-outputs] = stage[:, -outputs:, 0]
                 jacobian[:, own:-outputs] = identity[:, -outputs:]
-            if prior.centre is not None:
-                rate[:, own:] += x @ prior.centre[:, :-1].T + prior.centre[:, -1]
-                jacobian[:, own:, own:] += prior.centre[:, : size - own]
-            for basis, part in zip(prior.bases, parts, strict=True):
-                found[basis].append(local := basis.at(x))
-                rate[:, -outputs:] += basis.rates(local, part)
-                jacobian[:, -outputs:, own:] += basis.jacobian(local, part)[..., : size - own]
+            of_terms.append(terms := Stage.at(x, size - own, course.series.knowledge))
+            learned = terms.rates(prior, weights, outputs)
+            if rest is None or rest.program.adds_terms:  # otherwise the rest is the whole field
+                learned = learned.plus(terms.given)
+            rate[:, -outputs:] += learned.values
+            jacobian[:, -outputs:, own:] += learned.slopes
             if rest is not None:
                 added, slopes = rest.at(x)
                 rate[:, -outputs:] += added
@@ -98,7 +96,7 @@ class Linearized:
             np.array(points),
             np.array(stages),
             np.array(gains)[..., -outputs:].copy(),
-            found,
+            of_terms,
             rest,
             size - own,
         )
@@ -108,15 +106,31 @@ class Linearized:
         """`(node, argument)`: what the field sees along the path."""
         return self.points[0]
 
+    @property
+    def noise_gains(self) -> Array | None:
+        """`(node or 1, coordinate, coordinate)`: what stated knowledge multiplies noise by."""
+        if (matrix := self.stages[0].gain.matrix) is None:
+            return None
+        own = self.path.shape[1] - matrix.shape[1]
+        return np.pad(matrix, [(0, 0), (own, 0), (own, 0)])
+
     def along(self, basis: Basis) -> list[Local]:
-        """Any basis, at each stage."""
-        return self.locals.get(basis) or [basis.at(x) for x in self.points]
+        """Any basis along the path, and then wherever else the rates there need it."""
+        return self.stages[0].locals(basis)
 
     def sources(self, basis: Basis) -> tuple[Array, Array]:
         """The gains and the features by which `sweeps.columns` takes a basis."""
         if isinstance(basis, Coupled):
-            return self.pushes(np.array([basis.functions(x) for x in self.points]))
-        return self.gains, np.array([local.values for local in self.along(basis)])
+            outputs = self.gains.shape[-1]
+            return self.pushes(np.array([one.functions(basis, outputs) for one in self.stages]))
+        pairs = zip(self.stages, self.gains, strict=True)
+        gains = [gain for stage, of_rates in pairs for gain in stage.gains(basis, of_rates)]
+        values = [local.values for stage in self.stages for local in stage.locals(basis)]
+        return np.array(gains), np.array(values)
+
+    @property
+    def damping_columns(self) -> Array:
+        return np.array([stage.damping_columns() for stage in self.stages])
 
     def pushes(self, columns: Array) -> tuple[Array, Array]:
         """As `sources`, of any changes of the rates: `(stage, node, output, column)`."""
@@ -126,7 +140,9 @@ class Linearized:
         """What these weights add to the `ends`, to first order."""
         rates = np.zeros((*self.points.shape[:2], self.gains.shape[-1]))
         for basis, part in zip(prior.bases, prior.shaped(weights), strict=True):
-            rates += [basis.rates(local, part) for local in self.along(basis)]
+            rates += [stage.change(basis, part) for stage in self.stages]
+        if prior.dampings:
+            rates += self.damping_columns @ prior.damping_in(weights)
         if self.rest is not None:
             rates += self.rest.columns(self.points) @ prior.others_in(weights)
         return np.einsum("skio,sko->ki", self.gains, rates)
@@ -135,12 +151,13 @@ class Linearized:
         """The gradient by the weights. It leaves out that the stages' points move with them."""
         by_rates = np.einsum("skio,ki->sko", self.gains, by_ends)
         by_jacobians = self.gains.mT @ by_slopes @ self.point_slopes.mT
-        by_arguments = np.zeros((*by_rates.shape, self.points.shape[2]))
-        by_arguments[..., : self.states] = by_jacobians[..., -self.states :]
-        gradients = []
+        by_stage = map(Rates, by_rates, by_jacobians[..., -self.states :])
+        pairs, gradients = list(zip(self.stages, by_stage, strict=True)), []
         for term in prior.terms:
-            stages = zip(self.along(term.basis), by_rates, by_arguments, strict=True)
-            gradients.append(np.sum([term.basis.pull_back(*one) for one in stages], 0)[term.free])
+            parts = [stage.pull_back(term.basis, by) for stage, by in pairs]
+            gradients.append(np.sum(parts, 0)[term.free])
+        if prior.dampings:
+            gradients.append(np.sum([stage.pull_back_damping(by) for stage, by in pairs], 0))
         if self.rest is None:
             return np.concatenate([*gradients, np.zeros(prior.others)])
         return np.concatenate(

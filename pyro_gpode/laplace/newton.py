@@ -112,8 +112,14 @@ def noise_equations(point: Point, root: Array) -> tuple[Array, Array, Array]:
     # A larger noise acts like a push along the shocks and the errors that the smoother found.
     slopes, early = point.steps.slopes, course.early_shares[:, None, None]
     by_starts = np.einsum("kji,kj->ki", slopes, smoothed.by_ends)
-    pushes = early * slopes @ np.tensordot(by_starts, process_slopes.T, 1)
-    pushes += (1 - early) * np.tensordot(smoothed.by_ends, process_slopes.T, 1)
+    gains = point.steps.noise_gains
+
+    def pushed(pulls: Array) -> Array:
+        if gains is None:
+            return np.tensordot(pulls, process_slopes.T, 1)
+        return gains @ np.tensordot((pulls[:, None] @ gains)[:, 0], process_slopes.T, 1)
+
+    pushes = early * slopes @ pushed(by_starts) + (1 - early) * pushed(smoothed.by_ends)
     offsets = smoothed.pulls[:, None] * variance_slopes
     working = point.columns(pushes[None], course.steps[None, :, None].copy(), offsets, firsts)
     explained = doubtful.T @ working

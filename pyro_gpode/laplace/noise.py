@@ -145,6 +145,15 @@ class Noise:
         free[own] = False if like is None else like.free[like.places[2].start : like.places[3].stop]
         return replace(self, values=values, free=free)
 
+    def symmetric(self, flips: Array) -> Noise:
+        """With independent shocks for outputs that do not change sign together."""
+        rows, columns = np.tril_indices(self.outputs, -1)
+        values, free = self.values.copy(), self.free.copy()
+        are_alike = (flips[:, rows] == flips[:, columns]).all(0)
+        values[self.places[3]] *= are_alike
+        free[self.places[3]] &= are_alike
+        return replace(self, values=values, free=free)
+
     def for_program(self, steady: Array | None, is_unknown: bool, own: int) -> Noise:
         """With so many values of the program's own. With `steady`, the program says how values are
         measured, and the likelihood's levels begin there."""

@@ -18,6 +18,7 @@ from pyro_gpode.laplace.noise import Jumps, Measured, Noise
 from pyro_gpode.laplace.prior import Prior
 from pyro_gpode.laplace.program import Program
 from pyro_gpode.laplace.rest import Rest
+from pyro_gpode.laplace.stage import Stage
 
 Array = np.ndarray
 
@@ -118,14 +119,17 @@ class Point:
         has_jump, jump = np.zeros(len(self.course.steps), bool), np.zeros((size, size))
         if self.jumps is not None:
             has_jump[self.jumps.nodes], jump = True, self.jumps.covariance
-        shocks = root @ root.T, has_jump, jump
+        root = root[None] if (gains := self.steps.noise_gains) is None else gains @ root
+        shocks = root @ root.mT, has_jump, jump
         found = _sweeps().filtered(self._layout, self._maps, first, shocks, y, noise)
         return Filtered(*found)
 
     @cached_property
     def smoothed(self) -> Smoothed:
-        gradients, informations = _sweeps().smoothed(self._layout, self._maps, self.filtered)
-        return Smoothed(*gradients, *informations)
+        given = self._layout, self._maps, self.filtered, self._processes
+        gradients, informations = _sweeps().smoothed(*given)
+        found = Smoothed(*gradients, *informations)
+        return found._replace(by_process=self._by_unmapped(found.by_process))
 
     @property
     def path_covariances(self) -> Array:
@@ -186,6 +190,8 @@ class Point:
             self.columns(*self.steps.sources(term.basis)).compress(term.free.ravel(), 1)
             for term in prior.terms
         ]
+        if prior.dampings:
+            by_term.append(self.columns(*self.steps.pushes(self.steps.damping_columns)))
         return np.hstack([*by_term, self._design_of_others])
 
     def columns(
@@ -203,7 +209,9 @@ class Point:
 
     def doubt(self, columns: Array) -> tuple[Array, Array, Array]:
         """As `sweeps.doubt`."""
-        return _sweeps().doubt(self._layout, self.steps.slopes, self.filtered, columns)
+        given = self._layout, self.steps.slopes, self.filtered, columns, self._processes
+        by_processes, by_noise, by_first = _sweeps().doubt(*given)
+        return self._by_unmapped(by_processes), by_noise, by_first
 
     def solver_error(self) -> float:
         """How far steps of half the length would move the predictions, as a chi-squared."""
@@ -292,18 +300,32 @@ class Point:
         about_ends = self.smoothed.end_information[:, -outputs:, -outputs:]
         ends = memory * np.tensordot(self.course.steps**2, about_ends, 1) / len(x)
         curvature, separable = np.zeros((len(owners), len(owners))), []
+        knowledge = self.course.series.knowledge
+        stages = Stage.at(x, size, knowledge), self.steps.stages[0]
+        stages[0].damping, whole = stages[1].damping, []
         for place, term in enumerate(self.prior.terms):
-            if isinstance(term.basis, Coupled):
-                changes = term.basis.functions(x) - term.basis.functions(before)
-                block = np.tensordot(changes, ends @ changes, ((0, 1), (0, 1)))
-                curvature[np.ix_(owners == place, owners == place)] = block
+            if knowledge is not None or isinstance(term.basis, Coupled):
+                moved, still = (stage.functions(term.basis, outputs) for stage in stages)
+                whole.append((owners == place, (moved - still)[..., term.free.ravel()]))
             else:
                 changes = term.basis.at(x).values - self.steps.along(term.basis)[0].values
                 separable.append((owners == place, term.free.ravel(), changes))
+        for (rows, changes), (columns, others) in product(whole, repeat=2):
+            block = np.tensordot(changes, ends @ others, ((0, 1), (0, 1)))
+            curvature[np.ix_(rows, columns)] = block
         for (rows, free, changes), (columns, other_free, others) in product(separable, repeat=2):
             block = np.kron(ends, changes.T @ others)
             curvature[np.ix_(rows, columns)] = block[free][:, other_free]
         return curvature
+
+    @property
+    def _processes(self) -> int:
+        return 1 if (gains := self.steps.noise_gains) is None else len(gains)
+
+    def _by_unmapped(self, by_processes: Array) -> Array:
+        """The gradient by the process covariance, as it is before stated knowledge shapes it."""
+        gains = self.steps.noise_gains
+        return (by_processes if gains is None else gains.mT @ by_processes @ gains).sum(0)
 
     @property
     def _layout(self) -> tuple[Array, ...]:

@@ -1,8 +1,8 @@
 """The prior of the weights, term by term, with the variances that the evidence gives it.
 
 A term's weights are `(output, function)`. The unknown ones are flat in that order, term after term,
-and the program's other unknowns come last. As a function of all those, the likelihood is
-`exp(pull . w - w . information . w / 2)`.
+and any damping and the program's other unknowns come last. As a function of all those, the
+likelihood is `exp(pull . w - w . information . w / 2)`.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ import numpy as np
 from scipy.special import logit
 from torch.distributions import Distribution
 
-from pyro_gpode.kernels import Polynomial
+from pyro_gpode.kernels import Dissipative, Polynomial
 from pyro_gpode.kernels.of_codes import harmonics
 from pyro_gpode.laplace import subsets
 from pyro_gpode.laplace.bases import Basis, Bumps, Coupled, Monomials, Pairs, Waves, inducing_of
@@ -144,15 +144,21 @@ class Prior:
         return [term.basis for term in self.terms]
 
     @cached_property
+    def dampings(self) -> int:
+        """How many free values the damping has. Their prior is standard normal too."""
+        damped = (term for term in self.terms if isinstance(term.asked.kernel, Dissipative))
+        return sum(len(term.asked.acts_on) for term in damped)
+
+    @cached_property
     def owners(self) -> Array:
         """For each flat weight, the place of its term, or one past the last."""
-        counts = [*(term.free.sum() for term in self.terms), self.others]
+        counts = [*(term.free.sum() for term in self.terms), self.dampings + self.others]
         return np.repeat(np.arange(len(counts)), counts)
 
     @cached_property
     def spreads(self) -> Array:
         variances = [term.variances[term.free] for term in self.terms]
-        return np.sqrt(np.concatenate([*variances, np.ones(self.others)]))
+        return np.sqrt(np.concatenate([*variances, np.ones(self.dampings + self.others)]))
 
     @property
     def log_hyperprior(self) -> float:
@@ -168,6 +174,9 @@ class Prior:
 
     def others_in(self, flat: Array) -> Array:
         return flat[len(flat) - self.others :]
+
+    def damping_in(self, flat: Array) -> Array:
+        return flat[len(flat) - self.others - self.dampings : len(flat) - self.others]
 
     def named(self, name: str) -> Term | None:
         return next((term for term in self.terms if term.asked.name == name), None)
@@ -194,7 +203,7 @@ class Prior:
 
     def posterior(self, information: Array, pull: Array) -> tuple[Array, Array]:
         """The mean of the weights and a root of their covariance, both over their `spreads`."""
-        return _whitened(information, pull, self.spreads)
+        return whitened(information, pull, self.spreads)
 
     def tuned(self, information: Array, pull: Array, rounds: int = 1) -> tuple[Prior, float]:
         """With better variances, and the logarithm of the likelihood's mean under the prior."""
@@ -243,7 +252,7 @@ class Prior:
         assert term.chances is not None and term.present is not None
         own, free = self.owners == place, term.free
         spreads, slab = self.spreads[~own], np.sqrt(term.usual[free])
-        mean, root = _whitened(information[~own][:, ~own], pull[~own], spreads)
+        mean, root = whitened(information[~own][:, ~own], pull[~own], spreads)
         cross = spreads[:, None] * information[~own][:, own]
         explained = root.T @ cross
         found = subsets.averaged(
@@ -289,7 +298,7 @@ def _chances(basis: Monomials, odds: float = 1.0) -> Array:
     return np.where(degrees <= 1, CERTAIN, 1 / (1 + odds * np.bincount(degrees)[degrees]))
 
 
-def _whitened(information: Array, pull: Array, spreads: Array) -> tuple[Array, Array]:
+def whitened(information: Array, pull: Array, spreads: Array) -> tuple[Array, Array]:
     root = inverse_root(information * np.outer(spreads, spreads) + np.eye(len(spreads)))
     return root @ ((spreads * pull) @ root), root
 

@@ -14,6 +14,7 @@ from pyro_gpode.errors import LaplaceObstacle, UsageError
 from pyro_gpode.fields.drawn import Affine
 from pyro_gpode.fields.free_values import OwnSite, places_of, size_of
 from pyro_gpode.fields.priors import is_standard_normal
+from pyro_gpode.kernels.structured import DAMPING
 from pyro_gpode.laplace.emitted import normal_priors
 from pyro_gpode.laplace.program import Program, Run
 from pyro_gpode.models import LatentModel
@@ -98,6 +99,7 @@ class _Probe:
         model = copied(model)[0].cpu().to(dtype).eval().unchecked().under_prior()
         model = model.with_plan(replace(model.plan, segment=None))
         model.filters, model.process.num_features, model.estimates = False, 0, {}
+        model.process.signs = None  # they are imposed on the fit's Gaussian
         rows = replace(model.batch(data), scored=False)
         rows = rows.select(slice(max(1, TRIED_VALUES // rows.y[0].numel())))
         with pyro.get_param_store().scope() as store, pyro.validation_enabled(False):
@@ -169,6 +171,7 @@ class _Probe:
         with torch.no_grad():
             self._refuse_other_rows()
             base, weights = self.answers(), [term.site for term in model.process.terms]
+            weights += [DAMPING] * model.process.is_damped
             if type(base.run.dynamics) not in BUILT_IN:
                 raise LaplaceObstacle("the program solves its equations in a way of its own")
             moving = {k: v for k, v in program.shared.items() if self._with(k).moves_from(base)}

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from pyro_gpode.fields.knowledge import Knowledge
 from pyro_gpode.solvers.schedule import Forcing
 
 
@@ -38,6 +39,8 @@ class Series:
     """`(sequence, time, channel)`: what the program scores, where `y` only stands in for it."""
     places: np.ndarray | None = None
     """`(sequence, time, 2)`: each row's sequence and row in the data."""
+    knowledge: Knowledge | None = None
+    """What the user has stated, and the terms go through."""
 
     @property
     def channels(self) -> int:

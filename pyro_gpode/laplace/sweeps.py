@@ -56,9 +56,10 @@ def filtered(layout: Any, steps: Any, first: Any, shocks: Any, y: Array, noise: 
     """Each measurement's miss, its variance and its gain, and the moments before each step.
 
     `first` holds the mean and the covariance with which each sequence begins. `shocks` holds the
-    covariance of the process noise, whether the state jumps at each node, and that of a jump.
+    covariance of the process noise, `(node or 1, state, state)`, whether the state jumps at each
+    node, and the covariance of a jump.
     """
-    process, has_jump, jump = shocks
+    processes, has_jump, jump = shocks
     lengths, early, is_first, nodes, rows = layout
     path, ends, slopes = steps
     count, size = path.shape
@@ -88,6 +89,7 @@ def filtered(layout: Any, steps: Any, first: Any, shocks: Any, y: Array, noise: 
             j += 1
         if lengths[k] == 0:
             continue
+        process = processes[min(k, len(processes) - 1)]
         _add(process, lengths[k] * early[k], covariance)
         _product(slopes[k], covariance, half)
         for i in range(size):
@@ -99,10 +101,10 @@ def filtered(layout: Any, steps: Any, first: Any, shocks: Any, y: Array, noise: 
 
 
 @entry
-def smoothed(layout: Any, steps: Any, forward: Any) -> Any:
+def smoothed(layout: Any, steps: Any, forward: Any, processes: int) -> Any:
     """The smoothed path, and the gradients of the log-likelihood.
 
-    Those are by the ends, the slopes, the process covariance and the first means, and minus that
+    Those are by the ends, the slopes, the process covariances and the first means, and minus that
     by each value. Then comes each value's precision given all the others.
 
     The second part holds the information about each step's end, node's state and first mean.
@@ -112,7 +114,7 @@ def smoothed(layout: Any, steps: Any, forward: Any) -> Any:
     misses, variances, gains, means, covariances = forward
     count, size = path.shape
     states, by_ends = np.empty((count, size)), np.zeros((count, size))
-    by_slopes, by_process = np.zeros((count, size, size)), np.zeros((size, size))
+    by_slopes, by_processes = np.zeros((count, size, size)), np.zeros((processes, size, size))
     pulls, precisions = np.empty(len(misses)), np.empty(len(misses))
     pull, information, half = np.zeros(size), np.zeros((size, size)), np.empty((size, size))
     shared, about_ends, j = np.empty(size), np.zeros((count, size, size)), len(misses) - 1
@@ -121,6 +123,7 @@ def smoothed(layout: Any, steps: Any, forward: Any) -> Any:
     for k in range(count - 1, -1, -1):
         if lengths[k] == 0:
             pull[:], information[:] = 0, 0
+        by_process = by_processes[min(k, processes - 1)]
         _add_outer(pull, pull, lengths[k] * (1 - early[k]) / 2, by_process)
         _add(information, -lengths[k] * (1 - early[k]) / 2, by_process)
         _add(information, 1.0, about_ends[k])
@@ -159,7 +162,7 @@ def smoothed(layout: Any, steps: Any, forward: Any) -> Any:
                 by_first[sequence, i] = pull[i]
             _add(information, 1.0, first_information[sequence])
     informations = about_ends, by_nodes, first_information
-    return (states, by_ends, by_slopes, by_process, by_first, pulls, precisions), informations
+    return (states, by_ends, by_slopes, by_processes, by_first, pulls, precisions), informations
 
 
 @entry
@@ -218,7 +221,7 @@ def columns(
 
 
 @entry
-def doubt(layout: Any, slopes: Array, forward: Any, misses: Array) -> Any:
+def doubt(layout: Any, slopes: Array, forward: Any, misses: Array, processes: int) -> Any:
     """What further columns of standardized `misses` add to the gradients by the two noises, and by
     each sequence's first covariance."""
     lengths, early, is_first, nodes, rows = layout
@@ -226,13 +229,14 @@ def doubt(layout: Any, slopes: Array, forward: Any, misses: Array) -> Any:
     by_first = np.zeros((sequence, slopes.shape[1], slopes.shape[1]))
     variances, updates = forward[1], forward[2]
     count, size, _ = slopes.shape
-    by_process, by_noise = np.zeros((size, size)), np.empty(len(nodes))
+    by_processes, by_noise = np.zeros((processes, size, size)), np.empty(len(nodes))
     now, earlier = np.zeros((size, misses.shape[1])), np.zeros((size, misses.shape[1]))
     pull, j = np.empty(misses.shape[1]), len(nodes) - 1
     for k in range(count - 1, -1, -1):
         if lengths[k] == 0:
             now[:] = 0
         _product(slopes[k].T, now, earlier)
+        by_process = by_processes[min(k, processes - 1)]
         for i in range(size):
             for m in range(size):
                 late = (1 - early[k]) * _dot(now[i], now[m])
@@ -256,4 +260,4 @@ def doubt(layout: Any, slopes: Array, forward: Any, misses: Array) -> Any:
             for i in range(size):
                 for m in range(size):
                     by_first[sequence, i, m] = _dot(now[i], now[m]) / 2
-    return by_process, by_noise, by_first
+    return by_processes, by_noise, by_first

@@ -10,6 +10,7 @@ import torch
 from torch.distributions import Distribution
 
 from pyro_gpode import kernels
+from pyro_gpode.fields.knowledge import Knowledge
 from pyro_gpode.fields.terms import WeightGP
 from pyro_gpode.kernels.linear import linear_factors, polynomial_factors
 from pyro_gpode.laplace.bases import Basis, Bumps, Coupled, Monomials, covering, unit_gp
@@ -49,7 +50,13 @@ class Asked:
     def is_gp(self) -> bool:
         return isinstance(self.kernel, kernels.StationaryKernel)
 
-    def basis(self, x: Array, lengthscale: Array | None = None, share: float = 1.0) -> Basis:
+    def basis(
+        self,
+        x: Array,
+        lengthscale: Array | None = None,
+        share: float = 1.0,
+        knowledge: Knowledge | None = None,
+    ) -> Basis:
         """For a field that is to hold around the arguments `x`, with that `share` of a rate's mean
         square as its variance."""
         kernel, arguments, outputs = self.kernel, x.shape[1], len(self.acts_on)
@@ -64,7 +71,7 @@ class Asked:
         unexplained = ALONE / max(share, 1) if self.is_alone else BESIDE_A_LAW
         points = self.points
         if points is None:
-            points = covering(x, kernel, lengthscale, self.inducing, unexplained)
+            points = covering(x, kernel, lengthscale, self.inducing, unexplained, knowledge)
         if isinstance(kernel, kernels.ScalarKernel):
             return Bumps(kernel, points, lengthscale)
         return Coupled(unit_gp(kernel, points, lengthscale, outputs), (len(points), outputs))

@@ -63,7 +63,7 @@ class Likelihood:
         gradient = LinearSystem(
             (lengths * by_scaled).sum(0),
             (held.mT @ by_responses).sum(0),
-            2 * found.by_process @ system.root,
+            2 * found.by_process[0] @ system.root,
             system.noise * np.bincount(self.course.channels, by_variances, len(system.noise)),
         )
         return float(total + self.correction), gradient.entries, found.path
@@ -84,9 +84,9 @@ class Likelihood:
         layout = course.steps, course.early_shares, course.is_first, course.nodes, rows
         first = np.zeros((count, system.size)), np.tile(identity, (count, 1, 1))
         noise = self.widening * (system.noise[course.channels] ** 2 + LEAST**2)
-        shocks = system.root @ system.root.T, np.zeros(len(kinds), bool), 0 * identity
+        shocks = (system.root @ system.root.T)[None], np.zeros(len(kinds), bool), 0 * identity
         filtered = Filtered(*sweeps.filtered(layout, maps, first, shocks, course.values, noise))
-        gradients, informations = sweeps.smoothed(layout, maps, filtered)
+        gradients, informations = sweeps.smoothed(layout, maps, filtered, 1)
         return filtered, Smoothed(*gradients, *informations), horner
 
     @cached_property

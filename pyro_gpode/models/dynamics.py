@@ -75,6 +75,8 @@ class Dynamics:
     def through(self, state: Tensor, batch: Batch) -> Tensor:
         """What `solve` gives where no handler stands in for it."""
         state, leading = by_draw(state, self.field.draws)
+        if not batch.scored and batch.context.any():
+            state = self.system.inferred(state)
         start = initial_belief(state, batch)
         path = self.with_sources(self.integrate(start, batch), start, batch)
         return path.reshape(*leading, *path.shape[1:])

@@ -105,7 +105,11 @@ class Likelihood(nn.Module):
 
     def log_jacobian(self, y: np.ndarray) -> np.ndarray | float:
         """What turns a log-density of the targets `y` into one in the user's units."""
-        return 0.0 if self.scaling.is_images else -self.scaling.channel_units.log_slope(y)
+        if self.scaling.is_images:
+            return 0.0
+        units, positive = self.scaling.channel_units, self.scaling.positive
+        values = units.to_user(y) if positive else y
+        return -units.log_slope(y) - (positive.log_slope(values) if positive else 0)
 
 
 class Bernoulli(Likelihood):

@@ -25,7 +25,13 @@ from pyro_gpode.models.likelihoods import Gaussian, Poisson, StudentT
 from pyro_gpode.models.sde_dynamics import SDE
 from pyro_gpode.noise_sites import PROCESS, noise_prior
 from pyro_gpode.solvers.jumps import Jumps
-from pyro_gpode.solvers.sde_steppers import EulerMaruyama, GaussianSteps, MomentMatching, Splitting
+from pyro_gpode.solvers.sde_steppers import (
+    EulerMaruyama,
+    GaussianSteps,
+    MappedSplitting,
+    MomentMatching,
+    Splitting,
+)
 from pyro_gpode.solvers.steppers import Stepper
 from pyro_gpode.solvers.system import Diffusion
 
@@ -177,8 +183,11 @@ class GPSDE(LatentModel):
         elif at_mean and self.plan.from_laplace and self.plan.diffusion != "marginal":
             gps = _as_one_rbf(gps)
             spreads = [None] * len(gps)
+        if (field_map := field.field_map) is not None:
+            noise = field_map.symmetric_root(noise)
+            field_map = field_map if field_map.shapes_noise else None
         diffusion = Diffusion(
-            gps, spreads, time_scale, noise, at_mean, self.process.learned, self.jumps
+            gps, spreads, time_scale, noise, at_mean, self.process.learned, self.jumps, field_map
         )
         return SDE(self.system(field, diffusion), self.forcing, self.stepper, self._sampler, draws)
 
@@ -194,6 +203,8 @@ class GPSDE(LatentModel):
     @property
     def _sampler(self) -> Stepper:
         moments = self.stepper
+        if self.process.knowledge and not self.process.knowledge.field_map.is_constant:
+            return MappedSplitting(moments.max_step, moments.backend, moments.checks)
         if self.path_method == "euler-maruyama":
             return EulerMaruyama(moments.max_step, moments.backend, moments.checks)
         if self.has_objects or (self.coding and self.plan.encoder != "codes"):

@@ -12,7 +12,7 @@ from pyro_gpode.models.dynamics import Dynamics
 from pyro_gpode.solvers import engine
 from pyro_gpode.solvers.belief import Belief
 from pyro_gpode.solvers.moments import Measurement, Sweep, factor
-from pyro_gpode.solvers.sde_steppers import EulerMaruyama, MomentMatching, Splitting, unusual
+from pyro_gpode.solvers.sde_steppers import MomentMatching, unusual
 from pyro_gpode.solvers.smoother import sample_forward, sample_smoothed
 from pyro_gpode.solvers.steppers import Stepper
 
@@ -27,7 +27,7 @@ class SDE(Dynamics):
 
     def integrate(self, start: Belief, batch: Batch) -> Tensor:
         schedule = self.schedule(batch)
-        if isinstance(self.sampler, EulerMaruyama | Splitting) or not batch.context.any():
+        if not isinstance(self.sampler, MomentMatching) or not batch.context.any():
             return engine.solve(self.system, start, schedule, self.sampler).states
         # Without the filter, a model is trained on the moments, and so is forecast by them.
         mean, covariance, transition = engine.solve(self.system, start, schedule, self.stepper)
@@ -66,9 +66,8 @@ class StateSpace:
         """Through the context the smoother's Gaussian serves. After it, paths take any shape."""
         dynamics, last = self.dynamics, batch.last_context_row
         past = sample_smoothed(self.filter(batch.up_to(last)), dynamics.draws)
-        now = Belief(
-            past[:, torch.arange(len(batch)).to(last), last], parameters=self.initial.parameters
-        )
+        state = dynamics.system.inferred(past[:, torch.arange(len(batch)).to(last), last])
+        now = Belief(state, parameters=self.initial.parameters)
         onward = dynamics.schedule(batch).onward_from_row(last)
         path = engine.solve(dynamics.system, now, onward, dynamics.sampler).states
         count = past.shape[2]

@@ -17,6 +17,7 @@ import torch
 from pyro_gpode.data.angles import wrapped
 from pyro_gpode.data.batch import Batch
 from pyro_gpode.data.outputs import output_file
+from pyro_gpode.data.positive import Positive
 from pyro_gpode.data.scaling import Scaling
 from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import (
@@ -249,7 +250,7 @@ def forecast(
     model, data, batch = posterior.model, question.data, question.batch
     scaling = model.scaling
     _check_room(model, data, count, pixels)
-    totals = _Totals(model, batch, count, pixels)
+    totals = _Totals(model, batch, count, pixels, _positive(scaling, question.told))
     for draws, pieces, run in replays(posterior, question, count, seed, moments):
         with seeded(*pieces.key, Stream.OBSERVATION_NOISE):
             totals.add(run, pieces, draws)
@@ -289,6 +290,13 @@ def forecast(
     )
 
 
+def _positive(scaling: Scaling, told: np.ndarray | None) -> Positive | None:
+    """A channel that a forecast is told to be negative can be so after all."""
+    if scaling.positive is None or told is None:
+        return scaling.positive
+    return scaling.positive.unless(np.any(scaling.select(told) < 0, axis=0))
+
+
 def check_gaps(model: LatentModel, gaps: np.ndarray, count: int) -> None:
     """Refuse a row so far after the one before that an SDE's steps to it would dwarf the answer."""
     steps = float(np.nanmax(gaps, initial=0)) / model.plan.max_step
@@ -311,8 +319,14 @@ class _Totals:
     """Keeps the running sums of what the replays emit."""
 
     def __init__(
-        self, model: LatentModel, batch: Batch, count: int, pixels: np.ndarray | None
+        self,
+        model: LatentModel,
+        batch: Batch,
+        count: int,
+        pixels: np.ndarray | None,
+        positive: Positive | None,
     ) -> None:
+        self.positive = positive
         self.model, self.batch, self.pixels = model, batch, pixels
         self.paths = self.runaways = 0
         self.escaped = np.zeros((count, *batch.t.shape), bool)
@@ -356,8 +370,14 @@ class _Totals:
             is_wild = np.isnan(sizes) | ((sizes > LARGEST_VALUE) & ~self.escaped[draws, *outside])
             self.overflows[outside] |= is_wild.any(0)
             mean, drawn = (part.clip(-LARGEST_VALUE, LARGEST_VALUE) for part in (mean, drawn))
+        expected = mean
+        if self.positive is not None:
+            mean, mirrored, drawn = map(self.positive.to_user, (mean, 2 * mean - drawn, drawn))
+            # Symmetric noise is as likely to go the other way, which steadies the mean.
+            is_bent = (self.positive.knees > 0) & ~np.bool_(self.model.likelihood.is_curved)
+            expected = np.where(is_bent, (drawn + mirrored) / 2, mean)
         away = drawn - self.centre
-        self.means[outside] += mean.sum(0)[inside]
+        self.means[outside] += expected.sum(0)[inside]
         self.sums[outside] += away.sum(0)[inside]
         self.squares[outside] += np.einsum("s...,s...->...", away, away)[inside]
         if not self.model.scaling.is_images:

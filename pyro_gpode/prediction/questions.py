@@ -43,6 +43,8 @@ class Question:
     prior: bool = False
     noise_floors: Tensor | None = None
     """`(sequence, output)`: the least process noise that each one's last rows allow."""
+    told: np.ndarray | None = None
+    """`(row, channel)`: the values that it starts from, in the user's units."""
 
 
 def from_context(
@@ -54,7 +56,8 @@ def from_context(
     def begin(sites: Sites, _: slice, sequences: Tensor, key: Key) -> list[Pieces]:
         return posterior.condition(sites, whole.select(sequences).unobserved(), key)
 
-    return Question(data, whole, begin, given, noise_floors=noise_floors(posterior, whole))
+    told = None if data.is_images else data.y[given]
+    return Question(data, whole, begin, given, False, noise_floors(posterior, whole), told)
 
 
 def after_context(
@@ -74,7 +77,7 @@ def after_context(
 
     later = data.packed(rows_after(everything.given, data))
     nothing = np.zeros(later.t.shape, bool)
-    return Question(later, future, begin, nothing, noise_floors=everything.noise_floors)
+    return replace(everything, data=later, batch=future, begin=begin, given=nothing)
 
 
 def from_prior(posterior: Posterior, data: Sequences) -> Question:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from pyro_gpode.guides.skew import NO_SKEW
+from pyro_gpode.statements import EXAMPLES as STATEMENTS
 
 _POWERS_OF_THE_NOISE = {
     "model.likelihood.log_noise": 1,
@@ -54,7 +55,8 @@ def _from_format_3(about: dict[str, Any], checkpoint: dict[str, Any]) -> dict[st
     angles = [[k, least, turn, least + turn / 2] for k, least, turn in about.get("turns", [])]
     return about | {
         "format": 4,
-        "settings": dict.fromkeys(("content", "seasons", "wander")) | about["settings"],
+        "settings": dict.fromkeys(("content", "seasons", "wander", "jumps", *STATEMENTS))
+        | about["settings"],
         "scaling": about["scaling"] | {"angles": angles},
     }
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import nn
 
-from pyro_gpode import kernels, tables
+from pyro_gpode import kernels, statements, tables
 from pyro_gpode.building.assembly import SavedModel, build_guide, rebuild_own
 from pyro_gpode.building.construction import construct, device_of, kind_of_subclass
 from pyro_gpode.data.angles import unwrapped
@@ -44,11 +44,14 @@ class Choice:
     """A sentence on another mode of a mechanism's posterior, if one fits about as well."""
     weight: float = 1.0
     """This model's share of the pool."""
+    log_bayes_factor: float | None = None
+    """Of what was stated, against the same fit without it."""
 
     @classmethod
     def from_dict(cls, values: dict[str, Any]) -> Choice:
         scores = {str(name): float(score) for name, score in values["scores"].items()}
         kinds = {"log_evidence": float, "converged": bool, "rival": str, "weight": float}
+        kinds["log_bayes_factor"] = float
         found: dict[str, Any] = {
             k: kind(values[k]) for k, kind in kinds.items() if values.get(k) is not None
         }
@@ -197,6 +200,8 @@ def plain(name: str, value: Any) -> Any:
         )
     if name in ("period", "seasons") and isinstance(value, list | tuple):
         return list(value)
+    if name in statements.EXAMPLES:
+        return value and statements.in_one_form(name, value)
     if name == "device":
         return str(value)
     if name in ("model", "guide") and str(value).endswith(".py"):

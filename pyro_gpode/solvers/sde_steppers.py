@@ -9,6 +9,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from pyro_gpode.fields.field_map import FieldMap
 from pyro_gpode.fields.terms import SMOOTHNESS, SparseGP
 from pyro_gpode.solvers import moments
 from pyro_gpode.solvers.belief import Belief
@@ -23,6 +24,9 @@ from pyro_gpode.solvers.system import Diffusion, System
 
 EULER_SUBSTEPS = 32
 """Euler's method spirals outward, by a share of the step in each radian, so it needs many."""
+
+LEVEL_STEP = 1e-3
+"""Of the difference that gives a per-capita level's slope."""
 
 
 @dataclass(frozen=True)
@@ -97,6 +101,42 @@ class Splitting(Stepper):
         kicks = grid.steps.sqrt()[..., None] * noise @ root.mT[:, None]
         kicks = torch.nn.functional.pad(kicks, (state.shape[-1] - kicks.shape[-1], 0))
         return RK4(self.max_step, self.backend).through(field, state, grid, kicks)
+
+
+class MappedSplitting(Stepper):
+    """Sample paths under noise that a field map makes depend on the state.
+
+    Each RK4 step lies between two halves of its noise. A per-capita level is multiplied by a
+    log-normal factor, as in geometric Brownian motion, so it never reaches 0 or leaves it.
+    """
+
+    def advance(self, system: System, start: Belief, schedule: Schedule) -> Path:
+        grid, stepped = schedule.grid(self.max_step), _Stepped(system, self)
+        states, diffusion = [system.first_state(start)], _diffusion_of(system)
+        sequences, steps = grid.steps.shape
+        count, _, size = states[0].shape
+        noise = path_noise(count, sequences, steps, 2 * size).to(states[0]).unflatten(-1, (2, size))
+        doses = system.field.kicks(grid.doses, count)
+        assert diffusion.field_map is not None
+        for j, (h, u) in enumerate(zip(grid.steps.T, grid.inputs.unbind(1), strict=True)):
+            first = states[-1] if doses is None else states[-1] + doses[:, :, j]
+            root = (h / 2).sqrt()[:, None, None] * factor(diffusion.unmapped_covariance(first, u))
+            state = _shocked(diffusion.field_map, first, root, noise[:, :, j, 0])
+            state = _shocked(
+                diffusion.field_map, stepped.flow(state, u, h), root, noise[:, :, j, 1]
+            )
+            states.append(diffusion.field_map.with_sums_of(first, state))
+        return Path(grid.at_times(torch.stack(states, 2)))
+
+
+def _shocked(field_map: FieldMap, z: Tensor, root: Tensor, noise: Tensor) -> Tensor:
+    """The exact solution of `dz = d(z) dW` for a level `d` that is affine with the slope `b`."""
+    shock, levels = (root @ noise[..., None])[..., 0], field_map.levels(z)
+    b = (field_map.levels(z + LEVEL_STEP) - levels) / LEVEL_STEP
+    is_sloped = b.abs() > LEVEL_STEP
+    growth = (b * shock - b.square() * root.square().sum(-1) / 2).expm1()
+    shock = torch.where(is_sloped, growth / torch.where(is_sloped, b, 1), shock)
+    return z + field_map.conserving(z, levels * shock)
 
 
 class EulerMaruyama(Stepper):

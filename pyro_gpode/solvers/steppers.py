@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from pyro_gpode.errors import UsageError
-from pyro_gpode.fields.drawn import DrawnField, Function, Known
+from pyro_gpode.fields.drawn import Affine, DrawnField, Function, Known
 from pyro_gpode.solvers import reference
 from pyro_gpode.solvers.adaptive import compiled, in_torch
 from pyro_gpode.solvers.adaptive.graph import Graph
@@ -65,6 +65,10 @@ class Stepper:
             return f"--device {like.device.type}"
         if any(isinstance(part, Function | Known) for part in field.parts):
             return "known physics, or a kernel or term of your own"
+        if field.field_map is not None:
+            outside = field.sides[1]
+            if not (field.field_map.is_affine and all(isinstance(p, Affine) for p in outside)):
+                return "statements on a curved scale, or a sum of per-capita quantities alone"
         return "--backend torch" if self.backend == "torch" else None
 
     def obstacle_under(self, field: DrawnField, state: Tensor, schedule: Schedule) -> str | None:
@@ -84,7 +88,7 @@ class RK4(Stepper):
 
     def advance(self, system: System, start: Belief, schedule: Schedule) -> Path:
         field, grid = system.field, schedule.grid(self.max_step)
-        state = start.sample(field.draws)
+        state = system.first_state(start)
         return self.through(field, state, grid, field.kicks(grid.doses, len(state)))
 
     def through(self, field: DrawnField, state: Tensor, grid: Grid, kicks: Tensor | None) -> Path:
@@ -105,7 +109,7 @@ class Adaptive(Stepper):
     tolerance: float = TOLERANCES[0]
 
     def advance(self, system: System, start: Belief, schedule: Schedule) -> Path:
-        field, state = system.field, start.sample(system.field.draws)
+        field, state = system.field, system.first_state(start)
         graph = self._graph(field, state, schedule)
         if not isinstance(graph, str):
             solve, dtype = partial(compiled.solve, graph, field, state), torch.float64

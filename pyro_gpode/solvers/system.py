@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from pyro_gpode.fields.drawn import DrawnField, Part, with_inputs
+from pyro_gpode.fields.field_map import FieldMap
 from pyro_gpode.fields.terms import SparseGP, WeightGP
 from pyro_gpode.solvers.belief import Belief
 from pyro_gpode.solvers.jumps import Jumps
@@ -34,6 +35,8 @@ class Diffusion:
     learned: Tensor | None = None
     """`(GP output, state)`, if only some of the rates have a GP."""
     jumps: Jumps | None = None
+    field_map: FieldMap | None = None
+    """If what was stated binds the noise, `L` is multiplied by its `gain`."""
 
     def with_jumps_as_noise(self) -> Diffusion:
         """The Brownian motion that adds the same variance."""
@@ -45,14 +48,21 @@ class Diffusion:
 
     def covariance(self, z: Tensor, u: Tensor) -> Tensor:
         """`L L^T` at the states `(draw, row, state)` and the inputs `(row, input)`."""
+        total = self.unmapped_covariance(z, u)
+        if self.field_map is not None:
+            gain = self.field_map.gain(z)
+            total = gain @ total @ gain.mT
+        lead = z.shape[-1] - self.noise.shape[1]
+        return pad(total, (lead, 0, lead, 0))
+
+    def unmapped_covariance(self, z: Tensor, u: Tensor) -> Tensor:
         x, total = with_inputs(z, u), (self.noise @ self.noise.mT)[:, None]
         for gp, spread in zip(self.gps, self.spreads, strict=True):
             doubt = gp.covariance(x, spread)
             if self.learned is not None:
                 doubt = self.learned.T @ doubt @ self.learned
             total = total + self.time_scale * doubt
-        lead = z.shape[-1] - self.noise.shape[1]
-        return pad(total, (lead, 0, lead, 0))
+        return total
 
     def beside_constants(self, count: int) -> Diffusion:
         """For a state with so many more coordinates at its end, which get no noise."""
@@ -87,6 +97,15 @@ class System:
         effects = parameters.get(EFFECTS, self.field.effects)
         field = replace(self.field, terms=terms, gains=parameters.get(DOSE_GAINS), effects=effects)
         return System(field, self.diffusion)
+
+    def inferred(self, state: Tensor) -> Tensor:
+        """A state that comes from measurements, as a path is to begin at it."""
+        return self.field.field_map.inferred(state) if self.field.field_map else state
+
+    def first_state(self, start: Belief) -> Tensor:
+        """One for each draw."""
+        state = start.sample(self.field.draws)
+        return state if start.covariance is None else self.inferred(state)
 
     def drift_in(self, units: Units, z: Tensor, u: Tensor) -> Tensor:
         """`(draw, row, state)`: the expected rate of `g(z) = units.to_user(z)`, at `(row, state)`.

@@ -14,6 +14,7 @@ from typing import NamedTuple
 from torch import Tensor, nn
 
 from pyro_gpode.fields.process import FieldProcess
+from pyro_gpode.fields.signs import Signs
 from pyro_gpode.fields.terms import Term
 from pyro_gpode.guides import (
     codes,
@@ -86,6 +87,12 @@ ENTRIES: dict[type, dict[str, Entry]] = {
         "like": Entry("like"),
         "linear_mean": Entry("linear_mean"),
         "learned": Entry("learned"),
+        "signs": Entry("signs"),
+    },
+    Signs: {
+        "points": Entry("points"),
+        "softness": Entry("softness"),
+        "log_odds": Entry("log_odds"),
     },
     Term: {
         "logs": Entry("logs", LOGARITHM),

@@ -92,7 +92,7 @@ def resting_points(
 
 def _guesses(space: Space) -> np.ndarray:
     """Along the data, between its points, and around it."""
-    rng, states = np.random.default_rng(0), space.states
+    rng, states = np.random.default_rng(0), space.known_states
     first, second = states[rng.integers(len(states), size=(2, GUESSES // 3))]
     around = states.mean(0) + 1.5 * space.spread * rng.normal(size=first.shape)
     return np.vstack([states.mean(0), first, (first + second) / 2, around])
@@ -118,7 +118,8 @@ def _roots(
     rests = ((field(z, inputs) / spread).norm(dim=-1) < AT_REST * speed).cpu().numpy()
     modes = np.linalg.eigvals(field.jacobian(z, inputs).nan_to_num(0, 0, 0).double().cpu().numpy())
     places = (closure.completed(z) if closure else z).double().cpu().numpy()
-    beyond = np.maximum(space.states.min(0) - places, places - space.states.max(0)) / space.spread
+    states = space.known_states
+    beyond = np.maximum(states.min(0) - places, places - states.max(0)) / space.spread
     return places, modes + 0j, rests & (beyond < MARGIN).all(-1)
 
 

@@ -31,10 +31,13 @@ def simulate(space: Space, start: Any, times: Any, inputs: Any, count: int, seed
     t = instants(times, labels)
     check_gaps(posterior.model, np.diff(t), count)
     u = input_table(inputs, labels, posterior.model.scaling.input_offset, len(t))
-    starts = _starts(space, _without_season(space, stated_start(space, start), t[0]), count, seed)
+    stated = stated_start(space, start)
+    starts = _starts(space, _without_season(space, stated, t[0]), count, seed)
     empty = Sequences(np.full((1, len(t), *trained.y.shape[2:]), np.nan), t, u[None], labels)
     states = None if starts is None else torch.tensor(starts[:, None])
     question = from_state(posterior, empty, states, torch.tensor(held_inputs(empty)))
+    told = np.array([[stated.get(name, np.nan) for name in labels.channels]])
+    question = replace(question, told=told)
     return forecast(posterior, question, count, seed)._wrapped()
 
 

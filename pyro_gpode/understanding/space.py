@@ -73,6 +73,13 @@ class Space:
         return self.paths.mean(0)
 
     @cached_property
+    def known_states(self) -> np.ndarray:
+        """Those, and their mirror images under a stated symmetry: the data speaks for both."""
+        if (stated := self.posterior.model.process.stated) is None:
+            return self.states
+        return np.vstack([flip[: len(self.names)] * self.states for flip in stated.flips.numpy()])
+
+    @cached_property
     def inputs(self) -> Tensor:
         """`(row, input)`: what the field sees at those rows besides the state."""
         model = self.posterior.model
@@ -86,7 +93,7 @@ class Space:
     def is_near(self, states: np.ndarray) -> np.ndarray:
         """Whether data lies near each of `(..., state)`, or of their leading coordinates."""
         count = min(states.shape[-1], self.meaningful if self.meaningful > 1 else states.shape[-1])
-        return Region.of(self.states[:, :count]).holds(states[..., :count])
+        return Region.of(self.known_states[:, :count]).holds(states[..., :count])
 
     @cached_property
     def shows_dynamics(self) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Hashable, Iterator
 from dataclasses import fields, replace
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -35,7 +36,9 @@ def graph_of(field: DrawnField, size: int, inputs: int, clock: Clock) -> Graph |
     if transcript.leaves_torch:
         return "physics that cannot be traced, since it calls NumPy"
     # A user's function may read a variable that has changed since it was traced.
-    key = tuple(map(_structure, field.parts)), field.order, size, inputs, clock, *transcript.lines
+    stated = field.field_map, _are_mapped(field)
+    structure = tuple(map(_structure, field.parts)), stated
+    key = structure, field.order, size, inputs, clock, *transcript.lines
     if key not in _GRAPHS:
         if len(_GRAPHS) >= MOST_KEPT:
             del _GRAPHS[next(iter(_GRAPHS))]
@@ -116,12 +119,21 @@ def _traced(field: DrawnField, size: int, inputs: int, clock: Clock) -> Graph | 
             for part, own in zip(field.parts, shapes, strict=True)
         )
         seen = seen_within(held, clock, time[0], since[0])
-        return DrawnField({"all": parts}, 1, field.order)(state[None], seen)
+        terms: dict[str, tuple[Part, ...]] = {
+            str(place): (part,) for place, part in enumerate(parts)
+        }
+        mapped = frozenset(compress(terms, _are_mapped(field)))
+        one = DrawnField(terms, 1, field.order, field_map=field.field_map, mapped=mapped)
+        return one(state[None], seen)
 
     try:
         return traced(rate, size + 2 * inputs + 4, sum(sizes))
     except UntraceableError as error:
         return f"physics that cannot be traced, since {error}"
+
+
+def _are_mapped(field: DrawnField) -> tuple[bool, ...]:
+    return tuple(name in field.mapped for name, parts in field.terms.items() for _ in parts)
 
 
 def _probe(part: Part, arguments: int) -> None:

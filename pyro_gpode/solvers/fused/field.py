@@ -4,7 +4,8 @@ A row holds the affine matrix, then for every other part its inverse lengthscale
 if it has one, and its blocks. A block holds 32 inducing points or features, one vector for each
 of their coordinates. `layout` is `states, inputs, outputs, parts`, then `kind, blocks, a, b, c`
 for each part; for a plain one, `a` is its smoothness. A polynomial's part is as `cubic`
-reads it. Gradients go to a row of the same form.
+reads it. Last in `layout` come the number of a field map's images, or 0, and where the map
+begins in the row. Gradients go to a row of the same form.
 """
 
 from typing import Any
@@ -15,7 +16,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from pyro_gpode.fields.drawn import Affine, Cubic, DrawnField, Fourier, Radial
-from pyro_gpode.solvers.fused import cubic
+from pyro_gpode.solvers.fused import cubic, mapped
 from pyro_gpode.solvers.fused.runtime import inner
 from pyro_gpode.solvers.fused.simd import (
     LANES,
@@ -40,14 +41,15 @@ def pack(field: DrawnField, like: Tensor, inputs: int) -> tuple[Tensor, np.ndarr
     """The rows, `(draw, number)`, and their layout. `like` is `(draw, ..., state)`."""
     draws, states = len(like), like.shape[-1]
     outputs = states // field.order
-    matrices = [part.matrix for part in field.parts if isinstance(part, Affine)]
+    inside, outside = field.sides if field.field_map else (field.parts, ())
+    matrices = [part.matrix for part in inside if isinstance(part, Affine)]
     affine = (
         sum(matrices[1:], matrices[0])
         if matrices
         else like.new_zeros(1, (states + inputs + 1) * outputs)
     )
     pieces, layout = [_aligned(affine)], [states, states + inputs, outputs, 0]
-    for part in field.parts:
+    for part in inside:
         if isinstance(part, Cubic):
             pieces += [
                 _aligned(torch.cat([part.reach, part.ceiling])[None]),
@@ -73,6 +75,14 @@ def pack(field: DrawnField, like: Tensor, inputs: int) -> tuple[Tensor, np.ndarr
         pieces.append(blocks(torch.cat([_per_draw(column, draws) for column in columns], -1)))
         layout[3] += 1
         layout += [kind, -(-columns[0].shape[1] // LANES), *shape]
+    layout += [
+        len(field.field_map.flips) if field.field_map else 0,
+        sum(p.shape[1] for p in pieces),
+    ]
+    if field.field_map is not None:
+        added = like.new_zeros(states + inputs + 1, outputs)
+        added = sum((part.matrix[0] for part in outside if isinstance(part, Affine)), added)
+        pieces.append(_aligned(mapped.pack(field.field_map, added)))
     return torch.cat([_per_draw(piece, draws) for piece in pieces], 1), np.array(layout, np.int64)
 
 
@@ -90,7 +100,7 @@ def scratch_size(layout: np.ndarray) -> int:
 
 def cost(layout: np.ndarray) -> int:
     """The number of blocks that one evaluation goes through."""
-    return int(layout[5::5].sum()) + 2
+    return (int(layout[5:-2:5].sum()) + 2) * max(1, int(layout[-2]))
 
 
 def _aligned(values: Tensor) -> Tensor:
@@ -109,6 +119,41 @@ def evaluate(row: Pointer, layout: Pointer, x: Pointer, rate: Pointer, scratch: 
     for o in range(layout[0] - outputs):
         rate[o] = x[outputs + o]
     out = shift(rate, layout[0] - outputs)
+    if not layout[4 + 5 * layout[3]]:
+        _sum_of_parts(row, layout, x, out, scratch)
+        return
+    raw = _mean_over_images(row, layout, x, scratch)
+    mapped.apply(map_in(row, layout), x, raw, out, width, outputs)
+
+
+@inner
+def map_in(row: Pointer, layout: Pointer) -> Pointer:
+    return shift(row, layout[5 + 5 * layout[3]])
+
+
+@inner
+def _mean_over_images(row: Pointer, layout: Pointer, x: Pointer, scratch: Pointer) -> Pointer:
+    """It lies in `scratch`, past what the parts use."""
+    width, outputs, images = layout[1], layout[2], layout[4 + 5 * layout[3]]
+    raw = shift(scratch, (2 * LANES + 8) * width)
+    image, value = shift(raw, width), shift(raw, 2 * width)
+    for o in range(outputs):
+        raw[o] = 0
+    for k in range(images):
+        flips = mapped.flips(map_in(row, layout), k, width, outputs)
+        for i in range(width):
+            image[i] = flips[i] * x[i]
+        _sum_of_parts(row, layout, image, value, scratch)
+        for o in range(outputs):
+            raw[o] += flips[o] * value[o] / images
+    return raw
+
+
+@inner
+def _sum_of_parts(
+    row: Pointer, layout: Pointer, x: Pointer, out: Pointer, scratch: Pointer
+) -> None:
+    width, outputs = layout[1], layout[2]
     sums, bent = scratch, shift(scratch, LANES * outputs)
     scaled = shift(bent, LANES * outputs)
     for o in range(outputs):
@@ -167,9 +212,39 @@ def pull_back(
     scratch: Pointer,
 ) -> None:
     """Given `seed`, the gradient by the rate, write that by `x` to `dx` and add to `grad`."""
-    width, outputs = layout[1], layout[2]
+    width, outputs, images = layout[1], layout[2], layout[4 + 5 * layout[3]]
     lead = layout[0] - outputs
-    pull = shift(seed, lead)
+    if not images:
+        _sum_of_parts_back(row, grad, layout, x, shift(seed, lead), dx, scratch)
+    else:
+        by_raw = _mean_over_images(row, layout, x, scratch)
+        mapped.apply_back(map_in(row, layout), x, by_raw, shift(seed, lead), dx, width, outputs)
+        image, pull = shift(by_raw, width), shift(by_raw, 2 * width)
+        by_image = shift(by_raw, 3 * width)
+        for k in range(images):
+            flips = mapped.flips(map_in(row, layout), k, width, outputs)
+            for i in range(width):
+                image[i] = flips[i] * x[i]
+            for o in range(outputs):
+                pull[o] = flips[o] * by_raw[o] / images
+            _sum_of_parts_back(row, grad, layout, image, pull, by_image, scratch)
+            for i in range(width):
+                dx[i] += flips[i] * by_image[i]
+    for o in range(lead):
+        dx[outputs + o] += seed[o]
+
+
+@inner
+def _sum_of_parts_back(
+    row: Pointer,
+    grad: Pointer,
+    layout: Pointer,
+    x: Pointer,
+    pull: Pointer,
+    dx: Pointer,
+    scratch: Pointer,
+) -> None:
+    width, outputs = layout[1], layout[2]
     sums, bent = scratch, shift(scratch, LANES * width)
     scaled = shift(bent, LANES * outputs)
     mixed = shift(scaled, width)
@@ -182,8 +257,6 @@ def pull_back(
             grad[i * outputs + o] += x[i] * pull[o]
     for o in range(outputs):
         grad[width * outputs + o] += pull[o]
-    for o in range(lead):
-        dx[outputs + o] += seed[o]
     at = aligned((width + 1) * outputs)
     for part in range(layout[3]):
         kind, count, inverse = layout[4 + 5 * part], layout[5 + 5 * part], at

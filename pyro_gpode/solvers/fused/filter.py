@@ -80,7 +80,9 @@ def fused_sweep(
     jumps = jumps or Jumps(0.0, mean.new_zeros(size, 1))
     (chances, sizes), jump = jumps.in_intervals(grid), jumps.root.double() @ jumps.root.double().T
     rare = array(chances), array(sizes), array(jump)
-    fixed = layout, kernel, (_REACH[method], at_mean), steps, inputs, *rows_seen, rare
+    shapes_noise = field.field_map is not None and field.field_map.shapes_noise
+    rule = _REACH[method], at_mean, shapes_noise
+    fixed = layout, kernel, rule, steps, inputs, *rows_seen, rare
     learned = [part.double().expand(draws, -1) for part in (rows, gram, rates)]
     start = torch.cat([mean[:, :, None], covariance], 2).double()
     shocks = np.zeros((0, 0, 0, 0)) if noise is None else array(noise.double())
@@ -163,7 +165,7 @@ def _forward(shared: Any, noise: Array, results: Any, worker: int, workers: int)
     rows, gram, rates, table, kicks, layout, kernel, rule = shared[:8]
     steps, inputs, ends, y, used, family, rare, after, before = shared[8:]
     draws, sequences, times, _, size = after.shape
-    work, other = memory(layout, kernel, rule[0], rule[1]), np.zeros((size + 1, size))
+    work, other = memory(layout, kernel, *rule), np.zeros((size + 1, size))
     notes = np.zeros((2, table.shape[3], table.shape[4]))
     for job in range(
         draws * sequences * worker // workers, draws * sequences * (worker + 1) // workers
@@ -217,7 +219,7 @@ def _backward(
     rows, gram, rates, table, kicks, layout, kernel, rule = shared[:8]
     steps, inputs, ends, y, used, family, rare, after, before = shared[8:]
     draws, sequences, times, _, size = after.shape
-    work, by_table = memory(layout, kernel, rule[0], rule[1]), grads[3][worker]
+    work, by_table = memory(layout, kernel, *rule), grads[3][worker]
     notes = np.zeros((2, table.shape[3], table.shape[4]))
     other, by_other = np.zeros((size + 1, size)), np.zeros((size + 1, size))
     now, aside, by_shared = np.zeros((size + 1, size)), np.zeros((size + 1, size)), np.zeros(size)

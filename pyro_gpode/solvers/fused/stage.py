@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from pyro_gpode.solvers.fused import mapped
+from pyro_gpode.solvers.fused.field import map_in
 from pyro_gpode.solvers.fused.gaussian import (
     Array,
     cholesky,
@@ -48,10 +50,16 @@ class Memory(NamedTuple):
     by_point: Array
     centre: Array
     """The mean, followed by the inputs."""
+    shapes_noise: bool
+    gain: Array
+    """By which a field map multiplies the noise, at the mean."""
+    by_noise: Array
 
 
 @inner
-def memory(layout: Array, kernel: tuple[int, int], reach: float, at_mean: bool) -> Any:
+def memory(
+    layout: Array, kernel: tuple[int, int], reach: float, at_mean: bool, shapes_noise: bool
+) -> Any:
     size, width = layout[0], layout[1]
     scratch = np.zeros(LANES * (6 * width + 2 * kernel[0] + 1))
     points, kept = np.zeros((2 * size, width)), np.zeros((2 * size, 4 * width))
@@ -67,6 +75,9 @@ def memory(layout: Array, kernel: tuple[int, int], reach: float, at_mean: bool) 
         np.zeros((size, size)),
         np.zeros(width),
         np.zeros(width),
+        shapes_noise,
+        np.zeros((size, size)),
+        np.zeros((size, size)),
     )
 
 
@@ -87,10 +98,56 @@ def stage(
         for p in range(2 * size):
             x = address(work.points, p * width)
             left += residual(gram, work.kernel, width, x, scratch) / (2 * size)
+    if work.shapes_noise:
+        _add_shaped_noise(drawn, work, mean, covariance, weight, left)
+        return
     for i in range(size):
         for j in range(size):
             covariance[i, j] += weight * drawn.rates[(1 + i) * size + j]
         covariance[i, i] += weight * drawn.rates[i] * left
+
+
+@inner
+def _add_shaped_noise(
+    drawn: Drawn, work: Memory, mean: Array, covariance: Array, weight: float, left: float
+) -> None:
+    """`G Q G^T`, with the gain `G = M d` at the mean. It leaves `G Q` in `by_noise`."""
+    size, gain, half = len(mean), work.gain, work.by_noise
+    row = map_in(address(drawn.field, 0), address(work.layout, 0))
+    for i in range(size):
+        for j in range(size):
+            level = mapped.level(row, address(mean, 0), j, size)
+            gain[i, j] = mapped.mixing(row, size)[i * size + j] * level
+    for i in range(size):
+        for j in range(size):
+            half[i, j] = gain[i, j] * drawn.rates[j] * left
+            for k in range(size):
+                half[i, j] += gain[i, k] * drawn.rates[(1 + k) * size + j]
+    for i in range(size):
+        for j in range(size):
+            for k in range(size):
+                covariance[i, j] += weight * half[i, k] * gain[j, k]
+
+
+@inner
+def _shaped_noise_back(
+    drawn: Drawn, work: Memory, weight: float, by_mean: Array, by_covariance: Array
+) -> None:
+    """Add to `by_mean`, and leave the gradient by `Q` in `by_noise`."""
+    size, gain = len(by_mean), work.gain
+    row = map_in(address(drawn.field, 0), address(work.layout, 0))
+    for k in range(size):
+        for i in range(size):
+            slope = weight * mapped.mixing(row, size)[i * size + k] * row[size + k]
+            for j in range(size):
+                both = by_covariance[i, j] + by_covariance[j, i]
+                by_mean[k] += slope * both * work.by_noise[j, k]
+    for k in range(size):
+        for m in range(size):
+            work.by_noise[k, m] = 0
+            for i in range(size):
+                for j in range(size):
+                    work.by_noise[k, m] += gain[i, k] * by_covariance[i, j] * gain[j, m]
 
 
 @inner
@@ -141,13 +198,17 @@ def stage_back(
         address(grad.field, 0),
         address(work.layout, 0),
     )
+    by_noise = by_covariance
+    if work.shapes_noise:
+        _shaped_noise_back(drawn, work, weight, by_mean, by_covariance)
+        by_noise = work.by_noise
     for i in range(size):
         by_point[i] = by_mean[i]
         for j in range(size):
-            grad.rates[(1 + i) * size + j] += weight * by_covariance[i, j]
+            grad.rates[(1 + i) * size + j] += weight * by_noise[i, j]
             by_lower[i, j] = 0
     if work.at_mean:
-        _variance_back(drawn, grad, work, address(work.centre, 0), weight, by_covariance)
+        _variance_back(drawn, grad, work, address(work.centre, 0), weight, by_noise)
         for i in range(size):
             by_mean[i] = by_point[i]
         if h == 0:
@@ -161,7 +222,7 @@ def stage_back(
             by_point[i] = by_mean[i] / (2 * size) + spread * share
         if not work.at_mean:
             x = address(points, p * width)
-            _variance_back(drawn, grad, work, x, weight / (2 * size), by_covariance)
+            _variance_back(drawn, grad, work, x, weight / (2 * size), by_noise)
         if h != 0:
             kept, by_input = address(work.kept, p * 4 * width), address(by_point, size)
             step_back(field, by_field, layout, kept, h, dx, by_input, scratch)
