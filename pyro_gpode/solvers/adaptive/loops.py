@@ -19,7 +19,7 @@ from pyro_gpode.solvers.adaptive.tableaux import (
     SAFETY,
     SHRINK,
 )
-from pyro_gpode.solvers.fused.runtime import entry, inner, lean
+from pyro_gpode.solvers.fused.runtime import allocating, entry, inner
 
 Array = np.ndarray
 
@@ -36,7 +36,7 @@ NEWTON_STEPS, NEWTON_SHARE = 7, 0.02
 STAGES = 7
 
 
-@lean
+@inner
 def _evaluate(nodes: Array, values: Array, first: int, stop: int) -> None:
     for k in range(first, stop):
         op, a, b = nodes[k, 0], values[nodes[k, 1]], values[nodes[k, 2]]
@@ -76,7 +76,7 @@ def _evaluate(nodes: Array, values: Array, first: int, stop: int) -> None:
             values[k] = np.arctan(a)
 
 
-@lean
+@inner
 def _pull_back(nodes: Array, values: Array, pulls: Array, first: int, stop: int) -> None:
     """Hand the pulls on these nodes down to their operands, and clear them."""
     for k in range(stop - 1, first - 1, -1):
@@ -117,7 +117,7 @@ def _pull_back(nodes: Array, values: Array, pulls: Array, first: int, stop: int)
         pulls[j] += pull * by_b
 
 
-@lean
+@inner
 def _rate(graph: Any, values: Array, state: Array, begin: float, since: float, rate: Array) -> None:
     size = len(state)
     for i in range(size):
@@ -128,7 +128,7 @@ def _rate(graph: Any, values: Array, state: Array, begin: float, since: float, r
         rate[i] = values[graph.outputs[i]]
 
 
-@lean
+@inner
 def _factor(
     graph: Any, values: Array, step: float, scratch: Array, lu: Array, swaps: Array
 ) -> None:
@@ -154,7 +154,7 @@ def _factor(
                 lu[i, j] -= lu[i, k] * lu[k, j]
 
 
-@lean
+@inner
 def _solve(lu: Array, swaps: Array, x: Array) -> None:
     for i in range(len(x)):
         x[i], x[swaps[i]] = x[swaps[i]], x[i]
@@ -167,7 +167,7 @@ def _solve(lu: Array, swaps: Array, x: Array) -> None:
         x[i] /= lu[i, i]
 
 
-@lean
+@inner
 def _solve_transposed(lu: Array, swaps: Array, x: Array) -> None:
     for i in range(len(x)):
         for j in range(i):
@@ -180,7 +180,7 @@ def _solve_transposed(lu: Array, swaps: Array, x: Array) -> None:
         x[i], x[swaps[i]] = x[swaps[i]], x[i]
 
 
-@lean
+@inner
 def _size(change: Array, start: Array, end: Array, floors: Array) -> float:
     """The largest change relative to its state. It is infinite after a blow-up."""
     largest = common = 0.0
@@ -193,7 +193,7 @@ def _size(change: Array, start: Array, end: Array, floors: Array) -> float:
     return largest
 
 
-@lean
+@inner
 def _step(
     graph: Any, tableau: Any, work: Any, state: Array, when: Any, h: float, tolerance: float
 ) -> float:
@@ -233,7 +233,7 @@ def _step(
     return _size(change, state, stages[count - 1], floors) / tolerance
 
 
-@lean
+@inner
 def _is_held_back(stages: Array, slopes: Array, h: float) -> bool:
     """The explicit method's last two stages are at one time, and so show the fastest rate."""
     apart = change = 0.0
@@ -243,7 +243,7 @@ def _is_held_back(stages: Array, slopes: Array, h: float) -> bool:
     return h * h * change > STABLE_STEP**2 * apart
 
 
-@lean
+@inner
 def _forward(problem: Any, work: Any, draw: int, row: int, path: Array, tape: Array) -> int:
     """Fill the path, and return the number of steps, or -1 after a blow-up.
 
@@ -304,7 +304,7 @@ def _forward(problem: Any, work: Any, draw: int, row: int, path: Array, tape: Ar
     return steps
 
 
-@inner
+@allocating
 def _work(graph: Any, size: int) -> Any:
     values, vectors = graph.constants.copy(), np.zeros((3, size))
     stages, slopes = np.zeros((STAGES, size)), np.zeros((STAGES, size))
@@ -331,7 +331,7 @@ def forward(problem: Any, paths: Array, steps: Array, worker: int, workers: int)
         steps[draw, row] = _forward(problem, work, draw, row, paths[draw, row], no_tape)
 
 
-@lean
+@inner
 def _step_back(
     problem: Any, work: Any, taped: Array, begin: float, pulls: Array, by_state: Array
 ) -> None:

@@ -60,12 +60,15 @@ def _sums(row: Pointer, x: Pointer, scratch: Pointer, width: int, outputs: int) 
     for i in range(width):
         entries[1 + i] = min(max(x[i], -row[i]), row[i])
     for o in range(outputs):
-        sums[o] = 0
-    for i in range(width + 1):
-        for j in range(i, width + 1):
-            for k in range(j, width + 1):
-                value = entries[i] * entries[j] * entries[k]
-                for o in range(outputs):
-                    sums[o] += value * row[at + o]
-                at += outputs
+        total, weight = 0.0, shift(row, at + o)
+        for i in range(width + 1):  # by Horner's rule
+            quadratic = 0.0
+            for j in range(i, width + 1):
+                linear = 0.0
+                for k in range(j, width + 1):
+                    linear += entries[k] * weight[0]
+                    weight = shift(weight, outputs)
+                quadratic += entries[j] * linear
+            total += entries[i] * quadratic
+        sums[o] = total
     return sums

@@ -161,8 +161,7 @@ def _sum_of_parts(
         for i in range(width):
             value += row[i * outputs + o] * x[i]
         out[o] = value
-        store(sums, o, zeros(row))
-    row = shift(row, aligned((width + 1) * outputs))
+    row, has_sums = shift(row, aligned((width + 1) * outputs)), False
     for part in range(layout[3]):
         kind, count = layout[4 + 5 * part], layout[5 + 5 * part]
         if kind == CUBIC:
@@ -189,6 +188,9 @@ def _sum_of_parts(
                 for o in range(outputs):
                     out[o] += mixing[o * outputs + j] * value
             continue
+        for o in range(0 if has_sums else outputs):
+            store(sums, o, zeros(row))
+        has_sums = True
         for _ in range(count):
             if kind == PLAIN:
                 height = profile(distance(row, scaled, 0, width), layout[6 + 5 * part])[0]
@@ -197,7 +199,7 @@ def _sum_of_parts(
             for o in range(outputs):
                 accumulate(sums, o, height * load(row, width + o))
             row = shift(row, LANES * (width + outputs + (kind != PLAIN)))
-    for o in range(outputs):
+    for o in range(outputs if has_sums else 0):
         out[o] += total(load(sums, o))
 
 

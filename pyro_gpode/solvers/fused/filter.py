@@ -137,7 +137,8 @@ class _Filter(torch.autograd.Function):
         workers = threads(*ctx.work)
         grads = [np.zeros((workers, *part.shape)) for part in ctx.arrays[:5]]
         by_start = np.zeros_like(ctx.arrays[-1][:, :, 0])
-        share_out(_backward, workers, ctx.arrays, array(seed), tuple(grads), by_start)
+        longest = int(np.diff(ctx.arrays[10], prepend=0).max())
+        share_out(_backward, workers, ctx.arrays, array(seed), tuple(grads), by_start, longest)
         return (
             *(torch.from_numpy(grad.sum(0)) for grad in grads),
             torch.from_numpy(by_start),
@@ -147,10 +148,10 @@ class _Filter(torch.autograd.Function):
 
 
 @inner
-def _at(table: Array, draw: int, sequence: int, time: int) -> Array:
-    """Index the first three axes, of which any may be 1 and stand for all."""
+def _at(table: Array, draw: int, sequence: int, time: int) -> tuple[int, int, int]:
+    """An index of the first three axes, of which any may be 1 and stand for all."""
     draws, sequences, times = table.shape[:3]
-    return table[min(draw, draws - 1), min(sequence, sequences - 1), min(time, times - 1)]
+    return min(draw, draws - 1), min(sequence, sequences - 1), min(time, times - 1)
 
 
 @inner
@@ -161,12 +162,18 @@ def _add(source: Array, target: Array) -> None:
 
 @entry
 def _forward(shared: Any, noise: Array, results: Any, worker: int, workers: int) -> None:
-    score, transition, jump_shares = results
-    rows, gram, rates, table, kicks, layout, kernel, rule = shared[:8]
-    steps, inputs, ends, y, used, family, rare, after, before = shared[8:]
-    draws, sequences, times, _, size = after.shape
+    table, layout, kernel, rule, size = shared[3], shared[5], shared[6], shared[7], shared[5][0]
     work, other = memory(layout, kernel, *rule), np.zeros((size + 1, size))
     notes = np.zeros((2, table.shape[3], table.shape[4]))
+    _filter(shared, noise, results, (work, other, notes), worker, workers)
+
+
+@inner
+def _filter(shared: Any, noise: Array, results: Any, room: Any, worker: int, workers: int) -> None:
+    (score, transition, jump_shares), (work, other, notes) = results, room
+    rows, gram, rates, table, kicks = shared[:5]
+    steps, inputs, ends, y, used, family, rare, after, before = shared[8:]
+    draws, sequences, times, _, size = after.shape
     for job in range(
         draws * sequences * worker // workers, draws * sequences * (worker + 1) // workers
     ):
@@ -194,7 +201,7 @@ def _forward(shared: Any, noise: Array, results: Any, worker: int, workers: int)
                     )
                     if h != 0:
                         extend_transition(work, slope)
-            seen = y[n, k], _at(table, d, n, k), family
+            seen = y[n, k], table[_at(table, d, n, k)], family
             chance, added = rare[0][n, k], rare[1][n, k]
             found, share = update_either(predicted, seen, chance, added, rare[2], now, other, notes)
             score[d, n] += found
@@ -214,15 +221,25 @@ def _forward(shared: Any, noise: Array, results: Any, worker: int, workers: int)
 
 @entry
 def _backward(
-    shared: Any, seed: Array, grads: Any, by_start: Array, worker: int, workers: int
+    shared: Any, seed: Array, grads: Any, by_start: Array, longest: int, worker: int, workers: int
 ) -> None:
-    rows, gram, rates, table, kicks, layout, kernel, rule = shared[:8]
+    """`longest` is the most steps between two rows."""
+    table, layout, kernel, rule, size = shared[3], shared[5], shared[6], shared[7], shared[5][0]
+    notes = np.zeros((2, table.shape[3], table.shape[4]))
+    spare, tape = np.zeros((4, size + 1, size)), np.zeros((longest + 1, size + 1, size))
+    room = memory(layout, kernel, *rule), notes, spare, np.zeros(size), tape
+    _filter_back(shared, seed, grads, by_start, room, worker, workers)
+
+
+@inner
+def _filter_back(
+    shared: Any, seed: Array, grads: Any, by_start: Array, room: Any, worker: int, workers: int
+) -> None:
+    rows, gram, rates, table, kicks = shared[:5]
     steps, inputs, ends, y, used, family, rare, after, before = shared[8:]
     draws, sequences, times, _, size = after.shape
-    work, by_table = memory(layout, kernel, *rule), grads[3][worker]
-    notes = np.zeros((2, table.shape[3], table.shape[4]))
-    other, by_other = np.zeros((size + 1, size)), np.zeros((size + 1, size))
-    now, aside, by_shared = np.zeros((size + 1, size)), np.zeros((size + 1, size)), np.zeros(size)
+    (work, notes, spare, by_shared, tape), by_table = room, grads[3][worker]
+    other, by_other, now, aside = spare[0], spare[1], spare[2], spare[3]
     for job in range(
         draws * sequences * worker // workers, draws * sequences * (worker + 1) // workers
     ):
@@ -230,7 +247,10 @@ def _backward(
         drawn, by = Drawn(rows[d], gram[d], rates[d]), by_start[d, n]
         grad = Drawn(grads[0][worker, d], grads[1][worker, d], grads[2][worker, d])
         for k in range(times - 1, -1, -1):
-            seen, by_row = (y[n, k], _at(table, d, n, k), family), _at(by_table, d, n, k)
+            seen, by_row = (
+                (y[n, k], table[_at(table, d, n, k)], family),
+                by_table[_at(table, d, n, k)],
+            )
             chance, added = rare[0][n, k], rare[1][n, k]
             share = update_either(before[d, n, k], seen, chance, added, rare[2], now, other, notes)[
                 1
@@ -249,7 +269,6 @@ def _backward(
             taken = ends[n, k] - first
             if not taken:
                 continue
-            tape = np.empty((taken + 1, size + 1, size))
             copy_into(after[d, n, k - 1], now)
             if len(kicks):
                 _add(kicks[d, n, first], now[0])

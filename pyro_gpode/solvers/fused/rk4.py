@@ -140,9 +140,9 @@ def step(
             if stage == 0:
                 x[i] = y[i]
             elif stage == 1:
-                x[i] = y[i] + h / 3 * k1[i]
+                x[i] = y[i] + h * (1 / 3) * k1[i]
             elif stage == 2:
-                x[i] = y[i] + h * k2[i] - h / 3 * k1[i]
+                x[i] = y[i] + h * k2[i] - h * (1 / 3) * k1[i]
             else:
                 x[i] = y[i] + h * (k1[i] - k2[i] + k3[i])
         for i in range(size, width):
@@ -181,7 +181,7 @@ def step_back(
             elif stage == 1:
                 seed[i] = h * (0.375 * dy[i] + d3[i] - d4[i])
             else:
-                seed[i] = h * (0.125 * dy[i] + d4[i]) + h / 3 * (d2[i] - d3[i])
+                seed[i] = h * (0.125 * dy[i] + d4[i]) + h * (1 / 3) * (d2[i] - d3[i])
         x, dx = shift(stages, stage * width), shift(scratch, stage * width)
         pull_back(row, grad, layout, x, seed, dx, rest)
     for i in range(size):

@@ -15,9 +15,10 @@ from functools import cache, wraps
 from pathlib import Path
 from typing import Any
 
+import llvmlite.binding
 import numba
 import torch
-from numba.core import event
+from numba.core import codegen, compiler, event
 
 # Nothing here lets the compiler assume that numbers are finite, so a blow-up stays visible.
 _OPTIONS = {"fastmath": {"contract", "reassoc", "nsz"}, "error_model": "numpy", "nogil": True}
@@ -26,16 +27,41 @@ _WORK_PER_THREAD = 40_000
 """Vector blocks below which waking another thread costs more than it saves."""
 
 
+class _Unfinished(codegen.JITCodeLibrary):
+    """Code that is only linked into its callers. Numba would optimize it and turn it into machine
+    code, and then again inside each caller, so the work grew with the depth of the calls."""
+
+    def _optimize_final_module(self) -> None:
+        """The loop that Python calls is optimized as a whole."""
+
+    def _finalize_final_module(self) -> None:
+        """Numba still looks up the function's environment, so a module holds that name alone."""
+        whole, common = self._final_module, llvmlite.binding.Linkage.common
+        names = (one.name for one in whole.global_variables if one.linkage == common)
+        lines = (f'@"{name}" = common global i64 0' for name in names)
+        self._final_module = llvmlite.binding.parse_assembly("\n".join(lines))
+        self._final_module.triple = whole.triple
+        super()._finalize_final_module()
+        self._final_module = whole
+
+
+class _ForCallers(compiler.Compiler):
+    def __init__(self, typing: Any, target: Any, _: Any, *others: Any) -> None:
+        super().__init__(typing, target, _Unfinished(target.codegen(), "inner"), *others)
+
+
+_INNER = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "pipeline_class": _ForCallers}
+
+
 def inner(function: Callable[..., Any]) -> Any:
-    """Compile a function that only other compiled functions call."""
-    return numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)(function)
+    """Compile a function that only other compiled functions call, and that makes no array.
+    Counting references to its arguments would take half of its time, so that is left out."""
+    return numba.njit(_nrt=False, **_INNER, **_OPTIONS)(function)
 
 
-def lean(function: Callable[..., Any]) -> Any:
-    """As `inner`, for one that makes no array. Counting references would take most of its time."""
-    return numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, _nrt=False, **_OPTIONS)(
-        function
-    )
+def allocating(function: Callable[..., Any]) -> Any:
+    """As `inner`, for one that makes or returns arrays."""
+    return numba.njit(_nrt=True, **_INNER, **_OPTIONS)(function)
 
 
 def entry(function: Callable[..., Any]) -> Any:

@@ -19,7 +19,7 @@ from pyro_gpode.solvers.fused.gaussian import (
     residual_back,
 )
 from pyro_gpode.solvers.fused.rk4 import step, step_back
-from pyro_gpode.solvers.fused.runtime import inner
+from pyro_gpode.solvers.fused.runtime import allocating, inner
 from pyro_gpode.solvers.fused.simd import LANES, address
 
 
@@ -56,7 +56,7 @@ class Memory(NamedTuple):
     by_noise: Array
 
 
-@inner
+@allocating
 def memory(
     layout: Array, kernel: tuple[int, int], reach: float, at_mean: bool, shapes_noise: bool
 ) -> Any:
