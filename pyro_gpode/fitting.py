@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import os
 import signal
-import sys
 import threading
 import time
 import warnings
@@ -19,6 +18,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pyro_gpode import parallel
 from pyro_gpode.building.construction import kind_of_subclass
 from pyro_gpode.building.settling import in_numbers
 from pyro_gpode.choosing.auto import pool_for
@@ -34,17 +34,21 @@ from pyro_gpode.plan import ASKED, SAVED
 from pyro_gpode.prediction.correction import corrected
 from pyro_gpode.prediction.posterior import Posterior, prepared
 from pyro_gpode.prediction.tuning import tune_refit_rows
+from pyro_gpode.progress import Deadline, deadline, reach, step, tell, tracking
+from pyro_gpode.ranks import any_rank, join, ranks
 from pyro_gpode.result import Result, load, pool_of
 from pyro_gpode.runs.checkpoint import checkpoint, reopened
 from pyro_gpode.runs.folder import RunFolder
 from pyro_gpode.runs.record import Record, plain
 from pyro_gpode.runs.signature import signature_of
-from pyro_gpode.settings import Settings, flag, without_defaults
+from pyro_gpode.settings import Settings, flag, number, without_defaults
 from pyro_gpode.solvers.fused.runtime import announcing_compilation
 from pyro_gpode.threads import one_blas_thread
-from pyro_gpode.training.ranks import any_rank, join, ranks
 from pyro_gpode.training.trainer import Trainer
 from pyro_gpode.updating import solved_accurately
+
+CHOOSING = 0.8
+"""About the share of a fit's time that passes before SVI."""
 
 
 @torch.inference_mode(False)
@@ -57,6 +61,8 @@ def fit(
     resume: bool = False,
     overwrite: bool = False,
     progress: bool = True,
+    jobs: int | None = None,
+    time_limit: float | None = None,
     **options: Any,
 ) -> Result:
     """Fit a model to `Sequences`, to anything that `read` takes, or to the built-in digits.
@@ -69,6 +75,10 @@ def fit(
         resume: Go on from the last checkpoint in `out`.
         overwrite: Replace the run in `out`.
         progress: Print what is read and chosen, and a progress bar.
+        jobs: How many processes fit candidates at a time; by default one for each core. The result
+            is the same. Under `joblib.parallel_config(backend="dask")` they run on the cluster.
+        time_limit: Seconds, after which the best so far is returned. What has begun still ends, so
+            it may take a few more.
         **options: The fields of `Settings`, which `pyro-gpode fit --help` describes. The data
             decides those that are left out. The usual ones are `model` (`"ode"`, `"sde"`, a class
             or a file), `guide`, `prior`, `physics`, `likelihood`, `latent_dim`, `period` and
@@ -93,16 +103,20 @@ def fit(
     options["device"] = join(str(settings.device))
     first_rank = ranks()[0] == 0
     writes, progress = folder if first_rank else None, progress and first_rank
-    announcing = announcing_compilation() if progress else nullcontext()
-    with writes.locked() if writes else nullcontext(), announcing:
+    jobs = None if jobs is None else number("jobs", jobs, int, 1, 10**4)
+    with (
+        writes.locked() if writes else nullcontext(),
+        tracking(progress, _deadline(time_limit)),
+        announcing_compilation(),
+        parallel.using(jobs),
+    ):
         if folder and resume and data is None:
             folder.check_resumable()
         if folder and resume and folder.holds_run:
             stored = folder.read()
             _check_same(stored[0][0], data, holdout, options)
             if stored[0][1]["trainer"] is None:
-                if progress:
-                    print(f"There is nothing to resume: {out} has finished.", file=sys.stderr)
+                tell(f"There is nothing to resume: {out} has finished.")
                 return load(folder.path, options["device"], **_own(stored[0][0], options))
             members = [
                 (
@@ -111,12 +125,22 @@ def fit(
                 )
                 for record, saved in stored
             ]
-            return _train(members, [saved for _, saved in stored], writes, progress, math.nan)
+            return _train(members, [saved for _, saved in stored], writes, math.nan)
         if writes:
             writes.check_free(overwrite)
         with writes.being_replaced() if writes else nullcontext():
-            members = _begun(data, holdout, without_defaults(options), progress)
-            return _train(members, [], writes, progress, started)
+            with step(0, CHOOSING):
+                members = _begun(data, holdout, without_defaults(options))
+            with step(CHOOSING, 1):
+                return _train(members, [], writes, started)
+
+
+def _deadline(time_limit: float | None) -> Deadline:
+    if time_limit is None:
+        return Deadline()
+    if ranks()[1] > 1:
+        raise UsageError("--time-limit does not go with torchrun, whose ranks must stop together.")
+    return Deadline(number("time_limit", time_limit, float, 1e-300, 1e300))
 
 
 def _own(record: Record, options: dict[str, Any]) -> dict[str, Any]:
@@ -124,20 +148,19 @@ def _own(record: Record, options: dict[str, Any]) -> dict[str, Any]:
 
 
 def _begun(
-    data: Any, holdout: float | str | None, options: dict[str, Any], progress: bool
+    data: Any, holdout: float | str | None, options: dict[str, Any]
 ) -> list[tuple[Record, Posterior]]:
     """Read the data and choose the members of the pool."""
     if data is not None and not isinstance(data, Sequences):
         data = read(data)
-        if progress:
-            print(f"Read {data.describe()}.", file=sys.stderr)
+        tell(f"Read {data.describe()}.")
     trained, held = _divided(data, holdout)
     view, why = view_of(trained, options)
-    if view.scene and progress:
-        print(f"Following what moves: {why}.", file=sys.stderr)
+    if view.scene:
+        tell(f"Following what moves: {why}.")
     modelled = view.of(trained)
     members = []
-    for model, guide, choice in pool_for(modelled, options, progress):
+    for model, guide, choice in pool_for(modelled, options):
         if why:
             model = model.with_plan(model.plan.because(why, follow=options.get("follow", "auto")))
         if model.mode and model.mode.rival:
@@ -159,14 +182,12 @@ def _train(
     members: list[tuple[Record, Posterior]],
     saved: list[dict[str, Any]],
     folder: RunFolder | None,
-    progress: bool,
     started: float,
 ) -> Result:
     """One member after another. Each checkpoint holds them all."""
     records = [record for record, _ in members]
     trainers = [Trainer(one.fitted, one.estimator, one.model.plan.budget) for _, one in members]
-    if progress:
-        print(members[0][1].back_end(), file=sys.stderr)
+    tell(members[0][1].back_end())
 
     def current() -> list[dict[str, Any]]:
         return [
@@ -183,10 +204,11 @@ def _train(
             for trainer in trainers:
                 trainer.rehearse()
             folder.create(records, current())
-        for trainer in trainers:
-            trainer.run(lambda: _save(folder, current()) if folder else None, interrupted, progress)
+        for k, trainer in enumerate(trainers):
+            with step(k / len(trainers), (k + 1) / len(trainers)):
+                trainer.run(lambda: _save(folder, current()) if folder else None, interrupted)
     finished = [
-        _finished(record, posterior, trainer.history, progress)
+        _finished(record, posterior, trainer.history)
         for (record, posterior), trainer in zip(members, trainers, strict=True)
     ]
     result = replace(pool_of(finished), seconds=time.monotonic() - started)
@@ -197,14 +219,17 @@ def _train(
     return result
 
 
-def _finished(record: Record, posterior: Posterior, history: Tensor, progress: bool) -> Result:
-    accurate = corrected(solved_accurately(tune_refit_rows(posterior), progress))
+def _finished(record: Record, posterior: Posterior, history: Tensor) -> Result:
+    accurate = corrected(solved_accurately(tune_refit_rows(posterior)))
     if accurate.fitted is not posterior.fitted:
         record = replace(
             record,
             settings=record.settings | {"max_step": accurate.model.plan.max_step},
             reasons=dict(accurate.model.plan.reasons),
         )
+    if deadline().has_cut:
+        reach(1, "it ends early, at the time limit")
+        record = replace(record, choice=replace(record.choice, time_limit=deadline().seconds))
     return Result(record, accurate, history)
 
 

@@ -32,6 +32,7 @@ from pyro_gpode.prediction.pooling import answers, pooled_moments
 from pyro_gpode.prediction.questions import from_context, from_prior
 from pyro_gpode.prediction.tuning import tune_refit_rows
 from pyro_gpode.prediction.widening import widen_laplace_autoguides
+from pyro_gpode.progress import tracking
 from pyro_gpode.runs.checkpoint import checkpoint, reopened
 from pyro_gpode.runs.folder import RunFolder
 from pyro_gpode.runs.record import Record
@@ -192,16 +193,17 @@ class Result(Forecaster):
         self._require_finished()
         known = merged(self.data, self.holdout.data) if self.holdout else self.data
         rows = merged(known, read_like(data, self.data), revised)
-        members = [self._updated(rows, progress, may_choose=True)]
+        with tracking(progress):
+            members = [self._updated(rows, may_choose=True)]
         for member in self._lighter:
             with suppress(NumericalError, UsageError):  # the new rows have ruled it out
-                members.append(member._updated(rows, progress, may_choose=False))
+                members.append(member._updated(rows, may_choose=False))
         return pool_of(members)
 
-    def _updated(self, rows: Sequences, progress: bool, may_choose: bool) -> Result:
+    def _updated(self, rows: Sequences, may_choose: bool) -> Result:
         record = replace(self._record, data=rows, holdout=None)
         posterior, history, choice = updated(
-            self._posterior, record.modelled, record.choice, progress, may_choose
+            self._posterior, record.modelled, record.choice, may_choose
         )
         choice = replace(choice, weight=record.choice.weight)
         fresh = Record.of(posterior.model, rows, None, choice, record.view)
@@ -383,7 +385,7 @@ class Result(Forecaster):
             seed,
             progress,
         )
-        chains = run_nuts(self._posterior.fitted, self._record.modelled, options)
+        chains = run_nuts(self._posterior, self._record.modelled, options)
         if doubt := chains.doubt(ignored=self.model.process.noise_shapes):
             warnings.warn(doubt, stacklevel=2)
         posterior = replace(self._posterior, chains=chains)

@@ -338,6 +338,13 @@ def without_defaults(options: dict[str, Any]) -> dict[str, Any]:
     }
 
 
+def is_portable(options: dict[str, Any]) -> bool:
+    """Whether another process could build the same model: on the CPU, and of none of the user's
+    own objects."""
+    has_own = any(not isinstance(options.get(name), str | None) for name in PARTS)
+    return not has_own and options.get("device", "cpu") == "cpu"
+
+
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 

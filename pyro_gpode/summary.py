@@ -223,6 +223,10 @@ def _cautions(result: Forecaster) -> list[str]:
             f"The data contradicts what was stated ({', '.join(model.plan.statements)}). Leave one "
             "statement out at a time, to see which."
         )
+    if limit := result.choice.time_limit:
+        cautions.append(
+            f"The time limit of {limit:g} s ended the fit early. It is the best so far."
+        )
     if result.choice.converged is False:
         cautions.append("The search for the posterior's mode has not converged.")
     if model.plan.physics and (k := pareto_k(result._posterior) or 0) > DOUBTFUL_K:

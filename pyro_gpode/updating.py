@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pyro_gpode import tables
+from pyro_gpode import progress, tables
 from pyro_gpode.building.assembly import build_guide
 from pyro_gpode.building.linear_defaults import Groundwork
 from pyro_gpode.building.settling import as_durations
@@ -59,7 +59,7 @@ KIND_OF_MODEL = (
 
 @torch.inference_mode(False)
 def updated(
-    before: Posterior, data: Sequences, choice: Choice, progress: bool, may_choose: bool
+    before: Posterior, data: Sequences, choice: Choice, may_choose: bool
 ) -> tuple[Posterior, Tensor, Choice]:
     """The new posterior, the history of its training, and what its second-order fit found.
 
@@ -72,7 +72,7 @@ def updated(
                 f"Channel {before.model.scaling.moved_constants(data)[0]} never changed in "
                 "training, and now does. Fit your model again."
             )
-        model, guide, choice = chosen(data, _asked(plan, data), progress=False)
+        model, guide, choice = chosen(data, _asked(plan, data))
         posterior, budget = prepared(model, guide, data), model.plan.budget
     elif plan.from_laplace and before.model.population is None:
         model, guide, found = _fitted_again(before.model, data, may_choose)
@@ -81,12 +81,12 @@ def updated(
     else:
         posterior, budget = _carried_over(before, data, plan)
     trainer = Trainer(posterior.fitted, posterior.estimator, budget)
-    trainer.run(progress=progress)
+    trainer.run()
     posterior = posterior.with_refit_rows(before.estimator.refit_rows)
-    return corrected(solved_accurately(posterior, progress)), trainer.history, choice
+    return corrected(solved_accurately(posterior)), trainer.history, choice
 
 
-def solved_accurately(posterior: Posterior, progress: bool) -> Posterior:
+def solved_accurately(posterior: Posterior) -> Posterior:
     """Trained on with ever shorter steps, for as long as the solver's error matters."""
     if posterior.model.plan.from_laplace and posterior.model.population is None:
         return posterior  # its search has refined the steps, and training cannot move its field
@@ -94,12 +94,12 @@ def solved_accurately(posterior: Posterior, progress: bool) -> Posterior:
         plan, error = posterior.model.plan, solver_error(posterior) or 0
         if error < ERROR_THAT_MATTERS:
             return posterior
-        if done == MOST_REFINEMENTS or plan.was_asked("max_step"):
+        if done == MOST_REFINEMENTS or plan.was_asked("max_step") or progress.is_late():
             break
         step = min(plan.max_step, posterior.model.scaling.spacing) / 2
         plan = plan.because("longer steps were too far off", max_step=step)
         finer, budget = _carried_over(posterior, posterior.estimator.data, plan)
-        Trainer(finer.fitted, finer.estimator, budget).run(progress=progress)
+        Trainer(finer.fitted, finer.estimator, budget).run()
         posterior = finer.with_refit_rows(posterior.estimator.refit_rows)
     warnings.warn(
         f"The solver is off by {error:.2g} times the noise, which biases the fit. "
@@ -122,11 +122,11 @@ def _fitted_again(
     plan, asked = model.plan, _asked(model.plan, data)
     if model.supplied and not data.is_images:
         guides = {name: getattr(plan, name) for name in ("guide", "inducing_guide")}
-        return chosen(data, guides | {"model": model, "seed": plan.seed}, progress=False)
+        return chosen(data, guides | {"model": model, "seed": plan.seed})
     if type(model) is not tables.member(tables.MODELS, plan.model):
         asked["model"] = type(model)
     if data.is_images or plan.physics:
-        return chosen(data, asked, progress=False)
+        return chosen(data, asked)
     kept = as_durations(data, {name: getattr(plan, name) for name in KIND_OF_MODEL})
     with suppress(NumericalError):
         same = Candidate.of(data, asked, kept, Groundwork(), data)
@@ -140,7 +140,7 @@ def _fitted_again(
             )
     if not may_choose:
         raise NumericalError("The new rows rule this model out.")
-    return chosen(data, asked, progress=False)
+    return chosen(data, asked)
 
 
 def _carried_over(before: Posterior, data: Sequences, plan: Plan) -> tuple[Posterior, Budget]:

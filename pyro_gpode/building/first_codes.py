@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from pyro_gpode import progress
 from pyro_gpode.building.features import of_images
 from pyro_gpode.building.first_networks import learned_scene
 from pyro_gpode.building.refusals import codes_asked
@@ -87,16 +88,15 @@ def first_guesses(data: Sequences, unseen: Sequences, settings: Settings) -> lis
     if follow in ("auto", "features"):
         consider(_projected(data))
     is_unmatched = min((guess.misfit for guess in guesses), default=1) > BEHIND
-    if follow != "features" and (len(data) < MANY_SEQUENCES or is_unmatched):
+    is_wanted = follow != "features" and (len(data) < MANY_SEQUENCES or is_unmatched)
+    if is_wanted and (is_unmatched or not progress.is_late(progress.PROPOSING)):
         scenes = tracked_scenes(data, follow)
         consider((scene, partial(_tracked, follow=follow, kind=type(scene))) for scene in scenes)
     guesses.sort(key=lambda guess: guess.misfit)
     return [guess for guess in guesses if guess.misfit < guesses[0].misfit + BEHIND]
 
 
-def learned_guesses(
-    data: Sequences, unseen: Sequences, settings: Settings, tell: Callable[[str], None]
-) -> list[FirstGuess]:
+def learned_guesses(data: Sequences, unseen: Sequences, settings: Settings) -> list[FirstGuess]:
     """With ever more codes, for as long as the error of redrawing is large and halves.
 
     Codes that the motion does not need take up how a sequence looks. So if the first few redraw
@@ -107,7 +107,9 @@ def learned_guesses(
         scene = learned_scene(data, size, settings)
         coding = LearnedCoding.of(scene, data, None)
         misfit = coding.misfit(_about(unseen, SURVEYED_FRAMES))
-        tell(f"  networks with {size} codes miss {misfit:.1%} of what changes in the frames")
+        progress.tell(
+            f"  networks with {size} codes miss {misfit:.1%} of what changes in the frames"
+        )
         return FirstGuess(coding, misfit, partial(_same, scene))
 
     guesses: list[FirstGuess] = []
@@ -120,7 +122,7 @@ def learned_guesses(
         if is_enough and size == sizes[0] < sizes[-1] and has_own_zeros(guess.coding, data):
             single = trained(1)
             return [single if single.misfit < WORTH_MORE_CODES * guess.misfit else guess]
-        if is_enough or gain < WORTH_MORE_CODES**2:
+        if is_enough or gain < WORTH_MORE_CODES**2 or progress.is_late(progress.PROPOSING):
             break
     return guesses
 

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from pyro_gpode import progress
 from pyro_gpode.data.scaling import Scaling
 from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import NumericalError
@@ -77,7 +78,10 @@ def _train(encoder: nn.Module, decoder: nn.Module, windows: _Windows, steps: int
     forecast = _LinearForecast()
     _let_statistics_adapt(encoder, True)
     for step in range(steps):
-        reach = min(1, step / steps / GROWTH)
+        done = max(step / steps, progress.deadline().used / progress.PROPOSING)
+        if step and progress.is_late(progress.PROPOSING):
+            break
+        reach = min(1, done / GROWTH)
         frames, is_known, t, u = windows.drawn(reach)
         codes = encoder(frames.flatten(0, 1))[0].unflatten(0, frames.shape[:2])
         now, near, elsewhere = codes[:, 1], codes[:, 3], codes[:, 4]
@@ -95,8 +99,8 @@ def _train(encoder: nn.Module, decoder: nn.Module, windows: _Windows, steps: int
             loss = loss + (1 - reach) * (blurred.square().mean() + 1e-12).log()
         if not loss.isfinite():
             raise NumericalError("The networks' first training gave numbers that are not finite.")
-        progress = step / steps
-        share = min((progress + 1 / steps) / WARM_UP, (1 + math.cos(math.pi * progress)) / 2)
+        progress.reach(done, "training the networks")
+        share = min((done + 1 / steps) / WARM_UP, (1 + math.cos(math.pi * done)) / 2)
         optimizer.param_groups[0]["lr"] = RATE * share
         loss.backward()
         optimizer.step()

@@ -30,6 +30,8 @@ ROWS_PER_STEP, FULL_WORK = 640, 5
 """About how many rows a training step sees, up to so many states times solver steps a row. Larger
 models see fewer, so that a step takes about the same time."""
 
+Systems = dict[tuple[object, ...], list[Refined]]
+
 
 @dataclass
 class Groundwork:
@@ -37,8 +39,8 @@ class Groundwork:
 
     fitted_rows: np.ndarray | None = None
     """`(sequence, time)`: the rows that a linear model may be fitted to. By default, all."""
-    systems: dict[tuple[object, ...], list[Refined]] = field(default_factory=dict)
-    """The linear models so far, by the options that decide what they see."""
+    systems: Systems = field(default_factory=dict)
+    """The linear models so far, by the options that decide what they see, and by the size asked."""
     earlier: Found | None = None
     """The same candidate's second-order fit to fewer rows."""
     found: Found | None = None
@@ -100,18 +102,19 @@ class LinearDefaults(VectorDefaults):
             return wandering.wandering(replace(series, max_step=step))
         iterations = search.ITERATIONS
         key = settings.scale, settings.between_rows, settings.seasons, settings.likelihood, clock
-        systems = self.groundwork.systems.setdefault(key, [])
+        systems = self.groundwork.systems
         if settings.latent_dim is None:
-            if not systems:
-                systems += search.by_size(series, iterations)
-            size = search.best_of(systems).system.size
+            if (*key, None) not in systems:
+                systems[*key, None] = search.by_size(series, iterations)
+            size = search.best_of(systems[*key, None]).system.size
             draft.default("a linear model of this size has the best AIC", latent_dim=size)
         size = draft.filled.latent_dim
         if size < series.channels:
             raise UsageError("--start linear needs a state for each channel. Raise --latent-dim.")
-        if not any(refined.system.size == size for refined in systems):
-            systems.append(search.of_size(series, size, iterations))
-        guess = next(refined for refined in systems if refined.system.size == size)
+        known = [one for one in systems.get((*key, None), ()) if one.system.size == size]
+        if not known and (*key, size) not in systems:
+            systems[*key, size] = [search.of_size(series, size, iterations)]
+        (guess,) = known or systems[*key, size]
         step = series.max_step
         if settings.max_step is None and guess.system.fastest_rate <= search.ONE_STEP_RATE:
             step = min(1.0, self._clock_limit(clock))

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.distributions import LogNormal, Normal
 
+from pyro_gpode import progress
 from pyro_gpode.data.batch import Batch
 from pyro_gpode.errors import NumericalError, check_size
 from pyro_gpode.fields.free_values import at, places_of
@@ -71,7 +72,9 @@ class Search:
         before = -math.inf
         for _ in range(iterations):
             system = _System(self, point)
-            if abs(system.mode.evidence - before) < SETTLED:
+            if abs(system.mode.evidence - before) < SETTLED or (
+                before > -math.inf and progress.is_late(progress.SEARCHING)
+            ):
                 return system.mode
             before, trials = system.mode.evidence, system.trials()
             costs = self.costs(trials)

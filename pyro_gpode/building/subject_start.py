@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.distributions import LogNormal, Normal, constraints
 
+from pyro_gpode import progress
 from pyro_gpode.building import rivals
 from pyro_gpode.building.construction import field_units
 from pyro_gpode.building.subject_gp import GpSearch
@@ -98,8 +99,10 @@ class _Start:
         held = {term.site for term in process.terms if process.physics or term.noise_shape}
         self.work.choose_step(self.work.typical(), MOST_STEPS // 8)
         before = self.work.snapshot()
-        found = []
+        found: list[Found] = []
         for point in self._guesses(held):
+            if found and progress.is_late(progress.PROPOSING):
+                break
             self.work.model.load_state_dict(before)
             with suppress(NumericalError, torch.linalg.LinAlgError):
                 mode = self.work.growing(point, held)
@@ -114,7 +117,7 @@ class _Start:
         is_near = isinstance(likelihood, Gaussian) and likelihood.noise.max() < NEAR_THE_DATA
         helped = self.gp.best_lengthscale(mode.point, held)
         is_enough = is_near and helped.evidence < mode.evidence + LEAST_GAIN
-        if is_enough or not (process.physics and held):
+        if is_enough or not (process.physics and held) or progress.is_late(progress.PROPOSING):
             return helped
         found = [(helped, self.work.snapshot())]
         self.work.model.load_state_dict(before)

@@ -74,7 +74,7 @@ def build(data: Sequences, **options: Any) -> tuple[LatentModel, Callable[..., A
     if is_reopening() or data.is_images or options.get("guide_start") == "guess":
         model = build_as_asked(data, options)
         return model, build_guide(model, data)
-    return chosen(data, options, progress=False, may_train=False)[:2]
+    return chosen(data, options, may_train=False)[:2]
 
 
 @one_blas_thread()
@@ -88,25 +88,23 @@ def build_model(data: Sequences, **options: Any) -> LatentModel:
     options = checked_options(data, options)
     if is_reopening() or data.is_images or options.get("guide_start") == "guess":
         return build_as_asked(data, options)
-    return chosen(data, options, progress=False, may_train=False)[0]
+    return chosen(data, options, may_train=False)[0]
 
 
-def chosen(
-    data: Sequences, options: dict[str, Any], progress: bool, may_train: bool = True
-) -> Built:
+def chosen(data: Sequences, options: dict[str, Any], may_train: bool = True) -> Built:
     """The heaviest member alone."""
-    model, guide, choice = next(pool_for(data, options, progress, may_train))
+    model, guide, choice = next(pool_for(data, options, may_train, is_pool=False))
     return model, guide, replace(choice, weight=1.0)
 
 
 def pool_for(
-    data: Sequences, options: dict[str, Any], progress: bool, may_train: bool = True
+    data: Sequences, options: dict[str, Any], may_train: bool = True, is_pool: bool = True
 ) -> Iterator[Built]:
     """The members, heaviest first. With `may_train`, SVI may have trained some already."""
     asked = checked_options(data, options)
     settings = Settings().given(**asked)
     if data.is_images and not codes_obstacle(settings):
-        if found := chosen_for_images(data, asked, progress):
+        if found := chosen_for_images(data, asked):
             return iter([found])
         asked = {name: value for name, value in asked.items() if name != "follow"}
     if is_own_model(settings.model):
@@ -117,9 +115,9 @@ def pool_for(
     if not (settings.guide_start or population_cause(data, settings)) and is_wide(data, asked):
         obstacle = "channels that show so many factors"
     if settings.guide_start == "guess" or obstacle:
-        return _from_guess(data, asked, f"there is no second-order fit for {obstacle}", progress)
+        return _from_guess(data, asked, f"there is no second-order fit for {obstacle}")
     try:
-        members = _from_laplace(data, asked, progress, may_train)
+        members = _from_laplace(data, asked, may_train, is_pool)
         model, guide, choice = next(members)
     except (LaplaceObstacle, NumericalError, np.linalg.LinAlgError) as error:
         if population_cause(data, settings):
@@ -131,11 +129,11 @@ def pool_for(
             warnings.warn(
                 f"No model could be chosen, so SVI starts from a guess. {error}", stacklevel=1
             )
-        model, guide, choice = next(_from_guess(data, asked, why, progress, has_contest=False))
+        model, guide, choice = next(_from_guess(data, asked, why, has_contest=False))
         factor = statements.of_channels_as_state(data, asked)
         return iter([(model, guide, replace(choice, log_bayes_factor=factor))])
     if model.plan.from_laplace and not _is_whitened(model, guide) and not settings.guide_start:
-        return _from_guess(data, asked, NOT_WHITENED, progress, has_contest=False)
+        return _from_guess(data, asked, NOT_WHITENED, has_contest=False)
     return chain([(model, guide, choice)], members)
 
 
@@ -163,7 +161,7 @@ def _is_whitened(model: LatentModel, guide: Callable[..., Any]) -> bool:
 
 
 def _from_guess(
-    data: Sequences, asked: dict[str, Any], why: str, progress: bool, has_contest: bool = True
+    data: Sequences, asked: dict[str, Any], why: str, has_contest: bool = True
 ) -> Iterator[Built]:
     settings = Settings().given(**asked | {"guide_start": "guess"})
     kind, reason = _implied(data, settings, asked)
@@ -174,7 +172,7 @@ def _from_guess(
     is_open = kind in (None, "sde") and settings.start != "slopes" and "guide" not in asked
     if has_contest and is_open and not linear_obstacle(data, settings):
         with suppress(NumericalError, np.linalg.LinAlgError):
-            members = followed(TableContest.of(data, asked, FROM_GUESS, progress)).members()
+            members = followed(TableContest.of(data, asked, FROM_GUESS)).members()
             told = {} if "guide_start" in asked else {"guide_start": "guess"}
             return (
                 (
@@ -193,7 +191,7 @@ def _from_guess(
 
 
 def _from_laplace(
-    data: Sequences, asked: dict[str, Any], progress: bool, may_train: bool
+    data: Sequences, asked: dict[str, Any], may_train: bool, is_pool: bool
 ) -> Iterator[Built]:
     settings = Settings().given(**asked)
     kind, reason = _implied(data, settings, asked)
@@ -217,8 +215,9 @@ def _from_laplace(
     is_filtered = settings.decoder in (None, "identity", "linear")
     if kind is None and not (is_filtered and settings.likelihood in (None, *FAMILIES)):
         common["model"] = "ode"  # an SDE without its filter could not use its process noise
-    contest = TableContest.of(data, usual, common, progress)
+    contest = TableContest.of(data, usual, common)
     contest.may_train = may_train and not guides and not isinstance(asked.get("model"), type)
+    contest.is_pool = is_pool
     contest.may_shoot = bool(settings.physics) and kind != "sde"
     members = followed(contest).members()
     winner, choice = next(members)

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from pyro_gpode import kernels
+from pyro_gpode import kernels, progress
 from pyro_gpode.building.assembly import build_candidate, build_guide
 from pyro_gpode.building.construction import kind_of_subclass
 from pyro_gpode.building.laplace_fit import GP_OPTIONS
@@ -119,7 +119,8 @@ class Candidate:
             found = cls.of(data, asked, options, groundwork, training)
         if not (found.plan.from_laplace or found.is_linear):
             budget = Budget(math.ceil(TRIAL_SHARE * found.plan.steps), found.plan.learning_rate)
-            Trainer(found.posterior.fitted, found.posterior.estimator, budget).run()
+            with progress.step(0, 0):
+                Trainer(found.posterior.fitted, found.posterior.estimator, budget).run()
         return found
 
     @property

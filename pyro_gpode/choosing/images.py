@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from pyro_gpode import progress
 from pyro_gpode.building.assembly import build_guide
 from pyro_gpode.building.codes_fit import Coded, Form
 from pyro_gpode.building.codes_model import FittedCodes
@@ -131,7 +132,7 @@ class ImageContest(Contest[Trial]):
 
     @cached_property
     def networks(self) -> list[FirstGuess]:
-        return learned_guesses(self.validation.training, self.unseen, self.settings, self.tell)
+        return learned_guesses(self.validation.training, self.unseen, self.settings)
 
     @property
     def kinds(self) -> tuple[str, ...]:
@@ -256,7 +257,7 @@ def whole_searches(contest: ImageContest) -> Iterator[Options]:
             yield trial.proposed(is_final=True) | {"may_curve": trial.fitted.leaves_something}
 
 
-def chosen_for_images(data: Sequences, asked: dict[str, Any], progress: bool) -> Built | None:
+def chosen_for_images(data: Sequences, asked: dict[str, Any]) -> Built | None:
     """None if no codes could be found, and the options do not need any."""
     data.require_values()
     settings, rows = in_numbers(data, Settings().given(**asked)), data.observed.sum(1)
@@ -266,13 +267,12 @@ def chosen_for_images(data: Sequences, asked: dict[str, Any], progress: bool) ->
     if validation and is_enough and rows.max() >= LEAST_LENGTH:
         # The trials take the usual program and guide. The user's own come in at the end.
         usual = {"model": kind_of_subclass(settings.model), "guide": "amortized"}
-        contest = ImageContest(data, asked, validation, progress, settings=settings.given(**usual))
+        contest = ImageContest(data, asked, validation, settings=settings.given(**usual))
         refuse_mismatches(data, settings.given(model=contest.kinds[0]), with_codes=True)
         for term in own_terms(settings):
             term.check(settings.latent_dim or LEARNED_SIZES[-1], settings.order or 2 - term.square)
-        contest.tell("Comparing models by their energy score, which is 1 for the mean image:")
-        for recipe in (learned_codes, codes, forms, whole_searches, learned_codes):
-            contest.follow(recipe)
+        progress.tell("Comparing models by their energy score, which is 1 for the mean image:")
+        contest.follow(learned_codes, codes, forms, whole_searches, learned_codes)
         if contest.scores:
             winner = _with_best_noise(contest, contest.best(contest.candidates))
             if built := _built(contest, winner, settings):
@@ -289,6 +289,8 @@ def chosen_for_images(data: Sequences, asked: dict[str, Any], progress: bool) ->
 def _with_best_noise(contest: ImageContest, first: Trial) -> Trial:
     """More for as long as the band is too narrow or the score gains; or else less; or else none."""
     best = first
+    if progress.is_late(progress.REFITTING):
+        return best
     for _ in range(MOST_NOISE_STEPS):
         more = contest.scored(replace(best, level=best.level * NOISE_STEP))
         is_needed = best.held < HONEST and more.score < WITHIN_REACH * first.score
@@ -313,7 +315,9 @@ def _with_best_noise(contest: ImageContest, first: Trial) -> Trial:
 def _built(contest: ImageContest, winner: Trial, settings: Settings) -> Built | None:
     """None if the user's program or guide cannot work on codes."""
     data, score = contest.data, winner.score
-    if 1 - contest.validation.fitted_rows[data.observed].mean() > WORTH_REFITTING:
+    if 1 - contest.validation.fitted_rows[
+        data.observed
+    ].mean() > WORTH_REFITTING and not progress.is_late(progress.REFITTING):
         winner = _on_all_frames(contest, winner)
     contest = replace(contest, settings=settings)
     try:
@@ -323,10 +327,10 @@ def _built(contest: ImageContest, winner: Trial, settings: Settings) -> Built | 
     except UsageError as error:
         if option := option_of_codes(data, settings):
             raise UsageError(f"{option} is not possible. {error}") from error
-        contest.tell(f"The paper's model takes the place of codes. {error}")
+        progress.tell(f"The paper's model takes the place of codes. {error}")
         return None
     why = f"{winner.name}: on frames kept back it scores {score:.3g}, and the mean image 1"
-    contest.tell(f"Chose {why}.")
+    progress.tell(f"Chose {why}.")
     plan = model.plan.because(
         winner.fitted.coded.coding.scene.description, follow=model.plan.follow
     )

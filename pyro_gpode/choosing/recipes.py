@@ -1,15 +1,14 @@
 """The candidates for vectors. Each recipe proposes options, and may build on the best so far."""
 
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import replace
 
+from pyro_gpode import progress
 from pyro_gpode.building.refusals import is_law_and_gp, structure_obstacle
 from pyro_gpode.choosing import variants
 from pyro_gpode.choosing.candidate import Candidate, needs_gp
 from pyro_gpode.choosing.contest import Options
-from pyro_gpode.choosing.tables import TableContest
-from pyro_gpode.errors import NumericalError
+from pyro_gpode.choosing.tables import TRIALS, TableContest
 from pyro_gpode.linear.search import MOST_STATES
 
 Proposals = Iterator[Options]
@@ -40,7 +39,7 @@ def likelihoods(contest: TableContest) -> Proposals:
     for name in (None, *others) if others else ():
         if not any(one.writes_likelihood for one in contest.candidates):
             yield first | ({"likelihood": name} if name else {})
-    if contest.candidates:
+    if contest.candidates and not contest.is_looking_ahead:
         contest.candidates = [best := contest.best(contest.candidates)]
         contest.common |= {k: v for k, v in best.options.items() if k == "likelihood"}
         if best.plan.likelihood == "student-t" and contest.validation:
@@ -206,8 +205,6 @@ WITH_LINEAR = (
 
 def followed(contest: TableContest) -> TableContest:
     """The recipes in turn, until one path explains the data."""
-    for recipe in WITH_LINEAR if contest.has_linear else WITHOUT_LINEAR:
-        if not contest.is_explained:
-            with suppress(NumericalError):  # what it builds on could not be fitted
-                contest.follow(recipe)
+    with progress.step(0, TRIALS):
+        contest.follow(*(WITH_LINEAR if contest.has_linear else WITHOUT_LINEAR))
     return contest

@@ -19,10 +19,10 @@ from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import UsageError
 from pyro_gpode.plots import style
 from pyro_gpode.prediction import export
+from pyro_gpode.ranks import leave, ranks
 from pyro_gpode.result import Result, load
 from pyro_gpode.runs.folder import FIGURES, RunFolder
 from pyro_gpode.settings import Reading, flag, number
-from pyro_gpode.training.ranks import leave, ranks
 
 Options = dict[str, Any]
 

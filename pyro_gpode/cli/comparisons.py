@@ -1,18 +1,21 @@
 """The table and the figure of `compare`, and the grid of fits that leads to them."""
 
 import itertools
-import multiprocessing
+import math
 import sys
 import warnings
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import joblib
 import pandas as pd
 import psutil
 import torch
 
-from pyro_gpode import fitting, plots
+from pyro_gpode import fitting, parallel, plots
 from pyro_gpode.cli import report
 from pyro_gpode.comparison import compared
 from pyro_gpode.data.sequences import Sequences
@@ -30,6 +33,9 @@ SEEDS, HOLDOUT = 3, "0.2"
 FIGURE = "compare.png"
 
 BYTES_PER_JOB = 3e9
+
+CONNECTING = 10
+"""Seconds."""
 
 
 def show(
@@ -57,7 +63,8 @@ def run_grid(data: Sequences | None, options: Options) -> None:
     seeds = range(first, first + number("seeds", options.pop("seeds", SEEDS), int, 1, 1000))
     room = int(psutil.virtual_memory().available / BYTES_PER_JOB)
     usual_jobs = max(1, min(torch.get_num_threads(), room))
-    jobs = number("jobs", options.pop("jobs", usual_jobs), int, 1, 1000)
+    cluster, jobs = options.pop("cluster", None), options.pop("jobs", None)
+    jobs = (None if cluster else usual_jobs) if jobs is None else number("jobs", jobs, int, 1, 1000)
     if data is not None:
         options.setdefault("holdout", HOLDOUT)
     recipes = _recipes(options)
@@ -67,18 +74,25 @@ def run_grid(data: Sequences | None, options: Options) -> None:
         for seed in seeds
     }
     results: dict[str, list[Result]] = {}
-    with ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn")) as pool:
-        run = map if jobs == 1 else pool.map
-        for path, failure in zip(
-            tasks, run(_fit, [data] * len(tasks), tasks, tasks.values()), strict=True
-        ):
-            if failure:
-                warnings.warn(f"{path} is left out. {failure}", stacklevel=1)
-                continue
-            parts = {name: tasks[path][name] for name in RunFolder(path).read()[0][0].own}
-            results.setdefault(path.parent.name, []).append(load(path, **parts))
-            if not is_quiet:
-                print(f"Finished {path}", file=sys.stderr)
+    with _on(cluster), parallel.using(jobs):
+        count = parallel.workers(math.inf)
+        # A cluster's workers may not see this disk, so they send their results back.
+        waiting = [path for path in tasks if not (cluster and RunFolder(path).holds_run)]
+        items = [(None if cluster else path, tasks[path]) for path in waiting]
+        found = dict(
+            zip(waiting, parallel.side_by_side(partial(_fit, data), items, count), strict=True)
+        )
+    for path, own in tasks.items():
+        outcome = found[path] if path in found else _fit(data, (path, own))
+        if isinstance(outcome, str):
+            warnings.warn(f"{path} is left out. {outcome}", stacklevel=1)
+            continue
+        if outcome is not None:
+            outcome.save(path)
+        parts = {name: own[name] for name in RunFolder(path).read()[0][0].own}
+        results.setdefault(path.parent.name, []).append(load(path, **parts))
+        if not is_quiet:
+            print(f"Finished {path}", file=sys.stderr)
     if not results:
         raise UsageError("No fit of the grid succeeded.")
     show(results, None, {"samples": samples}, out / FIGURE)
@@ -102,12 +116,31 @@ def _recipes(options: Options) -> dict[str, Options]:
     return recipes
 
 
-def _fit(data: Sequences | None, path: Path, options: Options) -> str | None:
-    """Why it failed, if it did."""
-    if multiprocessing.parent_process():
-        torch.set_num_threads(1)
+@contextmanager
+def _on(cluster: str | None) -> Iterator[None]:
+    if cluster is None:
+        yield
+        return
     try:
-        fitting.fit(data, out=path, resume=RunFolder(path).holds_run, progress=False, **options)
+        from distributed import Client
+    except ImportError:
+        raise UsageError(
+            '--cluster needs Dask. Install it with pip install "pyro-gpode[dask]".'
+        ) from None
+    try:
+        client = Client(cluster, timeout=CONNECTING)
+    except (OSError, ValueError) as error:
+        raise UsageError(f"No Dask scheduler answers at {cluster}: {error}") from None
+    with client, joblib.parallel_config(backend="dask"):
+        yield
+
+
+def _fit(data: Sequences | None, task: tuple[Path | None, Options]) -> Result | str | None:
+    """Why it failed, if it did; or the result, if it has no folder."""
+    path, options = task
+    resumes = path is not None and RunFolder(path).holds_run
+    try:
+        result = fitting.fit(data, out=path, resume=resumes, progress=False, **options)
     except (UsageError, NumericalError) as error:
         return str(error)
-    return None
+    return None if path else result

@@ -69,7 +69,7 @@ def _add_fit(parser: argparse.ArgumentParser, command: str) -> None:
         for name in ("guides", "priors", "inducing-guides"):
             add(f"--{name}", metavar="A,B", help="those to try")
         add("--seeds", type=int, metavar="N", help="how many of each (default: 3)")
-        add("--jobs", type=int, metavar="N", help="fits at a time (default: one for each core)")
+        add("--cluster", metavar="ADDRESS", help="of a Dask scheduler, whose workers do the fits")
     else:
         add(
             "--out",
@@ -79,6 +79,8 @@ def _add_fit(parser: argparse.ArgumentParser, command: str) -> None:
         )
         add("--resume", action="store_true", help="go on from the run's last checkpoint")
         add("--overwrite", action="store_true", help="replace the run in --out")
+    add("--jobs", type=int, metavar="N", help="processes at a time (default: one for each core)")
+    add("--time-limit", type=float, metavar="S", help="seconds, after which a fit ends at its best")
     add("--samples", type=int, help="for the closing scores and figures")
     add("--quiet", action="store_true", help="show no progress bar")
     _add_table(parser, Settings)

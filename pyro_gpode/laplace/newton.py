@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from pyro_gpode import progress
 from pyro_gpode.laplace.noise import LEAST, Noise
 from pyro_gpode.laplace.point import Point
 from pyro_gpode.laplace.prior import Prior
@@ -64,7 +65,7 @@ def searched(point: Point, iterations: int, tunes: bool = True) -> Mode:
         tuned, log_mean = prior.tuned(point.information, point.pull) if tunes else (prior, math.nan)
         root = tuned.posterior(point.information, point.pull)[1]
         by_noise, added, curvature = noise_equations(point, tuned.spreads[:, None] * root)
-        if gain < enough or done == iterations:
+        if gain < enough or done == iterations or (done and progress.is_late(progress.SEARCHING)):
             break
         noise_step = _noise_step(point.noise, by_noise, curvature, tunes)
         point, gain, damping = _with_better_weights(point, tuned, damping)

@@ -104,9 +104,14 @@ def _chosen(
 ) -> Found:
     course = Course.of(series)
     starts = [(guess, partial(_begun, course, guess, wanted, program)) for guess in guesses]
-    if earlier is not None:
-        starts.append((earlier.guess, partial(_on_other_rows, earlier, series)))
-    begun = [Found(mode, guess) for guess, start in starts if (mode := unless_failed(start))]
+    begun = []
+    if earlier is not None and (mode := unless_failed(partial(_on_other_rows, earlier, series))):
+        begun.append(Found(mode, earlier.guess))
+    # A second trial is of the model that the first found. A final fit may find a better one.
+    if wanted.is_final or not begun:
+        begun = [
+            Found(mode, guess) for guess, start in starts if (mode := unless_failed(start))
+        ] + begun
     if not begun:
         raise NumericalError("The second-order fit found no field with a finite likelihood.")
     found = max(begun, key=lambda one: one.mode.log_evidence)

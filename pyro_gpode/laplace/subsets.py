@@ -7,6 +7,7 @@ normal, and `log_odds` are the prior's that it is.
 from __future__ import annotations
 
 import heapq
+from itertools import repeat
 from typing import NamedTuple
 
 import numpy as np
@@ -42,20 +43,21 @@ def averaged(information: Array, pull: Array, log_odds: Array, start: Array) -> 
     """Over the subsets that are found from `start`, and from dropping terms one by one."""
     precision = information + np.eye(len(pull))
     starts = start, _thinned(precision, pull, log_odds)
-    waiting = [(-np.inf, mask.tobytes()) for mask in starts]
+    waiting = [(-np.inf, mask.tobytes(), -1) for mask in starts]  # each with the term to flip
     found: dict[bytes, _Subset] = {}
     best, idle = -np.inf, 0
     while waiting and idle < PATIENCE:
-        _, key = heapq.heappop(waiting)
+        _, key, term = heapq.heappop(waiting)
+        if term >= 0:
+            key = key[:term] + bytes([not key[term]]) + key[term + 1 :]
         if key in found:
             continue
         subset = found[key] = _scored(precision, pull, log_odds, np.frombuffer(key, bool))
         best, idle = (subset.score, 0) if subset.score > best else (best, idle + 1)
         promising = np.flatnonzero(subset.score + subset.changes > best - NEGLIGIBLE)
-        for term in promising[np.argsort(-subset.changes[promising])[:PATIENCE]]:
-            mask = subset.mask.copy()
-            mask[term] = not mask[term]
-            heapq.heappush(waiting, (-subset.score - subset.changes[term], mask.tobytes()))
+        losses = -subset.score - subset.changes[promising]
+        for entry in zip(losses.tolist(), repeat(key), promising.tolist()):
+            heapq.heappush(waiting, entry)
     subsets = list(found.values())
     scores = np.array([subset.score for subset in subsets])
     return Averaged(

@@ -6,6 +6,7 @@ from contextlib import suppress
 
 import numpy as np
 
+from pyro_gpode import progress
 from pyro_gpode.laplace.newton import Mode
 
 WORTHWHILE = 3.0
@@ -24,5 +25,5 @@ def unless_failed(search: Callable[[], Mode]) -> Mode | None:
 
 def better_of(mode: Mode, search: Callable[[], Mode], least_gain: float = 0.0) -> Mode:
     """Where the search ends, if its log evidence exceeds the mode's by more than `least_gain`."""
-    other = unless_failed(search)
+    other = None if progress.is_late(progress.SEARCHING) else unless_failed(search)
     return other if other and other.log_evidence > mode.log_evidence + least_gain else mode

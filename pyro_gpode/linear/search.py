@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
+from pyro_gpode import progress
 from pyro_gpode.errors import NumericalError
 from pyro_gpode.laplace.series import Series
 from pyro_gpode.linear.refining import Refined, refine
@@ -34,7 +35,9 @@ def by_size(series: Series, iterations: int = ITERATIONS) -> list[Refined]:
         if systems and VALUES_PER_PARAMETER * system.system.parameters > series.values:
             break
         systems.append(system)
-        if size - smallest_good(systems).system.size >= PATIENCE:
+        if size - smallest_good(systems).system.size >= PATIENCE or progress.is_late(
+            progress.PROPOSING
+        ):
             break
     return systems
 

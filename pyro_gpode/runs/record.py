@@ -46,12 +46,14 @@ class Choice:
     """This model's share of the pool."""
     log_bayes_factor: float | None = None
     """Of what was stated, against the same fit without it."""
+    time_limit: float | None = None
+    """In seconds, if it ended the fit early."""
 
     @classmethod
     def from_dict(cls, values: dict[str, Any]) -> Choice:
         scores = {str(name): float(score) for name, score in values["scores"].items()}
         kinds = {"log_evidence": float, "converged": bool, "rival": str, "weight": float}
-        kinds["log_bayes_factor"] = float
+        kinds |= {"log_bayes_factor": float, "time_limit": float}
         found: dict[str, Any] = {
             k: kind(values[k]) for k, kind in kinds.items() if values.get(k) is not None
         }

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from torch import Tensor, distributed, nn
 
 from pyro_gpode.data.batch import Batch
 from pyro_gpode.errors import NumericalError
-from pyro_gpode.training.ranks import ranks, shard
+from pyro_gpode.ranks import ranks
 
 TERMS = ("likelihood", "state_kl", "field_kl")
 
@@ -21,6 +22,15 @@ TERMS = ("likelihood", "state_kl", "field_kl")
 def elbo_of(terms: Tensor) -> Tensor:
     """From `(..., term)`."""
     return terms[..., 0] - terms[..., 1:].sum(-1)
+
+
+def shard(batch: Batch) -> Batch:
+    """This rank's share, weighted so that the mean over ranks is the whole batch's estimate."""
+    rank, count = ranks()
+    if count == 1 or len(batch) < count or not batch.divisible:
+        return batch
+    share = batch.select(slice(rank, None, count))
+    return replace(share, weight=batch.weight * len(share) * count / len(batch))
 
 
 class Objective(Trace_ELBO):

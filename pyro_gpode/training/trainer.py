@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import copy
 import math
-import sys
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
 import torch
 from pyro.infer import SVI
-from tqdm import tqdm
 
+from pyro_gpode import progress
 from pyro_gpode.data.batch import Batch
 from pyro_gpode.errors import NumericalError
 from pyro_gpode.inference.base import Estimator
@@ -74,18 +73,10 @@ class Trainer:
         self,
         checkpoint: Callable[[], None] = lambda: None,
         interrupted: Callable[[], bool] = lambda: False,
-        progress: bool = False,
     ) -> None:
         """Train to the end, calling `checkpoint` at least every twentieth of the way."""
         every = max(1, self.total // 20)
-        bar = tqdm(
-            total=self.total,
-            initial=self.done,
-            disable=not progress,
-            unit="step",
-            mininterval=0.3 if sys.stderr.isatty() else 5,
-        )
-        with bar, self.fitted.training():
+        with self.fitted.training():
             if self._refines and not self.done:
                 self.kept["best"] = self._snapshot() | {"elbo": self._checked_elbo()}
             while self.done < self.total:
@@ -94,8 +85,9 @@ class Trainer:
                 except NumericalError:
                     checkpoint()
                     raise
-                bar.set_postfix_str(f"ELBO {-loss:.4g}", refresh=False)
-                bar.update()
+                if self.done < self.total and progress.is_late():
+                    self._end_now()
+                progress.reach(self.done / self.total, self._doing(loss))
                 stop = interrupted()
                 if stop or self.done % every == 0 or self.done == self.total:
                     checkpoint()
@@ -155,7 +147,7 @@ class Trainer:
         )
         self.optimizer.set_state(state["optimizer"])
         self.kept, self.history = state["kept"], history
-        if self._refines:
+        if self._refines or len(history) < self.budget.steps:  # it ended early
             self.total = len(history)
 
     @property
@@ -190,8 +182,20 @@ class Trainer:
         if self.done == self.total and not elbo > best - LEAST_GAIN:
             self._return_to(self.kept["best"])
 
-    def _batch(self, progress: float) -> Batch:
-        batch = self.estimator.training_batch(progress if self.budget.grows_windows else 1.0)
+    def _end_now(self) -> None:
+        taken = int((~self.history[:, 0].isnan()).cumsum(0).argmax()) + 1
+        self.total, self.history = self.done, self.history[:taken]
+        if self._refines:
+            self._check()
+
+    def _doing(self, loss: float) -> str:
+        has_settled = (
+            self.done == self.total < self.budget.steps and not progress.deadline().has_cut
+        )
+        return f"SVI, ELBO {-loss:.4g}" + ". It ends early, since that has settled" * has_settled
+
+    def _batch(self, share: float) -> Batch:
+        batch = self.estimator.training_batch(share if self.budget.grows_windows else 1.0)
         return self.fitted.model.observation.for_training(batch)
 
     def _end_trial(self, trial: int) -> None:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import fields, replace
+from functools import partial
 from itertools import compress
 from typing import Any
 
@@ -30,9 +31,11 @@ def graph_of(field: DrawnField, size: int, inputs: int, clock: Clock) -> Graph |
     values are those of `Legs`, and the parameters are the parts' tensors."""
     if any(isinstance(part, Function) for part in field.parts):
         return "a kernel or term of your own"
+    # The drawn parameters must stay out of the transcript, or no two draws would share a graph.
+    probes = [_probe(p, size + inputs + clock.size) for p in field.parts if isinstance(p, Known)]
     with torch.no_grad(), Transcript() as transcript:
-        for part in field.parts:
-            _probe(part, size + inputs + clock.size)
+        for probe in probes:
+            probe()
     if transcript.leaves_torch:
         return "physics that cannot be traced, since it calls NumPy"
     # A user's function may read a variable that has changed since it was traced.
@@ -136,11 +139,10 @@ def _are_mapped(field: DrawnField) -> tuple[bool, ...]:
     return tuple(name in field.mapped for name, parts in field.terms.items() for _ in parts)
 
 
-def _probe(part: Part, arguments: int) -> None:
-    if isinstance(part, Known):
-        values = ordinary_values(arguments + part.parameters.shape[-1])[None, None]
-        values = values.to(part.parameters.dtype)
-        part.rate(values[..., :arguments], values[..., arguments:])
+def _probe(part: Known, arguments: int) -> Callable[[], Tensor]:
+    values = ordinary_values(arguments + part.parameters.shape[-1])[None, None]
+    values = values.to(part.parameters.dtype)
+    return partial(part.rate, values[..., :arguments], values[..., arguments:])
 
 
 def _tensors(part: Part) -> Iterator[tuple[str, Tensor]]:

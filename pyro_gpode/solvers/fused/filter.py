@@ -134,7 +134,7 @@ class _Filter(torch.autograd.Function):
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, seed: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
-        workers = threads(*ctx.work)
+        workers = threads(*ctx.work, is_summed=True)
         grads = [np.zeros((workers, *part.shape)) for part in ctx.arrays[:5]]
         by_start = np.zeros_like(ctx.arrays[-1][:, :, 0])
         longest = int(np.diff(ctx.arrays[10], prepend=0).max())

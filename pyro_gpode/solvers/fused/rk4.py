@@ -83,7 +83,7 @@ class _Rollout(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, seed: Tensor) -> tuple[Tensor | None, ...]:
         rows, steps, inputs = ctx.saved_tensors
-        count = threads(*ctx.work)
+        count = threads(*ctx.work, is_summed=True)
         by_rows, by_inputs = (
             rows.new_zeros(count, *rows.shape),
             rows.new_zeros(count, *inputs.shape),

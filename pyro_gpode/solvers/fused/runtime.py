@@ -7,7 +7,6 @@ threads would be OpenMP's, which end a forked process, and clash with torch's co
 import hashlib
 import os
 import pickle
-import sys
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -20,6 +19,9 @@ import numba
 import torch
 from numba.core import codegen, compiler, event
 
+from pyro_gpode import progress
+from pyro_gpode.threads import exact_threads
+
 # Nothing here lets the compiler assume that numbers are finite, so a blow-up stays visible.
 _OPTIONS = {"fastmath": {"contract", "reassoc", "nsz"}, "error_model": "numpy", "nogil": True}
 
@@ -30,6 +32,8 @@ _WORK_PER_THREAD = 40_000
 class _Unfinished(codegen.JITCodeLibrary):
     """Code that is only linked into its callers. Numba would optimize it and turn it into machine
     code, and then again inside each caller, so the work grew with the depth of the calls."""
+
+    _final_module: Any
 
     def _optimize_final_module(self) -> None:
         """The loop that Python calls is optimized as a whole."""
@@ -97,18 +101,23 @@ def announcing_compilation() -> Iterator[None]:
 
 
 class _Announcer(event.Listener):
+    has_told = False
+
     def on_start(self, started: Any) -> None:
         name = started.data["dispatcher"].py_func.__qualname__
-        if name.endswith(_source_digest()):
-            print("Compiling a loop, which takes up to a minute and is then kept.", file=sys.stderr)
+        if name.endswith(_source_digest()) and not self.has_told:
+            progress.tell("Compiling the solver and the filter. This happens once, and is kept.")
+            self.has_told = True
 
     def on_end(self, ended: Any) -> None:
         """Numba asks for this method."""
 
 
-def threads(rows: int, work: int) -> int:
-    """How many threads should share so many rows. It never exceeds torch's own number."""
-    return max(1, min(torch.get_num_threads(), rows, work // _WORK_PER_THREAD))
+def threads(rows: int, work: int, *, is_summed: bool = False) -> int:
+    """How many threads should share so many rows. If their work `is_summed`, its rounding depends
+    on their number, which then never exceeds torch's own."""
+    most = torch.get_num_threads() if is_summed else exact_threads()
+    return max(1, min(most, rows, work // _WORK_PER_THREAD))
 
 
 def share_out(loop: Callable[..., None], workers: int, *arguments: Any) -> None:

@@ -1,12 +1,9 @@
 """Several processes under torchrun, each with a share of every batch."""
 
 import os
-from dataclasses import replace
 
 import torch
 from torch import distributed
-
-from pyro_gpode.data.batch import Batch
 
 
 def ranks() -> tuple[int, int]:
@@ -41,12 +38,3 @@ def any_rank(flag: bool) -> bool:
     vote = torch.tensor(int(flag))
     distributed.all_reduce(vote)
     return bool(vote)
-
-
-def shard(batch: Batch) -> Batch:
-    """This rank's share, weighted so that the mean over ranks is the whole batch's estimate."""
-    rank, count = ranks()
-    if count == 1 or len(batch) < count or not batch.divisible:
-        return batch
-    share = batch.select(slice(rank, None, count))
-    return replace(share, weight=batch.weight * len(share) * count / len(batch))
