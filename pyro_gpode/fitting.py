@@ -30,6 +30,7 @@ from pyro_gpode.data.outliers import warn_of_wild_values
 from pyro_gpode.data.readers import read
 from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import FileInUse, UsageError
+from pyro_gpode.models.base import HOOKS
 from pyro_gpode.plan import ASKED, SAVED
 from pyro_gpode.prediction.correction import corrected
 from pyro_gpode.prediction.posterior import Posterior, prepared
@@ -41,14 +42,16 @@ from pyro_gpode.runs.checkpoint import checkpoint, reopened
 from pyro_gpode.runs.folder import RunFolder
 from pyro_gpode.runs.record import Record, plain
 from pyro_gpode.runs.signature import signature_of
-from pyro_gpode.settings import Settings, flag, number, without_defaults
+from pyro_gpode.settings import Settings, flag, is_portable, number, without_defaults
 from pyro_gpode.solvers.fused.runtime import announcing_compilation
-from pyro_gpode.threads import one_blas_thread
+from pyro_gpode.threads import one_blas_thread, one_torch_thread
 from pyro_gpode.training.trainer import Trainer
 from pyro_gpode.updating import solved_accurately
 
 CHOOSING = 0.8
 """About the share of a fit's time that passes before SVI."""
+
+SECONDS_TO_REFINE = 0.5
 
 
 @torch.inference_mode(False)
@@ -204,8 +207,12 @@ def _train(
             for trainer in trainers:
                 trainer.rehearse()
             folder.create(records, current())
+        if not saved:
+            _refine_side_by_side([posterior for _, posterior in members], trainers)
         for k, trainer in enumerate(trainers):
-            with step(k / len(trainers), (k + 1) / len(trainers)):
+            is_quick = trainer.ends_by_itself  # as in a worker, so that the numbers are the same
+            threads = one_torch_thread(torch.get_num_threads()) if is_quick else nullcontext()
+            with step(k / len(trainers), (k + 1) / len(trainers)), threads:
                 trainer.run(lambda: _save(folder, current()) if folder else None, interrupted)
     finished = [
         _finished(record, posterior, trainer.history)
@@ -217,6 +224,26 @@ def _train(
     elif folder:
         _save(folder, [one._checkpoint() for one in (result, *finished[1:])])
     return result
+
+
+def _refine_side_by_side(posteriors: list[Posterior], trainers: list[Trainer]) -> None:
+    """A pool's members that SVI only refines take about a second each, and need no checkpoints."""
+    quick = [k for k, trainer in enumerate(trainers) if trainer.ends_by_itself]
+    is_plain = all(
+        is_portable(vars(one.model.plan)) and not one.model.edits(*HOOKS) for one in posteriors
+    )
+    count = parallel.workers(SECONDS_TO_REFINE * len(quick), is_plain and ranks()[1] == 1)
+    if count > 1 and len(quick) > 1:
+        found = parallel.side_by_side(_refined, [posteriors[k] for k in quick], count)
+        for k, (parameters, state, history) in zip(quick, found, strict=True):
+            posteriors[k].fitted.restore(parameters)
+            trainers[k].restore(state, history)
+
+
+def _refined(posterior: Posterior) -> tuple[dict[str, Tensor], dict[str, Any], Tensor]:
+    trainer = Trainer(posterior.fitted, posterior.estimator, posterior.model.plan.budget)
+    trainer.run()
+    return posterior.fitted.state(), trainer.state(), trainer.history
 
 
 def _finished(record: Record, posterior: Posterior, history: Tensor) -> Result:

@@ -6,6 +6,7 @@ number of jobs, and no two pools of threads fight for the cores.
 
 from __future__ import annotations
 
+import gc
 import multiprocessing
 import sys
 import threading
@@ -38,6 +39,7 @@ class _Setting(NamedTuple):
 
     dtype: torch.dtype
     deadline: progress.Deadline
+    is_fork: bool
 
 
 @contextmanager
@@ -70,14 +72,14 @@ def side_by_side(task: Callable[[Item], Answer], items: Sequence[Item], count: i
     if count == 1 or (len(items) == 1 and ranks()[1] == 1):
         with one_torch_thread(_jobs.get() or torch.get_num_threads()):
             return [task(item) for item in items]
-    setting = _Setting(torch.get_default_dtype(), progress.deadline())
+    setting = _Setting(torch.get_default_dtype(), progress.deadline(), forks())
     if ranks()[1] > 1:
         rank, shares = ranks()[0], [None] * count
         distributed.all_gather_object(shares, [_run(task, x, setting) for x in items[rank::count]])
         by_rank: Any = shares
         found = [by_rank[k % count][k // count] for k in range(len(items))]
     else:
-        backend = multiprocessing.get_context("fork") if forks() else None
+        backend = multiprocessing.get_context("fork") if setting.is_fork else None
         task = joblib.wrap_non_picklable_objects(task, keep_wrapper=False)
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*use of fork", DeprecationWarning)
@@ -93,6 +95,8 @@ def side_by_side(task: Callable[[Item], Answer], items: Sequence[Item], count: i
 def _run(task: Callable[[Item], Answer], item: Item, setting: _Setting) -> tuple[Answer, Any, bool]:
     """The answer, the warnings, and whether the time limit cut anything."""
     torch.set_default_dtype(setting.dtype)
+    if setting.is_fork:
+        gc.freeze()  # a collection would touch every object, and so copy the parent's memory
     with (
         one_blas_thread(),
         one_torch_thread(1),

@@ -51,9 +51,9 @@ def test_little_work_and_the_users_own_objects_start_no_worker():
 
 
 def test_a_pool_is_the_same_at_any_number_of_jobs(monkeypatch):
-    alone = pg.fit(noisy_swing(), jobs=1, steps=2, progress=False)
+    alone = pg.fit(noisy_swing(), jobs=1, progress=False)
     monkeypatch.setattr(parallel, "workers", lambda *_: 3)
-    shared = pg.fit(noisy_swing(), steps=2, progress=False)
+    shared = pg.fit(noisy_swing(), progress=False)
     assert len(alone.members) > 2 and alone.choice == shared.choice
     found = (one.predict(until=110, num_samples=20).samples for one in (alone, shared))
     np.testing.assert_array_equal(*found)

@@ -1,8 +1,11 @@
 """The command line: a thin layer over `fit`, `load` and the result's methods."""
 
+import gc
 import io
 import sys
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from pyro_gpode.cli.options import parse
@@ -16,7 +19,8 @@ def main(argv: list[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     options = parse(sys.argv[1:] if argv is None else argv)
     try:
-        from pyro_gpode.cli import commands
+        with _without_collections():
+            from pyro_gpode.cli import commands
 
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning
@@ -31,6 +35,16 @@ def main(argv: list[str] | None = None) -> int:
         print(f"Interrupted. {interruption}".strip(), file=sys.stderr)
         return 130
     return 0
+
+
+@contextmanager
+def _without_collections() -> Iterator[None]:
+    """Imports make many objects and no garbage. Searching for it takes a fifth of their time."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
 
 
 def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:

@@ -151,6 +151,11 @@ class Trainer:
             self.total = len(history)
 
     @property
+    def ends_by_itself(self) -> bool:
+        """Once the ELBO has settled, which after a Laplace fit takes a few steps."""
+        return self._refines and self.plan.reasons["steps"] not in (ASKED, LEFT_TO_SVI)
+
+    @property
     def _refines(self) -> bool:
         """Networks are far from their optimum, and a check of their ELBO is too noisy to end on."""
         return self.plan.from_laplace and self.fitted.model.coding is None
@@ -177,7 +182,7 @@ class Trainer:
         elbo, best = self._checked_elbo(), self.kept["best"]["elbo"]
         if elbo > best:
             self.kept["best"] = self._snapshot() | {"elbo": elbo}
-        if not elbo > best + LEAST_GAIN and self.plan.reasons["steps"] not in (ASKED, LEFT_TO_SVI):
+        if not elbo > best + LEAST_GAIN and self.ends_by_itself:
             self.total, self.history = self.done, self.history[: self.done]
         if self.done == self.total and not elbo > best - LEAST_GAIN:
             self._return_to(self.kept["best"])
