@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from pyro_gpode.choosing.choice import Choice
 from pyro_gpode.prediction import importance
 from pyro_gpode.prediction.accuracy import solver_error
 from pyro_gpode.prediction.posterior import Posterior
-from pyro_gpode.runs.record import Choice
 from pyro_gpode.training.objective import elbo_of
 
 LEAST_STEPS = 10

@@ -27,7 +27,7 @@ class FileInUse(UsageError):
 
 
 class LaplaceObstacle(Exception):
-    """What keeps a program from the second-order fit, as a clause."""
+    """What keeps a program from the Laplace fit, as a clause."""
 
 
 class FilterObstacle(UsageError):

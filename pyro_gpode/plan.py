@@ -17,7 +17,7 @@ from pyro_gpode.statements import stated_in
 ASKED = "asked for"
 USUAL = "the default"
 SAVED = "saved with the run"
-LEFT_TO_SVI = "the second-order fit could not take all of the program, so SVI has to learn the rest"
+LEFT_TO_SVI = "the Laplace fit could not take all of the program, so SVI has to learn the rest"
 
 
 def lengths_in(option: float | Sequence[float] | None) -> tuple[float, ...]:

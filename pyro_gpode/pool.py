@@ -11,6 +11,7 @@ from typing import Any, Self
 import numpy as np
 from torch import Tensor
 
+from pyro_gpode.choosing.choice import Choice
 from pyro_gpode.data.angles import unwrapped
 from pyro_gpode.data.holdout import Holdout
 from pyro_gpode.data.lead_in import with_lead_in
@@ -32,7 +33,7 @@ from pyro_gpode.prediction.pooling import (
 )
 from pyro_gpode.prediction.posterior import Posterior
 from pyro_gpode.prediction.questions import after_context, from_context, from_prior, rows_after
-from pyro_gpode.runs.record import Choice, Record
+from pyro_gpode.runs.record import Record
 from pyro_gpode.runs.signature import Signature, signature_of
 from pyro_gpode.settings import number
 

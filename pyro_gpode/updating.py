@@ -19,6 +19,7 @@ from pyro_gpode.building.settling import as_durations
 from pyro_gpode.building.subject_start import restart_population
 from pyro_gpode.choosing.auto import chosen
 from pyro_gpode.choosing.candidate import Candidate
+from pyro_gpode.choosing.choice import Choice
 from pyro_gpode.choosing.statements import of_candidates
 from pyro_gpode.choosing.validation import Validation
 from pyro_gpode.data.sequences import Sequences
@@ -33,7 +34,6 @@ from pyro_gpode.prediction.correction import corrected
 from pyro_gpode.prediction.posterior import Posterior, prepared
 from pyro_gpode.prediction.questions import from_context, sample_paths
 from pyro_gpode.randomness import Stream, seeded
-from pyro_gpode.runs.record import Choice
 from pyro_gpode.training.fitted import unsealed
 from pyro_gpode.training.trainer import Trainer
 
@@ -61,7 +61,7 @@ KIND_OF_MODEL = (
 def updated(
     before: Posterior, data: Sequences, choice: Choice, may_choose: bool
 ) -> tuple[Posterior, Tensor, Choice]:
-    """The new posterior, the history of its training, and what its second-order fit found.
+    """The new posterior, the history of its training, and what its Laplace fit found.
 
     If the rows rule this kind of model out, it `may_choose` another, or else fails.
     """

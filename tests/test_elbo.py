@@ -13,7 +13,7 @@ from torch.distributions import MultivariateNormal, Normal, kl_divergence
 from torch.testing import assert_close
 
 import pyro_gpode as pg
-from pyro_gpode.inference.windows import Rows
+from pyro_gpode.inference.windows import TrainingRows
 from pyro_gpode.training.objective import Objective
 from tests.examples import SMALL, images, rollout, spirals
 
@@ -79,7 +79,7 @@ def test_windows_count_each_row_once(stride):
     data = spirals(2, 15)
     data = data.packed(data.context_rows(np.array([15, 9])))
     everything = pg.build_model(data, **SMALL).batch(data)
-    batch = Rows(everything).windows(6, 20_000, stride)
+    batch = TrainingRows(everything).windows(6, 20_000, stride)
     rows = (batch.t / everything.t[0, 1]).round().long() + 15 * batch.indices[:, None]
     counts = torch.bincount(rows[batch.observed]) * batch.weight * batch.size / len(batch)
     assert_close(counts, torch.ones(24), atol=0.03, rtol=0)

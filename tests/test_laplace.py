@@ -1,4 +1,4 @@
-"""The second-order fit's mathematics, against dense algebra, differences and enumeration."""
+"""The Laplace fit's mathematics, against dense algebra, differences and enumeration."""
 
 from dataclasses import replace
 from itertools import product
@@ -22,7 +22,7 @@ from pyro_gpode.laplace.course import Course
 from pyro_gpode.laplace.newton import noise_equations
 from pyro_gpode.laplace.noise import Noise, Sensors
 from pyro_gpode.laplace.point import Point
-from pyro_gpode.laplace.prior import Prior, Term
+from pyro_gpode.laplace.prior import Prior, TermPrior
 from pyro_gpode.laplace.series import Series
 from pyro_gpode.linear.system import LinearSystem
 from pyro_gpode.models.filtering import state_space
@@ -44,7 +44,7 @@ def drawn_point(kernel=None, polynomial=False, order=1):
     bases += (
         [Bumps(kernel, covering(x, kernel, lengthscale, (5, 5), 0), lengthscale)] if kernel else []
     )
-    prior = Prior(tuple(Term.along(basis, course, path, 2) for basis in bases))
+    prior = Prior(tuple(TermPrior.along(basis, course, path, 2) for basis in bases))
     root = np.array([[0.5, 0], [0.2, 0.4]])
     noise = Noise.of(Sensors("gaussian", np.arange(2)), np.array([0.3, 0.5]), root, mixes=True)
     return Point.of(course, prior, 0.3 * rng.normal(size=len(prior.spreads)), noise, path)

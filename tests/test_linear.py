@@ -12,7 +12,7 @@ from pyro_gpode.building.linear_defaults import Groundwork
 from pyro_gpode.laplace.course import Course
 from pyro_gpode.laplace.series import Series
 from pyro_gpode.linear import search
-from pyro_gpode.linear.likelihood import Likelihood
+from pyro_gpode.linear.likelihood import LinearLikelihood
 from pyro_gpode.linear.system import LinearSystem
 from pyro_gpode.models.filtering import state_space
 from pyro_gpode.plan import Draft
@@ -46,7 +46,7 @@ def test_the_gradient_of_the_linear_likelihood_is_that_of_differences():
     course = Course.of(Series(data.y, data.t, data.u, 0.5, Forcing(), "student-t"))
     drift, forcing, root = (0.3 * rng.normal(size=(3, count)) for count in (3, 2, 3))
     system = LinearSystem(drift, forcing, np.tril(root), np.array([0.2, 0.4]))
-    likelihood = Likelihood.around(course, system)
+    likelihood = LinearLikelihood.around(course, system)
     expected = optimize.approx_fprime(
         system.entries, lambda entries: likelihood(system.with_entries(entries))[0]
     )

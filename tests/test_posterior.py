@@ -1,4 +1,4 @@
-"""What a user gets from the second-order fit: intervals that hold, the noise, and self-checks."""
+"""What a user gets from the Laplace fit: intervals that hold, the noise, and self-checks."""
 
 import numpy as np
 import pyro

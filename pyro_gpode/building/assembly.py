@@ -260,7 +260,7 @@ def _for_its_sites(model: LatentModel, data: Sequences) -> LatentModel:
 
 
 def _fitted_in_place(model: LatentModel, data: Sequences) -> LatentModel:
-    """If the rows or the model are no longer those of its second-order fit, it is fitted again.
+    """If the rows or the model are no longer those of its Laplace fit, it is fitted again.
 
     It keeps its terms and their sizes, so that a guide which was built for it still suits it.
     """

@@ -1,4 +1,4 @@
-"""The second-order fit of a field to the codes of images."""
+"""The Laplace fit of a field to the codes of images."""
 
 from __future__ import annotations
 

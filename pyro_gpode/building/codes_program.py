@@ -1,4 +1,4 @@
-"""What a user's `forward` adds to the field of images, as the second-order fit can ask it.
+"""What a user's `forward` adds to the field of images, as the Laplace fit can ask it.
 
 That fit sees the codes and not the pixels. So the same class is built once more, around a table
 that holds the codes.

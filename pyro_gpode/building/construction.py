@@ -27,7 +27,7 @@ from pyro_gpode.models.likelihoods import Gaussian
 from pyro_gpode.models.sketch import Painted, Sketch
 from pyro_gpode.noise_sites import LOADINGS, STEADY
 from pyro_gpode.plan import Plan
-from pyro_gpode.subjects.learned import Learned
+from pyro_gpode.subjects.learned import LearnedPopulation
 from pyro_gpode.subjects.mechanism import Mechanism
 from pyro_gpode.units import FieldUnits, Logarithm, Units
 from pyro_gpode.video.coding import Coding
@@ -118,7 +118,7 @@ def construct(
     if plan.physics and plan.physics.states:
         model.population = Mechanism(process, scaling)
     elif scaling.doses or effects or not process.terms:
-        model.population = Learned(process, scaling)
+        model.population = LearnedPopulation(process, scaling)
     if model.population is not None:
         # The start finds the kernels. A change would move the field away from its guide's ridges.
         process.requires_grad_(False)

@@ -2,7 +2,7 @@
 
 Equations that are right but for small unmeasured pushes miss the data in long runs. Taken for
 independent errors, those make the parameters' intervals far too narrow, and put them in the wrong
-place. So the one second-order fit goes on from the mechanism's mode, with the path let loose.
+place. So the one Laplace fit goes on from the mechanism's mode, with the path let loose.
 """
 
 from __future__ import annotations
@@ -36,7 +36,7 @@ from pyro_gpode.laplace.program import Program
 from pyro_gpode.models import GPSDE, LatentModel
 from pyro_gpode.models.own_sites import inspect_edits
 from pyro_gpode.models.sde import LEAST_NOISE
-from pyro_gpode.subjects.mode import Mode, Point
+from pyro_gpode.subjects.mode import PopulationMode, PopulationPoint
 
 LASTING = 0.5
 """In standard errors: the correlation from one miss to the next that is worth a trial."""
@@ -94,7 +94,9 @@ def _as_sde(model: LatentModel, data: Sequences) -> GPSDE:
     return other
 
 
-def _searched(model: GPSDE, data: Sequences, point: Point, path: np.ndarray) -> newton.Mode:
+def _searched(
+    model: GPSDE, data: Sequences, point: PopulationPoint, path: np.ndarray
+) -> newton.Mode:
     program, scaling, plan = program_of(model, data), model.scaling, model.plan
     assert program is not None and model.population is not None
     if program.own.keys() != model.population.separate.keys() or program.parameters:
@@ -143,7 +145,7 @@ def _at_mode(model: GPSDE, found: newton.Mode) -> LatentModel:
     return model.with_plan(model.plan.because("its error is small beside the noise", **step))
 
 
-def _as_populations(model: LatentModel, found: newton.Mode, program: Program) -> Mode:
+def _as_populations(model: LatentModel, found: newton.Mode, program: Program) -> PopulationMode:
     """The joint guide starts from each subject's likelihood: its posterior over its prior."""
     point, sites = found.point, model.global_sites_described
     centre, root = gaussian_of(model, found)
@@ -176,7 +178,7 @@ def _as_populations(model: LatentModel, found: newton.Mode, program: Program) ->
         torch.tensor(part, device=device)
         for part in (np.linalg.cholesky(covariance), precision, cross, slope, own)
     )
-    mode = Point(centre.to(device), values)
-    return Mode(
+    mode = PopulationPoint(centre.to(device), values)
+    return PopulationMode(
         mode, root.to(device), own_root, information, between, own_slope, found.log_evidence
     )

@@ -1,4 +1,4 @@
-"""Teach a state guide the states that the second-order fit found, so that it guesses well."""
+"""Teach a state guide the states that the Laplace fit found, so that it guesses well."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Run the second-order fit for a model, and settle the options that it decides."""
+"""Run the Laplace fit for a model, and settle the options that it decides."""
 
 from __future__ import annotations
 

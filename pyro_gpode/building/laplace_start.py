@@ -1,4 +1,4 @@
-"""Put the second-order fit's mode into a model, and leave its Gaussian there for the guide."""
+"""Put the Laplace fit's mode into a model, and leave its Gaussian there for the guide."""
 
 from __future__ import annotations
 
@@ -230,7 +230,7 @@ def _with_hyperparameters(
     return centre, root
 
 
-def _start_term(term: Term, found: prior.Term | None, count: int) -> None:
+def _start_term(term: Term, found: prior.TermPrior | None, count: int) -> None:
     """All GPs have `count` inducing points. Any that one does not need repeat its others."""
     if term.noise_shape:
         points = (

@@ -42,7 +42,7 @@ class Groundwork:
     systems: Systems = field(default_factory=dict)
     """The linear models so far, by the options that decide what they see, and by the size asked."""
     earlier: Found | None = None
-    """The same candidate's second-order fit to fewer rows."""
+    """The same candidate's Laplace fit to fewer rows."""
     found: Found | None = None
     """Its fit to these very rows, which spares the search."""
     shoots: bool = False

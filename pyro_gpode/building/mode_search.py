@@ -27,7 +27,7 @@ from pyro_gpode.models.likelihoods import Gaussian
 from pyro_gpode.models.replay import Replay, replay
 from pyro_gpode.noise_sites import PRIOR_SPREAD, STEADY, USUAL
 from pyro_gpode.randomness import Stream, seeded
-from pyro_gpode.subjects.mode import Mode, Point
+from pyro_gpode.subjects.mode import PopulationMode, PopulationPoint
 
 DIFFERENCE = 1e-5
 DAMPINGS = (0.0, 1e-4, 1e-3, 1e-2, 0.1, 1.0, 10.0, 1e3)
@@ -67,7 +67,7 @@ class Search:
         remedy = "Use fewer sequences or rows, or lower --num-inducing."
         check_size(len(self.moving) * batch.y.numel(), "The size of the first fit", remedy)
 
-    def run(self, point: Point, iterations: int, scales: bool = True) -> Mode:
+    def run(self, point: PopulationPoint, iterations: int, scales: bool = True) -> PopulationMode:
         """With `scales`, the noise, the spreads and the GP's variances move too."""
         before = -math.inf
         for _ in range(iterations):
@@ -79,11 +79,11 @@ class Search:
             before, trials = system.mode.evidence, system.trials()
             costs = self.costs(trials)
             best = int(costs.argmin())
-            point = Point(trials.shared[best], trials.separate[best])
+            point = PopulationPoint(trials.shared[best], trials.separate[best])
             point = self._with_scales(point, system) if scales else point
         return _System(self, point).mode
 
-    def marginal(self, mode: Mode) -> Mode:
+    def marginal(self, mode: PopulationMode) -> PopulationMode:
         """With the global values moved to their mode when the subjects are integrated out.
 
         The joint mode is off by an amount that more subjects do not shrink, while they do shrink
@@ -95,19 +95,21 @@ class Search:
         moves = math.sqrt(count) * mode.own_root.movedim(-1, 0)
         try:
             around = [
-                _System(self, Point(point.shared, point.separate + move))
+                _System(self, PopulationPoint(point.shared, point.separate + move))
                 for move in (*moves, *-moves)
             ]
             system = _System(self, point)
             system.shared_slope = torch.stack([one.shared_slope for one in around]).mean(0)
             system.own_slope = torch.stack([one.own_slope for one in around]).mean(0)
             trials, undamped = system.trials(), 1 + DAMPINGS.index(0.0)
-            moved = _System(self, Point(trials.shared[undamped], trials.separate[undamped])).mode
+            moved = _System(
+                self, PopulationPoint(trials.shared[undamped], trials.separate[undamped])
+            ).mode
         except (NumericalError, torch.linalg.LinAlgError):
             return mode
         return moved if moved.evidence > mode.evidence else mode
 
-    def narrowed(self, mode: Mode) -> Mode:
+    def narrowed(self, mode: PopulationMode) -> PopulationMode:
         """With the loosest directions pulled in, as far as that raises the ELBO.
 
         Where parameters multiply each other, a ridge bends, and wide draws would leave it.
@@ -121,13 +123,17 @@ class Search:
             root = _root_of_inverse(precision + extra * self.moving.diag())
             moves = noise @ root.T
             own_moves = mode.own_root @ own_noise - coupling @ moves[:, None, :, None]
-            costs = self.costs(Point(point.shared + moves, point.separate + own_moves[..., 0]))
+            costs = self.costs(
+                PopulationPoint(point.shared + moves, point.separate + own_moves[..., 0])
+            )
             bound = float(root.diagonal().log().sum() - costs.mean())
             if bound > best[0]:
                 best = bound, replace(mode, shared_root=root)
         return best[1]
 
-    def replayed(self, points: Point, noise: Sites | None = None) -> tuple[Replay, Tensor]:
+    def replayed(
+        self, points: PopulationPoint, noise: Sites | None = None
+    ) -> tuple[Replay, Tensor]:
         """The model's run at several points, and the subjects' deviations.
 
         Without `noise` for the prior's draws, each field is its mean given the inducing values.
@@ -147,7 +153,7 @@ class Search:
         values = others | sites | (noise or {}) | at(population.separate, deviations)
         return replay(model, self.batch.blind(), values, drift_only=True), deviations
 
-    def residual_misfit(self, point: Point) -> float:
+    def residual_misfit(self, point: PopulationPoint) -> float:
         """What the GP's doubt between its inducing points adds to the squared errors. The ELBO
         pays half of it, and it grows in proportion to the variance."""
         terms = [t for t in self.model.process.terms if t.noise_shape and t.site not in self.held]
@@ -166,7 +172,7 @@ class Search:
         )
         return float(squares[:, self.mask].sum(1).nan_to_num(1e12, 1e12).median())
 
-    def costs(self, points: Point) -> Tensor:
+    def costs(self, points: PopulationPoint) -> Tensor:
         """Minus the log posterior, with each subject's prior taken as normal in its free values."""
         run, deviations = self.replayed(points)
         scores = torch.where(self.mask, run.emission.distribution.log_prob(self.batch.y), 0)
@@ -187,7 +193,7 @@ class Search:
                 squares = squares - free[..., 0] ** 2 - 2 * density - math.log(2 * math.pi)
         return squares
 
-    def _with_scales(self, point: Point, system: _System) -> Point:
+    def _with_scales(self, point: PopulationPoint, system: _System) -> PopulationPoint:
         """A step of expectation-maximization for the noise, the spreads and the GP's variances."""
         run, deviations = self.replayed(point.alone())
         shared, population = point.shared.clone(), self.population
@@ -221,7 +227,7 @@ class Search:
                 new = (log + change).clamp(*map(math.log, VARIANCE_RANGE))
                 shared[place] *= ((log - new) / 2).exp()
                 log.copy_(new)
-        return Point(shared, point.separate)
+        return PopulationPoint(shared, point.separate)
 
     def _fit_noise(self, location: Tensor, spread: Tensor, reach: float) -> None:
         likelihood, both = (
@@ -247,13 +253,13 @@ class _System:
     The global values' marginal precision is then `shared - sum of cross^T own^-1 cross`.
     """
 
-    def __init__(self, search: Search, point: Point) -> None:
+    def __init__(self, search: Search, point: PopulationPoint) -> None:
         self.point, moving = point, search.moving
         shared, own = int(moving.sum()), point.separate.shape[-1]
         nudges = DIFFERENCE * torch.eye(1 + shared + own).to(point.shared)
         directions = torch.eye(len(moving)).to(nudges)[moving]
         run, deviations = search.replayed(
-            Point(
+            PopulationPoint(
                 point.shared + nudges[:, 1 : 1 + shared] @ directions,
                 point.separate + nudges[:, None, 1 + shared :],
             )
@@ -294,10 +300,10 @@ class _System:
         own_root, shared_root, log_volume = self._eliminate(search, prior_by_own)
         parts = own_information, cross_information, own_slope[..., 0]
         evidence = float(scores - squares / 2 + log_volume)
-        self.mode = Mode(point, shared_root, own_root, *parts, evidence)
+        self.mode = PopulationMode(point, shared_root, own_root, *parts, evidence)
 
     def _eliminate(self, search: Search, prior_by_own: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The roots of a `Mode`, and the log of the posterior's volume over the prior's."""
+        """The roots of a mode, and the log of the posterior's volume over the prior's."""
         own_root = _root_of_inverse(self.own)
         self.known = 1 - (prior_by_own @ own_root).square().sum(-1)
         """`(sequence, own)`: the share of each value's prior variance that the data takes away."""
@@ -318,7 +324,7 @@ class _System:
         volume = shared_root.diagonal().log().sum() + (prior_by_own @ own_root).slogdet()[1].sum()
         return own_root, shared_root, volume
 
-    def trials(self) -> Point:
+    def trials(self) -> PopulationPoint:
         """The point itself, and where each damped step leads."""
         shared, separate = [self.point.shared], [self.point.separate]
         for damping in DAMPINGS:
@@ -335,7 +341,7 @@ class _System:
             )
             shared.append(self.point.shared - step)
             separate.append(self.point.separate - alone[..., 0] + coupling @ step)
-        return Point(torch.stack(shared), torch.stack(separate))
+        return PopulationPoint(torch.stack(shared), torch.stack(separate))
 
     def location_spread(self) -> Tensor:
         by_shared, by_own = self.slopes

@@ -22,7 +22,7 @@ from pyro_gpode.data.uneven import stretches
 from pyro_gpode.fields.free_values import places_of, shared_sites, size_of
 from pyro_gpode.models import LatentModel
 from pyro_gpode.models.own_modules import copied
-from pyro_gpode.subjects.learned import Learned
+from pyro_gpode.subjects.learned import LearnedPopulation
 
 WINDOWS_IN_A_PIECE = 2
 
@@ -46,7 +46,7 @@ def start_physics(model: LatentModel, data: Sequences, survey: Survey) -> Latent
     helper = copied(model)[0]
     helper.own_sites = dict(model.own_sites)
     helper.start = replace(model.start, states=states[:, None])
-    helper.population = Learned(helper.process, helper.scaling)
+    helper.population = LearnedPopulation(helper.process, helper.scaling)
     helper = start_population(helper, pieces)
     assert helper.mode is not None and helper.population is not None
     model.load_state_dict(helper.state_dict())

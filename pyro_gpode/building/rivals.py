@@ -7,7 +7,7 @@ from collections.abc import Collection
 import torch
 
 from pyro_gpode.fields.free_values import OwnSite, at, places_of
-from pyro_gpode.subjects.mode import Mode
+from pyro_gpode.subjects.mode import PopulationMode
 
 ABOUT_AS_GOOD = 3.0
 """A difference of log evidence, which stands for odds of 20 to 1."""
@@ -16,12 +16,15 @@ APART = 3.0
 """In standard deviations of the two modes together."""
 
 
-def are_apart(one: Mode, other: Mode) -> bool:
+def are_apart(one: PopulationMode, other: PopulationMode) -> bool:
     return bool(_distances(one, other).max() > APART)
 
 
 def described(
-    best: Mode, modes: list[Mode], sites: dict[str, OwnSite], parameters: Collection[str]
+    best: PopulationMode,
+    modes: list[PopulationMode],
+    sites: dict[str, OwnSite],
+    parameters: Collection[str],
 ) -> str | None:
     """A warning that names the `parameters` in which the best rival differs, if there is one."""
     places = places_of(sites)
@@ -42,6 +45,6 @@ def described(
     return None
 
 
-def _distances(one: Mode, other: Mode) -> torch.Tensor:
+def _distances(one: PopulationMode, other: PopulationMode) -> torch.Tensor:
     variances = one.shared_root.square().sum(1) + other.shared_root.square().sum(1)
     return (one.point.shared - other.point.shared).abs() / variances.sqrt()

@@ -14,7 +14,7 @@ from pyro_gpode.building.start import place_inducing_points
 from pyro_gpode.building.subject_workbench import Found, Workbench
 from pyro_gpode.errors import NumericalError
 from pyro_gpode.fields.free_values import at, places_of
-from pyro_gpode.subjects.mode import Mode, Point
+from pyro_gpode.subjects.mode import PopulationMode, PopulationPoint
 
 SMALL_VARIANCE = 1e-3
 """Where a GP starts beside a mechanism. It grows only as far as the evidence asks."""
@@ -32,7 +32,7 @@ MOST_POINTS, MATCHING_RIDGE = 1000, 1e-2
 class GpSearch:
     work: Workbench
 
-    def with_large_gp(self, point: Point) -> list[Found]:
+    def with_large_gp(self, point: PopulationPoint) -> list[Found]:
         """A term that is left out may be as large as those that are known, and then the equations
         alone lead nowhere near the data. So this search begins at the priors' centres, with a GP
         that makes up what those lack of the measured states' slopes."""
@@ -58,7 +58,7 @@ class GpSearch:
             return []
         return [(mode, self.work.snapshot())]
 
-    def best_lengthscale(self, point: Point, held: set[str]) -> Mode:
+    def best_lengthscale(self, point: PopulationPoint, held: set[str]) -> PopulationMode:
         """With inducing points along the paths of this point."""
         if not self.work.model.process.terms:
             return self.work.search(set()).run(point, self.work.iterations)
@@ -77,7 +77,7 @@ class GpSearch:
             found += self._with_lengthscale(lengthscale, point, x, field)
         return self.work.best(found)
 
-    def without_idle_arguments(self, mode: Mode) -> Mode:
+    def without_idle_arguments(self, mode: PopulationMode) -> PopulationMode:
         """A term that is left out seldom depends on every state. A GP that thinks so would trade
         with the parameters."""
         model, x = self.work.model, self._arguments(mode.point)
@@ -93,7 +93,7 @@ class GpSearch:
         return mode
 
     def _with_lengthscale(
-        self, lengthscale: Tensor | None, point: Point, x: Tensor, field: Tensor | None
+        self, lengthscale: Tensor | None, point: PopulationPoint, x: Tensor, field: Tensor | None
     ) -> list[Found]:
         """A search that starts from the same `field` at `x`, if any. It is empty if it fails."""
         self._place(x, lengthscale)
@@ -111,18 +111,18 @@ class GpSearch:
             if lengthscale is not None and "lengthscale" in term.logs:
                 term.logs["lengthscale"].copy_(lengthscale.log())
 
-    def _field(self, point: Point, x: Tensor) -> Tensor:
+    def _field(self, point: PopulationPoint, x: Tensor) -> Tensor:
         """The GP's rates at `x`, flattened."""
         return self._design(point, x) @ point.shared[self._inducing]
 
-    def _matching(self, point: Point, x: Tensor, field: Tensor) -> Point:
+    def _matching(self, point: PopulationPoint, x: Tensor, field: Tensor) -> PopulationPoint:
         """The point with inducing values that give these rates under the present kernels."""
         design, shared = self._design(point, x), point.shared.clone()
         gram = design.T @ design + MATCHING_RIDGE * torch.eye(design.shape[1]).to(x)
         shared[self._inducing] = torch.linalg.solve(gram, design.T @ field)
-        return Point(shared, point.separate)
+        return PopulationPoint(shared, point.separate)
 
-    def _design(self, point: Point, x: Tensor) -> Tensor:
+    def _design(self, point: PopulationPoint, x: Tensor) -> Tensor:
         sites = at(self.work.population.shared, point.shared[None])
         return self.work.model.process.design(sites, x)
 
@@ -130,7 +130,7 @@ class GpSearch:
     def _inducing(self) -> slice:
         return slice(self.work.places[self.work.model.process.terms[0].site].start, None)
 
-    def _arguments(self, point: Point, states: Tensor | None = None) -> Tensor:
+    def _arguments(self, point: PopulationPoint, states: Tensor | None = None) -> Tensor:
         """What the field sees along the paths, or at these `states` in their place."""
         model, batch, real = (
             self.work.model,
@@ -143,7 +143,7 @@ class GpSearch:
         states = self.work.paths(point) if states is None else states
         return _thinned(torch.cat([states, effects, inputs], 1))
 
-    def _measured(self, point: Point) -> Tensor:
+    def _measured(self, point: PopulationPoint) -> Tensor:
         """As `_paths`, with the data in the place of the states that it measures."""
         states, physics, scaling = (
             self.work.paths(point),

@@ -25,7 +25,7 @@ from pyro_gpode.fields.free_values import free_of
 from pyro_gpode.models import GPSDE, LatentModel
 from pyro_gpode.models.likelihoods import Gaussian
 from pyro_gpode.subjects.mechanism import Mechanism
-from pyro_gpode.subjects.mode import Mode, Point
+from pyro_gpode.subjects.mode import PopulationMode, PopulationPoint
 
 SCREENED, TRIED = 256, 3
 """So many draws of the prior are scored, and the best of them are searched from."""
@@ -47,7 +47,7 @@ PROCESS_NOISE = 0.03
 
 
 def start_population(model: LatentModel, data: Sequences) -> LatentModel:
-    """The model with its parameters, its units and its step found, and with a `Mode`."""
+    """The model with its parameters, its units and its step found, and with a `PopulationMode`."""
     is_learned = model.start and not model.plan.physics
     model = _settle(model, data, _Start.from_slopes if is_learned else _Start.from_mechanism)
     if isinstance(model, GPSDE) and model.filters:
@@ -61,7 +61,9 @@ def restart_population(model: LatentModel, data: Sequences, shared: Tensor) -> L
 
 
 @torch.no_grad()
-def _settle(model: LatentModel, data: Sequences, find: Callable[[_Start], Mode]) -> LatentModel:
+def _settle(
+    model: LatentModel, data: Sequences, find: Callable[[_Start], PopulationMode]
+) -> LatentModel:
     with pyro.poutine.block(), pyro.get_param_store().scope(), pyro.validation_enabled(False):
         start = _Start(model, data)
         mode, search = find(start), start.work.search(set())
@@ -78,7 +80,7 @@ class _Start:
         self.gp = GpSearch(self.work)
         self.rival: str | None = None
 
-    def from_slopes(self) -> Mode:
+    def from_slopes(self) -> PopulationMode:
         """From the field and the states that smoothing gave."""
         first, point = self.work.model.start, self.work.typical()
         assert first is not None
@@ -86,14 +88,14 @@ class _Start:
             point.shared[self.work.places[site]] = values.flatten().to(point.shared)
         return self.gp.best_lengthscale(self.work.growing(point, set()).point, set())
 
-    def from_earlier(self, shared: Tensor) -> Mode:
+    def from_earlier(self, shared: Tensor) -> PopulationMode:
         """The subjects are found first, so that new ones cannot drag the population astray."""
         point = self.work.growing(
             self.work.around(shared[None])[0], set(self.work.places), False
         ).point
         return self.work.search(set()).run(point, self.work.iterations)
 
-    def from_mechanism(self) -> Mode:
+    def from_mechanism(self) -> PopulationMode:
         """From the best of several searches without the GP, or for doses with its linear part."""
         process, named = self.work.model.process, isinstance(self.work.population, Mechanism)
         held = {term.site for term in process.terms if process.physics or term.noise_shape}
@@ -125,7 +127,7 @@ class _Start:
         has_gained = helped.evidence > mode.evidence + LEAST_GAIN
         return self.gp.without_idle_arguments(helped) if has_gained else helped
 
-    def _best_of_many(self, found: list[Found], held: set[str]) -> Mode:
+    def _best_of_many(self, found: list[Found], held: set[str]) -> PopulationMode:
         """The short searches that came near the best, at other places, are run to their ends."""
         self.work.best(found)  # which refuses if all have failed
         ended: list[Found] = []
@@ -144,7 +146,7 @@ class _Start:
             self.rival = rivals.described(best, modes, self.work.population.shared, physics.priors)
         return best
 
-    def _guesses(self, held: set[str]) -> list[Point]:
+    def _guesses(self, held: set[str]) -> list[PopulationPoint]:
         search, typical = self.work.search(held, FIRST_ROWS), self.work.typical()
         if not self.work.model.plan.physics:
             return [self._decaying(rate) for rate in (0.3, 2.0)]
@@ -154,7 +156,9 @@ class _Start:
             if tried is None:
                 continue
             points = self.work.around(tried, 1.0)
-            costs = search.costs(Point(tried, torch.stack([point.separate for point in points])))
+            costs = search.costs(
+                PopulationPoint(tried, torch.stack([point.separate for point in points]))
+            )
             if tried is not draws:  # a flat prior would favour the largest values
                 costs = costs - search.prior_squares(tried) / 2
             best = costs.argsort()[: min(self._starts, int(costs.isfinite().sum()))]
@@ -202,7 +206,7 @@ class _Start:
         excess = sum(max(0, float(sites[name].spread) - NARROW_SPREAD) for name in bounded)
         return min(TRIED + round(STARTS_PER_SPREAD * excess), MOST_STARTS)
 
-    def _decaying(self, rate: float) -> Point:
+    def _decaying(self, rate: float) -> PopulationPoint:
         """Each dose raises every state. Hidden ones drain into the channels, which decay."""
         point, channels = self.work.typical(), self.work.model.scaling.modelled[0]
         point.shared[self.work.places["dose_gain"]] = 0.3
@@ -217,7 +221,7 @@ class _Start:
             point.shared[self.work.places[term.site]] = weights.flatten() / math.sqrt(10)
         return point
 
-    def _rescale(self, point: Point) -> None:
+    def _rescale(self, point: PopulationPoint) -> None:
         """Named states were solved in their own units until now. The GP needs them near 1."""
         sizes = self.work.paths(point).square().mean(0).sqrt()
         sizes = torch.where(sizes > 1e-20, sizes, 1)

@@ -16,7 +16,7 @@ from pyro_gpode.errors import NumericalError
 from pyro_gpode.fields.free_values import at, places_of, size_of
 from pyro_gpode.models import LatentModel
 from pyro_gpode.models.own_modules import copied
-from pyro_gpode.subjects.mode import Mode, Point
+from pyro_gpode.subjects.mode import PopulationMode, PopulationPoint
 
 SHORT_SEARCH, LONG_SEARCH = 8, 30
 
@@ -31,7 +31,7 @@ STEP_ERROR, NEGLIGIBLE_ERROR, MOST_STEPS = 0.03, 1e-3, 1000
 """The solver may be off by this share of the noise, or this share of the data's spread."""
 
 
-Found = tuple[Mode, dict[str, Tensor]]
+Found = tuple[PopulationMode, dict[str, Tensor]]
 """A mode, with the state of the model that it belongs to."""
 
 
@@ -53,11 +53,11 @@ class Workbench:
         stop = (wanted * torch.arange(batch.t.shape[1]).to(batch.lengths)).amax(1) + 1
         return Search(self.model, batch.cut(batch.indices, 0 * stop, stop), held)
 
-    def typical(self) -> Point:
+    def typical(self) -> PopulationPoint:
         like = self.batch.y
         return self.around(like.new_zeros(1, size_of(self.population.shared)))[0]
 
-    def around(self, shared: Tensor, scatter: float = 0) -> list[Point]:
+    def around(self, shared: Tensor, scatter: float = 0) -> list[PopulationPoint]:
         """Points whose subjects are all near their centre, or else start where their data does."""
         centre, _ = self.population.hierarchy(at(self.population.shared, shared))
         separate = centre.repeat(1, len(self.data), 1)
@@ -70,9 +70,11 @@ class Workbench:
                 rows = torch.arange(len(self.data)), self.batch.start.cpu()
                 separate[..., place] = states = first.states[rows].to(shared)
                 shared[:, self.places["initial_centre"]] = states.mean(0) / 2
-        return list(map(Point, shared, separate))
+        return list(map(PopulationPoint, shared, separate))
 
-    def growing(self, point: Point, held: set[str], scales: bool = True) -> Mode:
+    def growing(
+        self, point: PopulationPoint, held: set[str], scales: bool = True
+    ) -> PopulationMode:
         """Short searches on ever more rows of each sequence, but never past a blow-up."""
         reached, rows, longest = 0, FIRST_ROWS, int(self.data.observed.sum(1).max())
         while True:
@@ -87,7 +89,7 @@ class Workbench:
             point = self.search(held, rows).run(point, iterations, scales).point
             reached, rows = rows, 2 * rows
 
-    def best(self, found: list[Found]) -> Mode:
+    def best(self, found: list[Found]) -> PopulationMode:
         found = [pair for pair in found if math.isfinite(pair[0].evidence)]
         if not found:
             raise NumericalError(
@@ -98,12 +100,12 @@ class Workbench:
         self.model.load_state_dict(state)
         return mode
 
-    def paths(self, point: Point) -> Tensor:
+    def paths(self, point: PopulationPoint) -> Tensor:
         """`(row, state)` at the real rows."""
         run, _ = Search(self.model, self.batch, set()).replayed(point.alone())
         return run.path[0][torch.tensor(np.isfinite(self.data.t))]
 
-    def choose_step(self, point: Point, most: int) -> None:
+    def choose_step(self, point: PopulationPoint, most: int) -> None:
         """Halve a fixed step until a finer one changes little, or a sequence takes `most`."""
         plan = self.model.plan
         if plan.solver != "rk4":

@@ -29,6 +29,7 @@ from pyro_gpode.building.refusals import (
 )
 from pyro_gpode.choosing import statements
 from pyro_gpode.choosing.candidate import ODE_OPTIONS, Candidate
+from pyro_gpode.choosing.choice import Choice
 from pyro_gpode.choosing.images import chosen_for_images
 from pyro_gpode.choosing.mechanisms import with_likeliest_noise
 from pyro_gpode.choosing.recipes import followed
@@ -41,7 +42,6 @@ from pyro_gpode.guides import Guide
 from pyro_gpode.guides.whitened import Whitened
 from pyro_gpode.models import LatentModel
 from pyro_gpode.plan import ASKED, LEFT_TO_SVI
-from pyro_gpode.runs.record import Choice
 from pyro_gpode.settings import Settings, flag
 from pyro_gpode.solvers.updates import FAMILIES
 from pyro_gpode.threads import one_blas_thread
@@ -55,7 +55,7 @@ GUIDE_OPTIONS = ("guide", "inducing_guide")
 
 FROM_GUESS = {"model": "sde", "guide_start": "guess"}
 
-SECOND_ORDER_FIT = "the model allows a second-order fit"
+LAPLACE_FIT = "the model allows a Laplace fit"
 NOT_WHITENED = "this guide does not work in the coordinates of Laplace's approximation"
 
 
@@ -115,14 +115,14 @@ def pool_for(
     if not (settings.guide_start or population_cause(data, settings)) and is_wide(data, asked):
         obstacle = "channels that show so many factors"
     if settings.guide_start == "guess" or obstacle:
-        return _from_guess(data, asked, f"there is no second-order fit for {obstacle}")
+        return _from_guess(data, asked, f"there is no Laplace fit for {obstacle}")
     try:
         members = _from_laplace(data, asked, may_train, is_pool)
         model, guide, choice = next(members)
     except (LaplaceObstacle, NumericalError, np.linalg.LinAlgError) as error:
         if population_cause(data, settings):
             raise
-        why = str(error) if isinstance(error, LaplaceObstacle) else "the second-order fit failed"
+        why = str(error) if isinstance(error, LaplaceObstacle) else "the Laplace fit failed"
         if settings.guide_start == "laplace":
             raise UsageError(f"--guide-start laplace is not possible: {why}.") from error
         if not isinstance(error, LaplaceObstacle):
@@ -262,7 +262,7 @@ def _is_unusual(prior: str | kernels.Kernel) -> bool:
 def _explained(model: LatentModel, reason: str) -> LatentModel:
     plan = model.plan.because(reason, model=model.plan.model) if reason else model.plan
     if plan.from_laplace and not plan.was_asked("guide_start"):
-        plan = plan.because(SECOND_ORDER_FIT, guide_start="laplace")
+        plan = plan.because(LAPLACE_FIT, guide_start="laplace")
     return model.with_plan(plan)
 
 

@@ -16,6 +16,7 @@ from pyro_gpode.building.laplace_fit import GP_OPTIONS
 from pyro_gpode.building.laplace_start import log_evidence_of
 from pyro_gpode.building.linear_defaults import Groundwork
 from pyro_gpode.building.settling import Settled
+from pyro_gpode.choosing.choice import Choice
 from pyro_gpode.choosing.validation import Validation
 from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.laplace.checks import looks_right
@@ -23,7 +24,6 @@ from pyro_gpode.models import LatentModel
 from pyro_gpode.plan import ASKED, Budget, Draft, Plan
 from pyro_gpode.prediction.posterior import Posterior, prepared
 from pyro_gpode.prediction.tuning import tune_refit_rows
-from pyro_gpode.runs.record import Choice
 from pyro_gpode.settings import Settings
 from pyro_gpode.training.trainer import Trainer
 
@@ -237,7 +237,7 @@ class Candidate:
 
 
 def _log_evidence(model: LatentModel, settled: Settled, data: Sequences) -> float:
-    """Without the second-order fit, a linear model has its AIC's.
+    """Without the Laplace fit, a linear model has its AIC's.
 
     A linear start's hidden states were themselves fitted to these rows. Each has two numbers for
     each channel, which are charged as in Schwarz's criterion.

@@ -35,6 +35,7 @@ from pyro_gpode.building.refusals import (
     refuse_mismatches,
 )
 from pyro_gpode.building.settling import in_numbers
+from pyro_gpode.choosing.choice import Choice
 from pyro_gpode.choosing.contest import Contest, Options
 from pyro_gpode.choosing.validation import Validation
 from pyro_gpode.data.scaling import Scaling
@@ -43,7 +44,6 @@ from pyro_gpode.errors import NumericalError, UsageError
 from pyro_gpode.models import LatentModel
 from pyro_gpode.plan import Draft
 from pyro_gpode.prediction.posterior import prepared
-from pyro_gpode.runs.record import Choice
 from pyro_gpode.settings import Settings
 from pyro_gpode.video.finding import NOTHING_TO_FOLLOW
 

@@ -21,6 +21,7 @@ from pyro_gpode.building.linear_defaults import Groundwork, Systems
 from pyro_gpode.building.refusals import linear_obstacle
 from pyro_gpode.building.settling import settle
 from pyro_gpode.choosing.candidate import Candidate, needs_gp
+from pyro_gpode.choosing.choice import Choice
 from pyro_gpode.choosing.contest import Contest, Options
 from pyro_gpode.choosing.validation import Validation
 from pyro_gpode.choosing.variants import whole_states
@@ -29,7 +30,6 @@ from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import LaplaceObstacle, NumericalError
 from pyro_gpode.laplace.probing import program_of
 from pyro_gpode.plan import Draft
-from pyro_gpode.runs.record import Choice
 from pyro_gpode.settings import Settings, is_portable
 
 LEAST_KEPT_BACK, ENOUGH_KEPT_BACK = 6, 20

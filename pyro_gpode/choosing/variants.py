@@ -75,7 +75,7 @@ def absorbing_channels(data: Sequences, given: dict[str, Any]) -> list[str]:
 
 
 def is_wide(data: Sequences, given: dict[str, Any]) -> bool:
-    """Whether the channels show more factors than the second-order fit can take in good time."""
+    """Whether the channels show more factors than the Laplace fit can take in good time."""
     if data.is_images or given.get("latent_dim", MOST_FACTORS) < MOST_FACTORS:
         return False
     if data.changing_channels <= MOST_FACTORS + 1 or not _shows_factors(data, given):

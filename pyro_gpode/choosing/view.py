@@ -2,17 +2,34 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from typing import Any
 
 from pyro_gpode import tables
 from pyro_gpode.building.refusals import codes_obstacle, population_cause
-from pyro_gpode.data.angles import angles_in
+from pyro_gpode.data.angles import angles_in, unwrapped
 from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.data.uneven import Cuts
 from pyro_gpode.errors import UsageError
-from pyro_gpode.runs.record import View
+from pyro_gpode.prediction.tracks import encoded
 from pyro_gpode.settings import Settings
+from pyro_gpode.units import Angle
+from pyro_gpode.video.base import Scene
 from pyro_gpode.video.finding import NOTHING_TO_FOLLOW, tracked_scenes
+
+
+@dataclass(frozen=True)
+class View:
+    """The way from a run's data to what its model trains on."""
+
+    cuts: Cuts = Cuts()
+    scene: Scene | None = None
+    angles: tuple[Angle, ...] = ()
+
+    def of(self, data: Sequences) -> Sequences:
+        if self.scene:
+            return encoded(self.scene, data)
+        return self.cuts.applied(unwrapped(data, self.angles))
 
 
 def view_of(data: Sequences, options: dict[str, Any]) -> tuple[View, str | None]:

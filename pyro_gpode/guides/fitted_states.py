@@ -21,7 +21,7 @@ from pyro_gpode.fields.priors import standard_normal
 from pyro_gpode.fields.process import Sites, count_draws
 from pyro_gpode.guides.states import PerSequence, StateGuide
 from pyro_gpode.guides.whitened import AUXILIARY
-from pyro_gpode.laplace.sequence import Fitted, SequenceFit, typical_effects
+from pyro_gpode.laplace.sequence import Refitted, SequenceFit, typical_effects
 from pyro_gpode.models import LatentModel
 from pyro_gpode.models.base import register
 from pyro_gpode.models.replay import replay
@@ -77,7 +77,7 @@ class FittedStates:
 
     def _fitted(
         self, fit: SequenceFit, given: Batch, guess: Tensor | None, is_close: bool
-    ) -> Fitted:
+    ) -> Refitted:
         model = fit.model
         if guess is None:
             return fit.everything(None, given)

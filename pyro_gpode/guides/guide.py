@@ -187,7 +187,7 @@ def autoguide(
     """One of Pyro's autoguides, started at the first guess and kept off the prior draws' noise.
 
     It covers all latent sites and trains on all sequences at once. With `states`, it covers the
-    field alone, and that guide covers the initial states. After a second-order fit it always
+    field alone, and that guide covers the initial states. After a Laplace fit it always
     covers the global sites alone, in the coordinates that Laplace's Gaussian whitens.
     """
     if model.plan.from_laplace and model.population is None:

@@ -16,7 +16,7 @@ from pyro_gpode.fields.free_values import at, size_of
 from pyro_gpode.guides.guide import Guide
 from pyro_gpode.guides.whitened import give_values
 from pyro_gpode.models.base import LatentModel, register
-from pyro_gpode.subjects.mode import Mode
+from pyro_gpode.subjects.mode import PopulationMode
 from pyro_gpode.subjects.population import Population
 
 START_SHARE = 0.9
@@ -26,7 +26,7 @@ START_SHARE = 0.9
 class SharedGuide(nn.Module):
     """A Gaussian with a full covariance over the free values of all global sites."""
 
-    def __init__(self, population: Population, mode: Mode | None) -> None:
+    def __init__(self, population: Population, mode: PopulationMode | None) -> None:
         super().__init__()
         self.sites, size = population.shared, size_of(population.shared)
         self.centre = nn.Buffer(mode.point.shared.clone() if mode else torch.zeros(size).double())
@@ -55,7 +55,7 @@ class SubjectsGuide(nn.Module):
     where they say little. A guide that is blind to the prior makes the population too sure.
     """
 
-    def __init__(self, population: Population, sequences: int, mode: Mode | None) -> None:
+    def __init__(self, population: Population, sequences: int, mode: PopulationMode | None) -> None:
         super().__init__()
         self.population = population
         size, shared = size_of(population.separate), size_of(population.shared)
@@ -84,7 +84,7 @@ class SubjectsGuide(nn.Module):
         give_values(population.separate, drawn, 0.0, self.pull)
 
     @torch.no_grad()
-    def _start_at(self, mode: Mode) -> None:
+    def _start_at(self, mode: PopulationMode) -> None:
         root, shared = mode.own_root, len(mode.shared_root)
         values, axes = torch.linalg.eigh(root.mT @ mode.own_information @ root)
         self.centre.copy_(mode.point.separate)

@@ -25,7 +25,7 @@ TIE_SHARE = 0.3
 class StateGuide(nn.Module):
     """A subclass gives `forward`; `sample` is called inside the sequence plate.
 
-    After a second-order fit, `forward` gives the first guess of a Newton fit under each drawn
+    After a Laplace fit, `forward` gives the first guess of a Newton fit under each drawn
     field, and the state is drawn from `whitened` around that.
     """
 
@@ -44,7 +44,7 @@ class StateGuide(nn.Module):
         return dist.Normal(loc, scale, validate_args=False)
 
     def whitened(self, batch: Batch) -> dist.TorchDistribution:
-        """After a second-order fit: the family, where Laplace's Gaussian is standard normal."""
+        """After a Laplace fit: the family, where Laplace's Gaussian is standard normal."""
         zeros = batch.y.new_zeros(self.size)
         return self.family(zeros, zeros + 1).to_event(1)
 

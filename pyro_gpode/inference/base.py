@@ -16,7 +16,7 @@ from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import DivergenceError, UsageError
 from pyro_gpode.fields.process import Sites, count_draws
 from pyro_gpode.guides import Guide
-from pyro_gpode.inference.windows import Rows
+from pyro_gpode.inference.windows import TrainingRows
 from pyro_gpode.laplace.sequence import SequenceFit, typical_effects
 from pyro_gpode.models import LatentModel
 from pyro_gpode.models.replay import replay
@@ -158,23 +158,25 @@ class Estimator:
 
     @property
     def takes_whole_sequences(self) -> bool:
-        """Whether training goes on from a second-order fit, on the rows that gave it."""
+        """Whether training goes on from a Laplace fit, on the rows that gave it."""
         return self.model.plan.from_laplace and self.model.plan.window >= self.rows.longest
 
     @cached_property
-    def rows(self) -> Rows:
+    def rows(self) -> TrainingRows:
         """The training data. A guide that is not a `Guide` can only take all of it at once."""
-        return Rows(replace(self.model.batch(self.data), divisible=isinstance(self.guide, Guide)))
+        return TrainingRows(
+            replace(self.model.batch(self.data), divisible=isinstance(self.guide, Guide))
+        )
 
     def example(self) -> Batch:
         """The smallest batch that the guide takes."""
         everything = self.rows.all
         return everything.select(slice(2)) if everything.divisible else everything
 
-    def _rows_with_values(self) -> Rows:
+    def _rows_with_values(self) -> TrainingRows:
         """Windows count rows that hold a value. The others matter only if they carry inputs."""
         data = self.data if self.data.u.shape[2] else self.data.packed(self.data.observed)
-        return Rows(self.model.batch(data))
+        return TrainingRows(self.model.batch(data))
 
     def _followed(self, sites: Sites, groups: list[Pieces], rows: Batch) -> tuple[Belief, Tensor]:
         """Run the pieces of these rows from their beliefs. A path that blows up has no

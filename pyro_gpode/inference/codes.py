@@ -17,7 +17,7 @@ from pyro_gpode.fields.process import Sites, count_draws
 from pyro_gpode.guides import Guide
 from pyro_gpode.guides.codes import FilteredCodes
 from pyro_gpode.inference.base import Estimator, Key, Pieces
-from pyro_gpode.inference.windows import Rows
+from pyro_gpode.inference.windows import TrainingRows
 from pyro_gpode.models import LatentModel
 from pyro_gpode.models.sketch import CONTENT
 from pyro_gpode.randomness import seeded
@@ -44,7 +44,7 @@ class Codes(Estimator):
         return isinstance(guide, Guide) and isinstance(guide.states, FilteredCodes)
 
     @cached_property
-    def rows(self) -> Rows:
+    def rows(self) -> TrainingRows:
         return self._rows_with_values()
 
     def training_batch(self, progress: float) -> Batch:

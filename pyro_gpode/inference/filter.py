@@ -14,7 +14,7 @@ from pyro_gpode.data.batch import Batch
 from pyro_gpode.fields.process import Sites
 from pyro_gpode.guides import Guide
 from pyro_gpode.inference.base import Estimator, Key
-from pyro_gpode.inference.windows import Rows, with_short_contexts
+from pyro_gpode.inference.windows import TrainingRows, with_short_contexts
 from pyro_gpode.models import LatentModel
 from pyro_gpode.models.filtering import state_space
 from pyro_gpode.randomness import seeded
@@ -34,7 +34,7 @@ class Filter(Estimator):
         return model.filters
 
     @cached_property
-    def rows(self) -> Rows:
+    def rows(self) -> TrainingRows:
         return self._rows_with_values() if self._takes_windows else super().rows
 
     def training_batch(self, progress: float) -> Batch:

@@ -10,7 +10,7 @@ from pyro_gpode.data.batch import Batch
 from pyro_gpode.fields.process import Sites
 from pyro_gpode.guides import Guide, StateGuide
 from pyro_gpode.inference.segmented import Segmented
-from pyro_gpode.inference.windows import Rows
+from pyro_gpode.inference.windows import TrainingRows
 from pyro_gpode.models import LatentModel
 from pyro_gpode.solvers.belief import Belief
 
@@ -29,7 +29,7 @@ class Laplace(Segmented):
         return guide.states.amortized
 
     @cached_property
-    def rows(self) -> Rows:
+    def rows(self) -> TrainingRows:
         return self._rows_with_values()
 
     @property

@@ -24,7 +24,7 @@ REFIT_CONTEXTS = (1, 3, 9, 27)
 """The lengths of segment that are tried for vectors, in contexts."""
 
 WHOLE_PATH_WINDOWS = 8
-"""The longest segment that is tried after a second-order fit, in windows."""
+"""The longest segment that is tried after a Laplace fit, in windows."""
 
 IMAGE_REFIT_CONTEXTS = 4
 """Frames say so much about the state, and cost so much, that one short length serves."""

@@ -41,7 +41,7 @@ class Stored(Segmented):
 
     def states(self, sites: Sites, segments: Batch) -> Belief:
         everyone = torch.ones_like(segments.lengths).bool()
-        # After a second-order fit, only the states that the guide holds are points.
+        # After a Laplace fit, only the states that the guide holds are points.
         points = (
             isinstance(getattr(self.guide, "states", None), MAP)
             and not self.model.plan.from_laplace

@@ -17,7 +17,7 @@ OVERHANG = 4
 """Windows this many times as long as the sequences mostly hold a whole one."""
 
 
-class Rows:
+class TrainingRows:
     """The training data, from which batches are cut by torch's random state."""
 
     def __init__(self, everything: Batch) -> None:

@@ -1,1 +1,1 @@
-"""The second-order fit that starts the guide of a model of vectors. See docs/model.md."""
+"""The Laplace fit that starts the guide of a model of vectors. See docs/model.md."""

@@ -12,7 +12,7 @@ from pyro_gpode.laplace.bases import Monomials
 from pyro_gpode.laplace.course import Course
 from pyro_gpode.laplace.noise import Noise
 from pyro_gpode.laplace.point import Point
-from pyro_gpode.laplace.prior import Prior, Term
+from pyro_gpode.laplace.prior import Prior, TermPrior
 
 Array = np.ndarray
 
@@ -61,7 +61,7 @@ class FromLinear:
     def path(self, course: Course) -> Array:
         size, arguments = len(self.affine), self.affine.shape[1] - 1
         basis, nothing = Monomials(linear_factors(arguments)), 0 * self.affine
-        prior = Prior((Term(basis, nothing, nothing),), self.affine)
+        prior = Prior((TermPrior(basis, nothing, nothing),), self.affine)
         course = Course.of(replace(course.series, targets=None))
         anywhere = np.zeros((len(course.steps), size))
         return Point.of(course, prior, np.zeros(0), self.noise, anywhere).smoothed.path

@@ -12,7 +12,7 @@ from pyro_gpode.laplace.bases import inducing_of
 from pyro_gpode.laplace.course import Course
 from pyro_gpode.laplace.newton import Mode, searched
 from pyro_gpode.laplace.point import Point
-from pyro_gpode.laplace.prior import MOST_SHARE, Prior, Term, whitened
+from pyro_gpode.laplace.prior import MOST_SHARE, Prior, TermPrior, whitened
 from pyro_gpode.laplace.trials import SHORT_SEARCH, better_of
 from pyro_gpode.laplace.wanted import Asked
 
@@ -50,7 +50,7 @@ def gp_along(
     is_chain: bool,
     lengthscale: Array | None = None,
     share: float = 1.0,
-) -> Term:
+) -> TermPrior:
     """`lengthscale` is of the arguments that the field sees. By default it is a middling one."""
     x, seen = np.hstack([path, course.inputs]), _seen(course, path)
     if lengthscale is None:
@@ -58,7 +58,7 @@ def gp_along(
         lengthscale = lengthscale if asked.lengthscale is None else asked.lengthscale
     of_all = np.full(x.shape[1], UNSEEN_LENGTHSCALE)
     of_all[seen] = lengthscale
-    return Term.of(
+    return TermPrior.of(
         asked, asked.basis(x, of_all, share, course.series.knowledge), course, path, is_chain
     )
 
@@ -136,7 +136,7 @@ class _Trial:
         return searched(point.moved(self.prior, self.weights, change), SHORT_SEARCH)
 
 
-def _term(point: Point, asked: Asked, lengthscale: Array, share: float = 1.0) -> Term:
+def _term(point: Point, asked: Asked, lengthscale: Array, share: float = 1.0) -> TermPrior:
     is_chain = point.prior.centre is not None
     return gp_along(asked, point.course, point.states, is_chain, lengthscale, share)
 

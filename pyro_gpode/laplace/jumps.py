@@ -13,7 +13,7 @@ import numpy as np
 from scipy.ndimage import maximum_filter1d
 
 from pyro_gpode.laplace.newton import Mode, searched
-from pyro_gpode.laplace.noise import LEAST, Jumps
+from pyro_gpode.laplace.noise import LEAST, FoundJumps
 from pyro_gpode.laplace.point import Point
 from pyro_gpode.laplace.trials import SHORT_SEARCH, WORTHWHILE
 
@@ -80,7 +80,7 @@ def _with(point: Point, chosen: Array | list[int], covariance: Array) -> Point:
     log_prior -= point.noise.outputs * math.log(len(nodes)) / 2
     log_prior += math.lgamma(count) - count * math.log(time)
     log_prior -= math.lgamma(PRIOR_JUMPS) - PRIOR_JUMPS * math.log(prior_time)
-    jumps = Jumps(np.array(chosen, int), covariance, count / time, float(log_prior))
+    jumps = FoundJumps(np.array(chosen, int), covariance, count / time, float(log_prior))
     return replace(point, jumps=jumps)
 
 

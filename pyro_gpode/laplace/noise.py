@@ -41,7 +41,7 @@ class Measured(NamedTuple):
     """The real log-likelihood less theirs."""
 
 
-class Jumps(NamedTuple):
+class FoundJumps(NamedTuple):
     """Rare shocks, beside the steady process noise."""
 
     nodes: Array

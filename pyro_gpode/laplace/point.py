@@ -14,7 +14,7 @@ from pyro_gpode.laplace.bases import Coupled
 from pyro_gpode.laplace.course import Course
 from pyro_gpode.laplace.emitted import Emitted, First, looked_at
 from pyro_gpode.laplace.linearized import Linearized
-from pyro_gpode.laplace.noise import Jumps, Measured, Noise
+from pyro_gpode.laplace.noise import FoundJumps, Measured, Noise
 from pyro_gpode.laplace.prior import Prior
 from pyro_gpode.laplace.program import Program
 from pyro_gpode.laplace.rest import Rest
@@ -72,7 +72,7 @@ class Point:
     emitted: Emitted | None = None
     first: First | None = None
     """How the program measures the state, and how it begins, where it has its own ways."""
-    jumps: Jumps | None = None
+    jumps: FoundJumps | None = None
 
     @classmethod
     def of(

@@ -50,7 +50,7 @@ CURVE_ODDS = 20.0
 
 
 @dataclass(frozen=True, eq=False)
-class Term:
+class TermPrior:
     basis: Basis
     usual: Array
     variances: Array
@@ -70,7 +70,9 @@ class Term:
         return self.usual > 0
 
     @classmethod
-    def of(cls, asked: Asked, basis: Basis, course: Course, path: Array, is_chain: bool) -> Term:
+    def of(
+        cls, asked: Asked, basis: Basis, course: Course, path: Array, is_chain: bool
+    ) -> TermPrior:
         """As `along`, within what the model's own term allows."""
         outputs = len(asked.acts_on)
         is_sparse = isinstance(asked.kernel, Polynomial) and not asked.is_tied
@@ -96,7 +98,7 @@ class Term:
         outputs: int,
         sparse: bool = False,
         is_chain: bool = False,
-    ) -> Term:
+    ) -> TermPrior:
         """With variances that suit the sizes of the rates along this path.
 
         In a chain, the first rates only say what the hidden states are, and stay as they begin but
@@ -133,7 +135,7 @@ class Term:
 
 @dataclass(frozen=True)
 class Prior:
-    terms: tuple[Term, ...]
+    terms: tuple[TermPrior, ...]
     centre: Array | None = None
     """`(output, argument + 1)`, with the constant last: a linear field that the terms add to."""
     others: int = 0
@@ -178,15 +180,15 @@ class Prior:
     def damping_in(self, flat: Array) -> Array:
         return flat[len(flat) - self.others - self.dampings : len(flat) - self.others]
 
-    def named(self, name: str) -> Term | None:
+    def named(self, name: str) -> TermPrior | None:
         return next((term for term in self.terms if term.asked.name == name), None)
 
     @property
-    def gp(self) -> Term | None:
+    def gp(self) -> TermPrior | None:
         """The last term, if it has inducing points."""
         return next((term for term in self.terms[-1:] if term.asked.is_gp), None)
 
-    def with_term(self, place: int, term: Term) -> Prior:
+    def with_term(self, place: int, term: TermPrior) -> Prior:
         """In place of the term there, or after the last."""
         return replace(self, terms=(*self.terms[:place], term, *self.terms[place + 1 :]))
 
@@ -268,14 +270,14 @@ class Prior:
         return self.with_term(place, term), others + found.log_evidence
 
 
-def _likeliest_change(term: Term, square: float, count: float) -> float:
+def _likeliest_change(term: TermPrior, square: float, count: float) -> float:
     """MacKay's rule under a prior on the variance, by a search over factors."""
     factors = np.geomspace(1 / FASTEST_CHANGE, FASTEST_CHANGE, 101)
     scores = log_density(term.asked.kernel.variance, term.variances.max() * factors)
     return float(factors[(scores - (count * np.log(factors) + square / factors) / 2).argmax()])
 
 
-def _log_hyperprior(term: Term) -> float:
+def _log_hyperprior(term: TermPrior) -> float:
     kernel, total = term.asked.kernel, 0.0
     if isinstance(kernel.variance, Distribution):
         total += log_density(kernel.variance, term.variances.max(keepdims=True)).sum()

@@ -19,7 +19,7 @@ from pyro_gpode.laplace.jumps import with_jumps
 from pyro_gpode.laplace.newton import Mode, searched
 from pyro_gpode.laplace.noise import LEAST
 from pyro_gpode.laplace.point import Point
-from pyro_gpode.laplace.prior import CURVE_ODDS, Prior, Term
+from pyro_gpode.laplace.prior import CURVE_ODDS, Prior, TermPrior
 from pyro_gpode.laplace.program import Program
 from pyro_gpode.laplace.series import Series
 from pyro_gpode.laplace.trials import (
@@ -113,7 +113,7 @@ def _chosen(
             Found(mode, guess) for guess, start in starts if (mode := unless_failed(start))
         ] + begun
     if not begun:
-        raise NumericalError("The second-order fit found no field with a finite likelihood.")
+        raise NumericalError("The Laplace fit found no field with a finite likelihood.")
     found = max(begun, key=lambda one: one.mode.log_evidence)
     mode = with_better_lengthscales(_decoded_again(found.mode), wanted.terms)
     if wanted.gp and not mode.point.prior.gp:
@@ -164,15 +164,17 @@ def _path_of(guess: Guess, course: Course, program: Program | None) -> Array:
     return np.pad(path, [(0, 0), (program.own_size, 0)])
 
 
-def _first_term(asked: Asked, course: Course, path: Array, is_chain: bool) -> Term:
+def _first_term(asked: Asked, course: Course, path: Array, is_chain: bool) -> TermPrior:
     if asked.is_gp:
         term = gp_along(asked, course, path, is_chain)
         return term if asked.variance else replace(term, variances=term.usual)
     x, neighbours = np.hstack([path, course.inputs]), course.series.neighbours
     if isinstance(asked.kernel, Pairwise | Periodic):
         second = Pairs(neighbours) if neighbours else Waves()
-        return Term.of(asked, second, course, path, is_chain)
-    term = Term.of(asked, asked.basis(x[:, : x.shape[1] - 2 * neighbours]), course, path, is_chain)
+        return TermPrior.of(asked, second, course, path, is_chain)
+    term = TermPrior.of(
+        asked, asked.basis(x[:, : x.shape[1] - 2 * neighbours]), course, path, is_chain
+    )
     # Around a centre that was fitted, weights are small for no merit of the prior.
     return replace(term, is_fixed=term.is_fixed or (is_chain and isinstance(term.basis, Monomials)))
 

@@ -45,7 +45,7 @@ Slopes = tuple[Tensor, Tensor, Tensor | None]
 
 
 @dataclass(frozen=True)
-class Fitted:
+class Refitted:
     """For each `(draw, sequence)`."""
 
     mode: Tensor
@@ -83,7 +83,7 @@ class SequenceFit:
         gumbel = -torch.empty_like(cost).exponential_().log()
         return bank[(gumbel - cost.nan_to_num(0, torch.inf) / temperature).argmax(1)]
 
-    def state(self, guess: Tensor, window: Batch, is_close: bool = False) -> Fitted:
+    def state(self, guess: Tensor, window: Batch, is_close: bool = False) -> Refitted:
         """The state at the window's first row alone, with the own sites as they are given."""
         state = guess
         for length in () if is_close else self._prefix_lengths(window.t.shape[1]):
@@ -91,7 +91,7 @@ class SequenceFit:
             state = _descended(_Misses(self, prefix, guess), state, PREFIX_ITERATIONS).mode
         return _descended(_Misses(self, window, guess), state, STATE_ITERATIONS)
 
-    def everything(self, state: Tensor | None, batch: Batch) -> Fitted:
+    def everything(self, state: Tensor | None, batch: Batch) -> Refitted:
         """From the batch's context, under the program's own priors. `state` is a first guess."""
         density = self._density(batch)
         free = batch.y.new_zeros(
@@ -164,7 +164,7 @@ class SequenceFit:
         return cost.unflatten(1, states.shape[1:3])
 
 
-def _descended(objective: _Misses | _Density, free: Tensor, iterations: int) -> Fitted:
+def _descended(objective: _Misses | _Density, free: Tensor, iterations: int) -> Refitted:
     cost, gradient, root = objective.at(free, True)
     assert root is not None
     length = torch.ones_like(cost)
@@ -180,7 +180,7 @@ def _descended(objective: _Misses | _Density, free: Tensor, iterations: int) -> 
         free = torch.where(better[..., None], trial, free)
         gradient = torch.where(better[..., None], new_gradient, gradient)
         root = root if new_root is None else torch.where(better[..., None, None], new_root, root)
-    return Fitted(free, root.to(free), cost)
+    return Refitted(free, root.to(free), cost)
 
 
 @dataclass(frozen=True)

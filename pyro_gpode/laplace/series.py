@@ -1,4 +1,4 @@
-"""The data as the second-order fit sees it: standardized, and in the model's time."""
+"""The data as the Laplace fit sees it: standardized, and in the model's time."""
 
 from __future__ import annotations
 

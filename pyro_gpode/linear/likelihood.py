@@ -21,7 +21,7 @@ REWEIGHTINGS = 3
 
 
 @dataclass(frozen=True)
-class Likelihood:
+class LinearLikelihood:
     course: Course
     widening: Array
     """`(measurement,)`: factors on the variances, by which Gaussians stand in for heavy tails."""
@@ -29,7 +29,7 @@ class Likelihood:
     """The real log-likelihood less that of those Gaussians."""
 
     @classmethod
-    def around(cls, course: Course, system: LinearSystem) -> Likelihood:
+    def around(cls, course: Course, system: LinearSystem) -> LinearLikelihood:
         """Under heavy tails, with the values that this system finds wild weighted down."""
         found = cls(course, np.ones(len(course.values)))
         for _ in range(REWEIGHTINGS * (course.series.family == "student-t")):

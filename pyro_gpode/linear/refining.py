@@ -15,7 +15,7 @@ from scipy import optimize
 from pyro_gpode.laplace.course import Course
 from pyro_gpode.laplace.noise import LEAST
 from pyro_gpode.laplace.series import Series
-from pyro_gpode.linear.likelihood import Likelihood
+from pyro_gpode.linear.likelihood import LinearLikelihood
 from pyro_gpode.linear.system import LinearSystem
 
 Array = np.ndarray
@@ -57,8 +57,8 @@ def refine(series: Series, guess: LinearSystem, iterations: int) -> Refined:
     """With no `iterations`, the guess is only scored."""
     course, system = Course.of(series), guess
     if iterations:
-        system = _climbed(Likelihood.around(course, guess), guess, iterations)
-    log_likelihood, _, path = Likelihood.around(course, system)(system)
+        system = _climbed(LinearLikelihood.around(course, guess), guess, iterations)
+    log_likelihood, _, path = LinearLikelihood.around(course, system)(system)
     if not math.isfinite(log_likelihood):
         return Refined(guess, -math.inf, series.values, np.empty((0, 0)))
     nodes = np.unique(course.nodes)
@@ -66,7 +66,7 @@ def refine(series: Series, guess: LinearSystem, iterations: int) -> Refined:
     return Refined(system, log_likelihood, series.values, np.hstack([states, course.inputs[nodes]]))
 
 
-def _climbed(likelihood: Likelihood, guess: LinearSystem, iterations: int) -> LinearSystem:
+def _climbed(likelihood: LinearLikelihood, guess: LinearSystem, iterations: int) -> LinearSystem:
     """Each entry moves in units of about its standard error: its row's noise over the root of the
     number of rows."""
     series = likelihood.course.series

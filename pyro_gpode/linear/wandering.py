@@ -18,7 +18,7 @@ from scipy import optimize
 from pyro_gpode.laplace.course import Course
 from pyro_gpode.laplace.noise import LEAST as LEAST_NOISE
 from pyro_gpode.laplace.series import Series
-from pyro_gpode.linear.likelihood import Likelihood
+from pyro_gpode.linear.likelihood import LinearLikelihood
 from pyro_gpode.linear.refining import Refined, refine
 from pyro_gpode.linear.system import LinearSystem
 
@@ -65,7 +65,7 @@ def _of_channel(series: Series) -> LinearSystem:
     def cost_and_gradient(values: np.ndarray) -> tuple[float, np.ndarray]:
         """Akaike's criterion, halved."""
         here = system(values)
-        log_likelihood, gradient, _ = Likelihood.around(course, here)(here)
+        log_likelihood, gradient, _ = LinearLikelihood.around(course, here)(here)
         if not np.isfinite(log_likelihood):
             return 1e12, 0 * values
         moved = np.array([system(values + nudge).entries for nudge in NUDGE * np.eye(len(values))])

@@ -39,7 +39,7 @@ from pyro_gpode.plan import Plan
 from pyro_gpode.solvers.schedule import Forcing
 from pyro_gpode.solvers.steppers import Stepper
 from pyro_gpode.solvers.system import Diffusion, System
-from pyro_gpode.subjects.mode import Mode
+from pyro_gpode.subjects.mode import PopulationMode
 from pyro_gpode.subjects.population import Population
 from pyro_gpode.video.coding import Coding
 
@@ -79,12 +79,12 @@ class Start:
     bandwidth: float
     """The time over which smoothing the features pays."""
     fitted_rows: Tensor | None = None
-    """`(sequence, time)`: where `states` are those of the second-order fit."""
+    """`(sequence, time)`: where `states` are those of the Laplace fit."""
 
 
 @dataclass(frozen=True)
 class Fitted:
-    """What a second-order fit saw and left. It no longer holds once any of that changes."""
+    """What a Laplace fit saw and left. It no longer holds once any of that changes."""
 
     data: str
     """The fingerprint."""
@@ -134,14 +134,14 @@ class LatentModel(nn.Module):
         """Whether the weights follow the values of other sites there, and not their free values."""
         self.fitted_to: Fitted | None = None
         self.estimates: dict[str, Tensor] = {}
-        """What the second-order fit found for each `pyro.param` of the program."""
+        """What the Laplace fit found for each `pyro.param` of the program."""
         self.supplied: set[str] = set()
         """If the user built it, the options that come with it when it is given again."""
         self.own_sites: dict[str, OwnSite] = {}
         """The latent sites that a subclass adds."""
         self.population: Population | None = None
         """With named states, doses or effects: how each sequence begins, and how it differs."""
-        self.mode: Mode | None = None
+        self.mode: PopulationMode | None = None
         """For a population, where its guide begins. It is absent wherever `start` would be."""
         self.takes_draws_together = True
         """Whether `forward` broadcasts over a leading axis of draws."""

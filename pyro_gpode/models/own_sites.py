@@ -103,7 +103,7 @@ class _Finding(Messenger):
             self.batch.require_targets(message["value"])
         if name in self.known or message["is_observed"] or site_is_subsample(message):
             return
-        # A second-order fit changes the sizes of the earlier sites, which must not move this one.
+        # A Laplace fit changes the sizes of the earlier sites, which must not move this one.
         with seeded(0, Stream.FIRST_CALL) if self.is_fitted else nullcontext():
             site = self.sites[name] = _described(name, message)
         value = site.transform(site.centre).expand(message["fn"].shape())

@@ -231,7 +231,7 @@ class GPSDE(LatentModel):
 
 
 def _as_one_rbf(gps: list[SparseGP | WeightGP]) -> list[SparseGP | WeightGP]:
-    """After a second-order fit, the GP's doubt only tells how far the state is from the inducing
+    """After a Laplace fit, the GP's doubt only tells how far the state is from the inducing
     points. An RBF on the same points does that too, and the compiled filter covers it."""
     sparse = [gp for gp in gps if isinstance(gp, SparseGP)]
     if len(sparse) <= 1 and all(type(gp.kernel) in SMOOTHNESS for gp in sparse):

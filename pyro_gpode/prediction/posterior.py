@@ -124,7 +124,7 @@ class Posterior:
 
     @property
     def _draws_together(self) -> bool:
-        """Whether the guide is a second-order fit's, with no global part of the user's own."""
+        """Whether the guide is a Laplace fit's, with no global part of the user's own."""
         guide = self.fitted.guide
         if type(guide) is Guide:
             return isinstance(guide.field, Whitened) and not self.model.edits("sample_field")

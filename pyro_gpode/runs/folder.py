@@ -20,6 +20,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from pyro_gpode.choosing.choice import Choice
+from pyro_gpode.choosing.view import View
 from pyro_gpode.data.holdout import Holdout
 from pyro_gpode.data.labels import Labels
 from pyro_gpode.data.readers import archives
@@ -30,7 +32,7 @@ from pyro_gpode.errors import MAX_VALUES, UsageError, check_size
 from pyro_gpode.files import guards_of, replacing, writing
 from pyro_gpode.runs.directory import Directory
 from pyro_gpode.runs.migrations import migrated
-from pyro_gpode.runs.record import Choice, Record, View
+from pyro_gpode.runs.record import Record
 from pyro_gpode.video.scenes import as_arrays, from_arrays
 from pyro_gpode.video.storing import flattened, rebuilt
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import Any
 
@@ -12,66 +12,21 @@ from torch import nn
 from pyro_gpode import kernels, statements, tables
 from pyro_gpode.building.assembly import SavedModel, build_guide, rebuild_own
 from pyro_gpode.building.construction import construct, device_of, kind_of_subclass
-from pyro_gpode.data.angles import unwrapped
+from pyro_gpode.choosing.choice import Choice
+from pyro_gpode.choosing.view import View
 from pyro_gpode.data.holdout import Holdout
 from pyro_gpode.data.scaling import Scaling
 from pyro_gpode.data.sequences import Sequences
-from pyro_gpode.data.uneven import Cuts
 from pyro_gpode.errors import UsageError
 from pyro_gpode.kernels.base import Sum
 from pyro_gpode.models import LatentModel
 from pyro_gpode.models.own_modules import adopted
 from pyro_gpode.models.own_sites import inspect_edits
 from pyro_gpode.plan import SAVED, Plan
-from pyro_gpode.prediction.tracks import encoded
 from pyro_gpode.randomness import Stream, seeded
 from pyro_gpode.settings import PARTS, Settings
-from pyro_gpode.units import Angle
 from pyro_gpode.video.base import Scene
 from pyro_gpode.video.coding import Coding
-
-
-@dataclass(frozen=True)
-class Choice:
-    """What the choice of model found."""
-
-    scores: dict[str, float] = field(default_factory=dict)
-    """Each candidate's CRPS on the rows kept back, in standard deviations of the data."""
-    log_evidence: float | None = None
-    converged: bool | None = None
-    """These two are the second-order fit's, in the model's units, if there was one."""
-    rival: str | None = None
-    """A sentence on another mode of a mechanism's posterior, if one fits about as well."""
-    weight: float = 1.0
-    """This model's share of the pool."""
-    log_bayes_factor: float | None = None
-    """Of what was stated, against the same fit without it."""
-    time_limit: float | None = None
-    """In seconds, if it ended the fit early."""
-
-    @classmethod
-    def from_dict(cls, values: dict[str, Any]) -> Choice:
-        scores = {str(name): float(score) for name, score in values["scores"].items()}
-        kinds = {"log_evidence": float, "converged": bool, "rival": str, "weight": float}
-        kinds |= {"log_bayes_factor": float, "time_limit": float}
-        found: dict[str, Any] = {
-            k: kind(values[k]) for k, kind in kinds.items() if values.get(k) is not None
-        }
-        return cls(scores, **found)
-
-
-@dataclass(frozen=True)
-class View:
-    """The way from a run's data to what its model trains on."""
-
-    cuts: Cuts = Cuts()
-    scene: Scene | None = None
-    angles: tuple[Angle, ...] = ()
-
-    def of(self, data: Sequences) -> Sequences:
-        if self.scene:
-            return encoded(self.scene, data)
-        return self.cuts.applied(unwrapped(data, self.angles))
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,7 @@ JITTER = 1e-12
 """Added to a covariance's diagonal before it is factored, so that it may start at zero."""
 
 
-class Dynamics(Protocol):
+class Coefficients(Protocol):
     """An SDE at states `z`, `(draw, row, state)`, and inputs `u`, `(row, input)`.
 
     Each sequence may have several rows, next to each other.
@@ -125,7 +125,7 @@ class Sweep(NamedTuple):
 
 
 def sweep(
-    dynamics: Dynamics,
+    dynamics: Coefficients,
     mean: Tensor,
     covariance: Tensor,
     grid: Grid,
@@ -197,7 +197,12 @@ def factor(covariance: Tensor) -> Tensor:
 
 
 def _cubature(
-    dynamics: Dynamics, mean: Tensor, covariance: Tensor, u: Tensor, h: Tensor | None, at_mean: bool
+    dynamics: Coefficients,
+    mean: Tensor,
+    covariance: Tensor,
+    u: Tensor,
+    h: Tensor | None,
+    at_mean: bool,
 ) -> tuple[Tensor, ...]:
     """The moments after the flow, its slope, and the expected `L L^T` there."""
     size = mean.shape[-1]
@@ -224,7 +229,7 @@ def _cubature(
 
 
 def _linearized(
-    dynamics: Dynamics, mean: Tensor, covariance: Tensor, u: Tensor, h: Tensor | None
+    dynamics: Coefficients, mean: Tensor, covariance: Tensor, u: Tensor, h: Tensor | None
 ) -> tuple[Tensor, ...]:
     slope = covariance
     if h is not None:

@@ -152,7 +152,7 @@ class EulerMaruyama(Stepper):
 
 
 def euler_maruyama_steps(
-    dynamics: moments.Dynamics, state: Tensor, grid: Grid, kicks: Tensor | None = None
+    dynamics: moments.Coefficients, state: Tensor, grid: Grid, kicks: Tensor | None = None
 ) -> Tensor:
     """Paths `(draw, row, time, state)`. Only the steps that end a time are kept."""
     wanted, kept = grid.ends.unique(), [state]
@@ -204,7 +204,7 @@ def _diffusion_of(system: System) -> Diffusion:
 
 @dataclass(frozen=True)
 class _Stepped:
-    """A system as `moments.Dynamics`, whose steps of the drift are compiled where they can be."""
+    """A system as `moments.Coefficients`, with compiled steps of the drift where possible."""
 
     system: System
     stepper: Stepper

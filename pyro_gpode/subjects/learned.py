@@ -15,7 +15,7 @@ KNEE = 0.1
 """Above this share of its usual size, a covariate acts on a dose through its logarithm."""
 
 
-class Learned(Population):
+class LearnedPopulation(Population):
     """A dose adds `gain * exp(modifiers . [covariates, effects])` for each unit of its amount."""
 
     def declare(self) -> None:

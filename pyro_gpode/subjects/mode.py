@@ -8,22 +8,22 @@ from torch import Tensor
 
 
 @dataclass(frozen=True)
-class Point:
+class PopulationPoint:
     shared: Tensor
     """`(..., shared)`: the free values of the global sites."""
     separate: Tensor
     """`(..., sequence, own)`: each subject's values themselves, and not their deviations."""
 
-    def alone(self, copies: int = 1) -> Point:
+    def alone(self, copies: int = 1) -> PopulationPoint:
         """With a leading axis."""
-        return Point(self.shared.expand(copies, -1), self.separate.expand(copies, -1, -1))
+        return PopulationPoint(self.shared.expand(copies, -1), self.separate.expand(copies, -1, -1))
 
 
 @dataclass(frozen=True)
-class Mode:
+class PopulationMode:
     """A point, and the posterior's quadratic form there."""
 
-    point: Point
+    point: PopulationPoint
     shared_root: Tensor
     """A lower triangular root of the global values' marginal covariance."""
     own_root: Tensor

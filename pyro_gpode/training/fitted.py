@@ -17,7 +17,7 @@ from pyro_gpode.exclusion import exclusively
 from pyro_gpode.models.base import HOOKS, LatentModel
 from pyro_gpode.models.own_modules import copied, start_training
 from pyro_gpode.randomness import Stream, seeded
-from pyro_gpode.training.tensors import PLAIN, Stored, stored_tensors
+from pyro_gpode.training.tensors import PLAIN, StoredTensor, stored_tensors
 
 _SEALED = "belongs_to_a_result"
 
@@ -44,8 +44,10 @@ class ModelAndGuide:
             key: tensor for key, tensor, _ in found if not isinstance(tensor, nn.Parameter)
         }
         found = [entry for entry in found if entry.key not in self.buffers]
-        found += [Stored(f"store.{name}", value, PLAIN) for name, value in sorted(stored.items())]
-        unique: dict[int, Stored] = {}
+        found += [
+            StoredTensor(f"store.{name}", value, PLAIN) for name, value in sorted(stored.items())
+        ]
+        unique: dict[int, StoredTensor] = {}
         for entry in found:
             unique.setdefault(id(entry.tensor), entry)
         self.parameters = {entry.key: entry.tensor for entry in unique.values()}

@@ -160,7 +160,7 @@ ENTRIES: dict[type, dict[str, Entry]] = {
 }
 
 
-class Stored(NamedTuple):
+class StoredTensor(NamedTuple):
     key: str
     tensor: Tensor
     role: Role
@@ -172,7 +172,7 @@ def entries_of(module: nn.Module) -> dict[str, Entry]:
     return {name: entry for table in tables for name, entry in table.items()}
 
 
-def stored_tensors(module: nn.Module, key: str, role: Role = PLAIN) -> Iterator[Stored]:
+def stored_tensors(module: nn.Module, key: str, role: Role = PLAIN) -> Iterator[StoredTensor]:
     """Its parameters and buffers, in torch's order, with their keys under `key`."""
     entries = entries_of(module)
     for name, tensor in (
@@ -182,7 +182,7 @@ def stored_tensors(module: nn.Module, key: str, role: Role = PLAIN) -> Iterator[
         entry = entries.get(name, Entry(name))
         is_rotated = role.rotated_weights and name == "weight"
         usual = Role(role.rate, rotated=True) if is_rotated else role
-        yield Stored(f"{key}.{entry.key}", tensor, entry.role or usual)
+        yield StoredTensor(f"{key}.{entry.key}", tensor, entry.role or usual)
     for name, child in module.named_children():
         entry = entries.get(name, Entry(name))
         yield from stored_tensors(child, f"{key}.{entry.key}", entry.role or role)

@@ -124,7 +124,7 @@ class Trainer:
         if self.failures >= PATIENCE:
             self._return_to(self.kept["good"])
             self.failures = 0
-            # A second-order fit is sound without SVI, and training ends at its best check.
+            # A Laplace fit is sound without SVI, and training ends at its best check.
             if self.retreats == MOST_RETREATS and not self._refines:
                 raise NumericalError(self._advice())
             self.retreats += 1

@@ -65,7 +65,7 @@ def equilibria(space: Space, inputs: Tensor, count: int, seed: int) -> pd.DataFr
     )
 
 
-class Rest(NamedTuple):
+class Equilibrium(NamedTuple):
     """One equilibrium, in the model's units, under those of the draws that have it."""
 
     draws: np.ndarray
@@ -75,7 +75,7 @@ class Rest(NamedTuple):
 
 def resting_points(
     space: Space, closure: Closure | None, inputs: Tensor, count: int, seed: int
-) -> list[Rest]:
+) -> list[Equilibrium]:
     guesses = _guesses(space)
     found = [_roots(space, closure, drawn, guesses, inputs) for drawn in space.fields(count, seed)]
     places, modes, valid = (np.concatenate(part) for part in zip(*found, strict=True))
@@ -87,7 +87,7 @@ def resting_points(
             stacklevel=1,
         )
     groups = _matched(places / space.spread, modes, valid & isolated)
-    return [Rest(members[0], places[members], modes[members]) for members in groups]
+    return [Equilibrium(members[0], places[members], modes[members]) for members in groups]
 
 
 def _guesses(space: Space) -> np.ndarray:

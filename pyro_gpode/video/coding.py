@@ -28,7 +28,7 @@ MOST_DOUBT = 1e4
 KEPT_READINGS = 6
 
 
-class Reading(NamedTuple):
+class Encoded(NamedTuple):
     """Each is `(sequence, time, ...)`, and NaN in the rows that hold no frame."""
 
     codes: np.ndarray
@@ -73,7 +73,7 @@ class Coding:
     jitter: float = 0.0
     """How far the codes of a drawn frame lie from those that it was drawn at."""
     motion: Motion | None = None
-    _last: dict[str, Reading] = field(default_factory=dict, repr=False, compare=False)
+    _last: dict[str, Encoded] = field(default_factory=dict, repr=False, compare=False)
 
     @classmethod
     def of(cls, scene: Scene, data: Sequences, most_content: int | None) -> Coding:
@@ -134,7 +134,7 @@ class Coding:
         misfits = np.sort(self._read_frames(data)[2][0])
         return float(misfits[: len(misfits) - len(misfits) // 10].mean())
 
-    def read(self, data: Sequences) -> Reading:
+    def read(self, data: Sequences) -> Encoded:
         """The same frames are read many times, so the last few readings are kept."""
         key = data.fingerprint + str(hash(data.observed.tobytes()))
         if (reading := self._last.get(key)) is not None:
@@ -148,7 +148,7 @@ class Coding:
             parts[-1][data.observed] = values
         if len(self._last) >= KEPT_READINGS:
             del self._last[next(iter(self._last))]
-        self._last[key] = reading = Reading(*parts)
+        self._last[key] = reading = Encoded(*parts)
         return reading
 
     def in_state(self, state: Tensor, positions: int) -> Tensor:

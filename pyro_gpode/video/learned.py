@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.video.base import Scene, some_of
-from pyro_gpode.video.coding import MOST_FRAMES, Coding, Reading
+from pyro_gpode.video.coding import MOST_FRAMES, Coding, Encoded
 from pyro_gpode.video.networks import FrameDecoder, FrameEncoder, OwnDecoder, OwnEncoder
 
 FRAMES_AT_ONCE = 256
@@ -87,12 +87,12 @@ class LearnedCoding(Coding):
         return float(misfits[: len(misfits) - len(misfits) // 10].mean())
 
     @torch.no_grad()
-    def read(self, data: Sequences) -> Reading:
+    def read(self, data: Sequences) -> Encoded:
         """For the field's start. A model's guide reads frames by its own encoder."""
         codes, encoder = np.full((*data.t.shape, self.size), np.nan), self._networks[0]
         parts = self._frames(data).split(FRAMES_AT_ONCE)
         codes[data.observed] = torch.cat([encoder(part)[0] for part in parts]).numpy()
-        return Reading(codes, 0 * codes[..., :1], codes[..., :0])
+        return Encoded(codes, 0 * codes[..., :1], codes[..., :0])
 
     @cached_property
     def _networks(self) -> nn.ModuleList:

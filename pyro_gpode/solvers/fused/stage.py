@@ -33,7 +33,7 @@ class Drawn(NamedTuple):
     """The GP's variance for each state, and then the process noise's covariance."""
 
 
-class Memory(NamedTuple):
+class Workspace(NamedTuple):
     """What one thread needs besides. A stage leaves in it what its reverse pass reads."""
 
     layout: Array
@@ -63,7 +63,7 @@ def memory(
     size, width = layout[0], layout[1]
     scratch = np.zeros(LANES * (6 * width + 2 * kernel[0] + 1))
     points, kept = np.zeros((2 * size, width)), np.zeros((2 * size, 4 * width))
-    return Memory(
+    return Workspace(
         layout,
         kernel,
         reach,
@@ -83,7 +83,7 @@ def memory(
 
 @inner
 def stage(
-    drawn: Drawn, work: Memory, mean: Array, covariance: Array, u: Array, h: float, weight: float
+    drawn: Drawn, work: Workspace, mean: Array, covariance: Array, u: Array, h: float, weight: float
 ) -> None:
     """Move the moments in place, by the time `h`, and add `weight` times the noise's rate."""
     size, width, left = len(mean), len(work.centre), 0.0
@@ -109,7 +109,7 @@ def stage(
 
 @inner
 def _add_shaped_noise(
-    drawn: Drawn, work: Memory, mean: Array, covariance: Array, weight: float, left: float
+    drawn: Drawn, work: Workspace, mean: Array, covariance: Array, weight: float, left: float
 ) -> None:
     """`G Q G^T`, with the gain `G = M d` at the mean. It leaves `G Q` in `by_noise`."""
     size, gain, half = len(mean), work.gain, work.by_noise
@@ -131,7 +131,7 @@ def _add_shaped_noise(
 
 @inner
 def _shaped_noise_back(
-    drawn: Drawn, work: Memory, weight: float, by_mean: Array, by_covariance: Array
+    drawn: Drawn, work: Workspace, weight: float, by_mean: Array, by_covariance: Array
 ) -> None:
     """Add to `by_mean`, and leave the gradient by `Q` in `by_noise`."""
     size, gain = len(by_mean), work.gain
@@ -151,7 +151,9 @@ def _shaped_noise_back(
 
 
 @inner
-def _carry(drawn: Drawn, work: Memory, mean: Array, covariance: Array, u: Array, h: float) -> None:
+def _carry(
+    drawn: Drawn, work: Workspace, mean: Array, covariance: Array, u: Array, h: float
+) -> None:
     size, width = len(mean), len(work.centre)
     points, lower, scratch = work.points, work.lower, address(work.scratch, 0)
     field, layout = address(drawn.field, 0), address(work.layout, 0)
@@ -182,7 +184,7 @@ def _carry(drawn: Drawn, work: Memory, mean: Array, covariance: Array, u: Array,
 def stage_back(
     drawn: Drawn,
     grad: Drawn,
-    work: Memory,
+    work: Workspace,
     mean: Array,
     h: float,
     weight: float,
@@ -239,7 +241,7 @@ def stage_back(
 
 @inner
 def _variance_back(
-    drawn: Drawn, grad: Drawn, work: Memory, x: Any, weight: float, by_covariance: Array
+    drawn: Drawn, grad: Drawn, work: Workspace, x: Any, weight: float, by_covariance: Array
 ) -> None:
     """For the GP's variance at one point, add to `grad` and to `work.by_point`."""
     gram, scratch, width = address(drawn.gram, 0), address(work.scratch, 0), len(work.centre)
@@ -252,7 +254,7 @@ def _variance_back(
 
 
 @inner
-def extend_transition(work: Memory, transition: Array) -> None:
+def extend_transition(work: Workspace, transition: Array) -> None:
     """Multiply by the slope of the stage that has just ended."""
     size, solved = len(transition), work.by_point
     for j in range(size):
