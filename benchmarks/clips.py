@@ -15,8 +15,8 @@ from scipy.ndimage import gaussian_filter
 import pyro_gpode as pg
 from benchmarks import systems
 from benchmarks.harness import Case, Row, Trial, run
+from pyro_gpode.forecasting.baselines import Autoregression
 from pyro_gpode.plots.style import save
-from pyro_gpode.prediction.baselines import Autoregression
 
 SIDE, ZOOM, NOISE = 64, 2, 0.01
 """Frames are drawn `ZOOM` times as large as they are read."""

@@ -18,8 +18,8 @@ import pyro_gpode as pg
 from benchmarks.harness import Case, Row, Trial, run
 from benchmarks.measured import autoregression_crps, scored, summarize
 from benchmarks.tasks import Task, record, split
-from pyro_gpode.prediction.baselines import Autoregression
-from pyro_gpode.prediction.metrics import covered, crps, gaussian_crps
+from pyro_gpode.forecasting.baselines import Autoregression
+from pyro_gpode.forecasting.metrics import covered, crps, gaussian_crps
 
 Generator = np.random.Generator
 ROWS = 600

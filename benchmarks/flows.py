@@ -12,7 +12,7 @@ from scipy.integrate import solve_ivp
 
 import pyro_gpode as pg
 from benchmarks.harness import Case, Row, Trial, run, show
-from pyro_gpode.prediction.metrics import covered, crps
+from pyro_gpode.forecasting.metrics import covered, crps
 
 ODEBENCH_ROWS, ODEBENCH_NOISE = 150, 0.05
 RIGHT = 0.9

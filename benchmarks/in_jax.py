@@ -15,8 +15,8 @@ from jax.scipy.stats import norm
 
 from pyro_gpode.data.batch import Batch
 from pyro_gpode.fields.terms import JITTERS
+from pyro_gpode.guides.fitted import ModelAndGuide
 from pyro_gpode.models import LatentModel
-from pyro_gpode.training.fitted import ModelAndGuide
 
 Tree = dict[str, jax.Array]
 Gradient = Callable[[int], float]

@@ -11,8 +11,8 @@ import pandas as pd
 import pyro_gpode as pg
 from benchmarks.harness import Row, Trial, run, show
 from benchmarks.tasks import TASKS, Task
-from pyro_gpode.prediction.baselines import Autoregression
-from pyro_gpode.prediction.metrics import covered, crps, gaussian_crps
+from pyro_gpode.forecasting.baselines import Autoregression
+from pyro_gpode.forecasting.metrics import covered, crps, gaussian_crps
 
 
 def autoregression_crps(task: Task) -> float:

@@ -11,7 +11,7 @@ from scipy.integrate import solve_ivp
 
 import pyro_gpode as pg
 from benchmarks.harness import Case, Row, Trial, run
-from pyro_gpode.prediction.metrics import covered
+from pyro_gpode.forecasting.metrics import covered
 
 
 def around(median: float, spread: float = 1.0) -> dist.LogNormal:

@@ -17,9 +17,9 @@ import numpy as np
 import pyro_gpode as pg
 from benchmarks import systems
 from benchmarks.harness import ROOT, Row, show
-from pyro_gpode.prediction.posterior import prepared
-from pyro_gpode.randomness import seeded
-from pyro_gpode.training.trainer import Trainer
+from pyro_gpode.fitting.svi.trainer import Trainer
+from pyro_gpode.forecasting.posterior import prepared
+from pyro_gpode.runtime.randomness import seeded
 
 RELEASE = "2cd7940"
 TURNS, REPEATS = 10, 10

@@ -20,7 +20,7 @@ from scipy import ndimage
 
 import pyro_gpode as pg
 from benchmarks.harness import Case, Row, Trial, run
-from pyro_gpode.choosing.auto import chosen
+from pyro_gpode.fitting.choice.auto import chosen
 
 FRAMES, TRAINED, TESTED, GIVEN, SAMPLES, SUBSTEPS = 30, 300, 40, 5, 40, 8
 PIXELS = np.add.outer(1j * (np.arange(32) - 15.5), np.arange(32) - 15.5).astype(np.complex64)

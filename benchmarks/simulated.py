@@ -13,8 +13,8 @@ import numpy as np
 import pyro_gpode as pg
 from benchmarks import systems
 from benchmarks.harness import Case, Row, Trial, errors, run, show
+from pyro_gpode.forecasting.metrics import covered
 from pyro_gpode.plots.style import save
-from pyro_gpode.prediction.metrics import covered
 
 NUTS_DRAWS, NUTS_DEPTH = 400, 5
 

@@ -15,6 +15,7 @@ import torch
 
 import pyro_gpode as pg
 from benchmarks.harness import Case, Row, Trial, run
+from pyro_gpode.data.units import FieldUnits, Units
 from pyro_gpode.fields.drawn import DrawnField
 from pyro_gpode.fields.equations import Equations
 from pyro_gpode.solvers.belief import Belief
@@ -22,7 +23,6 @@ from pyro_gpode.solvers.engine import solve
 from pyro_gpode.solvers.schedule import Schedule
 from pyro_gpode.solvers.steppers import RK4, Adaptive, Stepper
 from pyro_gpode.solvers.system import System
-from pyro_gpode.units import FieldUnits, Units
 
 RATES, START, YEARS = np.array([0.55, 0.028, 0.8, 0.024]), [34.0, 5.9], np.arange(21.0)
 TOLERANCE, FIXED_STEP, TURNS = 1e-6, 0.625, 30

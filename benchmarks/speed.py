@@ -17,13 +17,13 @@ import torch
 import pyro_gpode as pg
 from benchmarks import systems
 from benchmarks.harness import Row, show
+from pyro_gpode.data.units import FieldUnits, Units
 from pyro_gpode.fields.drawn import DrawnField
 from pyro_gpode.fields.process import FieldProcess
-from pyro_gpode.prediction.posterior import prepared
+from pyro_gpode.fitting.svi.trainer import Trainer
+from pyro_gpode.forecasting.posterior import prepared
 from pyro_gpode.solvers import reference
 from pyro_gpode.solvers.fused import rk4
-from pyro_gpode.training.trainer import Trainer
-from pyro_gpode.units import FieldUnits, Units
 
 SHAPES = {  # prior, rows, states, inducing points, features, steps
     "Van der Pol": ("rbf", 1, 2, 16, 256, 200),

@@ -14,7 +14,7 @@ from scipy.integrate import solve_ivp
 import pyro_gpode as pg
 from benchmarks.harness import Case, Row, Trial, run
 from pyro_gpode.data.labels import Labels
-from pyro_gpode.prediction.metrics import covered, crps
+from pyro_gpode.forecasting.metrics import covered, crps
 
 SEQUENCES, ROWS, SAME_PLACE = 6, 50, 0.35
 """An equilibrium is the true one within the last, in standard deviations of the data."""

@@ -8,14 +8,14 @@ from pyro_gpode.settings import Settings
 
 if TYPE_CHECKING:
     from pyro_gpode import datasets, guides, kernels, models, plots
-    from pyro_gpode.choosing.auto import build, build_model
     from pyro_gpode.comparison import compare
     from pyro_gpode.data.digits import rotating_digits
     from pyro_gpode.data.readers import read
     from pyro_gpode.data.sequences import Sequences
     from pyro_gpode.fields.physics import Physics
-    from pyro_gpode.fitting import fit
-    from pyro_gpode.prediction.forecast import Forecast
+    from pyro_gpode.fitter import fit
+    from pyro_gpode.fitting.choice.auto import build, build_model
+    from pyro_gpode.forecasting.forecast import Forecast
     from pyro_gpode.result import Result, load
     from pyro_gpode.solvers import sde
 
@@ -54,14 +54,14 @@ _MODULES = {
     "sde": "solvers.sde",
 }
 _HOMES = {
-    "Forecast": "prediction.forecast",
+    "Forecast": "forecasting.forecast",
     "Physics": "fields.physics",
     "Result": "result",
     "Sequences": "data.sequences",
-    "build": "choosing.auto",
-    "build_model": "choosing.auto",
+    "build": "fitting.choice.auto",
+    "build_model": "fitting.choice.auto",
     "compare": "comparison",
-    "fit": "fitting",
+    "fit": "fitter",
     "load": "result",
     "read": "data.readers",
     "rotating_digits": "data.digits",

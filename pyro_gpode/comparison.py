@@ -12,16 +12,16 @@ import numpy as np
 import pandas as pd
 from scipy.special import logsumexp
 
+from pyro_gpode.analysis.summary import description
 from pyro_gpode.data.angles import unwrapped
 from pyro_gpode.data.identity import rows_seen
 from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import UsageError
+from pyro_gpode.forecasting.held_out import log_weights
+from pyro_gpode.forecasting.metrics import Scores
+from pyro_gpode.forecasting.pooling import answers
 from pyro_gpode.models.likelihoods import Bernoulli, Gaussian, Likelihood, Poisson
-from pyro_gpode.prediction.held_out import log_weights
-from pyro_gpode.prediction.metrics import Scores
-from pyro_gpode.prediction.pooling import answers
 from pyro_gpode.result import Result, load
-from pyro_gpode.summary import description
 
 Fit = Result | str | os.PathLike[str]
 

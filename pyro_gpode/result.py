@@ -15,36 +15,36 @@ import pandas as pd
 import torch
 from numpy.typing import ArrayLike
 
-from pyro_gpode.control.live import Live, residuals
+from pyro_gpode.analysis.control.live import Live, residuals
+from pyro_gpode.analysis.cycles import cycles, with_cycle
+from pyro_gpode.analysis.diagnostics import Diagnostics, diagnosed, log_evidence
+from pyro_gpode.analysis.equations import equations, residual_shares
+from pyro_gpode.analysis.equilibria import equilibria, steady_inputs
+from pyro_gpode.analysis.linearization import Linear, linearize
+from pyro_gpode.analysis.simulation import simulate, stated_start
+from pyro_gpode.analysis.space import Space
+from pyro_gpode.analysis.summary import summary
 from pyro_gpode.data.merging import merged
 from pyro_gpode.data.readers.new_data import read_like
 from pyro_gpode.data.sequences import Sequences
-from pyro_gpode.diagnostics import Diagnostics, diagnosed, log_evidence
 from pyro_gpode.errors import NumericalError, UsageError
-from pyro_gpode.forecaster import Forecaster
+from pyro_gpode.fitting.nuts import NutsOptions, run_nuts
+from pyro_gpode.fitting.updating import updated
+from pyro_gpode.forecasting import summaries, tracks
+from pyro_gpode.forecasting.forecast import Forecast
+from pyro_gpode.forecasting.inference_data import along_paths, to_arviz
+from pyro_gpode.forecasting.pooling import answers, pooled_moments
+from pyro_gpode.forecasting.questions import from_context, from_prior
+from pyro_gpode.forecasting.tuning import tune_refit_rows
+from pyro_gpode.forecasting.widening import widen_laplace_autoguides
 from pyro_gpode.models import GPSDE
 from pyro_gpode.models.base import HOOKS
-from pyro_gpode.prediction import summaries, tracks
-from pyro_gpode.prediction.forecast import Forecast
-from pyro_gpode.prediction.inference_data import along_paths, to_arviz
-from pyro_gpode.prediction.nuts import NutsOptions, run_nuts
-from pyro_gpode.prediction.pooling import answers, pooled_moments
-from pyro_gpode.prediction.questions import from_context, from_prior
-from pyro_gpode.prediction.tuning import tune_refit_rows
-from pyro_gpode.prediction.widening import widen_laplace_autoguides
-from pyro_gpode.progress import tracking
 from pyro_gpode.runs.checkpoint import checkpoint, reopened
 from pyro_gpode.runs.folder import RunFolder
+from pyro_gpode.runs.forecaster import Forecaster
 from pyro_gpode.runs.record import Record
+from pyro_gpode.runtime.progress import tracking
 from pyro_gpode.settings import number
-from pyro_gpode.summary import summary
-from pyro_gpode.understanding.cycles import cycles, with_cycle
-from pyro_gpode.understanding.equations import equations, residual_shares
-from pyro_gpode.understanding.equilibria import equilibria, steady_inputs
-from pyro_gpode.understanding.linearization import Linear, linearize
-from pyro_gpode.understanding.simulation import simulate, stated_start
-from pyro_gpode.understanding.space import Space
-from pyro_gpode.updating import updated
 
 
 @dataclass(frozen=True, repr=False, eq=False)

@@ -50,12 +50,12 @@ INDUCING_GUIDES = {
     "full": "pyro_gpode.guides.inducing:Full",
 }
 INFERENCE = {  # in order of preference
-    "filter": "pyro_gpode.inference.filter:Filter",
-    "codes": "pyro_gpode.inference.codes:Codes",
-    "subjects": "pyro_gpode.inference.base:Subjects",
-    "encoder": "pyro_gpode.inference.encoder:Encoder",
-    "laplace": "pyro_gpode.inference.laplace:Laplace",
-    "stored": "pyro_gpode.inference.stored:Stored",
+    "filter": "pyro_gpode.forecasting.contexts.filter:Filter",
+    "codes": "pyro_gpode.forecasting.contexts.codes:Codes",
+    "subjects": "pyro_gpode.forecasting.contexts.base:Subjects",
+    "encoder": "pyro_gpode.forecasting.contexts.encoder:Encoder",
+    "laplace": "pyro_gpode.forecasting.contexts.laplace:Laplace",
+    "stored": "pyro_gpode.forecasting.contexts.stored:Stored",
 }
 
 

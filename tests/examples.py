@@ -7,12 +7,12 @@ import torch
 
 import pyro_gpode as pg
 from pyro_gpode.data.digits import threes, turning
+from pyro_gpode.data.units import FieldUnits, Units
 from pyro_gpode.fields.process import FieldProcess
 from pyro_gpode.solvers.belief import Belief
 from pyro_gpode.solvers.engine import solve
 from pyro_gpode.solvers.schedule import Schedule
 from pyro_gpode.solvers.system import System
-from pyro_gpode.units import FieldUnits, Units
 
 ROOT = Path(__file__).parents[1]
 SMALL = {"num_inducing": 6, "num_features": 16, "width": 16}

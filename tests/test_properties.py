@@ -6,8 +6,8 @@ from scipy import signal
 
 import pyro_gpode as pg
 from benchmarks import systems
-from pyro_gpode.building.delay import estimate_delays
 from pyro_gpode.data.holdout import split
+from pyro_gpode.fitting.defaults.delay import estimate_delays
 from tests.examples import PRIORS, QUICK, images, spirals
 
 SQUARE = ("divergence-free", "curl-free", "hamiltonian", "rotation")

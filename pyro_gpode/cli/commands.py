@@ -9,7 +9,7 @@ from itertools import count, cycle
 from pathlib import Path
 from typing import Any
 
-from pyro_gpode import datasets, fitting, plots
+from pyro_gpode import datasets, fitter, plots
 from pyro_gpode.cli import comparisons, explanation, report, scenario
 from pyro_gpode.data.labels import Labels
 from pyro_gpode.data.outputs import check_output, output_file
@@ -17,11 +17,11 @@ from pyro_gpode.data.readers import read
 from pyro_gpode.data.readers.new_data import read_like
 from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import UsageError
+from pyro_gpode.forecasting import export
 from pyro_gpode.plots import style
-from pyro_gpode.prediction import export
-from pyro_gpode.ranks import leave, ranks
 from pyro_gpode.result import Result, load
 from pyro_gpode.runs.folder import FIGURES, RunFolder
+from pyro_gpode.runtime.ranks import leave, ranks
 from pyro_gpode.settings import Reading, flag, number
 
 Options = dict[str, Any]
@@ -42,7 +42,7 @@ def fit(options: Options) -> None:
     )
     folder, data = RunFolder(out), _training_data(sources, reading, options)
     try:
-        result = fitting.fit(data, progress=progress, **options)
+        result = fitter.fit(data, progress=progress, **options)
         if ranks()[0] == 0:
             with folder.locked():
                 print(report.write(result, folder, samples, started))

@@ -15,7 +15,8 @@ import pandas as pd
 import psutil
 import torch
 
-from pyro_gpode import fitting, parallel, plots
+from pyro_gpode import fitter, plots
+from pyro_gpode.analysis.summary import description
 from pyro_gpode.cli import report
 from pyro_gpode.comparison import compared
 from pyro_gpode.data.sequences import Sequences
@@ -23,8 +24,8 @@ from pyro_gpode.errors import NumericalError, UsageError
 from pyro_gpode.plots import style
 from pyro_gpode.result import Result, load
 from pyro_gpode.runs.folder import RunFolder
+from pyro_gpode.runtime import parallel
 from pyro_gpode.settings import Settings, flag, number
-from pyro_gpode.summary import description
 
 Options = dict[str, Any]
 
@@ -140,7 +141,7 @@ def _fit(data: Sequences | None, task: tuple[Path | None, Options]) -> Result | 
     path, options = task
     resumes = path is not None and RunFolder(path).holds_run
     try:
-        result = fitting.fit(data, out=path, resume=resumes, progress=False, **options)
+        result = fitter.fit(data, out=path, resume=resumes, progress=False, **options)
     except (UsageError, NumericalError) as error:
         return str(error)
     return None if path else result

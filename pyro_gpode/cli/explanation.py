@@ -14,12 +14,12 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from pyro_gpode import plots
+from pyro_gpode.analysis.equations import written
+from pyro_gpode.analysis.summary import summary
 from pyro_gpode.cli import report
 from pyro_gpode.data.labels import Labels
 from pyro_gpode.errors import NumericalError, UsageError
 from pyro_gpode.result import Result
-from pyro_gpode.summary import summary
-from pyro_gpode.understanding.equations import written
 
 DRAWS, MOST_NAMES = 64, 4
 PAGE = """<!doctype html>

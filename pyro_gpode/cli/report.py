@@ -9,18 +9,18 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from pyro_gpode import plots
+from pyro_gpode.analysis.summary import description
 from pyro_gpode.data.digits import FRAMES_PER_TURN, errors_by_turn, rotating_digits
 from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.data.uneven import stretches
 from pyro_gpode.errors import DivergenceError, UsageError
-from pyro_gpode.plan import ASKED, SAVED
+from pyro_gpode.forecasting.forecast import Forecast
+from pyro_gpode.forecasting.metrics import Scores
+from pyro_gpode.forecasting.verdict import BASELINES
+from pyro_gpode.models.plan import ASKED, SAVED
 from pyro_gpode.plots.style import save
-from pyro_gpode.prediction.forecast import Forecast
-from pyro_gpode.prediction.metrics import Scores
-from pyro_gpode.prediction.verdict import BASELINES
 from pyro_gpode.result import Result
 from pyro_gpode.runs.folder import FIGURES, METRICS, RunFolder
-from pyro_gpode.summary import description
 
 MOST_ROWS, MOST_PIXELS = 4000, 200_000
 """Vectors are scored on so many rows at most, and training images on so many pixels or three

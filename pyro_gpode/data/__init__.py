@@ -1,1 +1,4 @@
-"""The container for data, its readers, and its way into the model's units."""
+"""Sequences, their units and batches, and the readers that make them of users' files.
+
+It imports the options and `runtime`, and knows no model.
+"""

@@ -15,7 +15,7 @@ import numpy as np
 from scipy.special import betaln
 
 from pyro_gpode.data.sequences import Sequences
-from pyro_gpode.units import Angle
+from pyro_gpode.data.units import Angle
 
 RANGES = (0.0, 360.0), (-180.0, 360.0), (0.0, 2 * np.pi), (-np.pi, 2 * np.pi)
 """Each is its least value and a whole turn."""

@@ -12,8 +12,8 @@ import pandas as pd
 
 from pyro_gpode.data import calendar
 from pyro_gpode.data.dates import parse_one
+from pyro_gpode.data.units import Angle
 from pyro_gpode.errors import UsageError
-from pyro_gpode.units import Angle
 
 LAST_DATE = 2e11
 """In seconds: about the year 8300. The calendar is not followed past it."""

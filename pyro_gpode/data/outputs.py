@@ -15,9 +15,9 @@ from typing import BinaryIO
 import pandas as pd
 from PIL import Image
 
+from pyro_gpode.data.files import replacing, writing
 from pyro_gpode.data.labels import Labels
 from pyro_gpode.errors import UsageError
-from pyro_gpode.files import replacing, writing
 
 FORECAST_ARRAYS = {"t.npy", "mean.npy", "samples.npy", "latent.npy"}
 FORECAST_COLUMNS = ("_mean", "_q05", "_q95")

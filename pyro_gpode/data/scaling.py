@@ -14,8 +14,8 @@ from torch import Tensor
 from pyro_gpode.data.angles import unwrapped
 from pyro_gpode.data.positive import Positive
 from pyro_gpode.data.sequences import Sequences
+from pyro_gpode.data.units import Angle, Curve, Logarithm, SignedPower, Units, signed_power_for
 from pyro_gpode.errors import UsageError
-from pyro_gpode.units import Angle, Curve, Logarithm, SignedPower, Units, signed_power_for
 
 COUNT_SHIFT = 0.5
 """Added to counts before their logarithm is taken."""

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from pyro_gpode.data.labels import infusion_of
+from pyro_gpode.data.units import FieldUnits
 from pyro_gpode.errors import UsageError
 from pyro_gpode.fields.drawn import LEAST_STATE, Known
 from pyro_gpode.fields.physics import TIME, Equation, Physics
-from pyro_gpode.units import FieldUnits
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from pyro_gpode.units import Units
+from pyro_gpode.data.units import Units
 
 RESTORING_STEPS = 2
 

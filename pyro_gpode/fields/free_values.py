@@ -10,7 +10,7 @@ from torch.distributions import Distribution, Transform, biject_to
 
 from pyro_gpode.fields.priors import standard_normal
 from pyro_gpode.fields.process import FieldProcess, Sites
-from pyro_gpode.randomness import Stream, seeded
+from pyro_gpode.runtime.randomness import Stream, seeded
 
 TANGENT_STEP = 1e-6
 

@@ -8,11 +8,11 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from pyro_gpode.data.units import FieldUnits, Logarithm, Units
 from pyro_gpode.fields.drawn import Affine, Function, Part
 from pyro_gpode.fields.equilibria import Equilibria
 from pyro_gpode.fields.field_map import FieldMap
 from pyro_gpode.kernels.structured import StructuredKernel
-from pyro_gpode.units import FieldUnits, Logarithm, Units
 
 
 @dataclass(frozen=True, eq=False)

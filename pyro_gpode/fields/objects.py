@@ -12,13 +12,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pyro_gpode.data.units import FieldUnits, Units
 from pyro_gpode.fields.contacts import Contacts
 from pyro_gpode.fields.drawn import DrawnField, Function, Part
 from pyro_gpode.fields.priors import standard_normal
 from pyro_gpode.fields.process import FieldProcess, Sites
 from pyro_gpode.fields.terms import SparseGP, WeightGP
 from pyro_gpode.kernels import Kernel, Pairwise
-from pyro_gpode.units import FieldUnits, Units
 
 SHIFTS = "contact_shifts"
 

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributions import Distribution
 
+from pyro_gpode.data.units import FieldUnits
 from pyro_gpode.errors import UsageError
 from pyro_gpode.fields.drawn import Affine, DrawnField, Part, spread_over, summed
 from pyro_gpode.fields.equations import Equations
@@ -23,7 +24,6 @@ from pyro_gpode.fields.signs import Signs
 from pyro_gpode.fields.terms import SparseGP, Term, WeightGP
 from pyro_gpode.kernels import Dissipative, Kernel
 from pyro_gpode.kernels.structured import DAMPING, DAMPING_SPREAD, damped, usual_damping
-from pyro_gpode.units import FieldUnits
 
 Sites = dict[str, Tensor]
 """Values of the global sites by name, each `(draw, *event)`."""

@@ -11,8 +11,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from pyro_gpode.data.units import Units
 from pyro_gpode.fields.drawn import DrawnField
-from pyro_gpode.units import Units
 
 SITE = "stated_signs"
 

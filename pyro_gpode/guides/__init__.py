@@ -1,4 +1,7 @@
-"""Variational families: for the field, for initial states, and the encoders behind them."""
+"""Variational families: for the field, for initial states, and the encoders behind them.
+
+It imports `models`, and trains nothing.
+"""
 
 from pyro_gpode.guides.guide import Guide, autoguide
 from pyro_gpode.guides.inducing import Diagonal, Full, InducingGuide, MeanField

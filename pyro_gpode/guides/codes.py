@@ -19,6 +19,8 @@ from pyro_gpode.fields.process import Sites
 from pyro_gpode.guides.reading import SOUND, NetworkReader, Read, SceneReader
 from pyro_gpode.guides.states import StateGuide
 from pyro_gpode.models.base import LatentModel
+from pyro_gpode.models.images.base import like
+from pyro_gpode.models.images.learned import LearnedCoding
 from pyro_gpode.models.replay import replay
 from pyro_gpode.models.sketch import CONTENT
 from pyro_gpode.solvers.belief import Belief
@@ -27,8 +29,6 @@ from pyro_gpode.solvers.moments import Measurement, Sweep
 from pyro_gpode.solvers.sde_steppers import MomentMatching
 from pyro_gpode.solvers.smoother import covariances_with_first, smooth
 from pyro_gpode.solvers.system import Diffusion, System
-from pyro_gpode.video.base import like
-from pyro_gpode.video.learned import LearnedCoding
 
 LIKE_STARTS = 24
 """One frame does not show the speed, so that of one of the nearest training starts is taken."""

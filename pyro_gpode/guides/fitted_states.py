@@ -19,9 +19,9 @@ from pyro_gpode.data.batch import Batch
 from pyro_gpode.fields.free_values import size_of
 from pyro_gpode.fields.priors import standard_normal
 from pyro_gpode.fields.process import Sites, count_draws
+from pyro_gpode.guides.refit import Refitted, SequenceFit, typical_effects
 from pyro_gpode.guides.states import PerSequence, StateGuide
 from pyro_gpode.guides.whitened import AUXILIARY
-from pyro_gpode.laplace.sequence import Refitted, SequenceFit, typical_effects
 from pyro_gpode.models import LatentModel
 from pyro_gpode.models.base import register
 from pyro_gpode.models.replay import replay

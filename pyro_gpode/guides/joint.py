@@ -16,8 +16,8 @@ from pyro_gpode.fields.free_values import at, size_of
 from pyro_gpode.guides.guide import Guide
 from pyro_gpode.guides.whitened import give_values
 from pyro_gpode.models.base import LatentModel, register
-from pyro_gpode.subjects.mode import PopulationMode
-from pyro_gpode.subjects.population import Population
+from pyro_gpode.models.subjects.mode import PopulationMode
+from pyro_gpode.models.subjects.population import Population
 
 START_SHARE = 0.9
 """Of Laplace's spread, which is too wide where the posterior bends."""

@@ -10,12 +10,12 @@ from torch import Tensor, nn
 
 from pyro_gpode.data.batch import Batch
 from pyro_gpode.models.base import LatentModel
+from pyro_gpode.models.images.base import like
+from pyro_gpode.models.images.coding import DOUBT_POWER, MOST_DOUBT
+from pyro_gpode.models.images.film import STRETCH
+from pyro_gpode.models.images.learned import FRAMES_AT_ONCE, Learned
+from pyro_gpode.models.images.networks import FrameEncoder
 from pyro_gpode.models.sketch import Painted
-from pyro_gpode.video.base import like
-from pyro_gpode.video.coding import DOUBT_POWER, MOST_DOUBT
-from pyro_gpode.video.film import STRETCH
-from pyro_gpode.video.learned import FRAMES_AT_ONCE, Learned
-from pyro_gpode.video.networks import FrameEncoder
 
 SOUND = 0.01
 """A frame whose misfit adds less variance than this to its codes can be relied on."""

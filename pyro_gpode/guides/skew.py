@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid, softplus
 
-from pyro_gpode.noise_sites import PRIOR_SPREAD
+from pyro_gpode.models.noise_sites import PRIOR_SPREAD
 
 STEEPNESS = 2 * PRIOR_SPREAD
 """Far below the knee, the variance's logarithm spreads as under the prior."""

@@ -26,7 +26,7 @@ from pyro_gpode.guides.hyperparameters import Conditional
 from pyro_gpode.guides.inducing import InducingGuide
 from pyro_gpode.guides.skew import NO_SKEW, heights_for, skewed
 from pyro_gpode.models.base import Gaussians, LatentModel
-from pyro_gpode.noise_sites import GROWING, PROCESS, STEADY
+from pyro_gpode.models.noise_sites import GROWING, PROCESS, STEADY
 
 AUXILIARY = {"is_auxiliary": True}
 

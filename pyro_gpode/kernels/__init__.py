@@ -1,4 +1,7 @@
-"""Priors over vector fields."""
+"""Kernels: descriptions of priors over vector fields, with no parameters of their own.
+
+It imports only the errors. `fields` makes sample sites of them.
+"""
 
 from pyro_gpode.errors import UsageError
 from pyro_gpode.kernels.base import Kernel, ScalarKernel, StationaryKernel, Sum, WeightKernel

@@ -1,4 +1,7 @@
-"""The Pyro models, and the parts that they are made of."""
+"""The Pyro models, and the parts that they are made of. `base.py` has `forward`.
+
+It imports `solvers`, `fields` and `data`, and knows no guide.
+"""
 
 from pyro_gpode.data.batch import Batch
 from pyro_gpode.models.base import LatentModel

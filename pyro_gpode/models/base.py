@@ -30,18 +30,18 @@ from pyro_gpode.fields.process import FieldProcess, Sites, count_draws
 from pyro_gpode.models.drawn_sites import drawn_sites, running
 from pyro_gpode.models.dynamics import Dynamics, HeldAtInfinity, forcing_of
 from pyro_gpode.models.emission import Decoded
+from pyro_gpode.models.images.coding import Coding
 from pyro_gpode.models.likelihoods import Gaussian, Likelihood
+from pyro_gpode.models.noise_sites import LOADINGS
 from pyro_gpode.models.observation import Images, Observation, Vectors
 from pyro_gpode.models.own_modules import Estimated
+from pyro_gpode.models.plan import Plan
 from pyro_gpode.models.sketch import OfCodes, Painted
-from pyro_gpode.noise_sites import LOADINGS
-from pyro_gpode.plan import Plan
+from pyro_gpode.models.subjects.mode import PopulationMode
+from pyro_gpode.models.subjects.population import Population
 from pyro_gpode.solvers.schedule import Forcing
 from pyro_gpode.solvers.steppers import Stepper
 from pyro_gpode.solvers.system import Diffusion, System
-from pyro_gpode.subjects.mode import PopulationMode
-from pyro_gpode.subjects.population import Population
-from pyro_gpode.video.coding import Coding
 
 Gaussians = dict[str, tuple[Tensor, Tensor]]
 """For each inducing site, a mean and a factor of the flattened values' covariance."""

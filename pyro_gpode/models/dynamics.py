@@ -16,7 +16,7 @@ from pyro_gpode.data.batch import Batch
 from pyro_gpode.data.scaling import Scaling
 from pyro_gpode.errors import UsageError
 from pyro_gpode.fields.drawn import DrawnField, Function, Part
-from pyro_gpode.plan import Plan, lengths_in
+from pyro_gpode.models.plan import Plan, lengths_in
 from pyro_gpode.solvers import engine
 from pyro_gpode.solvers.belief import Belief
 from pyro_gpode.solvers.grid import Clock

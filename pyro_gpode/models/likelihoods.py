@@ -14,13 +14,13 @@ from torch.distributions import Distribution
 
 from pyro_gpode.data.scaling import COUNT_SHIFT, Scaling
 from pyro_gpode.data.sequences import Sequences
+from pyro_gpode.data.units import Logarithm, SignedPower, Units
 from pyro_gpode.errors import UsageError
 from pyro_gpode.fields.drawn import LEAST_STATE
 from pyro_gpode.fields.process import FieldProcess, Sites
 from pyro_gpode.models.drawn_sites import drawn_sites
-from pyro_gpode.noise_sites import GROWING, STEADY, noise_prior
+from pyro_gpode.models.noise_sites import GROWING, STEADY, noise_prior
 from pyro_gpode.solvers.updates import FREEDOM
-from pyro_gpode.units import Logarithm, SignedPower, Units
 
 NOISE_FLOOR = 1e-3
 """The least noise, relative to a channel's spread. Noise-free data would drive it to 0."""

@@ -20,7 +20,7 @@ from pyro_gpode.models.base import HOOKS, LatentModel
 from pyro_gpode.models.own_modules import evaluating
 from pyro_gpode.models.replay import replay
 from pyro_gpode.models.sketch import CONTENT
-from pyro_gpode.randomness import Stream, seeded
+from pyro_gpode.runtime.randomness import Stream, seeded
 
 TRIAL_DRAWS = 7
 

@@ -22,8 +22,8 @@ from pyro_gpode.models.base import Gaussians, LatentModel
 from pyro_gpode.models.decoders import Decoder
 from pyro_gpode.models.filtering import run_filtered
 from pyro_gpode.models.likelihoods import Gaussian, Poisson, StudentT
+from pyro_gpode.models.noise_sites import PROCESS, noise_prior
 from pyro_gpode.models.sde_dynamics import SDE
-from pyro_gpode.noise_sites import PROCESS, noise_prior
 from pyro_gpode.solvers.jumps import Jumps
 from pyro_gpode.solvers.sde_steppers import (
     EulerMaruyama,

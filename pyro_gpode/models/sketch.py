@@ -12,9 +12,9 @@ from torch import Tensor, nn
 
 from pyro_gpode.fields.priors import standard_normal
 from pyro_gpode.models.decoders import Decoder
-from pyro_gpode.video.base import like
-from pyro_gpode.video.coding import Coding
-from pyro_gpode.video.learned import Learned
+from pyro_gpode.models.images.base import like
+from pyro_gpode.models.images.coding import Coding
+from pyro_gpode.models.images.learned import Learned
 
 CONTENT = "content"
 

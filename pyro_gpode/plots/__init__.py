@@ -1,4 +1,7 @@
-"""Figures. Each function returns a Matplotlib `Figure`, and touches no global state."""
+"""Figures. Each function returns a Matplotlib `Figure`, and touches no global state.
+
+It may import all but the command line.
+"""
 
 from pyro_gpode.plots.dynamics import field, latent, missing_terms, phase
 from pyro_gpode.plots.forecasts import animate, forecast

@@ -4,9 +4,9 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from pyro_gpode.errors import UsageError
+from pyro_gpode.forecasting.forecast import Forecast
+from pyro_gpode.forecasting.quantiles import quantiles
 from pyro_gpode.plots.style import GIVEN, LATER, MODEL, TRUTH, literal, panels
-from pyro_gpode.prediction.forecast import Forecast
-from pyro_gpode.prediction.quantiles import quantiles
 from pyro_gpode.result import Result
 
 MOST_PANELS = 4

@@ -11,9 +11,9 @@ from PIL import Image
 
 from pyro_gpode.data.outputs import output_file
 from pyro_gpode.errors import UsageError
+from pyro_gpode.forecasting.forecast import Forecast
+from pyro_gpode.forecasting.quantiles import quantiles
 from pyro_gpode.plots.style import GIVEN, LATER, MODEL, TRUTH, literal, panels
-from pyro_gpode.prediction.forecast import Forecast
-from pyro_gpode.prediction.quantiles import quantiles
 from pyro_gpode.settings import names_in
 
 MOST_CHANNELS, MOST_SEQUENCES = 6, 3

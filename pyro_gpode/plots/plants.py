@@ -6,10 +6,10 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
+from pyro_gpode.analysis.linearization import Linear
 from pyro_gpode.errors import UsageError
 from pyro_gpode.plots.style import MODEL, literal, panels
 from pyro_gpode.result import Result
-from pyro_gpode.understanding.linearization import Linear
 
 TIME_CONSTANTS, POINTS = 5, 100
 MOST_LAGS, MOST_CHANNELS = 40, 8

@@ -8,9 +8,9 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
+from pyro_gpode.analysis.space import Space
 from pyro_gpode.plots.style import GIVEN, LATER, MODEL, TRUTH, literal, panels
 from pyro_gpode.result import Result
-from pyro_gpode.understanding.space import Space
 
 SIDE, DRAWS, MARGIN = 45, 32, 0.3
 SHADE = "#dbdbdb"

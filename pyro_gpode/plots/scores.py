@@ -6,8 +6,8 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
+from pyro_gpode.forecasting.verdict import BASELINES
 from pyro_gpode.plots.style import MODEL, literal, panels
-from pyro_gpode.prediction.verdict import BASELINES
 from pyro_gpode.result import Result
 
 _BASELINE_STYLES: dict[str, dict[str, Any]] = {

@@ -1,1 +1,5 @@
-"""Run folders: plain values and tensors, with a format version. Loading one runs no code."""
+"""A fit as it is kept: its record, its folder, the migrations of older ones, and the pool that
+answers from it.
+
+It imports `fitting` to rebuild a model, and never searches.
+"""

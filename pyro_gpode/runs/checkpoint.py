@@ -11,17 +11,17 @@ import torch
 from torch import Tensor, nn
 
 from pyro_gpode.errors import UsageError
-from pyro_gpode.exclusion import exclusively
 from pyro_gpode.fields.free_values import OwnSite
 from pyro_gpode.fields.priors import in_precision
+from pyro_gpode.forecasting.chains import Chains
+from pyro_gpode.forecasting.posterior import Posterior, prepared
+from pyro_gpode.forecasting.widening import widen_laplace_autoguides
 from pyro_gpode.guides.joint import SharedGuide
 from pyro_gpode.guides.whitened import Whitened
-from pyro_gpode.prediction.chains import Chains
-from pyro_gpode.prediction.posterior import Posterior, prepared
-from pyro_gpode.prediction.widening import widen_laplace_autoguides
 from pyro_gpode.runs.folder import SETTINGS, RunFolder
 from pyro_gpode.runs.record import Record
 from pyro_gpode.runs.signature import Signature, refuse_other_parts
+from pyro_gpode.runtime.exclusion import exclusively
 
 
 def checkpoint(

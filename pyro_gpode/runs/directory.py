@@ -15,8 +15,8 @@ from pathlib import Path
 
 from filelock import BaseFileLock, FileLock, SoftFileLock, Timeout
 
+from pyro_gpode.data.files import new_file, sync_folder, writing
 from pyro_gpode.errors import UsageError
-from pyro_gpode.files import new_file, sync_folder, writing
 
 INCOMING, READY, LOCK, MARKER = ".incoming", ".ready", ".lock", ".writer"
 NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)

@@ -20,8 +20,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from pyro_gpode.choosing.choice import Choice
-from pyro_gpode.choosing.view import View
+from pyro_gpode.data.files import guards_of, replacing, writing
 from pyro_gpode.data.holdout import Holdout
 from pyro_gpode.data.labels import Labels
 from pyro_gpode.data.readers import archives
@@ -29,12 +28,13 @@ from pyro_gpode.data.scaling import Scaling
 from pyro_gpode.data.sequences import FlatRows, Sequences
 from pyro_gpode.data.uneven import Cuts, Uneven
 from pyro_gpode.errors import MAX_VALUES, UsageError, check_size
-from pyro_gpode.files import guards_of, replacing, writing
+from pyro_gpode.fitting.choice.outcome import Choice
+from pyro_gpode.fitting.choice.view import View
+from pyro_gpode.models.images.scenes import as_arrays, from_arrays
+from pyro_gpode.models.images.storing import flattened, rebuilt
 from pyro_gpode.runs.directory import Directory
 from pyro_gpode.runs.migrations import migrated
 from pyro_gpode.runs.record import Record
-from pyro_gpode.video.scenes import as_arrays, from_arrays
-from pyro_gpode.video.storing import flattened, rebuilt
 
 FORMAT = 4
 SETTINGS, DATA, CHECKPOINT, METRICS, FIGURES = (

@@ -10,23 +10,23 @@ from typing import Any
 from torch import nn
 
 from pyro_gpode import kernels, statements, tables
-from pyro_gpode.building.assembly import SavedModel, build_guide, rebuild_own
-from pyro_gpode.building.construction import construct, device_of, kind_of_subclass
-from pyro_gpode.choosing.choice import Choice
-from pyro_gpode.choosing.view import View
 from pyro_gpode.data.holdout import Holdout
 from pyro_gpode.data.scaling import Scaling
 from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import UsageError
+from pyro_gpode.fitting.assembly import SavedModel, build_guide, rebuild_own
+from pyro_gpode.fitting.choice.outcome import Choice
+from pyro_gpode.fitting.choice.view import View
+from pyro_gpode.fitting.construction import construct, device_of, kind_of_subclass
 from pyro_gpode.kernels.base import Sum
 from pyro_gpode.models import LatentModel
+from pyro_gpode.models.images.base import Scene
+from pyro_gpode.models.images.coding import Coding
 from pyro_gpode.models.own_modules import adopted
 from pyro_gpode.models.own_sites import inspect_edits
-from pyro_gpode.plan import SAVED, Plan
-from pyro_gpode.randomness import Stream, seeded
+from pyro_gpode.models.plan import SAVED, Plan
+from pyro_gpode.runtime.randomness import Stream, seeded
 from pyro_gpode.settings import PARTS, Settings
-from pyro_gpode.video.base import Scene
-from pyro_gpode.video.coding import Coding
 
 
 @dataclass(frozen=True)

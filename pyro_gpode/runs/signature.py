@@ -16,10 +16,10 @@ from torch import Tensor
 
 from pyro_gpode.errors import UsageError
 from pyro_gpode.fields.drawn import ordinary_values
+from pyro_gpode.forecasting.posterior import Posterior
 from pyro_gpode.models.dynamics import by_draw
 from pyro_gpode.models.emission import emission_at
-from pyro_gpode.prediction.posterior import Posterior
-from pyro_gpode.randomness import Stream, seeded
+from pyro_gpode.runtime.randomness import Stream, seeded
 from pyro_gpode.solvers.switches import with_stops
 
 Signature = dict[str, dict[str, Tensor]]

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from pyro_gpode.data.units import Units
 from pyro_gpode.fields.drawn import DrawnField, Part, with_inputs
 from pyro_gpode.fields.field_map import FieldMap
 from pyro_gpode.fields.terms import SparseGP, WeightGP
 from pyro_gpode.solvers.belief import Belief
 from pyro_gpode.solvers.jumps import Jumps
-from pyro_gpode.units import Units
 
 DOSE_GAINS, EFFECTS = "gains of the doses", "effects on the field"
 """Among a sequence's own parameters, which cannot clash with a function's argument names."""

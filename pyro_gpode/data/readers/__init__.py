@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from pyro_gpode.data import zones
+from pyro_gpode.data.files import guards_of
 from pyro_gpode.data.readers import pixels
 from pyro_gpode.data.readers.codes import without_codes
 from pyro_gpode.data.readers.groups import joint_levels, regrouped
@@ -17,7 +18,6 @@ from pyro_gpode.data.readers.sources import Reader
 from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.data.uneven import of_rows
 from pyro_gpode.errors import UsageError, check_size
-from pyro_gpode.files import guards_of
 from pyro_gpode.settings import Reading
 
 

@@ -19,8 +19,8 @@ import numba
 import torch
 from numba.core import codegen, compiler, event
 
-from pyro_gpode import progress
-from pyro_gpode.threads import exact_threads
+from pyro_gpode.runtime import progress
+from pyro_gpode.runtime.threads import exact_threads
 
 # Nothing here lets the compiler assume that numbers are finite, so a blow-up stays visible.
 _OPTIONS = {"fastmath": {"contract", "reassoc", "nsz"}, "error_model": "numpy", "nogil": True}

@@ -1,0 +1,150 @@
+"""The rows that candidates do not train on, and how well each forecasts them."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from pyro_gpode.data.holdout import ENOUGH_SEQUENCES
+from pyro_gpode.data.scaling import held_inputs
+from pyro_gpode.data.sequences import Sequences
+from pyro_gpode.errors import NumericalError
+from pyro_gpode.forecasting.baselines import Autoregression
+from pyro_gpode.forecasting.forecast import Forecast, forecast
+from pyro_gpode.forecasting.metrics import crps, energy_score, gaussian_crps
+from pyro_gpode.forecasting.origins import Origins
+from pyro_gpode.forecasting.posterior import Posterior
+from pyro_gpode.forecasting.questions import after_context, from_context
+from pyro_gpode.solvers.runaways import MOST_LOST
+
+PARTS, MOST_KEPT_BACK = 4, 2000
+"""One of so many parts is kept back, of each sequence or of many; and a limit in rows."""
+
+SAMPLES, MOST_ORIGINS, ROWS_FORECAST = 32, 24, 1500
+"""Long horizons get fewer origins, so that about so many rows are forecast."""
+
+FRAME_SAMPLES, SCORED_FRAMES = 19, 300
+"""Frames are slow to draw, so only about so many are, from all over the horizon."""
+
+MOST_PAST = 36
+"""Rows given to each forecast."""
+
+FEW = MOST_LOST / 4
+"""The share of its paths that a candidate may lose. Trials are short and have few draws, so one
+that came close to the limit would have its longer forecasts refused."""
+
+
+@dataclass(frozen=True)
+class Validation:
+    fitted_rows: np.ndarray
+    """`(sequence, time)`: the rows that candidates train on."""
+    training: Sequences
+    origins: Origins
+    horizon: int
+
+    @classmethod
+    def of(cls, data: Sequences, horizon: int, least: float, part: int = 0) -> Validation | None:
+        """Of the last `part`, or an earlier one. None with under `least` rows to keep back. The
+        horizon leaves room for a few origins."""
+        rows, before = data.observed.sum(1), data.observed.cumsum(1) - data.observed
+        if len(data) >= ENOUGH_SEQUENCES:
+            every = max(PARTS, math.ceil(len(data) / MOST_ORIGINS))
+            is_held = np.arange(len(data))[::-1] % every == part
+            begin, end = np.where(is_held, 0, rows), rows
+            first = np.where(is_held, (rows // PARTS).clip(1, MOST_PAST), rows)
+        else:
+            length = np.minimum(rows // PARTS, MOST_KEPT_BACK)
+            first = begin = rows - (part + 1) * length
+            end = begin + length
+        is_earlier, is_later = before < begin[:, None], (before >= end[:, None]) & data.observed
+        fitted_rows, left = (is_earlier | is_later) & np.isfinite(data.t), end - first
+        kept, whole = fitted_rows.any(1), Sequences(data.y, data.t, held_inputs(data), data.labels)
+        training = whole[kept].packed(fitted_rows[kept])
+        if left.sum() < least:
+            return None
+        if np.isnan(training.packed(training.observed).spacing):
+            return None
+        horizon = min(horizon, max(1, 2 * int(left.max()) // 3))
+        count = int(np.clip(ROWS_FORECAST // horizon, 4, MOST_ORIGINS))
+        so_far = whole.packed(np.isfinite(data.t) & (before < end[:, None])) if part else whole
+        origins = Origins.of(so_far, first, horizon, count, MOST_PAST)
+        return cls(fitted_rows, training, origins, horizon)
+
+    @classmethod
+    def of_fitted_rows(cls, data: Sequences, context: int) -> Validation:
+        """With nothing kept back, a forecast still shows whether a candidate's paths run away."""
+        rows = data.observed.sum(1)
+        first, horizon = np.minimum(context, rows - 1), min(int(rows.max()), ROWS_FORECAST // 8)
+        return cls(np.isfinite(data.t), data, Origins.of(data, first, horizon, 8, context), horizon)
+
+    def forecast(self, posterior: Posterior) -> Forecast | None:
+        """None if its paths run away."""
+        windows, context, seed = (
+            self.origins.windows,
+            self.origins.context,
+            posterior.model.plan.seed,
+        )
+        try:
+            if windows.is_images:
+                question = after_context(posterior, self._thinned, context)
+                return forecast(posterior, question, FRAME_SAMPLES, seed)
+            found = forecast(posterior, from_context(posterior, windows, context), SAMPLES, seed)
+        except NumericalError:
+            return None
+        return None if found.ran_away > FEW else found
+
+    def score(self, found: Forecast | None, pixel_error: float = 0.0) -> float:
+        """The CRPS, with each channel divided by its spread. For frames it is the energy score,
+        which is the CRPS of whole vectors, over that of the mean image."""
+        if found is None:
+            return math.inf
+        if not found.data.is_images:
+            return self._mean(crps(found.samples, self.origins.windows.y))
+        rows = found.data.observed
+        misses = np.nan_to_num(found.samples[:, rows] - found.data.y[rows])
+        return energy_score(misses, pixel_error) / self._by_mean_image
+
+    @cached_property
+    def autoregression(self) -> Autoregression:
+        return Autoregression.of(self.training, int(self.origins.context.max()))
+
+    @cached_property
+    def baseline(self) -> float:
+        """The autoregression's score."""
+        windows = self.origins.windows
+        given = windows.context_rows(self.origins.context)
+        return self._mean(gaussian_crps(*self.autoregression.forecast(windows, given), windows.y))
+
+    @cached_property
+    def scored_frames(self) -> np.ndarray:
+        """`(window, time)`."""
+        windows = self.origins.windows
+        later = windows.observed & ~windows.context_rows(self.origins.context)
+        every = min(math.ceil(later.sum() / SCORED_FRAMES), max(1, int(later.sum(1).min())))
+        return later & ((later.cumsum(1) + np.arange(len(later))[:, None]) % every == 0)
+
+    @cached_property
+    def _thinned(self) -> Sequences:
+        """The windows, without the frames that are not scored. Rows that carry inputs stay."""
+        windows = self.origins.windows
+        kept = windows.context_rows(self.origins.context) | self.scored_frames
+        if not windows.u.shape[2]:
+            return windows.packed(kept)
+        y = windows.y.copy()
+        y[~kept] = np.nan
+        return Sequences(y, windows.t, windows.u, windows.labels)
+
+    @cached_property
+    def _by_mean_image(self) -> float:
+        frames = self.training.y[self.training.observed]
+        mean = np.nansum(frames, 0) / np.isfinite(frames).sum(0).clip(1)
+        misses = np.nan_to_num(self.origins.windows.y[self.scored_frames] - mean)
+        return max(float(np.linalg.norm(misses.reshape(len(misses), -1), axis=1).mean()), 1e-12)
+
+    def _mean(self, distances: np.ndarray) -> float:
+        spread = np.nanstd(self.training.y[self.training.observed], 0)
+        by_rows_ahead = self.origins.by_rows_ahead(distances / np.where(spread > 0, spread, 1))
+        return float(np.nanmean(by_rows_ahead, (1, 2)).mean())

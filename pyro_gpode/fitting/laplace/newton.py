@@ -1,0 +1,184 @@
+"""Damped Gauss-Newton steps on the weights and the noise, with the path integrated out."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from pyro_gpode.fitting.laplace.noise import LEAST, Noise
+from pyro_gpode.fitting.laplace.point import Point
+from pyro_gpode.fitting.laplace.prior import Prior
+from pyro_gpode.fitting.laplace.subsets import inverse_root
+from pyro_gpode.runtime import progress
+
+Array = np.ndarray
+
+DAMPINGS = (0.0, 1e-7, 1e-5, 1e-4, 1e-3, 1e-2, 0.1, 1.0, 10.0)
+"""Marquardt's factors on the diagonal of the curvature."""
+
+LONGEST_NOISE_STEP = 0.7
+"""In logarithms. The system's noise has to fall gradually, for while it is large the likelihood
+has few local optima."""
+
+SETTLED, SETTLED_PER_VALUE = 0.03, 1e-4
+"""A gain in the log posterior that ends the search."""
+
+LARGEST_RESPONSE = 1.5
+"""In posterior spreads of the weights. The quadratic form says nothing of a larger one."""
+
+STUCK = 3.0
+"""A search that ends where a full step still promises so much has not converged."""
+
+
+@dataclass(frozen=True)
+class Mode:
+    """Where a search ended, with Laplace's approximation there."""
+
+    point: Point
+    weights_root: Array
+    """Of the covariance of the flat weights, over their prior spreads."""
+    noise_root: Array
+    """Of that of the noise's free values."""
+    log_evidence: float
+    converged: bool
+    unseen_shocks: Array | None = None
+    """`(output,)`: if no process noise was found, about the least that would have been."""
+    bends: bool = False
+    """Whether the weights follow the values of the program's sites, and not their free values."""
+
+    def response(self, change: Array) -> Array:
+        """How far this change of the noise moves the weights, over their prior spreads."""
+        point = self.point
+        above, below = (replace(point, noise=point.noise.moved(sign * change)) for sign in (1, -1))
+        slope = point.prior.spreads * (above.gradient - below.gradient) / 2
+        whitened = slope @ self.weights_root
+        return self.weights_root @ whitened / max(1, np.linalg.norm(whitened) / LARGEST_RESPONSE)
+
+
+def searched(point: Point, iterations: int, tunes: bool = True) -> Mode:
+    """With `tunes`, the prior's variances and the noise of the measurements move too."""
+    damping, gain, enough = 0, math.inf, SETTLED + SETTLED_PER_VALUE * len(point.measured.values)
+    for done in range(iterations + 1):
+        prior, flat = point.prior, point.weights
+        tuned, log_mean = prior.tuned(point.information, point.pull) if tunes else (prior, math.nan)
+        root = tuned.posterior(point.information, point.pull)[1]
+        by_noise, added, curvature = noise_equations(point, tuned.spreads[:, None] * root)
+        if gain < enough or done == iterations or (done and progress.is_late(progress.SEARCHING)):
+            break
+        noise_step = _noise_step(point.noise, by_noise, curvature, tunes)
+        point, gain, damping = _with_better_weights(point, tuned, damping)
+        point, noise_gain = _with_better_noise(point, noise_step, added)
+        point, gain = point.looked_at_again(), gain + noise_gain
+    free = point.noise.free
+    noise_root = inverse_root(curvature[free][:, free])
+    at_zero = point.log_likelihood - flat @ (point.gradient + point.pull) / 2
+    # What further steps promise does not count, since far from the mode it may be anything.
+    promised = np.square((tuned.spreads * point.gradient - flat / tuned.spreads) @ root).sum() / 2
+    volume = np.log(noise_root.diagonal() / point.noise.prior[1][free]).sum()
+    evidence = at_zero + log_mean - promised + point.noise.log_prior + volume
+    if evidence > point.log_likelihood + STUCK:  # only rounding, far from the mode, can do this
+        evidence = -math.inf
+    root = point.prior.posterior(point.information, point.pull)[1]
+    return Mode(point, root, noise_root, evidence, gain < enough and promised < STUCK)
+
+
+def noise_equations(point: Point, root: Array) -> tuple[Array, Array, Array]:
+    """For the noise's values: the gradient of the log evidence, the part of that which doubt about
+    the weights adds, and the curvature. `root` is that of the weights' covariance.
+
+    The curvature is the average information of Gilmour et al. (1995).
+    """
+    noise, course, smoothed = point.noise, point.course, point.smoothed
+    shocks, by_shocks = noise.process(smoothed.path.shape[1])
+    variance_slopes = point.measured.slopes
+    process_slopes = by_shocks @ shocks.T + shocks @ by_shocks.mT
+
+    def by_values(by_process: Array, by_variances: Array) -> Array:
+        return np.tensordot(process_slopes, by_process) + by_variances @ variance_slopes
+
+    doubtful = point.design @ root
+    added_by_process, added_by_variances, added_by_first = point.doubt(doubtful)
+    added = by_values(added_by_process, added_by_variances)
+    gradient = added + by_values(smoothed.by_process, (smoothed.pulls**2 - smoothed.precisions) / 2)
+    firsts = None
+    if point.first is not None and noise.free[noise.places[4]].any():
+        first_slopes, pulls = point.first.covariance_slopes(noise), smoothed.by_first
+        by_first = (pulls[:, :, None] * pulls[:, None] - smoothed.first_information) / 2
+        added = added + np.tensordot(added_by_first, first_slopes, 3)
+        gradient += np.tensordot(added_by_first + by_first, first_slopes, 3)
+        firsts = np.einsum("sijv,sj->siv", first_slopes, pulls)
+
+    # A larger noise acts like a push along the shocks and the errors that the smoother found.
+    slopes, early = point.steps.slopes, course.early_shares[:, None, None]
+    by_starts = np.einsum("kji,kj->ki", slopes, smoothed.by_ends)
+    gains = point.steps.noise_gains
+
+    def pushed(pulls: Array) -> Array:
+        if gains is None:
+            return np.tensordot(pulls, process_slopes.T, 1)
+        return gains @ np.tensordot((pulls[:, None] @ gains)[:, 0], process_slopes.T, 1)
+
+    pushes = early * slopes @ pushed(by_starts) + (1 - early) * pushed(smoothed.by_ends)
+    offsets = smoothed.pulls[:, None] * variance_slopes
+    working = point.columns(pushes[None], course.steps[None, :, None].copy(), offsets, firsts)
+    explained = doubtful.T @ working
+    curvature = (working.T @ working - explained.T @ explained) / 2
+
+    # A variance is a square. Where the data would rather have less of it, that bends the
+    # likelihood too, and so does the logarithm.
+    wishes, axes = np.linalg.eigh(smoothed.by_process + added_by_process)
+    unwanted = ((axes * np.sqrt((-wishes).clip(0))).T @ by_shocks).reshape(len(gradient), -1)
+    bending = (-gradient).clip(0) * _is_scale(noise) * (1 + variance_slopes.any(0))
+    centre, spread = noise.prior
+    curvature += 2 * unwanted @ unwanted.T + np.diag(bending + spread**-2)
+    return gradient - (noise.values - centre) / spread**2, added, curvature
+
+
+def _noise_step(noise: Noise, gradient: Array, curvature: Array, tunes: bool) -> Array:
+    is_at_floor = noise.is_logarithm & (noise.values <= math.log(LEAST)) & (gradient < 0)
+    moving, step = noise.free & ~is_at_floor, np.zeros(len(gradient))
+    if not tunes:
+        moving[noise.places[0]] = moving[noise.places[4]] = False
+    step[moving] = np.linalg.solve(curvature[moving][:, moving], gradient[moving])
+    return step / max(1, abs(step * _is_scale(noise)).max() / LONGEST_NOISE_STEP)
+
+
+def _is_scale(noise: Noise) -> Array:
+    is_scale = np.ones(len(noise.values), bool)
+    is_scale[noise.places[3]] = False
+    return is_scale
+
+
+def _with_better_noise(point: Point, step: Array, added: Array) -> tuple[Point, float]:
+    """And the gain. `added` is the slope that doubt about the weights adds to the evidence."""
+    before = point.log_likelihood + point.noise.log_prior
+    for share in (1, 0.3, 0.1):
+        trial = replace(point, noise=point.noise.moved(share * step))
+        doubt = added @ (trial.noise.values - point.noise.values)
+        if (gain := trial.log_likelihood + trial.noise.log_prior + doubt - before) > 0:
+            return trial, gain
+    return point, 0.0
+
+
+def _with_better_weights(point: Point, prior: Prior, damping: int) -> tuple[Point, float, int]:
+    """The first step that gains, from the least damped that may; its gain; and its damping."""
+    spreads, flat = prior.spreads, point.weights
+    information = point.information * np.outer(spreads, spreads)
+    gradient = spreads * point.gradient - flat / spreads
+
+    def score(at: Point) -> float:
+        return at.fit - np.square(at.weights / spreads).sum() / 2
+
+    before = score(point)
+    for level in range(max(damping - 1, 0), len(DAMPINGS)):
+        root = inverse_root(information + np.diag(1 + DAMPINGS[level] * information.diagonal()))
+        whitened = gradient @ root
+        step = spreads * (root @ whitened)
+        trial = replace(point.stepped(step), prior=prior)
+        if (gain := score(trial) - before) > 0:
+            return trial, gain, level
+        if whitened @ whitened / 2 < SETTLED:
+            break
+    return replace(point, prior=prior), 0.0, damping

@@ -1,0 +1,249 @@
+"""The unknown noise of the measurements and of the system, as one vector with a Gaussian prior."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import NamedTuple
+
+import numpy as np
+from scipy import stats
+
+from pyro_gpode.data.scaling import COUNT_SHIFT
+from pyro_gpode.fitting.laplace.course import Course
+from pyro_gpode.models.noise_sites import PRIOR_SPREAD, USUAL
+from pyro_gpode.solvers.updates import FREEDOM
+
+Array = np.ndarray
+
+MIXING_SPREAD = 10.0
+
+LEAST = 1e-4
+"""No standard deviation falls below this, so that data without noise leaves covariances regular."""
+
+GROWING_SHARES = np.array([0.5, 0.8, 0.95, 0.99, 0.999])
+"""Those that are tried, of a channel's mean variance."""
+
+
+class Measured(NamedTuple):
+    """Gaussian measurements that stand in for the real ones, near their present locations."""
+
+    nodes: Array
+    channels: Array
+    rows: Array
+    """`(measurement, state)`: each sees its row times the state."""
+    values: Array
+    variances: Array
+    slopes: Array
+    """`(measurement, parameter)`, of the variances."""
+    correction: float
+    """The real log-likelihood less theirs."""
+
+
+class FoundJumps(NamedTuple):
+    """Rare shocks, beside the steady process noise."""
+
+    nodes: Array
+    """At which the state is taken to have jumped, just before it is measured."""
+    covariance: Array
+    """`(state, state)`, of one jump."""
+    rate: float
+    log_prior: float
+    """Of their being at those nodes."""
+
+
+@dataclass(frozen=True)
+class Sensors:
+    """What is known of the measurements beforehand."""
+
+    family: str
+    groups: Array
+    """`(channel,)`: the number of each one's level of noise."""
+    zeros: Array | None = None
+    """`(channel,)`: where the user's 0 lies, if noise may grow with the distance from it."""
+    counts: tuple[Array, Array] | None = None
+    """For counts, the offset and scale of the logarithms that the values are."""
+
+
+@dataclass(frozen=True)
+class Noise:
+    """A measurement has the variance `steady^2 + (growing * level)^2`. The system's noise has the
+    root `(1 + mixing) shocks`, where `mixing` is strictly lower triangular."""
+
+    sensors: Sensors
+    values: Array
+    """The logarithms of `steady`, `growing` and `shocks`, the entries of `mixing`, and then the
+    free values of the program's own spreads."""
+    free: Array
+    """Which of them are unknown. Others stay, and a noise that is absent stays at `LEAST`."""
+    outputs: int
+
+    @classmethod
+    def of(cls, sensors: Sensors, steady: Array, root: Array, mixes: bool) -> Noise:
+        """From guesses of each channel's noise, and of a lower triangular root of the system's."""
+        groups, outputs = sensors.groups, len(root)
+        levels = np.bincount(groups, steady) / np.bincount(groups)
+        # A column with nearly no diagonal would need a huge mixing.
+        padded = root @ root.T + np.diag(1e-6 * np.square(root).sum(1) + LEAST**2)
+        lower = np.linalg.cholesky(padded)
+        spreads = np.concatenate([levels, 0 * levels, lower.diagonal()]).clip(LEAST)
+        mixing = (lower / lower.diagonal())[np.tril_indices(outputs, -1)]
+        free = np.repeat(
+            [sensors.family != "poisson", False, True, mixes],
+            [len(levels), len(levels), outputs, len(mixing)],
+        )
+        return cls(sensors, np.concatenate([np.log(spreads), mixing]), free, outputs)
+
+    @cached_property
+    def places(self) -> tuple[slice, ...]:
+        """Of `steady`, `growing`, `shocks`, `mixing` and the program's own."""
+        levels = int(self.sensors.groups.max()) + 1
+        ends = np.cumsum([0, levels, levels, self.outputs, math.comb(self.outputs, 2)]).tolist()
+        return tuple(map(slice, ends, [*ends[1:], len(self.values)]))
+
+    @property
+    def is_logarithm(self) -> Array:
+        return np.arange(len(self.values)) < self.places[3].start
+
+    @property
+    def drives(self) -> bool:
+        """Whether the system has noise of its own."""
+        return bool(self.free[self.places[2]].any())
+
+    @property
+    def mixing(self) -> Array:
+        """With its unit diagonal."""
+        matrix = np.eye(self.outputs)
+        matrix[np.tril_indices(self.outputs, -1)] = self.values[self.places[3]]
+        return matrix
+
+    @property
+    def prior(self) -> tuple[Array, Array]:
+        """Each value's mean and spread."""
+        spreads = np.where(self.is_logarithm, PRIOR_SPREAD, 1.0)
+        spreads[self.places[3]] = MIXING_SPREAD
+        return self.is_logarithm * math.log(USUAL), spreads
+
+    @property
+    def log_prior(self) -> float:
+        """Without its constant."""
+        centre, spread = self.prior
+        return -float(np.square((self.values - centre) / spread)[self.free].sum()) / 2
+
+    def moved(self, step: Array) -> Noise:
+        values = self.values + step
+        return replace(
+            self, values=np.where(self.is_logarithm, values.clip(math.log(LEAST)), values)
+        )
+
+    def with_shocks(self, shocks: Array, like: Noise | None = None) -> Noise:
+        """With independent shocks of these sizes, which stay unless they are unknown in `like`."""
+        values, free = self.values.copy(), self.free.copy()
+        own = slice(self.places[2].start, self.places[3].stop)
+        values[self.places[2]], values[self.places[3]] = np.log(shocks.clip(LEAST)), 0
+        free[own] = False if like is None else like.free[like.places[2].start : like.places[3].stop]
+        return replace(self, values=values, free=free)
+
+    def symmetric(self, flips: Array) -> Noise:
+        """With independent shocks for outputs that do not change sign together."""
+        rows, columns = np.tril_indices(self.outputs, -1)
+        values, free = self.values.copy(), self.free.copy()
+        are_alike = (flips[:, rows] == flips[:, columns]).all(0)
+        values[self.places[3]] *= are_alike
+        free[self.places[3]] &= are_alike
+        return replace(self, values=values, free=free)
+
+    def for_program(self, steady: Array | None, is_unknown: bool, own: int) -> Noise:
+        """With so many values of the program's own. With `steady`, the program says how values are
+        measured, and the likelihood's levels begin there."""
+        values, free, sensors = self.values, self.free, self.sensors
+        if steady is not None:
+            sensors, system = Sensors("written", np.arange(len(steady))), self.places[2].start
+            levels = np.log(np.append(steady, 0 * steady).clip(LEAST))
+            values = np.append(levels, values[system:])
+            free = np.append(np.repeat([is_unknown, False], len(steady)), free[system:])
+        return Noise(
+            sensors,
+            np.append(values, np.zeros(own)),
+            np.append(free, np.ones(own, bool)),
+            self.outputs,
+        )
+
+    def process(self, size: int) -> tuple[Array, Array]:
+        """A root of the covariance that a unit of time adds to the state, `(state, output)`, and
+        its slope in each of the values."""
+        shocks, still = np.exp(self.values[self.places[2]]), size - self.outputs
+        root = np.vstack([np.zeros((still, self.outputs)), self.mixing * shocks])
+        slopes = np.zeros((len(self.values), *root.shape))
+        slopes[self.places[2]] = root * np.eye(self.outputs)[:, None]
+        rows, columns = np.tril_indices(self.outputs, -1)
+        slopes[self.places[3].start + np.arange(len(rows)), still + rows, columns] = shocks[columns]
+        return root, slopes
+
+    @property
+    def shocks(self) -> Array:
+        """`(output,)`: the spread that a unit of time adds to each."""
+        return np.linalg.norm(self.process(self.outputs)[0], axis=1)
+
+    def measured(self, course: Course, picks: Array, locations: Array, doubts: Array) -> Measured:
+        """Of channels that are coordinates of the state, which `picks`, `(channel, state)`, marks.
+        `locations` and `doubts` are the smoothed mean and variance of what each value sees."""
+        sensors, y = self.sensors, course.values
+        measured = partial(Measured, course.nodes, course.channels, picks[course.channels])
+        slopes, rows = np.zeros((len(y), len(self.values))), np.arange(len(y))
+        if sensors.counts is not None:
+            offset, scale = (part[course.channels] for part in sensors.counts)
+            y = np.round(np.exp(offset + scale * y) - COUNT_SHIFT)
+            rate = np.exp((offset + scale * locations).clip(-30, 30))
+            variances = 1 / (np.maximum(rate, y / 3) * scale**2)  # a far guess takes short steps
+            misses = (y - rate) * scale * variances
+            real = stats.poisson.logpmf(y, rate)
+            return measured(locations + misses, variances, slopes, excess(real, misses, variances))
+        groups, levels = sensors.groups[course.channels], self.places[1].start
+        slopes[rows, groups] = np.exp(2 * self.values[groups])
+        if sensors.zeros is not None:
+            squares = (locations - sensors.zeros[course.channels]) ** 2 + doubts
+            growing = np.exp(2 * self.values) * self.free
+            slopes[rows, levels + groups] = growing[levels + groups] * squares
+        variances = slopes.sum(1)
+        if sensors.family == "gaussian":
+            return measured(y, variances, 2 * slopes, 0.0)
+        misses = np.sqrt((y - locations) ** 2 + doubts)
+        real = stats.t.logpdf(misses, FREEDOM, scale=np.sqrt(variances))
+        widening = (FREEDOM + misses**2 / variances) / (FREEDOM + 1)
+        variances = widening * variances
+        return measured(
+            y, variances, 2 * widening[:, None] * slopes, excess(real, misses, variances)
+        )
+
+    def growing_where(self, course: Course, misses: Array, doubts: Array, gain: float) -> Noise:
+        """With noise that grows in each channel where that adds so much to the log-likelihood.
+
+        `misses` are those of each value's prediction from all others, and `doubts` its variances.
+        """
+        if self.sensors.zeros is None:
+            return self
+        values, free, levels = self.values.copy(), self.free.copy(), self.places[1].start
+        for channel in np.flatnonzero(~free[self.places[1]]):
+            rows = course.channels == channel
+            squares = (course.values - misses - self.sensors.zeros[channel])[rows] ** 2 + doubts[
+                rows
+            ]
+            usual = squares.mean()
+            shares = np.append(0, GROWING_SHARES)[:, None, None]
+            sizes = np.exp(2 * values[channel] + np.linspace(-1, 2, 16))[:, None]
+            variances = sizes * (1 - shares + shares * squares / usual) + doubts[rows]
+            scores = -(np.log(variances) + misses[rows] ** 2 / variances).sum(-1) / 2
+            if scores.max() > scores[0].max() + gain:
+                best, size = np.unravel_index(scores.argmax(), scores.shape)
+                share, variance = shares[best].item(), sizes[size].item()
+                values[channel] = math.log((1 - share) * variance) / 2
+                values[levels + channel] = math.log(share * variance / usual) / 2
+                free[levels + channel] = True
+        return replace(self, values=values, free=free).moved(0 * values)
+
+
+def excess(real: Array, misses: Array, variances: Array) -> float:
+    """Of the `real` log-likelihoods over those of Gaussian stand-ins."""
+    return float((real + (np.log(2 * math.pi * variances) + misses**2 / variances) / 2).sum())

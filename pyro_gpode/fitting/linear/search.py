@@ -1,0 +1,74 @@
+"""Identify a linear system with as many states as the data supports."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+from pyro_gpode.errors import NumericalError
+from pyro_gpode.fitting.laplace.series import Series
+from pyro_gpode.fitting.linear.refining import Refined, refine
+from pyro_gpode.fitting.linear.subspace import first_guess, plain_guess, usual_lags
+from pyro_gpode.runtime import progress
+
+SEARCH_ROWS, FINAL_ROWS = 1000, 8000
+"""The most rows on which sizes are compared, and on which the chosen one is finished."""
+
+MOST_HIDDEN, MOST_STATES = 7, 12
+PATIENCE = 2
+"""Larger sizes that are tried after the best. A new oscillation needs two."""
+
+VALUES_PER_PARAMETER = 3
+FIRST_ITERATIONS, ITERATIONS, FINAL_ITERATIONS = 15, 150, 60
+
+ONE_STEP_RATE = 0.8
+"""Per row. A system that is no faster takes one solver step a row, and others take two."""
+
+
+def by_size(series: Series, iterations: int = ITERATIONS) -> list[Refined]:
+    """A system of each size, from the number of channels up to a little past the best."""
+    series = series.shortened(SEARCH_ROWS)
+    systems: list[Refined] = []
+    largest = max(series.channels, min(series.channels + MOST_HIDDEN, MOST_STATES))
+    for size in range(series.channels, largest + 1):
+        system = of_size(series, size, iterations, systems[-1] if systems else None)
+        if systems and VALUES_PER_PARAMETER * system.system.parameters > series.values:
+            break
+        systems.append(system)
+        if size - smallest_good(systems).system.size >= PATIENCE or progress.is_late(
+            progress.PROPOSING
+        ):
+            break
+    return systems
+
+
+def best_of(systems: list[Refined]) -> Refined:
+    return min(systems, key=lambda refined: refined.criterion)
+
+
+def smallest_good(systems: list[Refined]) -> Refined:
+    return min(systems, key=lambda refined: refined.strict_criterion)
+
+
+def of_size(series: Series, size: int, iterations: int, smaller: Refined | None = None) -> Refined:
+    """From the best of a few guesses: with a long past, which sees through noise; with a short
+    one; and from a `smaller` system."""
+    series = series.shortened(SEARCH_ROWS)
+    longest = usual_lags(series, size)
+    lags = {longest, min(longest, -(-size // series.channels) + 1)}
+    guesses = [guess for count in sorted(lags) if (guess := first_guess(series, size, count))]
+    trials = [refine(series, guess, FIRST_ITERATIONS) for guess in guesses]
+    if smaller and math.isfinite(smaller.log_likelihood):
+        trials.append(refine(series, smaller.system.enlarged(), FIRST_ITERATIONS))
+    if not any(math.isfinite(trial.log_likelihood) for trial in trials):
+        trials = [refine(series, plain_guess(series, size), 0)]
+    return refine(series, best_of(trials).system, iterations)
+
+
+def finished(series: Series, guess: Refined, iterations: int, max_step: float) -> Refined:
+    """The system refined on more rows, at the solver step that the SDE will take."""
+    series = replace(series.shortened(FINAL_ROWS), max_step=max_step)
+    final = refine(series, guess.system, min(iterations, FINAL_ITERATIONS))
+    if not math.isfinite(final.log_likelihood):
+        raise NumericalError("No linear model fits the data. Use --start slopes.")
+    return final

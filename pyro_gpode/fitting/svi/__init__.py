@@ -1,0 +1,4 @@
+"""SVI with `Trace_ELBO`: the objective, the optimizer and the loop.
+
+It imports nothing else of `fitting`.
+"""

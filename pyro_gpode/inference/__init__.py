@@ -1,1 +1,0 @@
-"""Ways to find the state from a context. Each also says what a training step sees."""

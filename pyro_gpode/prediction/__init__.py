@@ -1,1 +1,0 @@
-"""Posterior and prior predictive samples, and their scores."""

@@ -1,1 +1,0 @@
-"""Sequences that start from their first row and differ around a population."""

@@ -1,1 +1,0 @@
-"""Stochastic variational inference that loses nothing when it is interrupted."""

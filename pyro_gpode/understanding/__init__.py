@@ -1,1 +1,0 @@
-"""What a fitted system does: where it rests, what it would do, and its equations."""

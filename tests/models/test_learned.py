@@ -1,0 +1,224 @@
+"""Images whose codes networks learn, and the SVI that trains all three parts."""
+
+from dataclasses import replace
+
+import numpy as np
+import pyro
+import pyro.distributions as dist
+import pytest
+import torch
+from numpy.testing import assert_allclose, assert_array_equal
+from torch import nn
+
+import pyro_gpode as pg
+from pyro_gpode.fitting.assembly import build_guide
+from pyro_gpode.solvers.smoother import smooth
+from tests.examples import ROOT
+
+QUICK = {"follow": "learned", "steps": 8, "latent_dim": 2, "prior": "linear", "progress": False}
+ON_A_SCENE = {"follow": "objects", "steps": 2, "progress": False}
+
+
+def blobs(count=10, seed=0, rows=12):
+    """One swings from side to side, in frames of 13 by 17 pixels."""
+    rng, t = np.random.default_rng(seed), 0.5 * np.arange(rows)
+    x = rng.uniform(2, 5, (count, 1)) * np.sin(t + rng.uniform(0, 7, (count, 1)))
+    down, right = np.indices((13, 17))
+    return pg.Sequences(np.exp(-((right - 8 - x[..., None, None]) ** 2 + (down - 6) ** 2) / 8), t)
+
+
+@pytest.fixture(scope="module")
+def learned(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("learned")
+    return pg.fit(blobs(24), out=folder, **QUICK | {"steps": 150}), folder
+
+
+def test_new_sequences_are_forecast_far_better_than_by_a_still_picture(learned):
+    test = blobs(6, seed=1)
+    found = learned[0].predict(test, context=4, only_future=True)
+    truth = test.y[:, 4:]
+    assert np.square(found.mean - truth).mean() < 0.15 * truth.var((0, 1)).mean()
+
+
+def test_svi_trains_the_encoder_the_decoder_and_the_inducing_guide(learned):
+    result = learned[0]
+    first = build_guide(result.model, result.data)
+    pairs = [
+        (first.states.reader, result.guide.states.reader),
+        (result.model.coding.scene.networks()[1], result.model.decoder.network),
+        (first.field.inducing, result.guide.field.inducing),
+    ]
+    for before, after in pairs:
+        vectors = (nn.utils.parameters_to_vector(part.parameters()) for part in (before, after))
+        assert not torch.allclose(*vectors, atol=1e-4)
+
+
+def test_a_run_reopens_with_its_networks(learned):
+    result, folder = learned
+    found = (
+        one.predict(blobs(2, 1), context=3, num_samples=3) for one in (result, pg.load(folder))
+    )
+    assert_array_equal(*(one.samples for one in found))
+
+
+def test_the_first_states_gradients_are_those_of_the_smoother(learned):
+    result = learned[0]
+    guide, rows = result.guide.states, result.model.batch(blobs(2, 1)).head(4)
+    field = guide.field(result._posterior.sites(1), rows)
+    with torch.no_grad():
+        read = guide.reader(rows)
+    codes, variance = (
+        read.codes.requires_grad_(),
+        torch.full_like(read.codes, 0.01).requires_grad_(),
+    )
+    read = read._replace(codes=codes, variance=variance)
+    found = guide._first_state(field, rows, read)
+    stepper, guide.stepper = guide.stepper, replace(guide.stepper, backend="torch")
+    start, guide._first_belief = guide._first_belief, lambda c, *rest: start(c.detach(), *rest)
+    try:
+        means, covariances = smooth(guide.filtered(field, rows, read))
+    finally:
+        guide.stepper = stepper
+        del guide._first_belief
+    expected = means[:, :, 0], covariances[:, :, 0].diagonal(dim1=-2, dim2=-1)
+    for ours, theirs in zip(found, expected, strict=True):
+        slopes = (
+            torch.autograd.grad(
+                x.sum(), [codes, variance], retain_graph=True, materialize_grads=True
+            )
+            for x in (ours, theirs)
+        )
+        for one, other in zip(*slopes, strict=True):
+            assert_allclose(one, other, rtol=0.02, atol=0.01)
+
+
+def test_a_spoiled_frame_counts_for_little(learned):
+    clean = blobs(4, seed=1)
+    y = clean.y.copy()
+    y[:, 4] = np.random.default_rng(0).random(y[:, 4].shape)
+    found = learned[0].predict(pg.Sequences(y, clean.t), context=5, only_future=True)
+    assert np.square(found.mean - clean.y[:, 5:]).mean() < 0.3 * clean.y.var((0, 1)).mean()
+
+
+def test_colour_inputs_uneven_times_and_missing_frames():
+    rng, grey = np.random.default_rng(0), blobs()
+    y = grey.y[:, :, None] * np.array([1, 0.5, 0.2])[:, None, None]
+    y[:, 5] = y[0, 2, :, :4] = np.nan
+    data = pg.Sequences(y, grey.t + rng.uniform(0, 0.1, grey.t.shape), rng.normal(size=(10, 12, 1)))
+    result = pg.fit(data, **QUICK)
+    assert np.isfinite(result.predict(context=7, num_samples=2).mean).all()
+    assert np.isfinite(result.predict(prior=True, num_samples=2).mean).all()
+    assert np.isfinite(result.history).all()
+
+
+class Empty(pg.models.GPSDE):
+    pass
+
+
+class Rewritten(pg.models.GPODE):
+    added = 0.0
+
+    def forward(self, batch):
+        sites = self.sample_field()
+        dynamics = self.dynamics(sites).plus("added", lambda x: self.added * x)
+        with batch.plate():
+            state, batch = self.sample_subject(sites, batch)
+            return self.emit(dynamics.solve(state, batch), batch)
+
+
+class Damped(pg.models.GPODE):
+    def forward(self, batch):
+        sites = self.sample_field()
+        friction = pyro.sample("friction", dist.Normal(0.3, 0.01))[..., None]
+        dynamics = self.dynamics(sites).plus("friction", lambda x: -friction * x[..., 1:])
+        with batch.plate():
+            return self.emit(dynamics.solve(self.sample_state(), batch), batch)
+
+
+class EachItsOwn(pg.models.GPODE):
+    def forward(self, batch):
+        dynamics = self.dynamics(self.sample_field())
+        with batch.plate():
+            shift = pyro.sample("shift", dist.Normal(0.0, 0.1))[..., None]
+            return self.emit(dynamics.solve(self.sample_state() + shift, batch), batch)
+
+
+class Reader(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.Sequential(nn.Flatten(), nn.Linear(13 * 17, 2))
+
+    def forward(self, frames):
+        loc, log_scale = self.layers(frames).chunk(2, -1)
+        return loc, log_scale.exp()
+
+
+@pytest.mark.parametrize(
+    "swap",
+    [
+        {"model": "ode"},
+        {"prior": "rbf"},
+        {"prior": "hamiltonian"},
+        {"prior": "matern32+rbf"},
+        {"model": Damped},
+        {"inducing_guide": "diagonal"},
+        {"guide": "per-sequence"},
+        {"guide": "map"},
+        {"guide": ROOT / "guides/flow.py"},
+        {"guide": ROOT / "guides/low_rank.py"},
+        {"model": Rewritten},
+        {"encoder": "conv"},
+        {"encoder": Reader()},
+        {"decoder": nn.Sequential(nn.Linear(1, 13 * 17), nn.Unflatten(1, (13, 17))), "order": 2},
+    ],
+    ids=lambda swap: next(iter(swap)),
+)
+def test_a_swap_leaves_the_other_parts_as_they_are(swap, tmp_path):
+    result = pg.fit(blobs(), out=tmp_path, **QUICK | swap)
+    assert result.plan.reasons["follow"] == "1 learned code(s)" and result.plan.from_laplace
+    own = {name: part for name, part in swap.items() if not isinstance(part, str | int)}
+    found = (one.predict(context=3, num_samples=2) for one in (result, pg.load(tmp_path, **own)))
+    assert_array_equal(*(one.samples for one in found))
+
+
+def test_the_summary_has_the_share_missed_and_a_forecast_by_components(learned):
+    test = blobs(4, seed=1)
+    scores = learned[0].evaluate(test, context=6, num_samples=4)["trivial"]
+    assert scores["autoregression"]["mse"] < 0.5 * scores["mean"]["mse"]
+    redrawn = learned[0].predict(test).mean
+    share = np.square(redrawn - test.y).mean() / test.y.var((0, 1)).mean()
+    said = float(str(learned[0]).split("frames miss ")[1].split("%")[0]) / 100
+    assert share / 3 < said < 3 * share
+
+
+@pytest.mark.parametrize(
+    "swap", [{"model": EachItsOwn, "order": 1}, {"guide": ROOT / "guides/encoder.py"}]
+)
+def test_what_cannot_work_on_codes_gets_the_papers_model(swap):
+    options = {name: value for name, value in QUICK.items() if name != "follow"}
+    assert pg.fit(blobs(), **options | swap).model.coding is None
+    with pytest.raises(pg.UsageError, match="--follow learned"):
+        pg.fit(blobs(), **QUICK | swap)
+
+
+def test_an_empty_subclass_is_its_base():
+    fits = (pg.fit(blobs(), model=model, **QUICK) for model in ("sde", Empty))
+    assert_array_equal(*(one.predict(context=3, num_samples=2).samples for one in fits))
+
+
+def test_a_term_of_the_users_own_is_allowed_for_in_the_fit():
+    """The swing never fades, so the learned terms have to make up for the stated friction."""
+    result, test = pg.fit(blobs(24), model=Damped, **QUICK | {"steps": 150}), blobs(6, seed=1)
+    found = result.predict(test, context=4, only_future=True)
+    assert np.square(found.mean - test.y[:, 4:]).mean() < 0.15 * test.y.var((0, 1)).mean()
+    assert result.parameters()["friction"].mean() == pytest.approx(0.3, abs=0.02)
+
+
+@pytest.mark.parametrize("prior", ["hamiltonian", "divergence-free+rotation"])
+def test_a_structured_prior_on_codes_has_hidden_momenta_and_keeps_volume(prior):
+    result, test = pg.fit(blobs(), prior=prior, **ON_A_SCENE), blobs(6, seed=1)
+    found = result.predict(test, context=4, only_future=True)
+    assert np.square(found.mean - test.y[:, 4:]).mean() < 0.15 * test.y.var((0, 1)).mean()
+    field = result.model.field(result._posterior.sites(3))
+    jacobian = field.jacobian(torch.randn(3, 5, result.plan.latent_dim))
+    assert jacobian.diagonal(dim1=-2, dim2=-1).sum(-1).abs().max() < 0.02 * jacobian.abs().max()
