@@ -1,4 +1,4 @@
-"""Our time over that of JAX, of dynestyx, of torchdiffeq and of release 2, all in one run."""
+"""Whole fits beside release 3's, in one run and in fresh processes."""
 
 import argparse
 import io
@@ -7,22 +7,14 @@ import subprocess
 import sys
 import tarfile
 import tempfile
-import time
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-import pyro_gpode as pg
-from benchmarks import systems
-from benchmarks.harness import ROOT, Row, show
-from pyro_gpode.fitting.svi.trainer import Trainer
-from pyro_gpode.forecasting.posterior import prepared
-from pyro_gpode.runtime.randomness import seeded
+from benchmarks.harness import ROOT, show
+from benchmarks.tasks import TASKS
 
-RELEASE = "2cd7940"
-TURNS, REPEATS = 10, 10
+RELEASE = "d3ba381"
 
 JOBS = {
     "table": """
@@ -47,6 +39,15 @@ JOBS = {
         print(result.evaluate(test, context=3, num_samples=64)["mse"])
     """,
 }
+JOBS |= {
+    name: f"""
+        from benchmarks.measured import TASKS, scored
+        task = TASKS["{name}"](data)
+        result = timed(pg.fit, task.train, period=task.period, progress=False, **options)
+        print(scored(result, task)["ratio"])
+    """
+    for name in TASKS
+}
 """Programs that run under either release. Each prints its seconds, and then its error."""
 
 PREAMBLE = """
@@ -61,45 +62,6 @@ def timed(function, *arguments, **keywords):
     print(time.perf_counter() - started)
     return returned
 """
-
-
-def gradients(peer: str, **options: Any) -> Row:
-    """Van der Pol's 50 rows at default sizes. The mean losses show that the models are alike."""
-    from benchmarks import in_jax
-
-    whole = systems.van_der_pol(0)[0]
-    data = whole.packed(whole.context_rows(50))
-    posterior = prepared(*pg.build(data, **options), data)
-    fitted, trainer = posterior.fitted, Trainer(posterior.fitted, posterior.estimator)
-    with seeded(0):
-        batch = (
-            posterior.estimator.training_batch(1.0) if peer == "jax" else fitted.model.batch(data)
-        )
-
-    def ours(seed: int) -> float:
-        with seeded(seed), fitted.scope():
-            return trainer.objective.loss_and_grads(trainer.svi.model, trainer.svi.guide, batch)
-
-    build = in_jax.ode_gradient if peer == "jax" else in_jax.filter_gradient
-    return _in_turns({"ours": ours, peer: build(fitted, batch)})
-
-
-def _in_turns(tasks: dict[str, Callable[[int], float]]) -> Row:
-    """Median times. The two take turns, so that a busy machine slows both alike."""
-    row, times, losses = {}, {name: [] for name in tasks}, {name: [] for name in tasks}
-    for seeds in np.arange(TURNS * REPEATS).reshape(TURNS, REPEATS).tolist():
-        for name, task in tasks.items():
-            for seed in seeds:
-                started = time.perf_counter()
-                losses[name].append(task(seed))
-                times[name].append(time.perf_counter() - started)
-    for name in tasks:
-        row[f"{name}_ms"], row[f"{name}_first_call_s"] = (
-            1000 * np.median(times[name]),
-            times[name][0],
-        )
-        row[f"{name}_loss"] = np.mean(losses[name])
-    return row | {"ratio": np.divide(*(np.median(kept) for kept in times.values()))}
 
 
 def whole_fit(
@@ -130,35 +92,24 @@ def first_fit(data: Path, source: Path) -> float:
 
 
 def main() -> None:
-    parts = ["jax", "dynestyx", "torchdiffeq", *JOBS]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=parts, nargs="+", default=parts)
+    parser.add_argument("--only", choices=["first", *JOBS], nargs="+", default=["first", *JOBS])
     parser.add_argument("--data", type=Path, default=Path("data"), help="the public data sets")
-    parser.add_argument("--release", type=Path, default=Path("runs/release-2"), help="its copy")
+    parser.add_argument("--release", type=Path, default=Path("runs/release-3"), help="its copy")
+    parser.add_argument("--one-job", action="store_true", help="set ours beside itself on one core")
     options = parser.parse_args()
-    if "jax" in options.only:
-        show("ELBO gradient of the GP-ODE", gradients("jax"))
-        show(
-            "the same, of one rollout", gradients("jax", batch_size=1, particles=1, max_step=0.035)
-        )
-    if "dynestyx" in options.only:
-        show("gradient of the filter", gradients("dynestyx", model="sde", particles=1))
-    if "torchdiffeq" in options.only:
-        seconds = [
-            whole_fit("van-der-pol", options.data, ROOT, f'{{"backend": "{backend}"}}')[0]
-            for backend in ("fused", "torch")
-        ]
-        show("a whole fit", {"ours_s": seconds[0], "torchdiffeq_s": seconds[1]})
-    if jobs := [job for job in JOBS if job in options.only]:
-        sources = {"ours": ROOT, "release": unpacked_release(options.release)}
-        first = {f"{name}_s": first_fit(options.data, path) for name, path in sources.items()}
-        show("a first fit", first | {"ratio": first["ours_s"] / first["release_s"]})
-        for job in jobs:
-            row = {}
-            for name, path in sources.items():
-                whole_fit(job, options.data, path)  # which compiles what the job needs
-                row[f"{name}_s"], row[f"{name}_error"] = whole_fit(job, options.data, path)
-            show(job, row | {"ratio": row["ours_s"] / row["release_s"]})
+    sources = ROOT, ROOT if options.one_job else unpacked_release(options.release)
+    variables = {}, {"OMP_NUM_THREADS": "1"} if options.one_job else {}
+    for source in set(sources):  # so that both have compiled
+        whole_fit("table", options.data, source)
+    for job in options.only:
+        if job == "first":
+            own, theirs = ((first_fit(options.data, source), np.nan) for source in sources)
+        else:
+            pairs = zip(sources, variables, strict=True)
+            own, theirs = (whole_fit(job, options.data, one, **more) for one, more in pairs)
+        row = {"seconds": own[0], "their_seconds": theirs[0], "ratio": own[0] / theirs[0]}
+        show(job, row | {"error": own[1], "their_error": theirs[1]})
 
 
 if __name__ == "__main__":
