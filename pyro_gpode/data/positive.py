@@ -22,6 +22,8 @@ NEAR = 1.0
 SECOND_DIFFERENCE = 0.6745 * 6**0.5
 """Its median size under white noise of unit spread."""
 
+NOISE_FREE_SHARE = 1e-3
+
 LEAST_KNEE = 1e-6
 """In standard deviations."""
 
@@ -47,6 +49,11 @@ class Positive:
     def unless(self, is_negative: Array) -> Positive:
         """Without the channels that have now been seen below 0."""
         return Positive(self.knees * ~is_negative, self.has_zeros & ~is_negative)
+
+    @property
+    def without_noise(self) -> Positive:
+        """For noise-free values, which have to follow a decay far below the noise."""
+        return Positive(NOISE_FREE_SHARE * self.knees, self.has_zeros)
 
     def to_user(self, values: Array) -> Array:
         values = np.where(self.has_zeros & (values < self.knees / 2), 0, values)

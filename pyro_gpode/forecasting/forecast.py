@@ -372,7 +372,8 @@ class _Totals:
             mean, drawn = (part.clip(-LARGEST_VALUE, LARGEST_VALUE) for part in (mean, drawn))
         expected = mean
         if self.positive is not None:
-            mean, mirrored, drawn = map(self.positive.to_user, (mean, 2 * mean - drawn, drawn))
+            mirrored, drawn = map(self.positive.to_user, (2 * mean - drawn, drawn))
+            mean = self.positive.without_noise.to_user(mean)
             # Symmetric noise is as likely to go the other way, which steadies the mean.
             is_bent = (self.positive.knees > 0) & ~np.bool_(self.model.likelihood.is_curved)
             expected = np.where(is_bent, (drawn + mirrored) / 2, mean)

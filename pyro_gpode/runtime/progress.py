@@ -18,6 +18,9 @@ search ends where it is."""
 
 BAR = "{percentage:3.0f}%|{bar:20}| {elapsed}, about {remaining} left{desc}"
 
+DELAY = 1.0
+"""Seconds before the bar shows, so that a refusal or a quick fit has none."""
+
 
 @dataclass
 class Deadline:
@@ -42,9 +45,8 @@ _span: ContextVar[tuple[float, float]] = ContextVar("span", default=(0.0, 1.0))
 @contextmanager
 def tracking(shows: bool, limit: Deadline | None = None) -> Iterator[None]:
     pause = 0.3 if sys.stderr.isatty() else 5
-    bar = (
-        tqdm(total=1, bar_format=BAR, mininterval=pause, miniters=0, smoothing=0) if shows else None
-    )
+    pace = {"mininterval": pause, "miniters": 0, "smoothing": 0, "delay": DELAY}
+    bar = tqdm(total=1, bar_format=BAR, **pace) if shows else None
     before = _bar.set(bar), _deadline.set(limit), _span.set((0.0, 1.0))
     try:
         yield
@@ -77,7 +79,11 @@ def reach(share: float, doing: str | None = None) -> None:
 
 
 def tell(line: str) -> None:
-    if _bar.get() is not None:
+    if (bar := _bar.get()) is None:
+        return
+    if bar.format_dict["elapsed"] < DELAY:
+        print(line, file=sys.stderr)
+    else:
         tqdm.write(line, file=sys.stderr)
 
 

@@ -111,7 +111,8 @@ def test_other_parts_are_refused(runs, name, part, cause):
 @pytest.mark.filterwarnings("ignore:.*leaves the region")
 def test_what_differs_only_after_the_training_rows_is_a_scenario(runs):
     ends = [
-        pg.load(runs / "physics", physics=decay(feed_from=day)).predict(until=15).mean[0, -1, 0]
+        pg.load(runs / "physics", physics=decay(feed_from=day)).predict(until=15).noise_free
         for day in (20, 13.95)
     ]
+    ends = [paths[:, 0, -1, 0].mean() for paths in ends]
     assert ends[1] - ends[0] == pytest.approx(0.1 * np.exp(-0.3), rel=0.05)

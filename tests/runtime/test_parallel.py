@@ -23,6 +23,11 @@ def noisy_swing(rows=100):
     return pd.DataFrame({"time": range(rows), "x": np.array(z)[:, 0] + 0.1 * rng.normal(size=rows)})
 
 
+@pytest.fixture(autouse=True)
+def bar_at_once(monkeypatch):
+    monkeypatch.setattr(progress, "DELAY", 0)
+
+
 def where(item):
     warnings.warn(f"task {item}", stacklevel=1)
     return item, os.getpid(), torch.get_num_threads()
@@ -32,7 +37,7 @@ def where(item):
 def cluster():
     distributed = pytest.importorskip("distributed")
     local = {"host": "127.0.0.1", "dashboard_address": None, "threads_per_worker": 1}
-    with distributed.LocalCluster(n_workers=1, **local) as cluster:
+    with distributed.LocalCluster(n_workers=2, **local) as cluster:
         yield cluster
 
 
