@@ -8,11 +8,12 @@ from __future__ import annotations
 
 import gc
 import multiprocessing
+import signal
 import sys
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import Any, NamedTuple, TypeVar
 
@@ -79,17 +80,40 @@ def side_by_side(task: Callable[[Item], Answer], items: Sequence[Item], count: i
         by_rank: Any = shares
         found = [by_rank[k % count][k // count] for k in range(len(items))]
     else:
-        backend = multiprocessing.get_context("fork") if setting.is_fork else None
         task = joblib.wrap_non_picklable_objects(task, keep_wrapper=False)
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", ".*use of fork", DeprecationWarning)
-            run = joblib.Parallel(count, backend, batch_size=1, max_nbytes=None)
+        with _workers(count) as run:
             found = run(joblib.delayed(_run)(task, item, setting) for item in items)
     for _, said, has_cut in found:
         setting.deadline.has_cut |= has_cut
         for message in said:
             warnings.warn(message, stacklevel=1)
     return [answer for answer, _, _ in found]
+
+
+@contextmanager
+def _workers(count: int) -> Iterator[joblib.Parallel]:
+    backend = multiprocessing.get_context("fork") if forks() else None
+    with ExitStack() as stack:
+        with _as_forks_need() if backend else nullcontext():
+            run = stack.enter_context(
+                joblib.Parallel(count, backend, batch_size=1, max_nbytes=None)
+            )
+        yield run
+
+
+@contextmanager
+def _as_forks_need() -> Iterator[None]:
+    """They inherit the signals' handlers. Ctrl-C is the parent's to handle, and SIGTERM is how it
+    ends them."""
+    handlers = {signal.SIGINT: signal.SIG_IGN, signal.SIGTERM: signal.SIG_DFL}
+    before = {kind: signal.signal(kind, handler) for kind, handler in handlers.items()}
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*use of fork", DeprecationWarning)
+            yield
+    finally:
+        for kind, handler in before.items():
+            signal.signal(kind, signal.SIG_DFL if handler is None else handler)
 
 
 def _run(task: Callable[[Item], Answer], item: Item, setting: _Setting) -> tuple[Answer, Any, bool]:

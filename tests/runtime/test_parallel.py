@@ -1,6 +1,7 @@
 """Workers never change the numbers, and a time limit ends a fit with an answer."""
 
 import os
+import signal
 import warnings
 
 import joblib
@@ -48,6 +49,15 @@ def test_tasks_run_elsewhere_on_one_thread_and_bring_their_warnings_back():
     assert items == (0, 1, 2) and os.getpid() not in processes and set(counts) == {1}
     assert parallel.side_by_side(where, [5], 2) == [(5, os.getpid(), 1)]
     assert torch.get_num_threads() == threads
+
+
+def test_workers_end_whatever_the_caller_does_on_a_signal():
+    before = signal.signal(signal.SIGTERM, own := lambda *_: None)
+    try:
+        assert len(parallel.side_by_side(abs, [-1, 2], 4)) == 2
+        assert signal.getsignal(signal.SIGTERM) is own
+    finally:
+        signal.signal(signal.SIGTERM, before)
 
 
 def test_little_work_and_the_users_own_objects_start_no_worker():

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import math
-import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
@@ -21,13 +20,13 @@ from pyro_gpode.fitting.assembly import build_as_asked
 from pyro_gpode.fitting.choice.candidate import Candidate, needs_gp
 from pyro_gpode.fitting.choice.contest import Contest, Options
 from pyro_gpode.fitting.choice.outcome import Choice
+from pyro_gpode.fitting.choice.trials import Trials
 from pyro_gpode.fitting.choice.validation import Validation
 from pyro_gpode.fitting.choice.variants import whole_states
 from pyro_gpode.fitting.defaults.linear import Groundwork, Systems
 from pyro_gpode.fitting.defaults.refusals import linear_obstacle
 from pyro_gpode.fitting.defaults.settling import settle
 from pyro_gpode.fitting.laplace.probing import program_of
-from pyro_gpode.fitting.starts.laplace_fit import tamed
 from pyro_gpode.models.plan import Draft
 from pyro_gpode.runtime import parallel, progress
 from pyro_gpode.settings import Settings, is_portable
@@ -45,9 +44,6 @@ VALUES_PER_CHANNEL = 12
 FAR_WORSE, MOSTLY_NOISE = 2.0, 0.7
 """One path through all rows explains nothing if its score is past the first times the
 autoregression's, or if its misses are past the second times the channels' spread."""
-
-LOST_GROUND = 1.2
-"""Times a member's score on trial: the most that it may have once it is fitted to all rows."""
 
 BASELINE_WINS = 1.15
 """Times the autoregression's score."""
@@ -76,8 +72,6 @@ class TableContest(Contest[Candidate]):
     is_pool: bool = True
     """False if only the heaviest member will be asked for."""
     is_looking_ahead: bool = False
-    has_candidates: bool = False
-    """For a worker's copy, which lacks them."""
     _ahead: list[tuple[Options, Candidate | NumericalError, Systems]] = field(default_factory=list)
     """The outcomes of proposals that were tried before their turn."""
     _seconds: float = 0.0
@@ -173,7 +167,7 @@ class TableContest(Contest[Candidate]):
                     if not (is_known or is_slow or self._is_repeated(more)):
                         batch.append(more)
         batch = batch[: LOOK_AHEAD * count]
-        found = parallel.side_by_side(self._light._timed_trial, batch, count)
+        found = parallel.side_by_side(self._trials.timed, batch, count)
         for tried, (outcome, systems, self._seconds) in zip(batch, found, strict=True):
             self._ahead.append((self.common | tried, outcome, systems))
 
@@ -198,55 +192,14 @@ class TableContest(Contest[Candidate]):
             for one in self.candidates
         )
 
+    @property
+    def _trials(self) -> Trials:
+        groundwork = replace(self.groundwork, systems=dict(self.groundwork.systems))
+        given = self.data, self.asked, self.common, self.validation, groundwork
+        return Trials(*given, self.may_shoot, bool(self.candidates))
+
     def _workers(self, tasks: int) -> int:
         return parallel.workers(tasks * self._seconds, is_portable(self.asked))
-
-    @property
-    def _light(self) -> Self:
-        """What a worker needs."""
-        light = copy.copy(self)
-        light.groundwork = replace(self.groundwork, systems=dict(self.groundwork.systems))
-        light.has_candidates = bool(self.candidates)
-        light.candidates, light._ahead = [], []
-        return light
-
-    def _timed_trial(self, options: Options) -> tuple[Candidate | NumericalError, Systems, float]:
-        started = time.monotonic()
-        try:
-            outcome: Candidate | NumericalError = self._trial(options)
-        except NumericalError as error:
-            outcome = NumericalError(str(error))
-        return outcome, self.groundwork.systems, time.monotonic() - started
-
-    def _trial(self, options: Options) -> Candidate:
-        options, validation = self.common | options, self.validation
-        training = validation.training if validation else self.data
-        try:
-            if self.may_shoot and self.asked["physics"].rates_need_time:
-                return self._shot(options)
-            candidate = Candidate.trained(self.data, self.asked, options, self.groundwork, training)
-        except NumericalError:
-            if self.has_candidates or not self.may_shoot:
-                raise
-            return self._shot(options)
-        except (RuntimeError, ValueError, IndexError) as error:
-            if not (self.has_candidates and isinstance(self.asked.get("model"), type)):
-                raise
-            raise NumericalError("The user's program does not take this size or order.") from error
-        if validation is None and (candidate.is_linear or candidate.plan.physics):
-            return candidate
-        candidate.validate(validation or self._on_fitted_rows(candidate))
-        found = candidate.settled.found
-        if math.isinf(candidate.score) and found and found.may_be_law and not validation:
-            # A learned field's prior is that the system stays bounded. A Gaussian does not know it.
-            groundwork = Groundwork(systems=self.groundwork.systems, found=tamed(found))
-            candidate = Candidate.of(self.data, self.asked, options, groundwork, training)
-            candidate.validate(self._on_fitted_rows(candidate))
-        return candidate
-
-    def _shot(self, options: Options) -> Candidate:
-        options = self.common | options | {"model": "ode"}
-        return Candidate.of(self.data, self.asked, options, Groundwork(shoots=True), self.data)
 
     @property
     def is_explained(self) -> bool:
@@ -297,7 +250,7 @@ class TableContest(Contest[Candidate]):
         members = [one for _, one in first]
         again = sorted((one for one in members if one.plan.from_laplace), key=_is_quick)
         progress.reach(TRIALS, "scoring the members on a second stretch")
-        task = partial(self._light._score_on, earlier)
+        task = partial(self._trials.score_on, earlier)
         scores = zip(
             again, parallel.side_by_side(task, again, self._workers(len(again))), strict=True
         )
@@ -308,13 +261,6 @@ class TableContest(Contest[Candidate]):
         )
         both = [replace(one, score=one.score * (1 + ratios.get(one, usual)) / 2) for one in members]
         return [(weight, members[both.index(one)]) for weight, one in self.weighed(both)]
-
-    def _score_on(self, stretch: Validation, member: Candidate) -> float | None:
-        with suppress(NumericalError):
-            groundwork = replace(self.groundwork, fitted_rows=stretch.fitted_rows)
-            again = member.fitted_again(self.data, self.asked, groundwork, stretch.training)
-            return stretch.score(stretch.forecast(again.posterior))
-        return None
 
     def _with_reserve(
         self, members: list[tuple[float, Candidate]]
@@ -354,32 +300,9 @@ class TableContest(Contest[Candidate]):
         members.sort(key=_is_quick)
         progress.reach(0, "fitting the members to all rows" if members else None)
         count = self._workers(len(members))
-        found = (
-            parallel.side_by_side(self._light._fitted_to_all_rows, members, count)
-            if members
-            else []
-        )
+        found = parallel.side_by_side(self._trials.on_all_rows, members, count) if members else []
         for member, again in zip(members, found, strict=True):
             member.on_all_rows = again or member.going_on(self.data)
-
-    def _fitted_to_all_rows(self, member: Candidate) -> Candidate | None:
-        """A search that goes on may end at another field. If that forecasts the rows kept back
-        clearly worse, though it has seen them, the member stays as it was tried."""
-        assert self.validation is not None
-        if not (member.plan.from_laplace or member.is_linear) or progress.is_late(
-            progress.REFITTING
-        ):
-            return None
-        with suppress(NumericalError):
-            everything = replace(self.groundwork, fitted_rows=None)
-            again = member.fitted_again(self.data, self.asked, everything, self.data)
-            if not (again.is_deterministic or again.is_linear):
-                again.validate(self.validation)
-            return again if again.score <= LOST_GROUND * member.score else None
-        return None
-
-    def _on_fitted_rows(self, candidate: Candidate) -> Validation:
-        return Validation.of_fitted_rows(self.data, candidate.plan.context)
 
 
 def _is_quick(candidate: Candidate) -> bool:

@@ -1,0 +1,97 @@
+"""How one candidate for a table is fitted and scored. Any worker can do that."""
+
+from __future__ import annotations
+
+import math
+import time
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+from pyro_gpode.data.sequences import Sequences
+from pyro_gpode.errors import NumericalError
+from pyro_gpode.fitting.choice.candidate import Candidate
+from pyro_gpode.fitting.choice.contest import Options
+from pyro_gpode.fitting.choice.validation import Validation
+from pyro_gpode.fitting.defaults.linear import Groundwork, Systems
+from pyro_gpode.fitting.starts.laplace_fit import tamed
+from pyro_gpode.runtime import progress
+
+LOST_GROUND = 1.2
+"""Times a member's score on trial: the most that it may have once it is fitted to all rows."""
+
+
+@dataclass(frozen=True)
+class Trials:
+    """What a `TableContest` knows, without its candidates."""
+
+    data: Sequences
+    asked: Options
+    common: Options
+    validation: Validation | None
+    groundwork: Groundwork
+    may_shoot: bool
+    has_candidates: bool
+
+    def timed(self, options: Options) -> tuple[Candidate | NumericalError, Systems, float]:
+        started = time.monotonic()
+        try:
+            outcome: Candidate | NumericalError = self._trial(options)
+        except NumericalError as error:
+            outcome = NumericalError(str(error))
+        return outcome, self.groundwork.systems, time.monotonic() - started
+
+    def score_on(self, stretch: Validation, member: Candidate) -> float | None:
+        with suppress(NumericalError):
+            groundwork = replace(self.groundwork, fitted_rows=stretch.fitted_rows)
+            again = member.fitted_again(self.data, self.asked, groundwork, stretch.training)
+            return stretch.score(stretch.forecast(again.posterior))
+        return None
+
+    def on_all_rows(self, member: Candidate) -> Candidate | None:
+        """A search that goes on may end at another field. If that forecasts the rows kept back
+        clearly worse, though it has seen them, the member stays as it was tried."""
+        assert self.validation is not None
+        if not (member.plan.from_laplace or member.is_linear) or progress.is_late(
+            progress.REFITTING
+        ):
+            return None
+        with suppress(NumericalError):
+            everything = replace(self.groundwork, fitted_rows=None)
+            again = member.fitted_again(self.data, self.asked, everything, self.data)
+            if not (again.is_deterministic or again.is_linear):
+                again.validate(self.validation)
+            return again if again.score <= LOST_GROUND * member.score else None
+        return None
+
+    def _trial(self, options: Options) -> Candidate:
+        options, validation = self.common | options, self.validation
+        training = validation.training if validation else self.data
+        try:
+            if self.may_shoot and self.asked["physics"].rates_need_time:
+                return self._shot(options)
+            candidate = Candidate.trained(self.data, self.asked, options, self.groundwork, training)
+        except NumericalError:
+            if self.has_candidates or not self.may_shoot:
+                raise
+            return self._shot(options)
+        except (RuntimeError, ValueError, IndexError) as error:
+            if not (self.has_candidates and isinstance(self.asked.get("model"), type)):
+                raise
+            raise NumericalError("The user's program does not take this size or order.") from error
+        if validation is None and (candidate.is_linear or candidate.plan.physics):
+            return candidate
+        candidate.validate(validation or self._on_fitted_rows(candidate))
+        found = candidate.settled.found
+        if math.isinf(candidate.score) and found and found.may_be_law and not validation:
+            # A learned field's prior is that the system stays bounded. A Gaussian does not know it.
+            groundwork = Groundwork(systems=self.groundwork.systems, found=tamed(found))
+            candidate = Candidate.of(self.data, self.asked, options, groundwork, training)
+            candidate.validate(self._on_fitted_rows(candidate))
+        return candidate
+
+    def _shot(self, options: Options) -> Candidate:
+        options = self.common | options | {"model": "ode"}
+        return Candidate.of(self.data, self.asked, options, Groundwork(shoots=True), self.data)
+
+    def _on_fitted_rows(self, candidate: Candidate) -> Validation:
+        return Validation.of_fitted_rows(self.data, candidate.plan.context)
