@@ -34,7 +34,6 @@ from pyro_gpode.fitting.updating import solved_accurately
 from pyro_gpode.forecasting.correction import corrected
 from pyro_gpode.forecasting.posterior import Posterior, prepared
 from pyro_gpode.forecasting.tuning import tune_refit_rows
-from pyro_gpode.models.base import HOOKS
 from pyro_gpode.models.plan import ASKED, SAVED
 from pyro_gpode.result import Result, load, pool_of
 from pyro_gpode.runs.checkpoint import checkpoint, reopened
@@ -45,7 +44,7 @@ from pyro_gpode.runtime import parallel
 from pyro_gpode.runtime.progress import Deadline, deadline, reach, step, tell, tracking
 from pyro_gpode.runtime.ranks import any_rank, join, ranks
 from pyro_gpode.runtime.threads import one_blas_thread, one_torch_thread
-from pyro_gpode.settings import Settings, flag, is_portable, number, without_defaults
+from pyro_gpode.settings import Settings, flag, number, without_defaults
 from pyro_gpode.solvers.fused.runtime import announcing_compilation
 
 CHOOSING = 0.8
@@ -229,10 +228,8 @@ def _train(
 def _refine_side_by_side(posteriors: list[Posterior], trainers: list[Trainer]) -> None:
     """A pool's members that SVI only refines take about a second each, and need no checkpoints."""
     quick = [k for k, trainer in enumerate(trainers) if trainer.ends_by_itself]
-    is_plain = all(
-        is_portable(vars(one.model.plan)) and not one.model.edits(*HOOKS) for one in posteriors
-    )
-    count = parallel.workers(SECONDS_TO_REFINE * len(quick), is_plain and ranks()[1] == 1)
+    is_portable = all(one.model.is_portable for one in posteriors)
+    count = parallel.workers(SECONDS_TO_REFINE * len(quick), is_portable and ranks()[1] == 1)
     if count > 1 and len(quick) > 1:
         found = parallel.side_by_side(_refined, [posteriors[k] for k in quick], count)
         for k, (parameters, state, history) in zip(quick, found, strict=True):

@@ -25,11 +25,9 @@ from pyro_gpode.forecasting.posterior import Posterior
 from pyro_gpode.guides.fitted import ModelAndGuide
 from pyro_gpode.guides.whitened import WhitenedGuide
 from pyro_gpode.models import GPSDE, LatentModel
-from pyro_gpode.models.base import HOOKS
 from pyro_gpode.models.own_modules import copied
 from pyro_gpode.runtime import parallel
 from pyro_gpode.runtime.randomness import Stream, seeded
-from pyro_gpode.settings import is_portable
 
 MOST_WHITENED = 1500
 """Values, past which the Hessian costs more than it saves."""
@@ -64,9 +62,9 @@ def run_nuts(posterior: Posterior, data: Sequences, options: NutsOptions) -> Cha
     drawn = None
     if not fitted.model.state_sites and importance.count_unknowns(posterior) <= MOST_FROM_DRAWS:
         drawn = importance.weighed(posterior, DRAWS_FOR_SHAPE).draws
-    is_plain = is_portable(vars(fitted.model.plan)) and not fitted.model.edits(*HOOKS)
+    is_portable = fitted.model.is_portable or (parallel.forks() and _can_be_sent(fitted))
     work = SECONDS_PER_DRAW * options.chains * (options.samples + options.warmup)
-    count = parallel.workers(work, is_plain or (parallel.forks() and _can_be_sent(fitted)))
+    count = parallel.workers(work, is_portable)
     task = partial(_chain, fitted, data, options, drawn)
     chains = parallel.side_by_side(task, range(options.chains), min(count, options.chains))
     like, names = fitted.model.process.like, chains[0][0]

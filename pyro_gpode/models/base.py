@@ -39,6 +39,7 @@ from pyro_gpode.models.plan import Plan
 from pyro_gpode.models.sketch import OfCodes, Painted
 from pyro_gpode.models.subjects.mode import PopulationMode
 from pyro_gpode.models.subjects.population import Population
+from pyro_gpode.settings import is_portable
 from pyro_gpode.solvers.schedule import Forcing
 from pyro_gpode.solvers.steppers import Stepper
 from pyro_gpode.solvers.system import Diffusion, System
@@ -367,6 +368,11 @@ class LatentModel(nn.Module):
     def as_sites(self, state: Tensor) -> Sites:
         """Values of the initial state's sites."""
         return dict(zip(self.state_sites, state.chunk(self.plan.order, -1), strict=True))
+
+    @property
+    def is_portable(self) -> bool:
+        """Whether a copy in another process does the same: it runs none of the user's own code."""
+        return is_portable(vars(self.plan)) and not self.edits(*HOOKS)
 
     def edits(self, *methods: str) -> bool:
         """Whether the user has replaced any of these methods."""

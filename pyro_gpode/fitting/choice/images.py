@@ -315,9 +315,8 @@ def _with_best_noise(contest: ImageContest, first: Trial) -> Trial:
 def _built(contest: ImageContest, winner: Trial, settings: Settings) -> Built | None:
     """None if the user's program or guide cannot work on codes."""
     data, score = contest.data, winner.score
-    if 1 - contest.validation.fitted_rows[
-        data.observed
-    ].mean() > WORTH_REFITTING and not progress.is_late(progress.REFITTING):
+    kept_back = 1 - contest.validation.fitted_rows[data.observed].mean()
+    if kept_back > WORTH_REFITTING and not progress.is_late(progress.REFITTING):
         winner = _on_all_frames(contest, winner)
     contest = replace(contest, settings=settings)
     try:

@@ -12,7 +12,7 @@ class Choice:
     """Each candidate's CRPS on the rows kept back, in standard deviations of the data."""
     log_evidence: float | None = None
     converged: bool | None = None
-    """These two are the second-order fit's, in the model's units, if there was one."""
+    """These two are the Laplace fit's, in the model's units, if there was one."""
     rival: str | None = None
     """A sentence on another mode of a mechanism's posterior, if one fits about as well."""
     weight: float = 1.0

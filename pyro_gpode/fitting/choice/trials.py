@@ -51,9 +51,8 @@ class Trials:
         """A search that goes on may end at another field. If that forecasts the rows kept back
         clearly worse, though it has seen them, the member stays as it was tried."""
         assert self.validation is not None
-        if not (member.plan.from_laplace or member.is_linear) or progress.is_late(
-            progress.REFITTING
-        ):
+        can_search_on = member.plan.from_laplace or member.is_linear
+        if not can_search_on or progress.is_late(progress.REFITTING):
             return None
         with suppress(NumericalError):
             everything = replace(self.groundwork, fitted_rows=None)

@@ -241,8 +241,8 @@ def linear_obstacle(data: Sequences, settings: Settings) -> str | None:
 
 def structure_obstacle(data: Sequences, settings: Settings, option: str) -> str | None:
     """What keeps a model from having `seasons` or from being one that may `wander`."""
-    for stated in stated_in(vars(settings)):
-        return flag(stated)
+    if stated := list(stated_in(vars(settings))):
+        return flag(stated[0])
     if option == "seasons":
         obstacles = {
             "counts": settings.likelihood in COUNTS,
