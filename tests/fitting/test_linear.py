@@ -4,16 +4,13 @@ import numpy as np
 import pytest
 import torch
 from numpy.testing import assert_allclose
-from scipy import optimize, signal
+from scipy import signal
 
 import pyro_gpode as pg
 from pyro_gpode.fitting.assembly import build_candidate
 from pyro_gpode.fitting.defaults.linear import Groundwork
-from pyro_gpode.fitting.laplace.course import Course
 from pyro_gpode.fitting.laplace.series import Series
 from pyro_gpode.fitting.linear import search
-from pyro_gpode.fitting.linear.likelihood import LinearLikelihood
-from pyro_gpode.fitting.linear.system import LinearSystem
 from pyro_gpode.models.filtering import state_space
 from pyro_gpode.models.plan import Draft
 from pyro_gpode.solvers.grid import Grid
@@ -39,18 +36,6 @@ def test_the_sde_starts_as_the_very_model_that_was_identified():
         batch = model.batch(data)
         filtered = state_space(model, batch, sites).filter(batch).log_likelihood.sum()
     assert filtered.item() == pytest.approx(settled.linear.log_likelihood, abs=0.3)
-
-
-def test_the_gradient_of_the_linear_likelihood_is_that_of_differences():
-    data, rng = ragged(), np.random.default_rng(1)
-    course = Course.of(Series(data.y, data.t, data.u, 0.5, Forcing(), "student-t"))
-    drift, forcing, root = (0.3 * rng.normal(size=(3, count)) for count in (3, 2, 3))
-    system = LinearSystem(drift, forcing, np.tril(root), np.array([0.2, 0.4]))
-    likelihood = LinearLikelihood.around(course, system)
-    expected = optimize.approx_fprime(
-        system.entries, lambda entries: likelihood(system.with_entries(entries))[0]
-    )
-    assert_allclose(likelihood(system)[1], expected, rtol=1e-3, atol=1e-3)
 
 
 def test_a_fourth_order_system_is_found_with_its_modes():

@@ -238,21 +238,18 @@ class Candidate:
 
 
 def _log_evidence(model: LatentModel, settled: Settled, data: Sequences) -> float:
-    """Without the Laplace fit, a linear model has its AIC's.
-
-    A linear start's hidden states were themselves fitted to these rows. Each has two numbers for
-    each channel, which are charged as in Schwarz's criterion.
-    """
+    """A linear start's hidden states were themselves fitted to these rows. Each has two numbers
+    for each channel, which are charged as in Schwarz's criterion."""
     if (found := settled.found) is not None:
         standardized, values = (
             log_evidence_of(model, found.mode),
             len(found.mode.point.course.values),
         )
     elif model.plan.start == "linear-only" and settled.linear:
-        standardized, values = -settled.linear.criterion / 2, settled.linear.values
+        standardized, values = settled.linear.log_evidence, settled.linear.values
     else:
         return -math.inf
-    if found is not None and model.plan.starts_linear:
+    if model.plan.starts_linear:
         hidden = 1 if model.plan.wander else model.plan.latent_dim - model.features
         standardized -= hidden * model.features * math.log(values)
     slopes = model.likelihood.log_jacobian(model.scaling.values(data)[data.observed])

@@ -86,7 +86,7 @@ def linear_models(contest: TableContest) -> Proposals:
 
 
 def smaller_linear_models(contest: TableContest) -> Proposals:
-    """AIC gave the size, but it takes a jump for motion, and is generous anyway."""
+    """The evidence gave the size, but it takes a jump for motion, and is generous anyway."""
     linear = contest.best_linear
     if "latent_dim" not in contest.asked and not linear.plan.wander and linear.plan.from_laplace:
         sizes = (linear.posterior.model.features + hidden for hidden in FEWER_HIDDEN)

@@ -100,20 +100,19 @@ class LinearDefaults(VectorDefaults):
                 max_step=step * scaling.unit,
             )
             return wandering.wandering(replace(series, max_step=step))
-        iterations = search.ITERATIONS
         key = settings.scale, settings.between_rows, settings.seasons, settings.likelihood, clock
         systems = self.groundwork.systems
         if settings.latent_dim is None:
             if (*key, None) not in systems:
-                systems[*key, None] = search.by_size(series, iterations)
+                systems[*key, None] = search.by_size(series)
             size = search.best_of(systems[*key, None]).system.size
-            draft.default("a linear model of this size has the best AIC", latent_dim=size)
+            draft.default("a linear model of this size has the most evidence", latent_dim=size)
         size = draft.filled.latent_dim
         if size < series.channels:
             raise UsageError("--start linear needs a state for each channel. Raise --latent-dim.")
         known = [one for one in systems.get((*key, None), ()) if one.system.size == size]
         if not known and (*key, size) not in systems:
-            systems[*key, size] = [search.of_size(series, size, iterations)]
+            systems[*key, size] = [search.of_size(series, size)]
         (guess,) = known or systems[*key, size]
         step = series.max_step
         if settings.max_step is None and guess.system.fastest_rate <= search.ONE_STEP_RATE:
@@ -121,7 +120,7 @@ class LinearDefaults(VectorDefaults):
         draft.default("it follows the linear model's fastest mode", max_step=step * scaling.unit)
         if settings.guide_start == "laplace":  # that fit goes on to the other rows by itself
             return guess
-        return search.finished(series, guess, iterations, step)
+        return search.finished(series, guess, step)
 
     def choose_times(self, survey: Survey, spacing: float) -> None:
         draft = self.draft

@@ -58,10 +58,13 @@ class FromLinear:
     affine: Array
     """`(state, argument + 1)`, with the constant last."""
 
+    @property
+    def basis(self) -> Monomials:
+        return Monomials(linear_factors(self.affine.shape[1] - 1))
+
     def path(self, course: Course) -> Array:
-        size, arguments = len(self.affine), self.affine.shape[1] - 1
-        basis, nothing = Monomials(linear_factors(arguments)), 0 * self.affine
-        prior = Prior((TermPrior(basis, nothing, nothing),), self.affine)
+        size, nothing = len(self.affine), 0 * self.affine
+        prior = Prior((TermPrior(self.basis, nothing, nothing),), self.affine)
         course = Course.of(replace(course.series, targets=None))
         anywhere = np.zeros((len(course.steps), size))
         return Point.of(course, prior, np.zeros(0), self.noise, anywhere).smoothed.path

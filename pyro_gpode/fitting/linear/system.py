@@ -35,16 +35,6 @@ class LinearSystem:
         channels = len(self.noise)
         return 2 * self.size * channels + channels * (channels + 1) // 2 + self.forcing.size
 
-    @property
-    def entries(self) -> np.ndarray:
-        """All its numbers, flat."""
-        return np.concatenate([part.ravel() for part in vars(self).values()])
-
-    def with_entries(self, entries: np.ndarray) -> LinearSystem:
-        like = list(vars(self).values())
-        parts = np.split(entries, np.cumsum([part.size for part in like[:-1]]))
-        return LinearSystem(*(new.reshape(old.shape) for new, old in zip(parts, like, strict=True)))
-
     def enlarged(self) -> LinearSystem:
         """With one more hidden state, which barely acts on the others yet."""
         drift, root = np.pad(self.drift, (0, 1)), np.pad(self.root, (0, 1))
