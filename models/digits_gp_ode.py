@@ -35,4 +35,6 @@ class ImageODE(GPODE):
 
 
 def build_model(data: pg.Sequences) -> LatentModel:
-    return pg.build_model(data, model=ImageODE, order=1)
+    # The paper trains a window encoder and a decoder from a rough guess. Without `guide_start`,
+    # this program gets the default's codes, networks and fit.
+    return pg.build_model(data, model=ImageODE, order=1, guide_start="guess")

@@ -163,7 +163,7 @@ def _begun(
     modelled = view.of(trained)
     members = []
     for model, guide, choice in pool_for(modelled, options):
-        if why:
+        if why and model.coding is None:
             model = model.with_plan(model.plan.because(why, follow=options.get("follow", "auto")))
         if model.mode and model.mode.rival:
             warnings.warn(model.mode.rival, stacklevel=1)

@@ -5,4 +5,4 @@ from pyro_gpode.models import LatentModel
 
 
 def build_model(data: pg.Sequences) -> LatentModel:
-    return pg.build_model(data, prior="divergence-free", latent_dim=6)
+    return pg.build_model(data, prior="divergence-free", latent_dim=6, guide_start="guess")

@@ -11,7 +11,7 @@ EPOCHS = 20
 
 
 def build_model(data: pg.Sequences) -> LatentModel:
-    sizes = {"prior": "rbf", "latent_dim": 6, "context": 1}
+    sizes = {"prior": "rbf", "latent_dim": 6, "context": 1, "guide_start": "guess"}
     untrained = pg.build_model(data, encoder="conv", **sizes)
     encoder, decoder = ConvEncoder(untrained), untrained.decoder
     frames = torch.tensor(data.y[data.observed])[:, None]

@@ -5,4 +5,4 @@ from pyro_gpode.models import LatentModel
 
 
 def build_model(data: pg.Sequences) -> LatentModel:
-    return pg.build_model(data, prior="rbf", order=2, latent_dim=12)
+    return pg.build_model(data, prior="rbf", order=2, latent_dim=12, guide_start="guess")

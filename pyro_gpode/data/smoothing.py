@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 from scipy.spatial import KDTree
@@ -71,3 +72,13 @@ def unexplained(x: np.ndarray, y: np.ndarray, place: np.ndarray, apart: float) -
     usable = abs(place[near] - place[:, None]) > apart
     usable &= usable.cumsum(1) <= max(2, min(8, len(x) // 25))
     return y - (y[near] * usable[..., None]).sum(1) / usable.sum(1, keepdims=True).clip(1)
+
+
+def speeds_of(values: np.ndarray, t: np.ndarray) -> np.ndarray:
+    """Of `(time, channel)`, by differences. They are NaN where the values are."""
+    speeds = np.full_like(values, np.nan)
+    rows = np.isfinite(values).all(1) & (np.diff(t, prepend=-np.inf) > 0)
+    if rows.sum() > 1:
+        edge: Literal[1, 2] = 2 if rows.sum() > 2 else 1
+        speeds[rows] = np.gradient(values[rows], t[rows], axis=0, edge_order=edge)
+    return speeds

@@ -31,7 +31,7 @@ from pyro_gpode.fitting.defaults.refusals import refuse_mismatches
 from pyro_gpode.fitting.defaults.settling import DURATIONS, Settled, settle, surveyed
 from pyro_gpode.fitting.populations.start import start_population
 from pyro_gpode.fitting.populations.unnamed import start_physics
-from pyro_gpode.fitting.starts.encoder import teach_states
+from pyro_gpode.fitting.starts.encoder import teach_guide
 from pyro_gpode.fitting.starts.laplace_fit import with_mode
 from pyro_gpode.fitting.starts.linear import start_from_linear
 from pyro_gpode.fitting.starts.slopes import keeping_frozen, start_from_data
@@ -41,6 +41,7 @@ from pyro_gpode.guides.fitted import unsealed
 from pyro_gpode.guides.joint import JointGuide
 from pyro_gpode.guides.whitened import Whitened
 from pyro_gpode.models import GPODE, LatentModel
+from pyro_gpode.models.images.coding import Coding
 from pyro_gpode.models.own_modules import adopted, refuse_probabilities
 from pyro_gpode.models.own_sites import inspect_edits
 from pyro_gpode.models.plan import ASKED, SAVED, Draft, Plan
@@ -65,6 +66,7 @@ class SavedModel:
     plan: Plan
     scaling: Scaling
     features: int
+    coding: Coding | None
 
 
 _for_files: ContextVar[dict[str, Any] | None] = ContextVar("for files", default=None)
@@ -103,6 +105,8 @@ def build_as_asked(data: Sequences, asked: dict[str, Any], **chosen: Any) -> Lat
     if is_own_model(asked.get("model", "auto")):
         return _adopted(data, Settings().given(**asked), asked)
     saved = _reopened.get()
+    if saved and saved.coding and list(data.y.shape[2:]) == saved.scaling.event:
+        return _on_saved_codes(data, asked, saved)
     options = {"model": saved.plan.model if saved else "ode"} | chosen | asked
     return build_candidate(data, Draft(Settings().given(**options), asked), Groundwork())[0]
 
@@ -159,15 +163,15 @@ def build_guide(model: LatentModel, data: Sequences) -> Callable[..., Any]:
     has_filter = isinstance(getattr(guide, "states", None), FilteredCodes)
     if model.coding is not None and not (has_filter and isinstance(guide.field, Whitened)):
         raise UsageError(
-            "This model reads images as codes, whose states only a filter can infer. To give a "
-            "guide of the states, leave the model to fit, or build it with pg.build_model."
+            "This model reads images as codes, whose states only a filter can infer. Build the "
+            "guide from pg.guides.Guide, or the model with guide_start='guess'."
         )
     (guide,) = unsealed(guide)
     if isinstance(guide, nn.Module):
         guide.to(model.process.like.device)
-    if isinstance(guide, Guide) and guide.fits is not None and guide.states is not None:
+    if isinstance(guide, Guide):
         with seeded(model.plan.seed, Stream.GUIDE, 1):
-            teach_states(guide.states, model, data)
+            teach_guide(guide, model, data)
     if model.own_sites:
         _cover_own_sites(model, guide, data)
     return guide
@@ -191,6 +195,20 @@ def rebuild_own(data: Sequences, source: Any, saved: SavedModel) -> LatentModel:
         model.scaling = model.likelihood.scaling = scaling
         model.process.units = field_units(model.plan, scaling, model.coding)
     return model
+
+
+def _on_saved_codes(data: Sequences, asked: dict[str, Any], saved: SavedModel) -> LatentModel:
+    """With the parts that a model file gives, and no search."""
+    own = {
+        name: adopted(part, name) if isinstance(part, nn.Module) else part
+        for name, part in asked.items()
+        if name in PARTS and name != "model" and getattr(saved.plan.settings, name) is None
+    }
+    plan = Plan.of(saved.plan.settings.given(**own), saved.plan.reasons)
+    subclass = asked["model"] if kind_of_subclass(asked.get("model")) else None
+    with seeded(plan.seed, Stream.MODEL):
+        model = construct(plan, saved.scaling, saved.features, subclass, saved.coding)
+    return _for_its_sites(model, data)
 
 
 def _in_saved_shape(model: LatentModel, data: Sequences, saved: SavedModel) -> LatentModel:

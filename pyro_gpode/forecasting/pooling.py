@@ -170,20 +170,25 @@ def _owners(weights: np.ndarray, count: int) -> np.ndarray:
 def _mixed(forecasts: list[Forecast], owners: np.ndarray) -> Forecast:
     """The first forecast has all the samples. Each other takes over those that it owns."""
     first = forecasts[0]
-    assert first.noise_free is not None
     shares = np.bincount(owners, minlength=len(forecasts)) / len(owners)
-    samples, noise_free, mean = first.samples, first.noise_free, shares[0] * first.mean
+    samples, mean = first.samples, float(shares[0]) * first.mean
     for place, other in enumerate(forecasts[1:], 1):
         if other.whole_turns is not None:
             turns = other.whole_turns - first.whole_turns
             other = other._mapped(lambda values, turns=turns: values + turns)  # type: ignore[misc]
-        samples[owners == place], noise_free[owners == place] = other.samples, other.noise_free
+        samples[owners == place] = other.samples
+        if first.noise_free is not None:
+            first.noise_free[owners == place] = other.noise_free
         mean += shares[place] * other.mean
+    spread = samples.std(0)
+    if first.data.is_images:  # their samples may hold only some of the pixels
+        squares = [one.std**2 + (one.mean - mean) ** 2 for one in forecasts]
+        spread = np.sqrt(np.average(squares, 0, shares)).astype(mean.dtype)
     densities = np.stack([one.log_density for one in forecasts], -1)
     return replace(
         first,
         mean=mean,
-        std=samples.std(0),
+        std=spread,
         log_density=logsumexp(densities, -1, b=shares),
         ran_away=float(shares @ [one.ran_away for one in forecasts]),
     )

@@ -7,7 +7,6 @@ from dataclasses import replace
 from functools import partial
 
 import pyro
-import pyro.distributions as dist
 import torch
 from torch import Tensor, nn
 
@@ -67,15 +66,23 @@ class FilteredCodes(StateGuide):
     def _sample(self, field: DrawnField, batch: Batch) -> None:
         rows = batch.between(batch.start, batch.last_context_row + 1)
         read = self.reader(rows)
+        self.sample_path(field, rows, read)
+        if self.coding.content_size:
+            pyro.sample(CONTENT, self.reader.content(rows, read))
+
+    def sample_path(self, field: DrawnField, rows: Batch, read: Read) -> None:
+        """The sites from which the model's path follows."""
         loc, variance = self._first_state(field, rows, read)
         loc, scale = self.adjusted(loc, variance.nan_to_num(1).clamp(1e-10, 1).sqrt(), rows)
         self.sample_at(*(part if len(part) > 1 else part[0] for part in (loc, scale)))
-        if self.coding.content_size:
-            pyro.sample(CONTENT, self.reader.content(rows, read))
 
     def adjusted(self, loc: Tensor, scale: Tensor, rows: Batch) -> tuple[Tensor, Tensor]:
         """The location and scale to draw from, given the filter's."""
         return loc, scale
+
+    def first_guess(self, rows: Batch) -> Tensor | None:
+        """Of the first state, in place of the line through the first two frames."""
+        return None
 
     def _first_state(self, field: DrawnField, rows: Batch, read: Read) -> tuple[Tensor, Tensor]:
         """Its smoothed mean and variance, with their gradients by the encoder's outputs.
@@ -86,7 +93,7 @@ class FilteredCodes(StateGuide):
         with torch.no_grad():
             sweep = self.filtered(field, rows, read)
             means, covariances = smooth(sweep)
-            matrix = self._spread(torch.eye(self.coding.size).to(means), 0)
+            matrix = self.in_state(torch.eye(self.coding.size).to(means), 0)
             slopes = (covariances_with_first(sweep, covariances) @ matrix.T).nan_to_num(0, 0, 0)
             means = means.nan_to_num()
         precisions = read.codes.isfinite() / read.variance
@@ -104,7 +111,7 @@ class FilteredCodes(StateGuide):
         if (contacts := self.motion.contacts) is not None:
             is_exact = _in_last_flight(contacts, codes.masked_fill(~is_seen, torch.nan), rows.t)
             variance = variance + ~is_exact * (2 * contacts.slack) ** 2
-        matrix = self._spread(torch.eye(codes.shape[-1]).to(codes), 0)
+        matrix = self.in_state(torch.eye(codes.shape[-1]).to(codes), 0)
         measurement = Measurement(
             codes.nan_to_num(),
             is_seen,
@@ -116,12 +123,12 @@ class FilteredCodes(StateGuide):
         shocks = like(self.motion.shocks, codes).diag()[None]
         system = System(field, Diffusion([], [], codes.new_ones(()), shocks, True))
         sound = is_seen.all(-1) & (doubts[..., 0] < SOUND)
-        start = self._first_belief(codes, doubts, sound, rows.t, field.draws)
+        start = self._first_belief(codes, doubts, sound, rows, field.draws)
         schedule = self.forcing.schedule(rows.t, rows.u)
         stepper = replace(self.stepper, method=method or self.stepper.method)
         return run_filter(system, start, schedule, measurement, stepper)
 
-    def _spread(self, values: Tensor, derivative: int, effects: float = 0.0) -> Tensor:
+    def in_state(self, values: Tensor, derivative: int, effects: float = 0.0) -> Tensor:
         """`(..., state)`, with these values of the codes at their positions or their speeds."""
         by_object = values.unflatten(-1, (self.coding.objects, -1))
         own = nn.functional.pad(by_object, (0, self.effects), value=effects).flatten(-2)
@@ -129,11 +136,11 @@ class FilteredCodes(StateGuide):
         return nn.functional.pad(own, (before, self.size - before - own.shape[-1]))
 
     def _first_belief(
-        self, codes: Tensor, doubts: Tensor, sound: Tensor, t: Tensor, draws: int
+        self, codes: Tensor, doubts: Tensor, sound: Tensor, rows: Batch, draws: int
     ) -> Belief:
         """A wide Gaussian around the line through the first two sound frames. The filter is
         linearized there. Without those, a narrow one around a training state that is alike."""
-        sequences = torch.arange(len(codes), device=codes.device)
+        sequences, t = torch.arange(len(codes), device=codes.device), rows.t
         first = sound.byte().argmax(1)
         is_later = sound & (t > t[sequences, first, None])
         second = is_later.byte().argmax(1)
@@ -148,9 +155,11 @@ class FilteredCodes(StateGuide):
             doubt = doubts[sequences, first][~is_known]
             place[:, ~is_known], speed[:, ~is_known] = self._remembered(place[:, ~is_known], doubt)
         spread = torch.where(is_known[:, None], 1, REMEMBERED_SPREAD).expand_as(place[0]).to(codes)
-        mean, spreads = self._spread(place, 0), self._spread(spread, 0, effects=1)
+        mean, spreads = self.in_state(place, 0), self.in_state(spread, 0, effects=1)
         if self.order == 2:
-            mean, spreads = mean + self._spread(speed, 1), spreads + self._spread(spread, 1, 1)
+            mean, spreads = mean + self.in_state(speed, 1), spreads + self.in_state(spread, 1, 1)
+        if (guess := self.first_guess(rows)) is not None:
+            mean = torch.where(is_known[:, None], guess, mean)
         return Belief(mean, spreads.square().diag_embed()[None])
 
     def _remembered(self, codes: Tensor, doubts: Tensor) -> tuple[Tensor, Tensor]:
@@ -170,33 +179,6 @@ class FilteredCodes(StateGuide):
         known = torch.cat([PLACE_WEIGHT * states[:, :size], speeds], 1)
         chosen = torch.cat([torch.cdist(part, known).argmin(1) for part in targets.split(1024)])
         return states[chosen, :size].reshape(codes.shape), speeds[chosen].reshape(codes.shape)
-
-
-class FreeCodes(FilteredCodes):
-    """A free Gaussian for each training frame at which a window may begin, in the coordinates that
-    the filter's Gaussian whitens. New sequences get the filter's own."""
-
-    def __init__(self, model: LatentModel, data: Sequences) -> None:
-        super().__init__(model, data)
-        self.source, self.times = data.fingerprint, model.scaling.times(data)
-        self.loc, self.log_scale = (
-            nn.Parameter(torch.zeros(*data.t.shape, self.size)) for _ in range(2)
-        )
-
-    def adjusted(self, loc: Tensor, scale: Tensor, rows: Batch) -> tuple[Tensor, Tensor]:
-        if rows.source != self.source:
-            return loc, scale
-        times = like(self.times, rows.t)[rows.indices]
-        index = rows.indices, torch.searchsorted(times, rows.t[:, :1].contiguous())[:, 0]
-        return loc + scale * self.loc[index], scale * self.log_scale[index].exp()
-
-
-class PointCodes(FreeCodes):
-    def family(self, loc: Tensor, scale: Tensor) -> dist.TorchDistribution:
-        return dist.Delta(loc)
-
-
-GUIDES_OF_CODES = {"amortized": FilteredCodes, "per-sequence": FreeCodes, "map": PointCodes}
 
 
 def _by_draw(model: LatentModel, sites: Sites) -> Sites:

@@ -19,11 +19,11 @@ from pyro_gpode.data.batch import Batch
 from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import UsageError
 from pyro_gpode.fields.free_values import OwnSite
-from pyro_gpode.guides.codes import GUIDES_OF_CODES
 from pyro_gpode.guides.fitted_states import FittedStates
 from pyro_gpode.guides.inducing import Full, InducingGuide
 from pyro_gpode.guides.own import OwnGuide
 from pyro_gpode.guides.states import StateGuide
+from pyro_gpode.guides.swapped_codes import guide_of_codes
 from pyro_gpode.guides.whitened import Whitened, WhitenedAutoguide, WhitenedGuide
 from pyro_gpode.models.base import Gaussians, LatentModel, register
 
@@ -110,8 +110,8 @@ class Guide(nn.Module):
             model, tables.member(tables.INDUCING_GUIDES, inducing or plan.inducing_guide)
         )
         self.states: StateGuide | None = None
-        if model.coding is not None and states in GUIDES_OF_CODES:
-            self.states = GUIDES_OF_CODES[str(states)](model, data)
+        if model.coding is not None:
+            self.states = guide_of_codes(states, model, data)
         elif model.state_sites:
             self.states = tables.member(tables.STATE_GUIDES, states)(model, data)
         is_whole = plan.window >= data.observed.sum(1).max() and model.coding is None
@@ -119,7 +119,7 @@ class Guide(nn.Module):
             is_whole or model.sequence_sites or model.population
         ):
             # Windows know less than the whole sequences that gave Laplace's approximation.
-            self.field.requires_grad_(model.coding is not None and bool(model.supplied))
+            self.field.requires_grad_(False)
             is_short = data.observed.sum(1).max() <= SHORT_SEQUENCE
             if model.coding is not None and plan.encoder != "codes" and is_short:
                 # Its mean follows the codes, as the encoder changes them.

@@ -25,6 +25,7 @@ from pyro_gpode.guides import (
     own,
     reading,
     states,
+    swapped_codes,
     whitened,
 )
 from pyro_gpode.models import GPSDE, LatentModel, decoders, likelihoods
@@ -111,6 +112,7 @@ ENTRIES: dict[type, dict[str, Entry]] = {
     Painted: {"network": Entry("network", FRAME_DECODER)},
     reading.SceneReader: {"network": Entry("network", FRAME_ENCODER)},
     codes.FilteredCodes: {"reader": Entry("reader")},
+    swapped_codes.GuessedCodes: {"own": Entry("own")},
     Sketch: {"retouch": Entry("retouch")},
     guide.Guide: {
         "field": Entry("field"),

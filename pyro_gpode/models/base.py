@@ -27,7 +27,7 @@ from pyro_gpode.fields.free_values import OwnSite, shared_sites
 from pyro_gpode.fields.objects import ObjectsProcess
 from pyro_gpode.fields.priors import on_device, standard_normal
 from pyro_gpode.fields.process import FieldProcess, Sites, count_draws
-from pyro_gpode.models.drawn_sites import drawn_sites, running
+from pyro_gpode.models.drawn_sites import drawn_sites, running, running_batch
 from pyro_gpode.models.dynamics import Dynamics, HeldAtInfinity, forcing_of
 from pyro_gpode.models.emission import Decoded
 from pyro_gpode.models.images.coding import Coding
@@ -155,7 +155,7 @@ class LatentModel(nn.Module):
             return self.unchecked()._run(batch)
 
     def _run(self, batch: Batch) -> Tensor:
-        with running(), Estimated(self.estimates) if self.estimates else nullcontext():
+        with running(batch), Estimated(self.estimates) if self.estimates else nullcontext():
             return super().__call__(batch)
 
     def forward(self, batch: Batch) -> Tensor:
@@ -214,6 +214,8 @@ class LatentModel(nn.Module):
 
     def decode(self, path: Tensor) -> Tensor:
         """The likelihood's input, `(..., *event)`, from the position in `(..., state)`."""
+        if isinstance(self.decoder, OfCodes) and (batch := running_batch()) is not None:
+            return self.decoder.along(path, self.decoder.sample_content(path), not batch.scored)
         position = path[..., : self.process.outputs]
         decoded = self.decoder(position.reshape(-1, position.shape[-1]))
         decoded = self.observation.bounded(decoded, self.likelihood)
@@ -240,10 +242,6 @@ class LatentModel(nn.Module):
             )
 
     def _located(self, path: Tensor, batch: Batch) -> Tensor:
-        if isinstance(self.decoder, OfCodes):
-            return self.decoder.along(
-                path, self.decoder.sample_content(path), jitters=not batch.scored
-            )
         if self.scaling.season_weights:
             return self.decode(path) + self.scaling.season(batch.t).to(path)
         if self.population is None or not self.scaling.state_scale:

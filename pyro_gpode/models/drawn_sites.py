@@ -9,16 +9,24 @@ from contextvars import ContextVar
 
 from torch import Tensor
 
+from pyro_gpode.data.batch import Batch
+
 _DRAWN: ContextVar[dict[str, Tensor] | None] = ContextVar("drawn", default=None)
+_BATCH: ContextVar[Batch | None] = ContextVar("batch", default=None)
 
 
 @contextmanager
-def running() -> Iterator[None]:
-    token = _DRAWN.set({})
+def running(batch: Batch) -> Iterator[None]:
+    token, outer = _DRAWN.set({}), _BATCH.set(batch)
     try:
         yield
     finally:
         _DRAWN.reset(token)
+        _BATCH.reset(outer)
+
+
+def running_batch() -> Batch | None:
+    return _BATCH.get()
 
 
 def drawn_sites() -> dict[str, Tensor]:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from pyro_gpode.fields.priors import standard_normal
 from pyro_gpode.models.decoders import Decoder
+from pyro_gpode.models.drawn_sites import drawn_sites
 from pyro_gpode.models.images.base import like
 from pyro_gpode.models.images.coding import Coding
 from pyro_gpode.models.images.learned import Learned
@@ -42,7 +43,9 @@ class OfCodes(Decoder):
         """How a sequence looks. Call it inside the plate."""
         if not self.coding.content_size:
             return None
-        return pyro.sample(CONTENT, self.content_prior(like))
+        if CONTENT not in (drawn := drawn_sites()):  # a program may decode more than once
+            drawn[CONTENT] = pyro.sample(CONTENT, self.content_prior(like))
+        return drawn[CONTENT]
 
     def content_prior(self, like: Tensor) -> Any:
         return standard_normal((self.coding.content_size,), like)

@@ -136,7 +136,8 @@ class RunFolder(Directory):
             labels["held_labels"] = held.data.labels.to_dict()
         scene = as_arrays(record.view.scene) if record.view.scene else {}
         content |= {f"scene_{name}": array for name, array in scene.items()}
-        content |= flattened(record.coding, "coding")
+        for place, member in enumerate(records):
+            content |= flattened(member.coding, _coding_key(place))
         packed = io.BytesIO()
         np.savez_compressed(packed, allow_pickle=False, **content)
         # A checkpoint grows by Adam's moments and the fallback states, and is briefly there twice.
@@ -214,9 +215,9 @@ class RunFolder(Directory):
                     holdout,
                     Choice.from_dict(member["choice"]),
                     view,
-                    rebuilt(content, "coding"),
+                    rebuilt(content, _coding_key(place)),
                 )
-                for member in [about, *about.get("members", [])]
+                for place, member in enumerate([about, *about.get("members", [])])
             ]
             for record in records:
                 record.check()
@@ -291,6 +292,10 @@ class RunFolder(Directory):
             self.path / METRICS,
             *(figures / name for name in FIGURE_NAMES if not figures.is_symlink()),
         ]
+
+
+def _coding_key(member: int) -> str:
+    return f"coding_{member}" if member else "coding"
 
 
 def _of_member(record: Record) -> dict[str, Any]:

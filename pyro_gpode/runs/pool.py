@@ -121,7 +121,7 @@ class Pool:
 
             def draw(member: Self, some: int) -> Forecast:
                 return member._own_forecast(
-                    data, context, some, seed, moments, prior, only_future, None
+                    data, context, some, seed, moments, prior, only_future, pixels
                 )
 
             return self._pooled(members, count, draw, given_values, guards=not prior)

@@ -126,7 +126,7 @@ class Record:
         if kind not in (None, plan.model):
             raise UsageError(f"This run's model is an {plan.model}, but that given is an {kind}.")
         if "model" in self.own and kind is None:
-            saved = SavedModel(plan, self.scaling, self.features)
+            saved = SavedModel(plan, self.scaling, self.features, self.coding)
             model = rebuild_own(self.modelled, parts["model"], saved)
         else:
             with seeded(plan.seed, Stream.MODEL):

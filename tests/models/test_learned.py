@@ -1,5 +1,6 @@
 """Images whose codes networks learn, and the SVI that trains all three parts."""
 
+import runpy
 from dataclasses import replace
 
 import numpy as np
@@ -135,6 +136,14 @@ class Damped(pg.models.GPODE):
             return self.emit(dynamics.solve(self.sample_state(), batch), batch)
 
 
+WrittenOut = runpy.run_path(ROOT / "models/digits_gp_ode.py")["ImageODE"]
+
+
+class Dimmed(pg.models.GPSDE):
+    def decode(self, path):
+        return super().decode(path) - 0.1
+
+
 class EachItsOwn(pg.models.GPODE):
     def forward(self, batch):
         dynamics = self.dynamics(self.sample_field())
@@ -166,7 +175,13 @@ class Reader(nn.Module):
         {"guide": "map"},
         {"guide": ROOT / "guides/flow.py"},
         {"guide": ROOT / "guides/low_rank.py"},
+        {"guide": "shooting", "segment": 3},
+        {"guide": ROOT / "guides/encoder.py"},
+        {"prior": pg.kernels.RBF(variance=0.5, lengthscale=2.0)},
+        {"prior": pg.kernels.RBF(lengthscale=dist.LogNormal(0.5, 0.5))},
         {"model": Rewritten},
+        {"model": WrittenOut, "order": 1, "latent_dim": 1},
+        {"model": Dimmed},
         {"encoder": "conv"},
         {"encoder": Reader()},
         {"decoder": nn.Sequential(nn.Linear(1, 13 * 17), nn.Unflatten(1, (13, 17))), "order": 2},
@@ -176,7 +191,7 @@ class Reader(nn.Module):
 def test_a_swap_leaves_the_other_parts_as_they_are(swap, tmp_path):
     result = pg.fit(blobs(), out=tmp_path, **QUICK | swap)
     assert result.plan.reasons["follow"] == "1 learned code(s)" and result.plan.from_laplace
-    own = {name: part for name, part in swap.items() if not isinstance(part, str | int)}
+    own = {name: swap[name] for name in result._record.own}
     found = (one.predict(context=3, num_samples=2) for one in (result, pg.load(tmp_path, **own)))
     assert_array_equal(*(one.samples for one in found))
 
@@ -191,8 +206,55 @@ def test_the_summary_has_the_share_missed_and_a_forecast_by_components(learned):
     assert share / 3 < said < 3 * share
 
 
+def test_a_model_file_gets_the_model_that_fit_would(tmp_path):
+    options = {name: value for name, value in QUICK.items() if name != "progress"}
+
+    def build(data):
+        return pg.build_model(data, model=Rewritten, encoder=reader, **options)
+
+    reader = Reader()
+    direct = pg.fit(blobs(), model=Rewritten, encoder=reader, **QUICK)
+    from_file = pg.fit(blobs(), model=build, out=tmp_path, progress=False)
+    expected = direct.predict(context=3, num_samples=2).samples
+    for one in (from_file, pg.load(tmp_path, model=build)):
+        assert_array_equal(one.predict(context=3, num_samples=2).samples, expected)
+
+
+def test_shooting_ties_its_segments_and_forecasts_as_well():
+    data, test = blobs(), blobs(6, seed=1)
+    result = pg.fit(data, guide="shooting", segment=3, **ON_A_SCENE)
+    drawn = pyro.poutine.trace(result.guide).get_trace(result.model.batch(data)).nodes
+    assert drawn["segments"]["value"].shape == (10, 3, result.plan.latent_dim)
+    found = result.predict(test, context=4, only_future=True)
+    assert np.square(found.mean - test.y[:, 4:]).mean() < 0.15 * test.y.var((0, 1)).mean()
+
+
+def test_an_own_guide_of_states_guesses_them_and_forecasts_as_well():
+    data, test = blobs(), blobs(6, seed=1)
+    result = pg.fit(data, guide=ROOT / "guides/encoder.py", **ON_A_SCENE)
+    guessed = result.guide.states.own(result.model.batch(data))[0][:, 0].detach()
+    codes = result.model.coding.read(data).codes[:, 0, 0]
+    assert np.abs(guessed.numpy() - codes).mean() < 0.3
+    found = result.predict(test, context=4, only_future=True)
+    assert np.square(found.mean - test.y[:, 4:]).mean() < 0.15 * test.y.var((0, 1)).mean()
+
+
+def test_a_film_gets_a_pool_whose_summaries_are_those_of_its_samples(tmp_path):
+    clean = blobs(1, rows=48)
+    noise = np.random.default_rng(0).normal(0, 0.02, clean.y.shape)
+    film = pg.Sequences((clean.y + noise).clip(0, 1), clean.t)
+    result = pg.fit(film, out=tmp_path, steps=2, encoder="codes", progress=False)
+    assert len(result.members) > 1
+    found = result._forecast(film, 36, 200, 0, None)
+    assert_allclose(found.mean, found.samples.mean(0), atol=0.02)
+    assert_allclose(found.std, found.samples.std(0), atol=0.02)
+    with pytest.warns(UserWarning, match="saw"):
+        errors = [one.evaluate(film, context=36)["mse"] for one in (result, pg.load(tmp_path))]
+    assert errors[0] == errors[1] < 0.3 * film.y.var((0, 1)).mean()
+
+
 @pytest.mark.parametrize(
-    "swap", [{"model": EachItsOwn, "order": 1}, {"guide": ROOT / "guides/encoder.py"}]
+    "swap", [{"model": EachItsOwn, "order": 1}, {"guide": pg.guides.PerSequence}]
 )
 def test_what_cannot_work_on_codes_gets_the_papers_model(swap):
     options = {name: value for name, value in QUICK.items() if name != "follow"}

@@ -71,7 +71,7 @@ def build(data: Sequences, **options: Any) -> tuple[LatentModel, Callable[..., A
         The model and the guide. Call either with `model.batch(data)`.
     """
     options = checked_options(data, options)
-    if is_reopening() or data.is_images or options.get("guide_start") == "guess":
+    if is_reopening() or options.get("guide_start") == "guess":
         model = build_as_asked(data, options)
         return model, build_guide(model, data)
     return chosen(data, options, may_train=False)[:2]
@@ -86,7 +86,7 @@ def build_model(data: Sequences, **options: Any) -> LatentModel:
         **options: As for `fit`.
     """
     options = checked_options(data, options)
-    if is_reopening() or data.is_images or options.get("guide_start") == "guess":
+    if is_reopening() or options.get("guide_start") == "guess":
         return build_as_asked(data, options)
     return chosen(data, options, may_train=False)[0]
 
@@ -104,8 +104,8 @@ def pool_for(
     asked = checked_options(data, options)
     settings = Settings().given(**asked)
     if data.is_images and not codes_obstacle(settings):
-        if found := chosen_for_images(data, asked):
-            return iter([found])
+        if found := chosen_for_images(data, asked, is_pool):
+            return iter(found)
         asked = {name: value for name, value in asked.items() if name != "follow"}
     if is_own_model(settings.model):
         return iter([_own(data, asked)])
@@ -140,18 +140,30 @@ def pool_for(
 def _own(data: Sequences, asked: dict[str, Any]) -> Built:
     """A file, a function or an object, which `build_model` has fitted already."""
     model = build_as_asked(data, asked)
-    guide = build_guide(model, data)
+    may_rebuild = not (
+        isinstance(asked["model"], LatentModel) or model.plan.was_asked("guide_start")
+    )
+    try:
+        guide = build_guide(model, data)
+    except UsageError:
+        if model.coding is None or not may_rebuild:
+            raise
+        return _own_from_guess(data, asked)
     if model.plan.from_laplace and not _is_whitened(model, guide):
-        if not isinstance(asked["model"], LatentModel) and not model.plan.was_asked("guide_start"):
-            model = build_as_asked(data, asked | {"guide_start": "guess"})
-            model = model.with_plan(model.plan.because(NOT_WHITENED, guide_start="guess"))
-            return model, build_guide(model, data), Choice()
+        if may_rebuild:
+            return _own_from_guess(data, asked)
         budget = {k: v for k, v in FINISHING.items() if not model.plan.was_asked(k)}
         model = model.with_plan(model.plan.because(LEFT_TO_SVI, **budget))
     if isinstance(guide, Guide) and isinstance(guide.field, Whitened):
         guide.field.start_at(model)  # a guide that was built before the model was fitted again
     fitted = model.fitted_to
     return model, guide, Choice({}, fitted.log_evidence, fitted.converged) if fitted else Choice()
+
+
+def _own_from_guess(data: Sequences, asked: dict[str, Any]) -> Built:
+    model = build_as_asked(data, asked | {"guide_start": "guess"})
+    model = model.with_plan(model.plan.because(NOT_WHITENED, guide_start="guess"))
+    return model, build_guide(model, data), Choice()
 
 
 def _is_whitened(model: LatentModel, guide: Callable[..., Any]) -> bool:

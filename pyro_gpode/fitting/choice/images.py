@@ -1,5 +1,5 @@
-"""The contest of images: their codes, the field and the process noise. It has one member, since
-each would have networks of its own to train."""
+"""The contest of images: their codes, the field and the process noise. Many sequences kept back
+show which is best. One film's few origins leave that to luck, so a film gets a pool."""
 
 from __future__ import annotations
 
@@ -71,6 +71,8 @@ NOISE_STEP, MOST_NOISE_STEPS, CLEAR_GAIN = 2.0, 8, 0.97
 HONEST = 0.86
 """A 90% band has to hold this share of the codes. Pixels cannot tell a hundredth from a tenth."""
 
+MOST_MEMBERS = 3
+
 WORTH_REFITTING = 0.15
 """With a larger share of the frames kept back, the member is fitted again to all."""
 
@@ -140,9 +142,22 @@ class ImageContest(Contest[Trial]):
         settings = self.settings
         if settings.model != "auto":
             return (settings.model,)
-        if settings.solver not in (None, "rk4"):
+        if settings.solver not in (None, "rk4") or self.asked.get("guide") == "shooting":
             return ("ode",)
         return ("sde",) if settings.diffusion or settings.moments != "cubature" else ("sde", "ode")
+
+    @property
+    def is_film(self) -> bool:
+        """Whether it is the ends of sequences that are kept back, and not whole ones."""
+        return len(self.validation.training) == len(self.data)
+
+    def members(self) -> list[tuple[float, Trial]]:
+        """The best form of each way to read the frames. Networks are slow to train, so they are a
+        member only if they lead."""
+        best = [self.best_of(guess) for guess in {one.guess: None for one in self.candidates}]
+        first, *others = self.weighed(best)
+        others = [pair for pair in others if self.is_film and pair[1].guess in self.scenes]
+        return [first, *others][:MOST_MEMBERS]
 
     def entered(self, options: Options) -> Trial:
         fit = {name: value for name, value in options.items() if name != "guess"}
@@ -236,7 +251,7 @@ def _forms_of_learned(contest: ImageContest, guess: FirstGuess) -> list[Form]:
 def forms(contest: ImageContest) -> Iterator[Options]:
     """One change at a time, of those that the user left open."""
     settings, best_of = contest.settings, contest.best_of
-    may_differ = settings.effects is None and len(contest.validation.training) < len(contest.data)
+    may_differ = settings.effects is None and not contest.is_film
     for guess in [trial.guess for trial in contest.leaders(SHORTLIST, WITHIN_REACH**2)]:
         if guess.coding.objects > 1 and not settings.prior:
             yield best_of(guess).proposed(pairwise=True)
@@ -257,8 +272,8 @@ def whole_searches(contest: ImageContest) -> Iterator[Options]:
             yield trial.proposed(is_final=True) | {"may_curve": trial.fitted.leaves_something}
 
 
-def chosen_for_images(data: Sequences, asked: dict[str, Any]) -> Built | None:
-    """None if no codes could be found, and the options do not need any."""
+def chosen_for_images(data: Sequences, asked: dict[str, Any], is_pool: bool) -> list[Built]:
+    """Heaviest first. There are none if no codes were found, and the options do not need any."""
     data.require_values()
     settings, rows = in_numbers(data, Settings().given(**asked)), data.observed.sum(1)
     device_of(settings.device)
@@ -267,23 +282,40 @@ def chosen_for_images(data: Sequences, asked: dict[str, Any]) -> Built | None:
     if validation and is_enough and rows.max() >= LEAST_LENGTH:
         # The trials take the usual program and guide. The user's own come in at the end.
         usual = {"model": kind_of_subclass(settings.model), "guide": "amortized"}
-        contest = ImageContest(data, asked, validation, settings=settings.given(**usual))
+        on_trial = replace(settings.given(**usual), segment=None)
+        contest = ImageContest(data, asked, validation, settings=on_trial)
         refuse_mismatches(data, settings.given(model=contest.kinds[0]), with_codes=True)
         for term in own_terms(settings):
             term.check(settings.latent_dim or LEARNED_SIZES[-1], settings.order or 2 - term.square)
         progress.tell("Comparing models by their energy score, which is 1 for the mean image:")
         contest.follow(learned_codes, codes, forms, whole_searches, learned_codes)
-        if contest.scores:
-            winner = _with_best_noise(contest, contest.best(contest.candidates))
-            if built := _built(contest, winner, settings):
-                return built
+        members = contest.members()[: None if is_pool else 1] if contest.scores else []
+        if built := _all_built(contest, members, settings):
+            return built
     if settings.follow in ("objects", "angle"):
         raise UsageError(NOTHING_TO_FOLLOW)
     if option := option_of_codes(data, settings):
         raise UsageError(
             f"No codes that suit {option} were found in these frames. Leave it out, or give more."
         )
-    return None
+    return []
+
+
+def _all_built(
+    contest: ImageContest, members: list[tuple[float, Trial]], settings: Settings
+) -> list[Built]:
+    found: list[tuple[float, Built]] = []
+    for weight, trial in members:
+        if found and progress.is_late(progress.PROPOSING):
+            break
+        if not (built := _built(contest, _with_best_noise(contest, trial), settings)):
+            break
+        found.append((weight, built))
+    total = sum(weight for weight, _ in found)
+    return [
+        (model, guide, replace(choice, weight=weight / total))
+        for weight, (model, guide, choice) in found
+    ]
 
 
 def _with_best_noise(contest: ImageContest, first: Trial) -> Trial:
@@ -303,8 +335,7 @@ def _with_best_noise(contest: ImageContest, first: Trial) -> Trial:
             break
         best = less
     # A film's few origins cannot show that a band holds, so there the evidence decides.
-    is_film = len(contest.validation.training) == len(contest.data)
-    if len(contest.kinds) == 1 or (is_film and best.fitted.mode.point.noise.drives):
+    if len(contest.kinds) == 1 or (contest.is_film and best.fitted.mode.point.noise.drives):
         return best
     ode = contest.scored(replace(best, kind="ode"))
     return (

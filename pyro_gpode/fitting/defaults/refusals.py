@@ -34,8 +34,8 @@ MOST_WANDERING = 4
 """Channels. Each has three states."""
 
 _NOT_WITH_CODES = (
-    *("width", "lengthscale", "variance", "physics", "state_prior", "log", "scale"),
-    *("start", "stride", "restarts", "segment", "delay", "seasons", "wander"),
+    *("width", "physics", "state_prior", "log", "scale"),
+    *("start", "stride", "restarts", "delay", "seasons", "wander"),
 )
 
 
@@ -45,7 +45,7 @@ def refuse_mismatches(data: Sequences, settings: Settings, with_codes: bool = Fa
         if getattr(settings, name) == value:
             raise UsageError(message)
     if not with_codes and (option := option_of_codes(data, settings)):
-        other = (codes_obstacle(settings) or "pg.build") if data.is_images else "a table"
+        other = (codes_obstacle(settings) or "so few frames") if data.is_images else "a table"
         raise UsageError(
             f"{option} is for images that fit reads as codes, which does not go with {other}."
         )
@@ -120,14 +120,12 @@ def statement_obstacle(data: Sequences, settings: Settings, option: str) -> str 
 def codes_obstacle(settings: Settings) -> str | None:
     """What keeps images from being read as codes, if anything does."""
     terms = kernels.parse(settings.prior or "pairwise").terms
-    has_given = any(value is not None for term in terms for value in _hyperparameters(term))
     obstacles = {
         "a model of your own": not (
             settings.model in ("auto", *MODELS) or _is_like_ours(settings.model)
         ),
-        "this --guide": settings.guide in ("shooting", "joint")
-        or isinstance(settings.guide, type | nn.Module),
-        "this --prior": not terms or has_given or len({term.name for term in terms}) < len(terms),
+        "this --guide": settings.guide == "joint" or isinstance(settings.guide, nn.Module),
+        "this --prior": not terms or len({term.name for term in terms}) < len(terms),
         "this --encoder": not (
             settings.encoder in (None, "codes", "conv") or reads_frames(settings.encoder)
         ),
@@ -179,15 +177,12 @@ def asks_networks(settings: Settings) -> bool:
     return settings.follow == "learned" or has_own or isinstance(settings.decoder, nn.Module)
 
 
-def _hyperparameters(term: kernels.Kernel) -> list[object]:
-    return [getattr(term, name, None) for name in ("variance", "lengthscale")]
-
-
 def _is_like_ours(model: object) -> bool:
-    """Whether it is a subclass that takes the usual parts, and replaces `forward` at most."""
+    """Whether it is a subclass that takes the usual parts, and keeps the usual field and state."""
     if not (isinstance(model, type) and issubclass(model, LatentModel)):
         return False
-    methods = (getattr(model, name) for name in ("__init__", *HOOKS) if name != "forward")
+    may_differ = "forward", "decode", "emit"
+    methods = (getattr(model, name) for name in ("__init__", *HOOKS) if name not in may_differ)
     return all(method.__module__.startswith("pyro_gpode.") for method in methods)
 
 

@@ -5,12 +5,12 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Literal
 
 import numpy as np
 
 from pyro_gpode.data.scaling import Scaling
 from pyro_gpode.data.sequences import Sequences
+from pyro_gpode.data.smoothing import speeds_of
 from pyro_gpode.errors import NumericalError
 from pyro_gpode.fields.contacts import Contacts
 from pyro_gpode.fitting.defaults.features import Features
@@ -124,7 +124,7 @@ class Coded:
         firsts, others = [], []
         for t, by_object in zip(self.t, self.codes, strict=True):
             for codes in by_object.swapaxes(0, 1):
-                speeds = _speeds(codes, t)
+                speeds = speeds_of(codes, t)
                 if (rows := np.isfinite(speeds).all(1)).any():
                     states = np.hstack([codes, speeds][:order])[rows]
                     firsts.append(states[0])
@@ -145,7 +145,7 @@ class Coded:
         y = np.pad(y, [(0, 0), (0, 0), (0, form.effects)], constant_values=np.nan)
         t, u = (part.repeat(objects, 0) for part in (self.t, self.u))
         if form.momenta:  # endless other hidden states would fit alike
-            y = np.dstack([y, [_speeds(*sequence) for sequence in zip(y, t, strict=True)]])
+            y = np.dstack([y, [speeds_of(*sequence) for sequence in zip(y, t, strict=True)]])
         if form.pairwise:
             filled = np.array([bridged(own.reshape(len(own), -1)) for own in self.codes])
             filled = filled.reshape(self.codes.shape)
@@ -164,16 +164,6 @@ class Coded:
         y, t, u = _stretches(y, t, u, is_cut)
         structure = tuple(unseen), form.effects, neighbours, self.coding.scene.is_loop
         return Series(y, t, u, step, forcing, "gaussian", *structure)
-
-
-def _speeds(codes: np.ndarray, t: np.ndarray) -> np.ndarray:
-    """Of `(time, code)`, by differences. They are NaN where the codes are."""
-    speeds = np.full_like(codes, np.nan)
-    rows = np.isfinite(codes).all(1) & (np.diff(t, prepend=-np.inf) > 0)
-    if rows.sum() > 1:
-        edge: Literal[1, 2] = 2 if rows.sum() > 2 else 1
-        speeds[rows] = np.gradient(codes[rows], t[rows], axis=0, edge_order=edge)
-    return speeds
 
 
 def _survey(codes: np.ndarray, t: np.ndarray) -> Survey:

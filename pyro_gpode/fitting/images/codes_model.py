@@ -36,6 +36,8 @@ CHOSEN = "it forecast the frames kept back best"
 
 USUAL_CONTEXT, LEAST_WINDOW, LEAST_HORIZON = 5, 32, 16
 
+SEGMENT = 5
+
 LEAST_SHOCKS = 4 * LEAST
 
 LEAST_CODE_NOISE = 3e-3
@@ -180,4 +182,6 @@ class FittedCodes:
         draft.default("so many frames show the state", context=needed)
         draft.default("about one cycle", horizon=max(LEAST_HORIZON, round(cycle)))
         draft.default("about two cycles", window=max(LEAST_WINDOW, round(2 * cycle)))
+        if settings.guide == "shooting":
+            draft.default("a window then holds several segments", segment=SEGMENT)
         return draft.plan()

@@ -60,6 +60,6 @@ def _require_usual_frames(model: LatentModel, data: Sequences) -> None:
         drawn = pyro.poutine.trace(model.unchecked()).get_trace(batch).nodes
     assert model.coding is not None
     if model.coding.content_size and CONTENT not in drawn:
-        raise UsageError("This forward does not draw its frames by `emit`.")
+        raise UsageError("This forward does not draw its frames by `decode`.")
     if model.sequence_sites:
         raise UsageError("This forward has sites of its own for each sequence.")

@@ -58,7 +58,8 @@ class Codes(Estimator):
         """The guide reads the first frames alone, so the networks learn codes that go on well."""
         rows, plan = self.rows, self.model.plan
         batch = rows.windows(WINDOW_ROWS, plan.batch_size)
-        batch = replace(batch, context=batch.context & (batch.context.cumsum(1) <= GIVEN_ROWS))
+        given = max(GIVEN_ROWS, 2 * (plan.segment or 0))  # so that shooting has a second segment
+        batch = replace(batch, context=batch.context & (batch.context.cumsum(1) <= given))
         if isinstance(self.model.coding, LearnedCoding):
             elsewhere = (torch.rand(len(batch)).to(batch.t) * rows.counts[batch.indices]).long()
             index = batch.indices, rows.places[batch.indices, elsewhere]
