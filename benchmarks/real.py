@@ -24,9 +24,9 @@ def small_system(file: str, trial: Trial, **options: Any) -> Row:
     return errors(found, truth, ~asked.observed[0])
 
 
-def hegde(subject: str, frames: int, file: str | None, trial: Trial) -> Row:
+def hegde(subject: str, frames: int, file: str | None, trial: Trial, **options: Any) -> Row:
     arrays = np.load(trial.data / "mocap" / f"mocap{subject}.npz")
-    result = trial.fit(pg.Sequences(arrays["train"][:, :frames]), file)
+    result = trial.fit(pg.Sequences(arrays["train"][:, :frames]), file, **options)
     return errors(result.predict(arrays["test"], context=1, num_samples=128), arrays["test"])
 
 
@@ -94,8 +94,8 @@ CASES: dict[str, Case] = {
     "fitzhugh-nagumo": partial(small_system, "fhn_interpolation_small", model="ode"),
     "mocap-09": partial(hegde, "09", 100, "benchmarks/presets/mocap_ode"),
     "mocap-35": partial(hegde, "35", 250, "benchmarks/presets/mocap_ode"),
-    "mocap-09-default": partial(hegde, "09", 100, None),
-    "mocap-35-default": partial(hegde, "35", 250, None),
+    "mocap-09-default": partial(hegde, "09", 100, None, model="sde"),
+    "mocap-35-default": partial(hegde, "35", 250, None, model="sde"),
     "walking-3": partial(walking, "benchmarks/presets/mocap_sde_wide", 3, 300),
     "walking-100": partial(walking, "benchmarks/presets/mocap_sde", 100, 200),
     "walking-3-default": partial(walking, None, 3, 300),

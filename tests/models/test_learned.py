@@ -263,6 +263,11 @@ def test_what_cannot_work_on_codes_gets_the_papers_model(swap):
         pg.fit(blobs(), **QUICK | swap)
 
 
+def test_an_encoder_of_single_frames_is_refused_where_there_are_no_codes():
+    with pytest.raises(pg.UsageError, match="an encoder of single frames"):
+        pg.fit(blobs(1, rows=6), encoder=Reader(), progress=False)
+
+
 def test_an_empty_subclass_is_its_base():
     fits = (pg.fit(blobs(), model=model, **QUICK) for model in ("sde", Empty))
     assert_array_equal(*(one.predict(context=3, num_samples=2).samples for one in fits))

@@ -117,7 +117,8 @@ def curves_beside_linear(contest: TableContest) -> Proposals:
         return
     if not linear.plan.from_laplace:  # SVI leaves time for one candidate only
         is_wide = model.features < model.scaling.modelled[0] and "start" not in asked
-        wide = MANY_CHANNELS | {"latent_dim": model.features + 2}
+        # Further components hold mostly noise and drift, and a field on them loses the cycle.
+        wide = MANY_CHANNELS | {"latent_dim": model.features}
         if contest.validation or needs_gp(asked):
             yield wide if is_wide else _like(linear) | {"start": "linear"}
     elif not is_law_and_gp(asked.get("prior", "linear")):  # whose mean has to stay 0

@@ -193,6 +193,7 @@ def option_of_codes(data: Sequences, settings: Settings) -> str | None:
         "--prior pairwise": asks_pairs(settings),
         "--prior periodic": any(isinstance(term, kernels.Periodic) for term in terms),
         "--follow learned": settings.follow == "learned" and data.is_images,
+        "an encoder of single frames": reads_frames(settings.encoder),
         "--content": settings.content is not None,
         "--effects": bool(settings.effects) and data.is_images,
         "--encoder codes": settings.encoder == "codes",

@@ -39,9 +39,10 @@ class Filter(Estimator):
 
     def training_batch(self, progress: float) -> Batch:
         plan = self.model.plan
-        # The filter cannot slip by a cycle, so it needs no short windows to begin with.
+        # A filter cannot slip by a cycle, but a forecast can. With nothing else to learn from, a
+        # rough field would rather decay to the mean, so such windows begin short.
         if self._takes_windows and not self.takes_whole_sequences:
-            batch = self.rows.growing_windows(plan, 1.0)
+            batch = self.rows.growing_windows(plan, progress if plan.forecast_share == 1 else 1.0)
         else:
             batch = self.rows.growing_prefixes(plan, 1.0)
         if not self._takes_windows or not plan.forecast_share:
