@@ -31,7 +31,10 @@ class Trial:
         """`file` is the path of a model file, from the repository's root and without `.py`."""
         options |= {"model": ROOT / f"{file}.py"} if file else {}
         options |= {"steps": self.steps} if self.steps else {}
-        return pg.fit(data, seed=self.seed, progress=self.verbose, **options)
+        result = pg.fit(data, seed=self.seed, progress=self.verbose, **options)
+        if data.is_images:
+            show("  best score by way of reading", by_reading(result.choice.scores))
+        return result
 
     def figure(self, suffix: str = "") -> Path:
         return self.out / f"{self.name}{suffix}.png"
@@ -67,6 +70,13 @@ def run(about: str | None, cases: dict[str, Case], seeds: dict[str, int] | int =
             for summary, row in pd.DataFrame(rows).T.agg(["mean", "median"]).iterrows():
                 show(f"{name}, {summary}", row.to_dict())
     return pd.DataFrame(table)
+
+
+def by_reading(scores: dict[str, float]) -> Row:
+    best: Row = {}
+    for name, score in sorted(scores.items(), key=lambda pair: pair[1]):
+        best.setdefault(name.split(", order")[0], score)
+    return best
 
 
 def show(title: str, row: Row) -> None:

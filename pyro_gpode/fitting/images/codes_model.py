@@ -50,7 +50,7 @@ MOST_STATE_VALUES = 24_000
 """Rows times states. The fit slows with the square of the states."""
 
 SEARCH_ROWS = 600
-"""For learned codes, whose field has many more weights than a scene's."""
+"""For more codes than a place has. Their field has many weights, and its search is slow."""
 
 SLIGHT = 0.01
 """A process noise that leaves about 1% of a rate unexplained."""
@@ -97,9 +97,9 @@ class FittedCodes:
         wanted = wanted_for(coded, form, settings, inputs, is_final, may_curve)
         if isinstance(coded.coding, LearnedCoding):
             # The solver's error is far below that of such codes.
-            wanted = replace(
-                wanted, refines_step=False, search_rows=SEARCH_ROWS, needs_all_rows=False
-            )
+            wanted = replace(wanted, refines_step=False)
+        if isinstance(coded.coding, LearnedCoding) or coded.codes.shape[-1] > 2:
+            wanted = replace(wanted, search_rows=SEARCH_ROWS, needs_all_rows=False)
         step = plan.max_step / coded.scaling.unit if plan.max_step else None
         states = form.order * form.outputs(coded.codes.shape[-1])
         rows = min(FINAL_ROWS if is_final else TRIAL_ROWS, MOST_STATE_VALUES // states)

@@ -28,6 +28,8 @@ SETTLED, SETTLED_PER_VALUE = 0.03, 1e-4
 LARGEST_RESPONSE = 1.5
 """In posterior spreads of the weights. The quadratic form says nothing of a larger one."""
 
+PROBES = 32
+
 STUCK = 3.0
 """A search that ends where a full step still promises so much has not converged."""
 
@@ -98,7 +100,7 @@ def noise_equations(point: Point, root: Array) -> tuple[Array, Array, Array]:
     def by_values(by_process: Array, by_variances: Array) -> Array:
         return np.tensordot(process_slopes, by_process) + by_variances @ variance_slopes
 
-    doubtful = point.design @ root
+    doubtful = point.design @ _probed(root, len(point.design))
     added_by_process, added_by_variances, added_by_first = point.doubt(doubtful)
     added = by_values(added_by_process, added_by_variances)
     gradient = added + by_values(smoothed.by_process, (smoothed.pulls**2 - smoothed.precisions) / 2)
@@ -123,7 +125,7 @@ def noise_equations(point: Point, root: Array) -> tuple[Array, Array, Array]:
     pushes = early * slopes @ pushed(by_starts) + (1 - early) * pushed(smoothed.by_ends)
     offsets = smoothed.pulls[:, None] * variance_slopes
     working = point.columns(pushes[None], course.steps[None, :, None].copy(), offsets, firsts)
-    explained = doubtful.T @ working
+    explained = root.T @ (point.design.T @ working)
     curvature = (working.T @ working - explained.T @ explained) / 2
 
     # A variance is a square. Where the data would rather have less of it, that bends the
@@ -134,6 +136,14 @@ def noise_equations(point: Point, root: Array) -> tuple[Array, Array, Array]:
     centre, spread = noise.prior
     curvature += 2 * unwanted @ unwanted.T + np.diag(bending + spread**-2)
     return gradient - (noise.values - centre) / spread**2, added, curvature
+
+
+def _probed(root: Array, values: int) -> Array:
+    """Fewer columns with about the same outer product (Hutchinson, 1989), where the doubt that
+    they carry is a small part of what so many values say of the noise."""
+    if not 2 * PROBES < len(root) < values / 2:
+        return root
+    return root @ np.random.default_rng(0).choice([-1, 1], (len(root), PROBES)) / PROBES**0.5
 
 
 def _noise_step(noise: Noise, gradient: Array, curvature: Array, tunes: bool) -> Array:
