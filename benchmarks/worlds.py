@@ -12,7 +12,9 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import torch
 from scipy import ndimage
+from torch import Tensor, nn
 
 import pyro_gpode as pg
 from benchmarks.harness import Case, Row, Trial, run
@@ -127,11 +129,38 @@ def bands(result: pg.Result, test: pg.Sequences, place: Callable[..., np.ndarray
     return row
 
 
-def world(make: World | None, trial: Trial, file: str | None = None, place: Any = None) -> Row:
+class ResNet(nn.Module):
+    """A user's own encoder of single frames, to three codes."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.first = nn.Conv2d(1, 12, 4, 4)
+        self.blocks = nn.ModuleList(
+            nn.Sequential(nn.Conv2d(12, 12, 3, 1, 1), nn.SiLU(), nn.Conv2d(12, 12, 3, 1, 1))
+            for _ in range(2)
+        )
+        self.last = nn.Sequential(nn.AdaptiveAvgPool2d(4), nn.Flatten(), nn.Linear(12 * 16, 6))
+
+    def forward(self, frames: Tensor) -> tuple[Tensor, Tensor]:
+        maps = self.first(frames)
+        for block in self.blocks:
+            maps = maps + block(maps)
+        loc, log_scale = self.last(maps).chunk(2, -1)
+        return loc, log_scale.exp()
+
+
+def own_encoder(trial: Trial) -> Row:
+    torch.manual_seed(trial.seed)
+    return world(pg.datasets.pendulum, trial, place=swings, encoder=ResNet())
+
+
+def world(
+    make: World | None, trial: Trial, file: str | None = None, place: Any = None, **options: Any
+) -> Row:
     make = make or partial(mnist_digits, trial)
     trained, test = make(TRAINED, 2 * trial.seed), make(TESTED, 2 * trial.seed + 1)
     started = time.monotonic()
-    result = trial.fit(trained, file)
+    result = trial.fit(trained, file, **options)
     row = {"fit_seconds": time.monotonic() - started}
     print(f"  {result.plan.reasons['model']}")
     found = result.predict(test, context=GIVEN, num_samples=SAMPLES, only_future=True)
@@ -187,6 +216,8 @@ CASES: dict[str, Case] = {
     name: partial(world, make, place={"pendulum": swings, "ball": shifts}.get(name))
     for name, make in (DESIGNED | UNSEEN).items()
 }
+CASES["pendulum-conv"] = partial(world, pg.datasets.pendulum, place=swings, encoder="conv")
+CASES["pendulum-resnet"] = own_encoder
 CASES |= {f"{k}-neural": partial(world, v, file="models/neural_ode") for k, v in DESIGNED.items()}
 CASES |= {f"threes-{model}": partial(turning_threes, model=model) for model in ("ode", "sde")}
 SIZES = {"base": (100, 25), "sequences": (1000, 25), "frames": (100, 250)}

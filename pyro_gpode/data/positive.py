@@ -5,7 +5,7 @@ model's value `v` stands for `k^2 / (2 k - v)`, which is positive and has the sa
 knee. So a fit is the same with the scale as without it, and only its lower tail is bent.
 
 Half of the knee is taken for the limit of detection. A channel that has held a 0 keeps its plain
-scale, and is censored at that limit instead: forecasts under it read 0, as the instrument's would.
+scale, and its likelihood is censored at that limit instead: a value under it reads 0.
 """
 
 from __future__ import annotations
@@ -46,6 +46,11 @@ class Positive:
         applies = (least >= 0) & (least <= NEAR * spread)
         return cls(np.maximum(knees, LEAST_KNEE * spread) * applies, least == 0)
 
+    @property
+    def limits(self) -> Array:
+        """Of detection, and NaN for a channel that is not censored."""
+        return np.where(self.has_zeros, self.knees / 2, np.nan)
+
     def unless(self, is_negative: Array) -> Positive:
         """Without the channels that have now been seen below 0."""
         return Positive(self.knees * ~is_negative, self.has_zeros & ~is_negative)
@@ -56,7 +61,7 @@ class Positive:
         return Positive(NOISE_FREE_SHARE * self.knees, self.has_zeros)
 
     def to_user(self, values: Array) -> Array:
-        values = np.where(self.has_zeros & (values < self.knees / 2), 0, values)
+        values = np.where(values < self.limits, 0, values)
         is_low = self._is_bent(values)
         low = self.knees**2 / np.where(is_low, 2 * self.knees - values, 1)
         return np.where(is_low, low, values)

@@ -64,6 +64,8 @@ class Scaling:
     knees: list[float] = field(default_factory=list)
     has_zeros: list[bool] = field(default_factory=list)
     """Of the modelled channels, as `Positive` takes them, if any channel cannot be negative."""
+    absorbing: list[bool] = field(default_factory=list)
+    """The modelled channels whose level is known never to pass 0, if there are any."""
 
     @classmethod
     def of(
@@ -140,6 +142,28 @@ class Scaling:
     def positive(self) -> Positive | None:
         """The last step to the user's values, after `restore`."""
         return Positive(np.array(self.knees), np.array(self.has_zeros)) if self.knees else None
+
+    @cached_property
+    def detection(self) -> np.ndarray | None:
+        """`(2, channel)`: 0 and the limit of detection in the model's units, if any channel has
+        held a 0. They are NaN for the others.
+
+        An absorbing level that reads 0 lies between 0 and the limit. A Gaussian belief comes nearer
+        to that by taking the 0 for a measurement, than by letting the level turn negative.
+        """
+        if self.positive is None:
+            return None
+        limits = np.where(self.absorbing or False, np.nan, self.positive.limits)
+        if np.isnan(limits).all():
+            return None
+        return self.channel_units.to_model(np.outer([0, 1], limits))
+
+    def margins(self, values: np.ndarray) -> np.ndarray:
+        """How far above each of the model's values the limit lies if it stands for a 0, else 0."""
+        if self.detection is None:
+            return np.zeros(values.shape)
+        zero, limit = self.detection.astype(values.dtype)
+        return np.where(abs(values - zero) <= limit - zero, self.detection[1] - values, 0)
 
     def keeping_positive(self, data: Sequences) -> Scaling:
         """With a scale for the channels that have never been below 0, and come near it."""

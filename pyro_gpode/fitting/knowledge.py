@@ -93,7 +93,9 @@ def give_knowledge(process: FieldProcess, plan: Plan, scaling: Scaling, argument
 
 def on_their_zeros(scaling: Scaling, plan: Plan) -> Scaling:
     """With each channel and input that a symmetry flips centred on 0, so that the model's own
-    coordinates only change their sign."""
+    coordinates only change their sign. Per-capita channels are marked as absorbing."""
+    channels = np.array(scaling.channels)[scaling.keep]
+    scaling = replace(scaling, absorbing=np.isin(channels, list(plan.per_capita or ())).tolist())
     flipped = {name for one in plan.symmetry or () for name, sign in one.items() if sign < 0}
     if not flipped:
         return scaling
@@ -102,7 +104,6 @@ def on_their_zeros(scaling: Scaling, plan: Plan) -> Scaling:
         is_flipped = np.isin(names, list(flipped))
         return np.where(is_flipped, 0, offset), np.hypot(offset * is_flipped, scale)
 
-    channels = np.array(scaling.channels)[scaling.keep]
     offset, scale = centred(channels, scaling.offset, scaling.scale)
     inputs = centred(scaling.input_names, scaling.input_offset, scaling.input_scale)
     return replace(

@@ -261,7 +261,8 @@ def forecast(
     samples, latent, density = totals.samples, totals.latent, totals.density.cpu().numpy()
     density += model.likelihood.log_jacobian(batch.y.cpu().numpy()) - math.log(count)
     if not scaling.is_images and count > 1:
-        _smooth(density, totals.spiky(mean), samples, scaling, scaling.select(data.y))
+        is_spiked = totals.spiky(mean) & (scaling.margins(batch.y.cpu().numpy()) == 0)
+        _smooth(density, is_spiked, samples, scaling, scaling.select(data.y))
     is_infinite = abs(latent) >= INFINITY / 2
     latent = model.process.units.state.to_user(torch.from_numpy(latent)).numpy()
     if totals.escaped.any() and not scaling.is_images:

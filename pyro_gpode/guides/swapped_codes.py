@@ -58,6 +58,7 @@ class ShootingCodes(FreeCodes):
 
     def __init__(self, model: LatentModel, data: Sequences) -> None:
         super().__init__(model, data)
+        assert model.plan.segment is not None
         self.every = model.plan.segment
 
     def sample_path(self, field: DrawnField, rows: Batch, read: Read) -> None:

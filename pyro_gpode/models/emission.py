@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.distributions import Distribution, Independent, Laplace, Normal, StudentT
 
 from pyro_gpode.errors import UsageError
+from pyro_gpode.models.censoring import before_reading
 from pyro_gpode.models.drawn_sites import drawn_sites
 from pyro_gpode.models.likelihoods import Bernoulli, Gaussian, Likelihood
 
@@ -110,7 +111,7 @@ def _as_decoded(written: Any, likelihood: Likelihood) -> Decoded | None:
     if not (isinstance(likelihood, Gaussian) and isinstance(written, Normal | StudentT)):
         return None
     for same in (likelihood, likelihood.steady()):
-        usual: Any = same(written.loc)
+        usual = before_reading(same(written.loc))
         names = ("scale", "df")[: 1 + isinstance(written, StudentT)]
         if isinstance(usual, StudentT) == isinstance(written, StudentT) and all(
             not (getattr(usual, name) - getattr(written, name)).nan_to_num(0).any()

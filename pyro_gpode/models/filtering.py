@@ -23,6 +23,7 @@ from pyro_gpode.data.batch import Batch
 from pyro_gpode.errors import FilterObstacle, UsageError
 from pyro_gpode.fields.process import Sites
 from pyro_gpode.models.base import STATE_SITES, LatentModel
+from pyro_gpode.models.censoring import before_reading
 from pyro_gpode.models.dynamics import by_draw
 from pyro_gpode.models.emission import Emission, emission_at
 from pyro_gpode.models.likelihoods import Gaussian
@@ -68,6 +69,7 @@ def probe_states(like: Tensor, size: int, shape: tuple[int, ...] = (1, 1, 1)) ->
 
 def measurement_of(emitted: Distribution, probes: Tensor, batch: Batch) -> Measurement:
     """The linear measurement that gives the distribution `emitted` at the probe states."""
+    limits, emitted = getattr(emitted, "limits", None), before_reading(emitted)
     if isinstance(emitted, Normal):
         family, location, variance = "gaussian", emitted.loc, emitted.scale.square()
     elif isinstance(emitted, StudentT) and (emitted.df == FREEDOM).all():
@@ -87,7 +89,7 @@ def measurement_of(emitted: Distribution, probes: Tensor, batch: Batch) -> Measu
             linear &= torch.allclose(variance, variance[0], equal_nan=True)
         if linear:
             return Measurement(
-                batch.y, batch.mask, batch.context, matrix, bias, variance[0], family
+                batch.y, batch.mask, batch.context, matrix, bias, variance[0], family, limits=limits
             )
     raise FilterObstacle(
         "The SDE's filter needs the site 'obs' to be linear in the state of the same row, with "

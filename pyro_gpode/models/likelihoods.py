@@ -18,9 +18,10 @@ from pyro_gpode.data.units import Logarithm, SignedPower, Units
 from pyro_gpode.errors import UsageError
 from pyro_gpode.fields.drawn import LEAST_STATE
 from pyro_gpode.fields.process import FieldProcess, Sites
+from pyro_gpode.models.censoring import Censored
 from pyro_gpode.models.drawn_sites import drawn_sites
 from pyro_gpode.models.noise_sites import GROWING, STEADY, noise_prior
-from pyro_gpode.solvers.updates import FREEDOM
+from pyro_gpode.solvers.updates import FREEDOM, Limits
 
 NOISE_FLOOR = 1e-3
 """The least noise, relative to a channel's spread. Noise-free data would drive it to 0."""
@@ -109,7 +110,8 @@ class Likelihood(nn.Module):
             return 0.0
         units, positive = self.scaling.channel_units, self.scaling.positive
         values = units.to_user(y) if positive else y
-        return -units.log_slope(y) - (positive.log_slope(values) if positive else 0)
+        slopes = units.log_slope(y) + (positive.log_slope(values) if positive else 0)
+        return np.where(self.scaling.margins(y) > 0, 0, -slopes)  # a 0 has a probability
 
 
 class Bernoulli(Likelihood):
@@ -207,7 +209,19 @@ class Gaussian(Likelihood):
         self.log_noise.data.copy_((noise if self.log_noise.dim() else noise.mean()).log())
 
     def forward(self, decoded: Tensor) -> Distribution:
-        return dist.Normal(decoded, self.scale_at(decoded), validate_args=False)
+        return self.as_read(dist.Normal(decoded, self.scale_at(decoded), validate_args=False))
+
+    def as_read(self, values: dist.Normal | dist.StudentT) -> Distribution:
+        if (detection := self.scaling.detection) is None:
+            return values
+        return Censored(values, Limits(*torch.tensor(detection, device=values.loc.device)))
+
+    def information(self, decoded: Tensor, y: Tensor) -> Tensor:
+        read, usual = self(decoded), self.information_of_value(decoded, y)
+        return read.information(y, usual) if isinstance(read, Censored) else usual
+
+    def information_of_value(self, decoded: Tensor, y: Tensor) -> Tensor:
+        return super().information(decoded, y)
 
     def mean(self, decoded: Tensor) -> np.ndarray:
         if isinstance(self.scaling.curve, SignedPower):
@@ -226,9 +240,10 @@ class StudentT(Gaussian):
     freedom = FREEDOM
 
     def forward(self, decoded: Tensor) -> Distribution:
-        return dist.StudentT(self.freedom, decoded, self.scale_at(decoded), validate_args=False)
+        scale = self.scale_at(decoded)
+        return self.as_read(dist.StudentT(self.freedom, decoded, scale, validate_args=False))
 
-    def information(self, decoded: Tensor, y: Tensor) -> Tensor:
+    def information_of_value(self, decoded: Tensor, y: Tensor) -> Tensor:
         return (self.freedom + 1) / (
             self.freedom * self.scale_at(decoded) ** 2 + (y - decoded) ** 2
         )

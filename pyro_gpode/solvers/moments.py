@@ -8,7 +8,7 @@ keeps the covariance positive semi-definite, whatever the step's length.
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple, Protocol
 
@@ -17,7 +17,7 @@ from torch import Tensor
 
 from pyro_gpode.solvers.grid import Grid
 from pyro_gpode.solvers.jumps import Jumps
-from pyro_gpode.solvers.updates import FREEDOM, UPDATES
+from pyro_gpode.solvers.updates import FREEDOM, UPDATES, Limits, under_limit
 
 JITTER = 1e-12
 """Added to a covariance's diagonal before it is factored, so that it may start at zero."""
@@ -63,6 +63,8 @@ class Measurement:
     growing: tuple[Tensor, Tensor] | None = None
     """A `growth` and a `zero`, the same at all times: the variance rises by the expectation of
     `growth * (location - zero)^2`."""
+    limits: Limits | None = None
+    """If some channels are censored."""
 
     @property
     def draws(self) -> int:
@@ -74,7 +76,7 @@ class Measurement:
         matrix, bias, variance = (
             part[:, :, times] for part in (self.matrix, self.bias, self.variance)
         )
-        return Measurement(y, mask, used, matrix, bias, variance, self.family, self.growing)
+        return replace(self, y=y, mask=mask, used=used, matrix=matrix, bias=bias, variance=variance)
 
     def after_empty_row(self) -> Measurement:
         """With one more time in front, at which nothing is measured."""
@@ -86,7 +88,7 @@ class Measurement:
             torch.cat([part[:, :, :1], part], 2) if part.shape[2] > 1 else part
             for part in (self.matrix, self.bias, self.variance)
         )
-        return Measurement(y, mask, used, matrix, bias, variance, self.family, self.growing)
+        return replace(self, y=y, mask=mask, used=used, matrix=matrix, bias=bias, variance=variance)
 
     def moments(self, mean: Tensor, covariance: Tensor) -> tuple[Tensor, Tensor]:
         """Each value's mean and variance, `(draw, row, time, channel)`, under a Gaussian state."""
@@ -255,7 +257,7 @@ def _updated(
     """The moments after the values at one time, and their log-likelihood."""
     if not measurement.mask[:, k].any():
         return mean, covariance, mean.new_zeros(mean.shape[:2])
-    is_plain = measurement.family == "gaussian" and measurement.growing is None
+    is_plain = measurement.family == "gaussian" and not (measurement.growing or measurement.limits)
     return (_update if is_plain else _update_by_channel)(mean, covariance, measurement, k)
 
 
@@ -319,6 +321,11 @@ def _update_by_channel(
             growth, zero = (part[:, :, 0, c] for part in measurement.growing)
             own_noise = own_noise + growth * ((location - zero) ** 2 + variance)
         tilted = UPDATES[measurement.family](y[:, c], location, variance, own_noise)
+        if (limits := measurement.limits) and (
+            is_zero := limits.is_zero(measurement.y[:, k])[:, c]
+        ).any():
+            under = under_limit(measurement.family, limits.limit[c], location, variance, own_noise)
+            tilted = tuple(torch.where(is_zero, *pair) for pair in zip(under, tilted, strict=True))
         score, pull, shrink = (torch.where(present[:, c], part, 0) for part in tilted)
         after = after + shared * pull[..., None]
         spread = spread - shrink[..., None, None] * shared[..., None] * shared[..., None, :]

@@ -6,6 +6,7 @@ filter goes on with the Gaussian that has the moments which follow from those.
 """
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -24,6 +25,22 @@ _DENSITY = (PRECISIONS * np.exp(-PRECISIONS)) ** (FREEDOM / 2)
 WEIGHTS = _DENSITY / _DENSITY.sum()
 
 NEWTON_STEPS = 20
+
+SURE = 12.0
+"""In spreads. Further under a limit, the hazard would underflow in single precision."""
+
+
+class Limits(NamedTuple):
+    """Both are `(channel,)`, and NaN for a channel that is not censored."""
+
+    zero: Tensor
+    """The value that stands for a reading of 0."""
+    limit: Tensor
+    """Of detection."""
+
+    def is_zero(self, y: Tensor) -> Tensor:
+        """A clearly negative reading is an ordinary one."""
+        return (y - self.zero.to(y)).abs() <= (self.limit - self.zero).to(y)
 
 
 def gaussian(y: Tensor, mean: Tensor, variance: Tensor, noise: Tensor) -> tuple[Tensor, ...]:
@@ -56,6 +73,23 @@ def poisson(y: Tensor, mean: Tensor, variance: Tensor, noise: Tensor) -> tuple[T
     gain = 1 + variance * rate
     score = y * mode - rate - (y + 1).lgamma() - (variance * (y - rate) ** 2 + gain.log()) / 2
     return score, y - rate - variance * rate / (2 * gain**2), rate / gain
+
+
+def under_limit(
+    family: str, limit: Tensor, mean: Tensor, variance: Tensor, noise: Tensor
+) -> tuple[Tensor, ...]:
+    """For a value of which it is only known that it lies under the limit: a mixture of probits."""
+    grid = (PRECISIONS, WEIGHTS) if family == "student-t" else ([1.0], [1.0])
+    precisions, weights = map(mean.new_tensor, grid)
+    spreads = (variance[..., None] + noise[..., None] / precisions).sqrt()
+    z = (limit.nan_to_num() - mean)[..., None] / spreads
+    chances = torch.special.log_ndtr(z)
+    # The inverse of Mills's ratio, by a form that holds far into the tail.
+    hazards = math.sqrt(2 / math.pi) / torch.special.erfcx(-z.clamp(max=SURE) / math.sqrt(2))
+    scores = weights.log() + chances
+    shares = scores.softmax(-1)
+    pull = -(shares * hazards / spreads).sum(-1)
+    return scores.logsumexp(-1), pull, (shares * hazards * z / spreads**2).sum(-1) + pull**2
 
 
 UPDATES = {"gaussian": gaussian, "student-t": student_t, "poisson": poisson}

@@ -224,6 +224,47 @@ def test_signs_hold_where_the_data_alone_leaves_them_open(options, tmp_path):
     assert np.mean(sign * free > 0) < 0.6 and np.mean(sign * gains > 0) > 0.95
 
 
+def warming(state, inputs, loss, sun):
+    return (sun * inputs[..., 0] - loss * state[..., 0])[..., None]
+
+
+@pytest.mark.parametrize("prior", ["none", "rbf"])
+def test_signs_hold_beside_named_states(prior, tmp_path):
+    rng, t = np.random.default_rng(0), np.arange(30.0)
+    level = 4 * np.exp(-0.1 * t) + 0.1 * rng.normal(size=30)
+    data = pg.read(pd.DataFrame({"time": t, "T": level, "u": rng.normal(size=30)}), inputs="u")
+    priors = {"loss": dist.LogNormal(-2.0, 1.0), "sun": dist.Normal(0.0, 1.0)}
+    physics = pg.Physics(warming, priors, states={"T": dist.Normal(4.0, 1.0)})
+    options = {"physics": physics, "prior": prior, "steps": 40, "progress": False}
+
+    def slopes(result):
+        rates = [result.field([[2.0]], inputs=[[u]], num_samples=200) for u in (-1.0, 1.0)]
+        return rates[1] - rates[0]
+
+    free = slopes(pg.fit(data, **options))
+    sign = 1 if np.median(free) < 0 else -1
+    result = reloaded(pg.fit(data, signs={"T": {"u": sign}}, **options), tmp_path, physics=physics)
+    assert np.mean(sign * free > 0) < 0.6 and np.mean(sign * slopes(result) > 0) > 0.9
+    assert -4 < result.choice.log_bayes_factor < 2
+
+
+@pytest.mark.parametrize("model", ["ode", "sde"])
+def test_zeros_say_only_that_a_value_lay_under_the_limit(model):
+    """Taken for measurements, the zeros of this wave would flatten its troughs."""
+    rng, t = np.random.default_rng(0), 0.3 * np.arange(90)
+    clean = np.column_stack([np.sin(t) + 0.3, np.cos(t)])
+    y = clean + 0.05 * rng.normal(size=clean.shape)
+    y[:, 0] = y[:, 0].clip(0)
+    data = pg.Sequences(y[None], t)
+    result = pg.fit(data, model=model, prior="linear", latent_dim=2, **QUICK, scale=None)
+    found = result.predict(data, context=70)
+    np.testing.assert_allclose(found.latent.mean(0)[0], clean, atol=0.08)
+    np.testing.assert_allclose(result.parameters()["noise"].mean(0), 0.05, atol=0.015)
+    is_deep = clean[:, 0] < -0.3
+    assert (found.samples[:, 0, is_deep, 0] == 0).all()
+    assert np.exp(found.log_density[0, is_deep, 0]) == pytest.approx(1, abs=0.01)
+
+
 @pytest.mark.parametrize(
     ("true", "false"),
     [
@@ -313,7 +354,7 @@ def test_zeros_that_stay_zero_bring_a_per_capita_field():
 def test_what_has_never_been_negative_is_not_forecast_so(reaches_zero, tmp_path):
     rng, t = np.random.default_rng(0), np.arange(40.0)
     sizes = (41 - 3 * reaches_zero - t + 0.3 * rng.normal(size=40)).clip(0)
-    rows = pd.DataFrame({"time": t, "size": sizes, "wind": rng.normal(size=40).cumsum() - 1})
+    rows = pd.DataFrame({"time": t, "size": sizes, "wind": rng.normal(size=40)})
     result = reloaded(pg.fit(rows, **QUICK, start="linear-only", scale=None), tmp_path)
     forecast = result.predict(until=70, only_future=True)
     samples = forecast.samples[..., 0]

@@ -19,7 +19,7 @@ from pyro_gpode.solvers.sde_steppers import MomentMatching
 from pyro_gpode.solvers.smoother import sample_smoothed, smooth
 from pyro_gpode.solvers.steppers import RK4
 from pyro_gpode.solvers.system import Diffusion, System
-from pyro_gpode.solvers.updates import UPDATES
+from pyro_gpode.solvers.updates import UPDATES, Limits, under_limit
 from tests.examples import prior_sites, process, rollout
 
 METHODS = ["linearized", "cubature"]
@@ -120,6 +120,18 @@ def test_an_approximate_update_has_the_moments_of_the_true_one(family, y, densit
     assert [part.item() for part in found] == pytest.approx(expected, abs=slack)
 
 
+@pytest.mark.parametrize("limit", [0.5, -1.5])
+@pytest.mark.parametrize(("family", "noise"), [("gaussian", stats.norm), ("student-t", stats.t(4))])
+def test_a_value_under_a_limit_gives_the_moments_of_the_true_update(family, noise, limit):
+    mean, variance, f = 0.3, 0.25, np.linspace(-6, 7, 20_001)
+    joint = stats.norm.pdf(f, mean, variance**0.5) * noise.cdf((limit - f) / 0.2) * (f[1] - f[0])
+    centre = joint @ f / joint.sum()
+    expected = np.log(joint.sum()), centre, joint @ (f - centre) ** 2 / joint.sum()
+    score, pull, shrink = under_limit(family, *torch.tensor([limit, mean, variance, 0.04]).double())
+    found = score, mean + variance * pull, variance - variance**2 * shrink
+    assert [part.item() for part in found] == pytest.approx(expected, abs=0.003)
+
+
 @pytest.mark.parametrize(
     ("method", "order", "family"),
     [
@@ -127,6 +139,8 @@ def test_an_approximate_update_has_the_moments_of_the_true_one(family, y, densit
         ("cubature", 1, "student-t"),
         ("cubature", 1, "poisson"),
         ("cubature", 1, "growing"),
+        ("cubature", 1, "censored gaussian"),
+        ("cubature", 1, "censored student-t"),
     ],
 )
 def test_the_fused_filter_has_the_torch_filters_gradients(method, order, family):
@@ -141,6 +155,9 @@ def test_the_fused_filter_has_the_torch_filters_gradients(method, order, family)
     growth = (0.1 * torch.rand(1, 1, 1, 3)).requires_grad_()
     if family == "growing":
         seen = replace(seen, family="gaussian", growing=(growth, torch.randn(1, 1, 1, 3)))
+    if family.startswith("censored"):
+        limits = Limits(*torch.tensor([[0, torch.nan, 0], [0.4, torch.nan, 0.1]]).double())
+        seen = replace(seen, family=family.split()[1], limits=limits)
     leaves, found = [*own, scale, growth, *sites.values(), *built.parameters()], []
     for backend in ("torch", "fused"):
         sde = system_of(built, sites, noise, scale, at_mean=family == "student-t")

@@ -69,6 +69,13 @@ def of_population(model: LatentModel, data: Sequences, asked: dict[str, Any]) ->
         return None
     with suppress(NumericalError):
         common = {"guide_start": "laplace", "model": "ode", "effects": 0}
+        if (signs := model.process.signs) is not None:  # they were imposed on a fit without them
+            rest = {name: value for name, value in asked.items() if name != "signs"}
+            if not stated_in(rest):
+                return float(signs.log_odds)
+            free = with_likeliest_noise(data, rest, common, model.plan.model == "sde")
+            factor = of_population(free, data, rest)
+            return None if factor is None else factor + float(signs.log_odds)
         other = with_likeliest_noise(data, _without(asked), common, model.plan.model == "sde")
         return log_evidence(model, data) - log_evidence(other, data)
     return None

@@ -110,9 +110,8 @@ def statement_obstacle(data: Sequences, settings: Settings, option: str) -> str 
         "counts, whose rate is never 0, and changes per capita anyway": option == "per_capita"
         and settings.likelihood in COUNTS
         and not (physics and physics.states),
-        "named states or doses. Give the signs by the priors of the parameters": option == "signs"
-        and bool(population_cause(data, settings)),
-        "--prior none, which leaves no field to learn": settings.prior == "none",
+        "--prior none, which leaves no field to learn": settings.prior == "none"
+        and option != "signs",
     }
     return next((name for name, stands in obstacles.items() if stands), None)
 

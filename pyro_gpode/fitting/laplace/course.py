@@ -30,7 +30,8 @@ class Course:
     nodes: Array
     channels: Array
     values: Array
-    """These three are `(measurement,)`, in the order of the nodes."""
+    margins: Array
+    """These four are `(measurement,)`, in the order of the nodes."""
 
     @classmethod
     def of(cls, series: Series) -> Course:
@@ -48,6 +49,8 @@ class Course:
         row_nodes = grid.ends.numpy() + (np.cumsum(counts + 1) - counts - 1)[:, None]
         scored = series.y if series.targets is None else series.targets
         sequence, row, channel = np.nonzero(np.isfinite(scored))
+        has_margins = series.margins is not None and series.targets is None
+        margins = np.asarray(series.margins) if has_margins else np.zeros(scored.shape)
         return cls(
             series=series,
             steps=by_node(grid.steps) * (places < counts[:, None])[exists],
@@ -58,6 +61,7 @@ class Course:
             nodes=row_nodes[sequence, row],
             channels=np.ascontiguousarray(channel),
             values=scored[sequence, row, channel],
+            margins=margins[sequence, row, channel],
         )
 
     @property

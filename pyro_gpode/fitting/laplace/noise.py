@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 from scipy import stats
+from scipy.special import log_ndtr
 
 from pyro_gpode.data.scaling import COUNT_SHIFT
 from pyro_gpode.fitting.laplace.course import Course
@@ -21,6 +22,9 @@ MIXING_SPREAD = 10.0
 
 LEAST = 1e-4
 """No standard deviation falls below this, so that data without noise leaves covariances regular."""
+
+LIMIT_REACH = -100.0, 4.0
+"""In spreads: how far under a limit a value counts as lying. Beyond, the formulas lose digits."""
 
 GROWING_SHARES = np.array([0.5, 0.8, 0.95, 0.99, 0.999])
 """Those that are tried, of a channel's mean variance."""
@@ -188,7 +192,8 @@ class Noise:
 
     def measured(self, course: Course, picks: Array, locations: Array, doubts: Array) -> Measured:
         """Of channels that are coordinates of the state, which `picks`, `(channel, state)`, marks.
-        `locations` and `doubts` are the smoothed mean and variance of what each value sees."""
+        `locations` and `doubts` are the smoothed mean and variance of what each value sees.
+        For one under a limit they are those given all other values."""
         sensors, y = self.sensors, course.values
         measured = partial(Measured, course.nodes, course.channels, picks[course.channels])
         slopes, rows = np.zeros((len(y), len(self.values))), np.arange(len(y))
@@ -207,15 +212,23 @@ class Noise:
             growing = np.exp(2 * self.values) * self.free
             slopes[rows, levels + groups] = growing[levels + groups] * squares
         variances = slopes.sum(1)
-        if sensors.family == "gaussian":
-            return measured(y, variances, 2 * slopes, 0.0)
-        misses = np.sqrt((y - locations) ** 2 + doubts)
-        real = stats.t.logpdf(misses, FREEDOM, scale=np.sqrt(variances))
-        widening = (FREEDOM + misses**2 / variances) / (FREEDOM + 1)
-        variances = widening * variances
-        return measured(
-            y, variances, 2 * widening[:, None] * slopes, excess(real, misses, variances)
+        is_zero, real, slopes = course.margins > 0, None, 2 * slopes
+        y, misses = y + course.margins, np.zeros(len(y))
+        if sensors.family != "gaussian":
+            misses = np.where(
+                is_zero, (locations - y).clip(0), np.sqrt((y - locations) ** 2 + doubts)
+            )
+            real = stats.t.logpdf(misses, FREEDOM, scale=np.sqrt(variances))
+            widening = (FREEDOM + misses**2 / variances) / (FREEDOM + 1)
+            variances, slopes = widening * variances, widening[:, None] * slopes
+        correction = (
+            0.0 if real is None else excess(*(a[~is_zero] for a in (real, misses, variances)))
         )
+        if is_zero.any():
+            given = (part[is_zero] for part in (y, locations, doubts, variances))
+            y[is_zero], variances[is_zero], of_zeros = _under_limits(*given)
+            correction += of_zeros
+        return measured(y, variances, slopes, correction)
 
     def growing_where(self, course: Course, misses: Array, doubts: Array, gain: float) -> Noise:
         """With noise that grows in each channel where that adds so much to the log-likelihood.
@@ -242,6 +255,18 @@ class Noise:
                 values[levels + channel] = math.log(share * variance / usual) / 2
                 free[levels + channel] = True
         return replace(self, values=values, free=free).moved(0 * values)
+
+
+def _under_limits(
+    limits: Array, locations: Array, doubts: Array, variances: Array
+) -> tuple[Array, Array, float]:
+    """The Gaussian values and variances that move a belief's moments as these facts would, as in
+    expectation propagation (Minka, 2001), and their `excess`."""
+    spreads = np.sqrt(doubts + variances)
+    z = ((limits - locations) / spreads).clip(*LIMIT_REACH)
+    hazards = np.exp(stats.norm.logpdf(z) - log_ndtr(z))
+    totals, misses = spreads**2 / (hazards * (z + hazards)), -spreads / (z + hazards)
+    return limits - z * spreads + misses, totals - doubts, excess(log_ndtr(z), misses, totals)
 
 
 def excess(real: Array, misses: Array, variances: Array) -> float:

@@ -252,11 +252,16 @@ class Point:
 
     def _seen_again(self) -> Point:
         grows = self.noise.free[self.noise.places[1]].any()
-        if self.noise.sensors.family == "gaussian" and not grows:
+        is_zero = self.course.margins > 0
+        if self.noise.sensors.family == "gaussian" and not (grows or is_zero.any()):
             return self
         values, variances = self.measured.values, self.measured.variances
         doubts = (variances - variances**2 * self.smoothed.precisions).clip(0)
-        return replace(self, seen=(values - variances * self.smoothed.pulls, doubts))
+        locations = values - variances * self.smoothed.pulls
+        if is_zero.any():
+            misses, others = self.left_out()
+            locations[is_zero], doubts[is_zero] = (values - misses)[is_zero], others[is_zero]
+        return replace(self, seen=(locations, doubts))
 
     def stepped(self, step: Array) -> Point:
         """With this added to the weights."""

@@ -39,6 +39,8 @@ class Series:
     """`(sequence, time, channel)`: what the program scores, where `y` only stands in for it."""
     places: np.ndarray | None = None
     """`(sequence, time, 2)`: each row's sequence and row in the data."""
+    margins: np.ndarray | None = None
+    """As `y`: where a value is only known to lie under a limit, how far above it that is."""
     knowledge: Knowledge | None = None
     """What the user has stated, and the terms go through."""
 
@@ -75,7 +77,8 @@ class Series:
 
     def at(self, index: tuple[Any, Any]) -> Series:
         """The rows at this index of sequences and times."""
-        parts = {name: getattr(self, name) for name in ("y", "t", "u", "targets", "places")}
+        names = "y", "t", "u", "targets", "places", "margins"
+        parts = {name: getattr(self, name) for name in names}
         return replace(self, **{k: part[index] for k, part in parts.items() if part is not None})
 
     def only(self, rows: np.ndarray) -> Series:

@@ -33,6 +33,7 @@ from pyro_gpode.fitting.starts.laplace_start import (
     start_field,
     time_scale_of,
 )
+from pyro_gpode.fitting.starts.signs import condition_population
 from pyro_gpode.models import GPSDE, LatentModel
 from pyro_gpode.models.own_sites import inspect_edits
 from pyro_gpode.models.sde import LEAST_NOISE
@@ -72,7 +73,9 @@ def with_disturbances(model: LatentModel, data: Sequences) -> LatentModel:
     is_stiff = point.solver_error() > len(point.course.values)
     if is_stiff or not point.noise.drives or found.log_evidence < mode.evidence:
         return model
-    return _at_mode(noisy, narrowed(found, everything=False))
+    disturbed = _at_mode(noisy, narrowed(found, everything=False))
+    condition_population(disturbed, data, run.path[0])
+    return disturbed
 
 
 def _misses_last(slopes: tuple[torch.Tensor, torch.Tensor], mask: torch.Tensor) -> bool:

@@ -21,6 +21,7 @@ from pyro_gpode.fitting.construction import field_units
 from pyro_gpode.fitting.populations import rivals
 from pyro_gpode.fitting.populations.gp import GpSearch
 from pyro_gpode.fitting.populations.workbench import FIRST_ROWS, MOST_STEPS, Found, Workbench
+from pyro_gpode.fitting.starts.signs import condition_population
 from pyro_gpode.models import GPSDE, LatentModel
 from pyro_gpode.models.likelihoods import Gaussian
 from pyro_gpode.models.subjects.mechanism import Mechanism
@@ -68,9 +69,11 @@ def _settle(
         start = _Start(model, data)
         mode, search = find(start), start.work.search(set())
         mode = replace(search.narrowed(search.marginal(mode)), rival=start.rival)
+        paths = start.work.all_paths(mode.point)
     fitted = start.work.model
     model.load_state_dict(fitted.state_dict())
     model.scaling, model.process.units, model.mode = fitted.scaling, fitted.process.units, mode
+    condition_population(model, data, paths)
     return model.with_plan(fitted.plan)
 
 

@@ -102,8 +102,11 @@ class Workbench:
 
     def paths(self, point: PopulationPoint) -> Tensor:
         """`(row, state)` at the real rows."""
-        run, _ = Search(self.model, self.batch, set()).replayed(point.alone())
-        return run.path[0][torch.tensor(np.isfinite(self.data.t))]
+        return self.all_paths(point)[torch.tensor(np.isfinite(self.data.t))]
+
+    def all_paths(self, point: PopulationPoint) -> Tensor:
+        """`(sequence, time, state)`."""
+        return Search(self.model, self.batch, set()).replayed(point.alone())[0].path[0]
 
     def choose_step(self, point: PopulationPoint, most: int) -> None:
         """Halve a fixed step until a finer one changes little, or a sequence takes `most`."""

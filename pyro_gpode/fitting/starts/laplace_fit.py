@@ -133,6 +133,10 @@ def _series(
     parts = data, scaling, groundwork.fitted_rows, step / scaling.unit, model.forcing
     series = series_of(survey.features.values, *parts, "gaussian", targets)
     series = replace(series, knowledge=model.process.knowledge, unseen=_momenta_given(model))
+    if survey.features.projection is None and plan.likelihood in ("gaussian", "student-t"):
+        assert series.places is not None
+        margins = scaling.margins(scaling.values(data))
+        series = replace(series, margins=margins[*np.moveaxis(series.places, -1, 0)])
     if plan.wander and settled.linear:
         drifting = np.flatnonzero(settled.linear.system.forcing[:, -1])
         series = replace(series, drifting=tuple(drifting))

@@ -18,7 +18,7 @@ from pyro_gpode.fitting.laplace.bases import MOST_CANDIDATES, Bumps, Coupled, in
 from pyro_gpode.fitting.laplace.checks import is_law
 from pyro_gpode.fitting.laplace.newton import Mode
 from pyro_gpode.fitting.laplace.point import Point
-from pyro_gpode.fitting.starts.signs import condition_on_signs, place_signs
+from pyro_gpode.fitting.starts.signs import given_signs, place_signs
 from pyro_gpode.fitting.starts.slopes import for_guides
 from pyro_gpode.guides.hyperparameters import Conditional
 from pyro_gpode.kernels import RBF, Polynomial
@@ -71,7 +71,7 @@ def start_from_mode(
     model.gaussian, model.bends = gaussian_of(model, mode), mode.bends
     if process.signs is not None:
         place_signs(model, torch.tensor(point.steps.arguments))
-        condition_on_signs(model)
+        model.gaussian = given_signs(model, model.global_sites_described, *model.gaussian)
 
     series, values = point.course.series, at(model.global_sites_described, model.gaussian[0])
     start = for_guides(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -10,7 +11,8 @@ import torch
 from scipy.special import log_ndtr
 from torch import Tensor
 
-from pyro_gpode.fields.free_values import at
+from pyro_gpode.data.sequences import Sequences
+from pyro_gpode.fields.free_values import OwnSite, at
 from pyro_gpode.fields.signs import POINTS
 from pyro_gpode.models import LatentModel
 
@@ -54,16 +56,18 @@ def place_signs(model: LatentModel, x: Tensor) -> None:
 
 
 @torch.no_grad()
-def condition_on_signs(model: LatentModel) -> None:
-    """The slopes are linear in the weights, and nearly so in all else."""
+def given_signs(
+    model: LatentModel, described: dict[str, OwnSite], centre: Tensor, root: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The mean and the root of a Gaussian over the free values of these sites, after conditioning.
+    The slopes are linear in the weights, and nearly so in all else."""
     signs = model.process.signs
-    assert signs is not None and model.gaussian is not None
-    centre, root = model.gaussian
+    assert signs is not None
 
     def linearized(free: Tensor, directions: Tensor) -> tuple[Array, Array]:
         """The margins, and their slopes along each column of `directions`."""
         moved = torch.cat([free[None], free + NUDGE * directions.T])
-        sites = model.process.flatten(at(model.global_sites_described, moved))
+        sites = model.process.flatten(at(described, moved))
         margins = signs.margins(model.process.field(sites)).flatten(1).double().cpu().numpy()
         return margins[0], (margins[1:] - margins[0]).T / NUDGE
 
@@ -79,9 +83,26 @@ def condition_on_signs(model: LatentModel) -> None:
     mean = centre + root @ torch.tensor(whitened)
     margins, slopes = linearized(mean, torch.eye(len(mean)).to(mean))
     prior = margins - slopes @ mean.numpy(), slopes
-    model.gaussian = mean, root @ torch.tensor(np.linalg.cholesky(found.covariance))
     signs.softness.copy_(torch.tensor(softness))
     signs.log_odds.fill_(log_probability(*before, widths) - log_probability(*prior, widths))
+    return mean, root @ torch.tensor(np.linalg.cholesky(found.covariance))
+
+
+@torch.no_grad()
+def condition_population(model: LatentModel, data: Sequences, paths: Tensor) -> None:
+    """The signs are those of the typical subject's field, around `(sequence, time, state)`."""
+    if model.process.signs is None:
+        return
+    assert model.mode is not None and model.population is not None
+    batch, mode = model.batch(data), model.mode
+    inputs = model.forcing.schedule(batch.t, batch.u).seen
+    place_signs(model, torch.cat([paths.to(inputs), inputs], -1)[torch.tensor(np.isfinite(data.t))])
+    before = mode.point.shared
+    found = given_signs(model, model.population.shared, before.cpu(), mode.shared_root.cpu())
+    shared, root = (part.to(before) for part in found)
+    slope = mode.own_slope + mode.cross_information @ (shared - before)
+    point = replace(mode.point, shared=shared)
+    model.mode = replace(mode, point=point, shared_root=root, own_slope=slope)
 
 
 def log_probability(offsets: Array, slopes: Array, widths: Array) -> float:

@@ -26,6 +26,7 @@ from pyro_gpode.solvers.fused.stage import (
     stage,
     stage_back,
 )
+from pyro_gpode.solvers.fused.updates import CENSORED
 from pyro_gpode.solvers.grid import Grid
 from pyro_gpode.solvers.jumps import Jumps
 from pyro_gpode.solvers.moments import Measurement, Sweep
@@ -74,9 +75,15 @@ def fused_sweep(
         matrix = measurement.matrix.expand(*columns[0].shape, -1)
         table = torch.cat([matrix, torch.stack(columns, -1)], -1)
         y, used = measurement.y.masked_fill(~measurement.mask, torch.nan), measurement.used
+    family = torch.full(y.shape, FAMILIES.index(measurement.family) if measurement else 0)
+    if measurement is not None and (limits := measurement.limits) is not None:
+        is_zero = limits.is_zero(y)
+        y, family = (
+            y.double().where(~is_zero, limits.limit.to(y.device)),
+            family + CENSORED * is_zero,
+        )
     steps, inputs, values = (array(part.double()) for part in (grid.steps, grid.inputs, y))
-    family = FAMILIES.index(measurement.family) if measurement else 0
-    rows_seen = array(grid.ends), values, array(used), family
+    rows_seen = array(grid.ends), values, array(used), array(family)
     jumps = jumps or Jumps(0.0, mean.new_zeros(size, 1))
     (chances, sizes), jump = jumps.in_intervals(grid), jumps.root.double() @ jumps.root.double().T
     rare = array(chances), array(sizes), array(jump)
@@ -201,7 +208,7 @@ def _filter(shared: Any, noise: Array, results: Any, room: Any, worker: int, wor
                     )
                     if h != 0:
                         extend_transition(work, slope)
-            seen = y[n, k], table[_at(table, d, n, k)], family
+            seen = y[n, k], table[_at(table, d, n, k)], family[n, k]
             chance, added = rare[0][n, k], rare[1][n, k]
             found, share = update_either(predicted, seen, chance, added, rare[2], now, other, notes)
             score[d, n] += found
@@ -248,7 +255,7 @@ def _filter_back(
         grad = Drawn(grads[0][worker, d], grads[1][worker, d], grads[2][worker, d])
         for k in range(times - 1, -1, -1):
             seen, by_row = (
-                (y[n, k], table[_at(table, d, n, k)], family),
+                (y[n, k], table[_at(table, d, n, k)], family[n, k]),
                 by_table[_at(table, d, n, k)],
             )
             chance, added = rare[0][n, k], rare[1][n, k]

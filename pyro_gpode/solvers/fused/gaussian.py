@@ -63,9 +63,9 @@ def cholesky_back(lower: Array, by_lower: Array, by_covariance: Array) -> None:
 def update(moments: Array, seen: Any, notes: Array) -> float:
     """Condition on one channel after another, skipping NaN, and return the log-likelihood.
 
-    `seen` holds the values, a table and the family. A row of the table is a channel's loadings and
-    bias, and then the `variance`, `growth` and `zero` of a `Measurement`. One of `notes` gets its
-    covariance with the state, the mean and variance of its location, and its noise.
+    `seen` holds the values, a table and their families. A row of the table is a channel's loadings
+    and bias, and then the `variance`, `growth` and `zero` of a `Measurement`. One of `notes` gets
+    its covariance with the state, the mean and variance of its location, and its noise.
     """
     (y, table, family), mean, covariance = seen, moments[0], moments[1:]
     size, total = len(mean), 0.0
@@ -83,7 +83,7 @@ def update(moments: Array, seen: Any, notes: Array) -> float:
         level = location - table[c, size + 3]
         noise = table[c, size + 1] + table[c, size + 2] * (level * level + variance)
         notes[c, size], notes[c, size + 1], notes[c, size + 2] = location, variance, noise
-        score, pull, shrink = tilt(family, y[c], location, variance, noise)
+        score, pull, shrink = tilt(family[c], y[c], location, variance, noise)
         total += score
         _move(mean, covariance, notes[c], pull, shrink)
     return total
@@ -106,7 +106,7 @@ def update_back(
         if math.isnan(y[c]):
             continue
         location, variance, noise = notes[c, size], notes[c, size + 1], notes[c, size + 2]
-        _, pull, shrink = tilt(family, y[c], location, variance, noise)
+        _, pull, shrink = tilt(family[c], y[c], location, variance, noise)
         _move(mean, covariance, notes[c], -pull, -shrink)
         by_pull, by_shrink = 0.0, 0.0
         for i in range(size):
@@ -117,7 +117,7 @@ def update_back(
             by_pull += by_mean[i] * notes[c, i]
             by_shrink -= turned * notes[c, i]
         by_location, by_variance, by_noise = tilt_back(
-            family, y[c], location, variance, noise, (np.float64(seed), by_pull, by_shrink)
+            family[c], y[c], location, variance, noise, (np.float64(seed), by_pull, by_shrink)
         )
         level, growth = location - table[c, size + 3], table[c, size + 2]
         by_table[c, size + 2] += by_noise * (level * level + variance)

@@ -1,12 +1,18 @@
-"""The compiled twins of `solvers.updates`, with their derivatives. `family` indexes `FAMILIES`."""
+"""The compiled twins of `solvers.updates`, with their derivatives.
+
+`family` indexes `FAMILIES`, plus `CENSORED` where `y` is a limit that the value lies under.
+"""
 
 import math
 
 from pyro_gpode.solvers.fused.runtime import inner
 from pyro_gpode.solvers.updates import NEWTON_STEPS, PRECISIONS, WEIGHTS
 
-GAUSSIAN, STUDENT_T, POISSON = range(3)
+GAUSSIAN, STUDENT_T, POISSON, CENSORED = range(4)
 Triple = tuple[float, float, float]
+
+_TAIL = 30.0
+"""In spreads."""
 
 _STEP = 1e-4
 """Of the central differences, relative to each argument's scale."""
@@ -15,6 +21,8 @@ _STEP = 1e-4
 @inner
 def tilt(family: int, y: float, mean: float, variance: float, noise: float) -> Triple:
     """`log p(y)`, its derivative by the mean, and minus its second derivative."""
+    if family >= CENSORED:
+        return _under_limit(family == CENSORED + STUDENT_T, y - mean, variance, noise)
     if family == STUDENT_T:
         return _student_t(y - mean, variance, noise)
     if family == POISSON:
@@ -77,6 +85,25 @@ def _student_t(miss: float, variance: float, noise: float) -> Triple:
         mass += share
         first += share * pull
         second += share * (precision - pull * pull)
+    return math.log(mass), first / mass, second / mass + (first / mass) ** 2
+
+
+@inner
+def _under_limit(has_tails: bool, room: float, variance: float, noise: float) -> Triple:
+    if not has_tails and room < -_TAIL * math.sqrt(variance + noise):
+        # The chance would underflow. It is about the density over the slope of its logarithm.
+        total = variance + noise
+        pull = room / total + 1 / room
+        score = -0.5 * (math.log(2 * math.pi * total) + room * room / total) - math.log(-pull)
+        return score, pull, 1 / total - 1 / room**2
+    mass, first, second = 1e-300, 0.0, 0.0
+    for j in range(len(WEIGHTS) if has_tails else 1):
+        spread = math.sqrt(variance + noise / (PRECISIONS[j] if has_tails else 1.0))
+        z, weight = room / spread, WEIGHTS[j] if has_tails else 1.0
+        density = weight * math.exp(-z * z / 2) / (math.sqrt(2 * math.pi) * spread)
+        mass += weight * math.erfc(-z / math.sqrt(2)) / 2
+        first -= density
+        second += density * z / spread
     return math.log(mass), first / mass, second / mass + (first / mass) ** 2
 
 
