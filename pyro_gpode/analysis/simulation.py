@@ -18,8 +18,9 @@ from pyro_gpode.data.labels import Labels
 from pyro_gpode.data.scaling import held_inputs
 from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import UsageError
-from pyro_gpode.forecasting.forecast import Forecast, check_gaps, forecast
+from pyro_gpode.forecasting.forecast import Forecast
 from pyro_gpode.forecasting.questions import from_state
+from pyro_gpode.forecasting.sampling import check_gaps, forecast
 from pyro_gpode.models.decoders import Decoder
 
 

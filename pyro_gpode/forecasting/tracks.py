@@ -12,9 +12,10 @@ import torch
 from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import UsageError, check_memory, check_size
 from pyro_gpode.forecasting.export import summary_table
-from pyro_gpode.forecasting.forecast import COPIES, Forecast
+from pyro_gpode.forecasting.forecast import Forecast
 from pyro_gpode.forecasting.posterior import Posterior
 from pyro_gpode.forecasting.questions import from_context, sample_paths
+from pyro_gpode.forecasting.sampling import COPIES
 from pyro_gpode.models.images.base import Scene
 from pyro_gpode.models.images.film import Film
 from pyro_gpode.models.sketch import Sketch

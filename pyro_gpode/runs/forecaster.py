@@ -14,12 +14,13 @@ from pyro_gpode.data.identity import rows_seen
 from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import UsageError
 from pyro_gpode.forecasting import tracks
-from pyro_gpode.forecasting.forecast import Forecast, forecast
+from pyro_gpode.forecasting.forecast import Forecast
 from pyro_gpode.forecasting.metrics import Scores, scored_pixels
 from pyro_gpode.forecasting.origins import ALL_SEEN, Origins
 from pyro_gpode.forecasting.pixels import PixelErrors
 from pyro_gpode.forecasting.questions import from_context
 from pyro_gpode.forecasting.region import departures
+from pyro_gpode.forecasting.sampling import forecast
 from pyro_gpode.models.plan import lengths_in
 from pyro_gpode.runs.pool import Pool
 

@@ -19,7 +19,7 @@ from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import UsageError
 from pyro_gpode.fitting.choice.outcome import Choice
 from pyro_gpode.forecasting import tracks
-from pyro_gpode.forecasting.forecast import Forecast, check_gaps, forecast
+from pyro_gpode.forecasting.forecast import Forecast
 from pyro_gpode.forecasting.points import state_names
 from pyro_gpode.forecasting.pooling import (
     on_new_ground,
@@ -30,6 +30,7 @@ from pyro_gpode.forecasting.pooling import (
 )
 from pyro_gpode.forecasting.posterior import Posterior
 from pyro_gpode.forecasting.questions import after_context, from_context, from_prior, rows_after
+from pyro_gpode.forecasting.sampling import check_gaps, forecast
 from pyro_gpode.models import GPSDE, LatentModel
 from pyro_gpode.models.observation import Images, Vectors
 from pyro_gpode.models.plan import Plan

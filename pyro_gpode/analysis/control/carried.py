@@ -17,8 +17,9 @@ from pyro_gpode.data.labels import Labels
 from pyro_gpode.fields.process import Sites
 from pyro_gpode.forecasting.chains import Chains
 from pyro_gpode.forecasting.contexts.base import Key, Pieces
-from pyro_gpode.forecasting.forecast import Forecast, forecast
+from pyro_gpode.forecasting.forecast import Forecast
 from pyro_gpode.forecasting.questions import Question
+from pyro_gpode.forecasting.sampling import forecast
 from pyro_gpode.forecasting.surprise import RECENT_ROWS, noise_floors, noisier
 from pyro_gpode.models.base import HOOKS
 from pyro_gpode.models.filtering import state_space

@@ -19,7 +19,8 @@ from pyro_gpode.data.readers.codes import without_codes
 from pyro_gpode.data.scaling import held_inputs
 from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import UsageError
-from pyro_gpode.forecasting.forecast import Forecast, check_gaps
+from pyro_gpode.forecasting.forecast import Forecast
+from pyro_gpode.forecasting.sampling import check_gaps
 from pyro_gpode.models.observation import Vectors
 from pyro_gpode.runs.forecaster import Forecaster
 

@@ -13,11 +13,12 @@ from pyro_gpode.data.scaling import held_inputs
 from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import NumericalError
 from pyro_gpode.forecasting.baselines import Autoregression
-from pyro_gpode.forecasting.forecast import Forecast, forecast
+from pyro_gpode.forecasting.forecast import Forecast
 from pyro_gpode.forecasting.metrics import crps, energy_score, gaussian_crps
 from pyro_gpode.forecasting.origins import Origins
 from pyro_gpode.forecasting.posterior import Posterior
 from pyro_gpode.forecasting.questions import after_context, from_context
+from pyro_gpode.forecasting.sampling import forecast
 from pyro_gpode.solvers.runaways import MOST_LOST
 
 PARTS, MOST_KEPT_BACK = 4, 2000
