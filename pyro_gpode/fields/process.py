@@ -16,6 +16,7 @@ from pyro_gpode.data.units import FieldUnits
 from pyro_gpode.errors import UsageError
 from pyro_gpode.fields.drawn import Affine, DrawnField, Part, spread_over, summed
 from pyro_gpode.fields.equations import Equations
+from pyro_gpode.fields.growth import without_growth
 from pyro_gpode.fields.knowledge import Knowledge, Stated
 from pyro_gpode.fields.physics import Physics
 from pyro_gpode.fields.priors import on_device, standard_normal
@@ -60,6 +61,8 @@ class FieldProcess(nn.Module):
         self.outputs = states // units.order
         self.stated: Stated | None = None
         self.signs: Signs | None = None
+        self.never_grows = False
+        """Whether each draw of the linear term loses its growing modes."""
         self._known: tuple[tuple[Stated, FieldUnits], Knowledge] | None = None
         self.linear_mean: Tensor | None
         shape = states + inputs + 1, self.outputs
@@ -201,6 +204,8 @@ class FieldProcess(nn.Module):
             term.name: gp.parts(sites[term.site], sites.get(term.noise_site))
             for term, gp in zip(self.terms, gps or self.at(sites), strict=True)
         }
+        if self.never_grows:
+            terms["linear"] = (without_growth(terms["linear"][0], len(self.units.state)),)
         if self.learned is not None:
             terms = {
                 name: tuple(spread_over(part, self.learned) for part in parts)

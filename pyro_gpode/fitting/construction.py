@@ -83,6 +83,7 @@ def construct(
             )
     decoder = plan.decoder
     if isinstance(coding, LearnedCoding):
+        process.never_grows = bool(coding.motion and coding.motion.never_grows)
         own = (part if isinstance(part, nn.Module) else None for part in (plan.encoder, decoder))
         coding = replace(coding, scene=replace(coding.scene, own=(next(own), next(own))))
         decoder = Painted(outputs, scaling.modelled, plan.width, coding)

@@ -4,11 +4,13 @@ show which is best. One film's few origins leave that to luck, so a film gets a 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import cached_property
-from typing import Any
+from functools import cached_property, partial
+from itertools import islice
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -40,12 +42,13 @@ from pyro_gpode.fitting.images.first_codes import (
     has_own_zeros,
     learned_guesses,
 )
+from pyro_gpode.fitting.laplace.newton import Mode
 from pyro_gpode.forecasting.posterior import prepared
 from pyro_gpode.models import LatentModel
 from pyro_gpode.models.images.finding import NOTHING_TO_FOLLOW
 from pyro_gpode.models.plan import Draft
-from pyro_gpode.runtime import progress
-from pyro_gpode.settings import Settings
+from pyro_gpode.runtime import parallel, progress
+from pyro_gpode.settings import Settings, is_portable
 
 Built = tuple[LatentModel, Callable[..., Any], Choice]
 
@@ -116,6 +119,11 @@ class ImageContest(Contest[Trial]):
     validation: Validation
     settings: Settings = field(default_factory=Settings)
     has_tried_scenes: bool = False
+    _coded: dict[FirstGuess, Coded] = field(default_factory=dict)
+    _ahead: list[tuple[Options, Mode | NumericalError]] = field(default_factory=list)
+    """The outcomes of the proposals that have been fitted, some before their turn."""
+    _seconds: float = 1.0
+    """The time of the last fit. It decides who does the work, and never what is done."""
 
     @cached_property
     def scaling(self) -> Scaling:
@@ -159,9 +167,31 @@ class ImageContest(Contest[Trial]):
         others = [pair for pair in others if self.is_film and pair[1].guess in self.scenes]
         return [first, *others][:MOST_MEMBERS]
 
+    def coded(self, guess: FirstGuess) -> Coded:
+        if guess not in self._coded:
+            self._coded[guess] = Coded.of(guess.coding, self.validation.training, self.scaling)
+        return self._coded[guess]
+
+    def expect(
+        self, options: Options, recipes: Iterable[Callable[[Self], Iterable[Options]]]
+    ) -> None:
+        """Idle workers fit what the present recipe would propose next if the leaders stayed."""
+        known = [tried for tried, _ in self._ahead]
+        if options in known:
+            return
+        count = parallel.workers(self._seconds, is_portable(self.asked))
+        upcoming = (one for one in next(iter(recipes))(self) if one not in [*known, options])
+        batch = [options, *islice(upcoming, count - 1)]
+        fits = [{name: value for name, value in one.items() if name != "guess"} for one in batch]
+        found = parallel.side_by_side(partial(_timed_fit, self.settings), fits, count)
+        for tried, (outcome, self._seconds) in zip(batch, found, strict=True):
+            self._ahead.append((tried, outcome))
+
     def entered(self, options: Options) -> Trial:
-        fit = {name: value for name, value in options.items() if name != "guess"}
-        fitted = FittedCodes.of(settings=self.settings, **fit)
+        outcome = next(outcome for tried, outcome in self._ahead if tried == options)
+        if isinstance(outcome, NumericalError):
+            raise outcome
+        fitted = FittedCodes(options["coded"], options["form"], outcome)
         return self.scored(Trial(options["guess"], fitted, self.kinds[0]))
 
     def scored(self, trial: Trial) -> Trial:
@@ -196,9 +226,17 @@ class ImageContest(Contest[Trial]):
         return [trial for trial in near if trial.guess in self.scenes]
 
 
+def _timed_fit(settings: Settings, options: Options) -> tuple[Mode | NumericalError, float]:
+    started = time.monotonic()
+    try:
+        return FittedCodes.of(settings=settings, **options).mode, time.monotonic() - started
+    except NumericalError as error:
+        return error, time.monotonic() - started
+
+
 def codes(contest: ImageContest) -> Iterator[Options]:
     """Each way of reading the frames, unless the options rule it out."""
-    data, settings, validation = contest.data, contest.settings, contest.validation
+    data, settings = contest.data, contest.settings
     has_inputs = bool(data.u.shape[2] or settings.period or settings.time_input)
     contest.has_tried_scenes = True
     for guess in contest.scenes:
@@ -210,7 +248,7 @@ def codes(contest: ImageContest) -> Iterator[Options]:
             has_room = form.effects and not settings.effects
             if not (has_inputs or has_room) if are_several else not pairwise:
                 with suppress(NumericalError):
-                    coded = Coded.of(guess.coding, validation.training, contest.scaling)
+                    coded = contest.coded(guess)
                     options = {"guess": guess, "coded": coded, "is_final": False}
                     yield options | {"form": (form := replace(form, pairwise=pairwise))}
                     if form.order == 2 and coded.bounces is not None:
@@ -229,7 +267,7 @@ def learned_codes(contest: ImageContest) -> Iterator[Options]:
         for guess in contest.networks:
             with suppress(NumericalError):
                 if not any(one.guess is guess for one in contest.candidates):
-                    coded = Coded.of(guess.coding, contest.validation.training, contest.scaling)
+                    coded = contest.coded(guess)
                     for form in _forms_of_learned(contest, guess):
                         yield {"guess": guess, "coded": coded, "form": form} | WHOLE_SEARCH
 
@@ -308,7 +346,8 @@ def _all_built(
     for weight, trial in members:
         if found and progress.is_late(progress.PROPOSING):
             break
-        if not (built := _built(contest, _with_best_noise(contest, trial), settings)):
+        trial = _with_best_noise(contest, _without_needless_growth(contest, trial))
+        if not (built := _built(contest, trial, settings)):
             break
         found.append((weight, built))
     total = sum(weight for weight, _ in found)
@@ -316,6 +355,17 @@ def _all_built(
         (model, guide, replace(choice, weight=weight / total))
         for weight, (model, guide, choice) in found
     ]
+
+
+def _without_needless_growth(contest: ImageContest, trial: Trial) -> Trial:
+    """Learned codes are bounded, as frames are. So a linear term may grow only if that forecasts
+    clearly better, as for something that topples."""
+    terms = trial.fitted.mode.point.prior.terms
+    has_linear = any(term.asked.name == "linear" for term in terms)
+    if trial.guess in contest.scenes or not has_linear:
+        return trial
+    steady = contest.scored(replace(trial, fitted=replace(trial.fitted, never_grows=True)))
+    return steady if CLEAR_GAIN * steady.score <= trial.score else trial
 
 
 def _with_best_noise(contest: ImageContest, first: Trial) -> Trial:
@@ -380,7 +430,7 @@ def _under_own_forward(contest: ImageContest, winner: Trial) -> Trial:
         return winner
     may_curve = bool(before.mode.point.prior.gp)
     fitted = FittedCodes.of(coded, before.form, contest.settings, True, may_curve, program)
-    return replace(winner, fitted=fitted)
+    return replace(winner, fitted=replace(before, coded=coded, mode=fitted.mode))
 
 
 def _on_all_frames(contest: ImageContest, winner: Trial) -> Trial:
@@ -392,6 +442,7 @@ def _on_all_frames(contest: ImageContest, winner: Trial) -> Trial:
                 winner.guess.coding.of(scene, data, settings.content), data, contest.scaling
             )
             fitted = FittedCodes.of(coded, before.form, settings, True, before.leaves_something)
+            fitted = replace(fitted, never_grows=before.never_grows)
             again = contest.scored(replace(winner, fitted=fitted))
             return again if again.score <= WITHIN_REACH * winner.score else winner
     return winner

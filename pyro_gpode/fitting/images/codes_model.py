@@ -77,6 +77,7 @@ class FittedCodes:
     coded: Coded
     form: Form
     mode: Mode
+    never_grows: bool = False
 
     @classmethod
     def of(
@@ -135,7 +136,8 @@ class FittedCodes:
         steady = np.tile(np.exp(levels), coded.coding.objects)
         if isinstance(coded.coding, LearnedCoding):
             steady = steady.clip(LEAST_CODE_NOISE)
-        motion = Motion(steady, shocks, *coded.states(plan.order + self.form.momenta), contacts)
+        states, starts = coded.states(plan.order + self.form.momenta)
+        motion = Motion(steady, shocks, states, starts, contacts, self.never_grows)
         coding = replace(coded.coding, motion=motion)
         subclass = settings.model if isinstance(settings.model, type) else None
         with seeded(plan.seed, Stream.MODEL), torch.no_grad():

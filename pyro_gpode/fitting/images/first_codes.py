@@ -103,8 +103,9 @@ def learned_guesses(data: Sequences, unseen: Sequences, settings: Settings) -> l
     well and have other zeros in each sequence, a single one is tried too.
     """
 
-    def trained(size: int) -> FirstGuess:
-        scene = learned_scene(data, size, settings)
+    def trained(size: int, turn: int) -> FirstGuess:
+        with progress.step(1 - 0.5**turn, 1 - 0.5 ** (turn + 1)):  # any may be the last
+            scene = learned_scene(data, size, settings)
         coding = LearnedCoding.of(scene, data, None)
         misfit = coding.misfit(_about(unseen, SURVEYED_FRAMES))
         progress.tell(
@@ -113,14 +114,14 @@ def learned_guesses(data: Sequences, unseen: Sequences, settings: Settings) -> l
         return FirstGuess(coding, misfit, partial(_same, scene))
 
     guesses: list[FirstGuess] = []
-    for size in (sizes := _sizes(data, settings)):
-        guess = trained(size)
+    for turn, size in enumerate(sizes := _sizes(data, settings)):
+        guess = trained(size, turn)
         gain = guesses[-1].misfit / max(guess.misfit, 1e-12) if guesses else math.inf
         if gain > WORTH_MORE_CODES:
             guesses = [*guesses, guess] if gain < WORTH_MORE_CODES**2 else [guess]
         is_enough = guess.misfit < size * MISFIT_PER_CODE
         if is_enough and size == sizes[0] < sizes[-1] and has_own_zeros(guess.coding, data):
-            single = trained(1)
+            single = trained(1, turn + 1)
             return [single if single.misfit < WORTH_MORE_CODES * guess.misfit else guess]
         if is_enough or gain < WORTH_MORE_CODES**2 or progress.is_late(progress.PROPOSING):
             break

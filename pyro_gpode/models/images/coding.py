@@ -51,6 +51,8 @@ class Motion:
     starts: int
     """So many of the first `states` stand for the way in which sequences begin."""
     contacts: Contacts | None = None
+    never_grows: bool = False
+    """Whether each draw of the linear term is kept from growing."""
 
 
 @dataclass(frozen=True)
