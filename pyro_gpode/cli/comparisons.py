@@ -81,10 +81,14 @@ def run_grid(data: Sequences | None, options: Options) -> None:
         waiting = [path for path in tasks if not (cluster and RunFolder(path).holds_run)]
         items = [(None if cluster else path, tasks[path]) for path in waiting]
         found = dict(
-            zip(waiting, parallel.side_by_side(partial(_fit, data), items, count), strict=True)
+            zip(
+                waiting,
+                parallel.side_by_side(partial(_fit, data, is_quiet), items, count),
+                strict=True,
+            )
         )
     for path, own in tasks.items():
-        outcome = found[path] if path in found else _fit(data, (path, own))
+        outcome = found[path] if path in found else _fit(data, is_quiet, (path, own))
         if isinstance(outcome, str):
             warnings.warn(f"{path} is left out. {outcome}", stacklevel=1)
             continue
@@ -92,8 +96,6 @@ def run_grid(data: Sequences | None, options: Options) -> None:
             outcome.save(path)
         parts = {name: own[name] for name in RunFolder(path).read()[0][0].own}
         results.setdefault(path.parent.name, []).append(load(path, **parts))
-        if not is_quiet:
-            print(f"Finished {path}", file=sys.stderr)
     if not results:
         raise UsageError("No fit of the grid succeeded.")
     show(results, None, {"samples": samples}, out / FIGURE)
@@ -136,7 +138,9 @@ def _on(cluster: str | None) -> Iterator[None]:
         yield
 
 
-def _fit(data: Sequences | None, task: tuple[Path | None, Options]) -> Result | str | None:
+def _fit(
+    data: Sequences | None, is_quiet: bool, task: tuple[Path | None, Options]
+) -> Result | str | None:
     """Why it failed, if it did; or the result, if it has no folder."""
     path, options = task
     resumes = path is not None and RunFolder(path).holds_run
@@ -144,4 +148,6 @@ def _fit(data: Sequences | None, task: tuple[Path | None, Options]) -> Result | 
         result = fitter.fit(data, out=path, resume=resumes, progress=False, **options)
     except (UsageError, NumericalError) as error:
         return str(error)
+    if not is_quiet:
+        print(f"Finished {path or 'a fit'}", file=sys.stderr)
     return None if path else result

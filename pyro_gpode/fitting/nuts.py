@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import pickle
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
-import joblib
 import pyro
 import torch
 from pyro.infer import MCMC, NUTS
@@ -62,7 +60,8 @@ def run_nuts(posterior: Posterior, data: Sequences, options: NutsOptions) -> Cha
     drawn = None
     if not fitted.model.state_sites and importance.count_unknowns(posterior) <= MOST_FROM_DRAWS:
         drawn = importance.weighed(posterior, DRAWS_FOR_SHAPE).draws
-    is_portable = fitted.model.is_portable or (parallel.forks() and _can_be_sent(fitted))
+    is_on_cpu = fitted.model.plan.device == "cpu"
+    is_portable = fitted.model.is_portable or (is_on_cpu and parallel.can_fork(fitted))
     work = SECONDS_PER_DRAW * options.chains * (options.samples + options.warmup)
     count = parallel.workers(work, is_portable)
     task = partial(_chain, fitted, data, options, drawn)
@@ -70,14 +69,6 @@ def run_nuts(posterior: Posterior, data: Sequences, options: NutsOptions) -> Cha
     like, names = fitted.model.process.like, chains[0][0]
     draws = {name: torch.cat([sites[name] for sites, _ in chains]).to(like) for name in names}
     return Chains(draws, torch.stack([divergent for _, divergent in chains]))
-
-
-def _can_be_sent(fitted: ModelAndGuide) -> bool:
-    try:
-        pickle.loads(pickle.dumps(joblib.wrap_non_picklable_objects(fitted)))
-    except (pickle.PicklingError, TypeError, AttributeError, RuntimeError):
-        return False
-    return fitted.model.plan.device == "cpu"
 
 
 def _chain(

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import gc
 import multiprocessing
+import pickle
 import signal
 import sys
 import threading
@@ -134,6 +135,17 @@ def _run(task: Callable[[Item], Answer], item: Item, setting: _Setting) -> tuple
 def forks() -> bool:
     """Whether workers are copies of this process, and so have all that it has."""
     return _may_fork() and not _has_own_backend() and ranks()[1] == 1
+
+
+def can_fork(work: Any) -> bool:
+    """Whether forked workers could take this, though it holds the user's own code."""
+    if not forks():
+        return False
+    try:
+        pickle.loads(pickle.dumps(joblib.wrap_non_picklable_objects(work)))
+    except (pickle.PicklingError, TypeError, AttributeError, RuntimeError):
+        return False
+    return True
 
 
 def _has_own_backend() -> bool:

@@ -1,6 +1,7 @@
 """The weights of a contest, and a result that has several members."""
 
 import json
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -9,6 +10,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import signal
 
 import pyro_gpode as pg
+from pyro_gpode.errors import NumericalError
+from pyro_gpode.fitting.choice.tables import TableContest
 from pyro_gpode.fitting.choice.validation import Validation
 from pyro_gpode.fitting.choice.weights import weighed
 from pyro_gpode.fitting.svi.trainer import Trainer
@@ -229,3 +232,15 @@ def test_a_pool_refuses_once_a_fifth_of_all_its_paths_run_away(weight, ran_away)
     else:
         with pytest.warns(UserWarning, match="cannot answer"):
             assert answers(members, ask) == [(1.0, "calm")]
+
+
+@pytest.mark.parametrize("leading_score", [1e-6, 1e6])
+def test_only_a_candidate_that_is_far_behind_is_stopped_early(leading_score, monkeypatch):
+    steps, step = [], Trainer.step
+    monkeypatch.setattr(Trainer, "step", lambda *args, **kw: steps.append(1) or step(*args, **kw))
+    contest = TableContest.of(spirals(5), {"steps": 30}, {"model": "ode"})
+    trials = replace(contest._trials, leading_score=leading_score, has_candidates=True)
+    outcome = trials.timed({"guide_start": "guess", "start": "slopes"})[0]
+    is_stopped = leading_score < 1
+    assert isinstance(outcome, NumericalError) == is_stopped
+    assert len(steps) == (9 if is_stopped else 21)

@@ -7,6 +7,7 @@ import warnings
 import joblib
 import numpy as np
 import pandas as pd
+import pyro
 import pytest
 import torch
 
@@ -114,3 +115,25 @@ def test_one_bar_covers_nested_steps_and_says_why_it_ends(capsys):
     pg.fit(noisy_swing(40), order=2)
     said = capsys.readouterr().err
     assert "100%" in said.splitlines()[-1] and "since that has settled" in said.splitlines()[-1]
+
+
+def test_a_mechanism_is_the_same_at_any_number_of_jobs(monkeypatch):
+    t = np.linspace(0, 4, 12)
+    y = 3 * np.exp(-0.7 * t) + 0.05 * np.random.default_rng(0).normal(size=12)
+    data = pg.Sequences(y[None, :, None], t)
+    prior, shared_out = pyro.distributions.LogNormal(0.0, 1.0), []
+    decay = pg.Physics(lambda x, u, k: -k[..., None] * x, {"k": prior}, states={"y0": prior})
+    options = {"physics": decay, "prior": "none", "steps": 2, "progress": False}
+    alone = pg.fit(data, jobs=1, **options)
+    monkeypatch.setattr(parallel, "workers", lambda *_: shared_out.append(True) or 2)
+    shared = pg.fit(data, **options)
+    assert shared_out
+    np.testing.assert_array_equal(*(one.parameters()["k"] for one in (alone, shared)))
+
+
+def test_a_model_of_images_is_the_same_at_any_number_of_jobs(monkeypatch):
+    data, options = pg.datasets.pendulum(6, frames=12), {"steps": 2, "progress": False}
+    alone = pg.fit(data, jobs=1, **options)
+    monkeypatch.setattr(parallel, "workers", lambda *_: 2)
+    shared = pg.fit(data, **options)
+    assert len(alone.choice.scores) > 2 and alone.choice == shared.choice

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -34,6 +35,9 @@ CHOSEN = "part of the choice of model"
 
 TRIAL_SHARE = 0.7
 """Of its steps, for a candidate that SVI has to train. A winner goes on from there."""
+
+FIRST_ROUND = 0.4
+"""Of those, after which one that is far behind is stopped."""
 
 SLOWER = 2
 """It then divides its rate by this, since training starts each round at its peak rate."""
@@ -105,13 +109,16 @@ class Candidate:
         options: dict[str, Any],
         groundwork: Groundwork,
         training: Sequences,
+        after_first_round: Callable[[Candidate], None],
     ) -> Candidate:
         """As `of`, and then by SVI if it starts from a guess. An SDE on trial beside Laplace
         fits first takes the field of an ODE that was trained on windows."""
-        is_rival = options.get("guide_start") == "guess" and "prior" not in options
+        is_from_guess = options.get("guide_start") == "guess"
+        is_rival = is_from_guess and "prior" not in options
         if is_rival and options["model"] == "sde" and options["start"] == "slopes":
             usual = {name: value for name, value in asked.items() if name not in SDE_ONLY}
-            ode = cls.trained(data, usual, options | {"model": "ode"}, groundwork, training)
+            as_ode = options | {"model": "ode"}
+            ode = cls.trained(data, usual, as_ode, groundwork, training, after_first_round)
             sizes = {"latent_dim": ode.plan.latent_dim, "num_inducing": ode.plan.num_inducing}
             found = cls.of(data, asked, options | sizes | FROM_ODE, groundwork, training)
             fitted, theirs = found.posterior.fitted, ode.posterior.fitted.state()
@@ -121,7 +128,11 @@ class Candidate:
         if not (found.plan.from_laplace or found.is_linear):
             budget = Budget(math.ceil(TRIAL_SHARE * found.plan.steps), found.plan.learning_rate)
             with progress.step(0, 0):
-                Trainer(found.posterior.fitted, found.posterior.estimator, budget).run()
+                trainer = Trainer(found.posterior.fitted, found.posterior.estimator, budget)
+                if is_from_guess and (not is_rival or options["model"] == "ode"):
+                    trainer.run(until=FIRST_ROUND)
+                    after_first_round(found)
+                trainer.run()
         return found
 
     @property

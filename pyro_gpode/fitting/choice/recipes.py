@@ -1,5 +1,6 @@
 """The candidates for vectors. Each recipe proposes options, and may build on the best so far."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -81,6 +82,8 @@ def linear_models(contest: TableContest) -> Proposals:
     """A linear SDE with hidden states; then, one at a time, seasons, other scales and ramps."""
     if not any(one.is_linear for one in contest.candidates):
         yield LINEAR
+    if math.isinf(contest.best_linear.score):  # the data leaves a hidden state free to run away
+        yield from smaller_linear_models(contest)
     for variant in variants.variants(contest.data, contest.asked, contest.best_linear.plan):
         yield _like(contest.best_linear) | variant
 

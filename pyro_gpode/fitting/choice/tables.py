@@ -163,6 +163,7 @@ class TableContest(Contest[Candidate]):
             with suppress(NumericalError):
                 for more in recipe(frozen) if len(batch) < count else ():
                     is_known = more in batch or more in self._proposed or self._is_ahead(more)
+                    # These are slow, and stop early by the scores of all that came before them.
                     is_slow = more.get("guide_start") == "guess"
                     if not (is_known or is_slow or self._is_repeated(more)):
                         batch.append(more)
@@ -196,7 +197,8 @@ class TableContest(Contest[Candidate]):
     def _trials(self) -> Trials:
         groundwork = replace(self.groundwork, systems=dict(self.groundwork.systems))
         given = self.data, self.asked, self.common, self.validation, groundwork
-        return Trials(*given, self.may_shoot, bool(self.candidates))
+        leading = min((one.score for one in self.eligible), default=math.inf)
+        return Trials(*given, self.may_shoot, bool(self.candidates), leading)
 
     def _workers(self, tasks: int) -> int:
         return parallel.workers(tasks * self._seconds, is_portable(self.asked))
@@ -265,7 +267,8 @@ class TableContest(Contest[Candidate]):
     def _with_reserve(
         self, members: list[tuple[float, Candidate]]
     ) -> list[tuple[float, Candidate]]:
-        plain = [one for one in self.eligible if one.plan.scale == "plain"]
+        bounded = [one for one in self.eligible if math.isfinite(one.score)]
+        plain = [one for one in bounded if one.plan.scale == "plain"]
         plain, first = [one for one in plain if one.is_linear] or plain, members[0][1]
         is_settled = len(members) == 1 and first.looks_right and first.plan.scale == "plain"
         if not plain or is_settled or any(one in plain for _, one in members):

@@ -16,6 +16,10 @@ from pyro_gpode.fitting.defaults.linear import Groundwork, Systems
 from pyro_gpode.fitting.starts.laplace_fit import tamed
 from pyro_gpode.runtime import progress
 
+FAR_BEHIND = 4 / 3
+"""Times the leading score, after the first round of a candidate that SVI trains. Later rounds gain
+little, and such a score would earn it a third of the leader's weight."""
+
 LOST_GROUND = 1.2
 """Times a member's score on trial: the most that it may have once it is fitted to all rows."""
 
@@ -31,6 +35,7 @@ class Trials:
     groundwork: Groundwork
     may_shoot: bool
     has_candidates: bool
+    leading_score: float
 
     def timed(self, options: Options) -> tuple[Candidate | NumericalError, Systems, float]:
         started = time.monotonic()
@@ -68,7 +73,9 @@ class Trials:
         try:
             if self.may_shoot and self.asked["physics"].rates_need_time:
                 return self._shot(options)
-            candidate = Candidate.trained(self.data, self.asked, options, self.groundwork, training)
+            candidate = Candidate.trained(
+                self.data, self.asked, options, self.groundwork, training, self._stop_if_far_behind
+            )
         except NumericalError:
             if self.has_candidates or not self.may_shoot:
                 raise
@@ -87,6 +94,14 @@ class Trials:
             candidate = Candidate.of(self.data, self.asked, options, groundwork, training)
             candidate.validate(self._on_fitted_rows(candidate))
         return candidate
+
+    def _stop_if_far_behind(self, candidate: Candidate) -> None:
+        if self.validation is None or math.isinf(self.leading_score):
+            return
+        score = self.validation.score(self.validation.forecast(candidate.posterior))
+        if FAR_BEHIND * self.leading_score < score < math.inf:
+            progress.tell(f"  {candidate.name} is stopped early, with the score {score:.4g}")
+            raise NumericalError("It is far behind.")
 
     def _shot(self, options: Options) -> Candidate:
         options = self.common | options | {"model": "ode"}

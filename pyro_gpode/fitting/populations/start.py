@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import math
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -26,7 +28,7 @@ from pyro_gpode.models import GPSDE, LatentModel
 from pyro_gpode.models.likelihoods import Gaussian
 from pyro_gpode.models.subjects.mechanism import Mechanism
 from pyro_gpode.models.subjects.mode import PopulationMode, PopulationPoint
-from pyro_gpode.runtime import progress
+from pyro_gpode.runtime import parallel, progress
 
 SCREENED, TRIED = 256, 3
 """So many draws of the prior are scored, and the best of them are searched from."""
@@ -77,6 +79,23 @@ def _settle(
     return model.with_plan(fitted.plan)
 
 
+@torch.no_grad()
+def _searched(
+    work: Workbench,
+    first: dict[str, Tensor],
+    held: set[str],
+    may_skip: bool,
+    point: PopulationPoint,
+) -> Found | None:
+    """A short search, from the model's `first` state."""
+    if may_skip and progress.is_late(progress.PROPOSING):
+        return None
+    work.model.load_state_dict(first)
+    with pyro.validation_enabled(False), suppress(NumericalError, torch.linalg.LinAlgError):
+        return work.growing(point, held), work.snapshot()
+    return None
+
+
 class _Start:
     def __init__(self, model: LatentModel, data: Sequences) -> None:
         self.work = Workbench(model, data)
@@ -103,15 +122,7 @@ class _Start:
         process, named = self.work.model.process, isinstance(self.work.population, Mechanism)
         held = {term.site for term in process.terms if process.physics or term.noise_shape}
         self.work.choose_step(self.work.typical(), MOST_STEPS // 8)
-        before = self.work.snapshot()
-        found: list[Found] = []
-        for point in self._guesses(held):
-            if found and progress.is_late(progress.PROPOSING):
-                break
-            self.work.model.load_state_dict(before)
-            with suppress(NumericalError, torch.linalg.LinAlgError):
-                mode = self.work.growing(point, held)
-                found.append((mode, self.work.snapshot()))
+        found = self._from_each(self._guesses(held), held)
         mode = self._best_of_many(found, held)
         self.work.choose_step(mode.point, MOST_STEPS)
         mode = self.work.search(held).run(mode.point, self.work.iterations)
@@ -129,6 +140,16 @@ class _Start:
         helped = self.work.best(found + self.gp.with_large_gp(mode.point))
         has_gained = helped.evidence > mode.evidence + LEAST_GAIN
         return self.gp.without_idle_arguments(helped) if has_gained else helped
+
+    def _from_each(self, guesses: list[PopulationPoint], held: set[str]) -> list[Found]:
+        """The first search shows whether the others are worth more processes."""
+        task, started = partial(_searched, self.work, self.work.snapshot(), held), time.monotonic()
+        found, model = [task(False, guesses[0])], self.work.model
+        seconds = (time.monotonic() - started) * (len(guesses) - 1)
+        is_portable = model.is_portable or (model.plan.device == "cpu" and parallel.can_fork(task))
+        others = partial(task, found[0] is not None)
+        found += parallel.side_by_side(others, guesses[1:], parallel.workers(seconds, is_portable))
+        return [one for one in found if one is not None]
 
     def _best_of_many(self, found: list[Found], held: set[str]) -> PopulationMode:
         """The short searches that came near the best, at other places, are run to their ends."""

@@ -73,13 +73,14 @@ class Trainer:
         self,
         checkpoint: Callable[[], None] = lambda: None,
         interrupted: Callable[[], bool] = lambda: False,
+        until: float = 1.0,
     ) -> None:
-        """Train to the end, calling `checkpoint` at least every twentieth of the way."""
+        """Train `until` this share of the steps, calling `checkpoint` after each twentieth."""
         every = max(1, self.total // 20)
         with self.fitted.training():
             if self._refines and not self.done:
                 self.kept["best"] = self._snapshot() | {"elbo": self._checked_elbo()}
-            while self.done < self.total:
+            while self.done < until * self.total:
                 try:
                     loss = self.step(keep=self.done % every == 0)
                 except NumericalError:
@@ -93,7 +94,7 @@ class Trainer:
                     checkpoint()
                 if stop:
                     raise KeyboardInterrupt
-        if self.history[-PATIENCE:].isnan().all() and not self._refines:
+        if until == 1 and self.history[-PATIENCE:].isnan().all() and not self._refines:
             raise NumericalError(self._advice())
 
     def rehearse(self) -> None:
