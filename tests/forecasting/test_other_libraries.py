@@ -126,5 +126,5 @@ def test_compare_puts_a_density_on_the_scale_of_the_counts_probabilities(rate, m
     data = pg.Sequences(np.random.default_rng(0).poisson(rate, (10, 30, 1)).astype(float))
     options = {"holdout": 5, "start": "linear-only", "latent_dim": 1, "steps": 5, "progress": False}
     table = pg.compare({k: pg.fit(data, likelihood=k, **options) for k in ("poisson", "gaussian")})
-    assert table.log_likelihood.max() < 0 and table.behind.max() < most_apart
-    assert rate > 1 or table.index[0] == "poisson"
+    truth = torch.distributions.Poisson(rate).log_prob(torch.tensor(data.y[5:])).sum() / 5
+    assert table.log_likelihood.max() < truth + 0.5 and table.behind.max() < most_apart

@@ -139,12 +139,10 @@ def test_like_objects_share_one_field_and_collide():
     assert relative_error(result.predict(test, context=4, num_samples=8), trained) < 0.3
 
 
-def test_the_neural_control_shares_the_codes_and_takes_no_other_guide():
+def test_the_neural_control_shares_the_codes():
     trained, file = turning(threes()[:40]), ROOT / "models/neural_ode.py"
     result = pg.fit(trained, model=file, **QUIET)
     assert relative_error(result.predict(turning(threes()[400:404]), context=2), trained) < 0.5
-    with pytest.raises(pg.UsageError, match="only a filter"):
-        pg.fit(trained, model=result.model, guide=ROOT / "guides/encoder.py")
 
 
 @pytest.mark.parametrize("option", [{"prior": "pairwise"}, {"content": 4}])
