@@ -40,9 +40,8 @@ STATES = np.random.default_rng(1).uniform(0.1, 1, (7, 3))
 
 
 def fitted(data, **options):
-    return pg.fit(
-        data, **QUICK, **options, **{"start": "slopes"} if options["model"] == "sde" else {}
-    )
+    """With the channels as the state, so that no time goes into choosing among hidden states."""
+    return pg.fit(data, **QUICK, start="slopes", **options)
 
 
 def reloaded(result, folder, **parts):
@@ -117,7 +116,9 @@ def test_a_well_seen_on_one_side_gets_its_twin():
 )
 def test_statements_go_with_other_options(options):
     rests = [{"x": 0, "v": 0}, {"x": 0, "v": 0} if "physics" in options else {"x": np.pi, "v": 0}]
-    result = pg.fit(SWING, **QUICK, symmetry=ODD, equilibrium=rests, **{"model": "ode"} | options)
+    result = fitted(
+        SWING, symmetry=ODD, equilibrium=rests, **{"model": "ode", "latent_dim": 2} | options
+    )
     field = result.model.field(result._posterior.sites(4))
     z = torch.randn(4, 5, result.plan.latent_dim)
     torch.testing.assert_close(field(-z), -field(z), atol=1e-4, rtol=1e-3)

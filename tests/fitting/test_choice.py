@@ -97,7 +97,7 @@ def test_origins_lie_after_the_training_rows_and_keep_the_gaps():
     ("options", "expected"),
     [
         ({"guide": "map"}, {"guide": "map"}),
-        ({"solver": "dopri5"}, {"model": "ode"}),
+        ({"solver": "dopri5", "start": "slopes", "latent_dim": 2}, {"model": "ode"}),
         ({"model": "sde", "variance": 1.0}, {"prior": "polynomial+rbf", "variance": 1.0}),
         ({"prior": "rbf"}, {"prior": "rbf", "guide_start": "laplace"}),
         ({"model": "sde", "latent_dim": 3, "horizon": 4}, {"latent_dim": 3, "horizon": 4}),
@@ -136,7 +136,7 @@ def test_wild_values_are_named_or_under_student_t_passed_over():
     spoiled = y[:115].copy()
     spoiled[[20, 61, 112]] = 40, -25, 60
     with pytest.warns(UserWarning, match="3 value.* y0 = 40 at t 20"):
-        pg.fit(spoiled, model="ode", likelihood="gaussian", steps=1, progress=False)
+        pg.fit(spoiled, likelihood="gaussian", guide_start="guess", steps=1, progress=False)
     result = pg.fit(spoiled, likelihood="student-t", start="linear-only", **BRIEF)
     forecast = result.predict(until=129, num_samples=50)
     assert np.mean((forecast.mean[0, 115:, 0] - y[115:]) ** 2) < 0.025
@@ -173,7 +173,7 @@ def test_the_choice_takes_many_channels_and_inputs_that_are_seldom_written():
     u = np.full((1, 90, 1), np.nan)
     u[0, [0, 80], 0] = 0, 1
     wide = pg.Sequences(data.y @ rng.normal(size=(2, 8)) + rng.normal(0, 0.1, (1, 90, 8)), u=u)
-    scores = pg.fit(wide, steps=2, progress=False).choice.scores
+    scores = pg.fit(wide, latent_dim=2, steps=2, progress=False).choice.scores
     assert scores.keys() - {"autoregression"} and np.isfinite(list(scores.values())).all()
     windows = Origins.of(wide, np.array([78]), horizon=12, count=1, past=4).windows
     assert_array_equal(windows.u[0, :, 0], windows.t[0] >= 80)

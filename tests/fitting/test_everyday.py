@@ -10,6 +10,7 @@ from scipy import signal
 
 import pyro_gpode as pg
 from pyro_gpode.cli import main
+from pyro_gpode.data.outliers import wild_values
 from pyro_gpode.forecasting.baselines import at_spacing_of, seasonal_naive
 
 LINEAR = {"start": "linear-only", "steps": 5, "progress": False}
@@ -104,3 +105,11 @@ def test_the_autoregression_is_fitted_at_the_new_spacing():
     assert_allclose(coarse.y[0, :3, 0], [0, 3, 6])
     assert_allclose(coarse.u[0, :3, 0], [1, 4, 7])
     assert at_spacing_of(trained, pg.Sequences(np.zeros((1, 4, 1)), t[:4] / 3)) is None
+
+
+def test_noise_that_grows_with_the_level_is_not_taken_for_wild_values():
+    logs = signal.lfilter([1], [1, -0.8], 0.7 * np.random.default_rng(2).normal(size=150))
+    data = pg.read(np.exp(logs))
+    assert wild_values(data).any()
+    plan = pg.fit(data, start="linear-only", latent_dim=1, steps=2, progress=False).plan
+    assert (plan.scale, plan.likelihood) == ("log", "gaussian")

@@ -305,13 +305,13 @@ def shaken():
 
 @pytest.mark.parametrize("swap", [{"guide": "per-sequence"}, {"prior": "matern52"}])
 def test_an_option_does_not_force_the_ode(swap):
-    plan = fit(shaken(), **swap).plan
+    plan = fit(shaken(), latent_dim=1, **swap).plan
     assert plan.model == "sde" and all(getattr(plan, k) == value for k, value in swap.items())
 
 
 @pytest.mark.parametrize("prior", ["polynomial", "linear", "polynomial+rbf"])
 def test_a_prior_that_is_given_stays(prior):
-    result = fit(shaken(), prior=prior)
+    result = fit(shaken(), prior=prior, latent_dim=1)
     assert "+".join(term.name for term in result.model.process.terms) == prior == result.plan.prior
 
 

@@ -110,7 +110,7 @@ def test_rows_that_were_fitted_give_no_verdict_on_the_intervals(fitted):
 
 def test_a_figure_says_what_it_leaves_out_and_takes_a_choice():
     data = pg.Sequences(spirals(1).y @ np.random.default_rng(0).normal(size=(2, 19)))
-    found = pg.fit(data, model="ode", **QUICK).predict(num_samples=4)
+    found = pg.fit(data, guide_start="guess", **QUICK).predict(num_samples=4)
     assert "6 of 19 channels" in pg.plots.forecast(found).get_supxlabel()
     assert [axis.get_ylabel() for axis in pg.plots.forecast(found, channels="y18,y2").axes] == [
         "y18",

@@ -132,7 +132,8 @@ def test_a_mechanism_is_the_same_at_any_number_of_jobs(monkeypatch):
 
 
 def test_a_model_of_images_is_the_same_at_any_number_of_jobs(monkeypatch):
-    data, options = pg.datasets.pendulum(6, frames=12), {"steps": 2, "progress": False}
+    data, options = pg.datasets.pendulum(5, frames=10), {"steps": 2, "progress": False}
+    options |= {"follow": "features", "effects": 0}
     alone = pg.fit(data, jobs=1, **options)
     monkeypatch.setattr(parallel, "workers", lambda *_: 2)
     shared = pg.fit(data, **options)

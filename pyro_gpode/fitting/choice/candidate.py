@@ -137,8 +137,8 @@ class Candidate:
 
     @property
     def states(self) -> int:
-        """A level that wanders counts as one, since its trend and its swerve have few numbers."""
-        return self.posterior.model.features if self.plan.wander else self.plan.latent_dim
+        """A level and its trend count as two. Their swerve stands in for noise, and does not."""
+        return 2 * self.posterior.model.features if self.plan.wander else self.plan.latent_dim
 
     @cached_property
     def looks_right(self) -> bool:

@@ -40,12 +40,21 @@ def likelihoods(contest: TableContest) -> Proposals:
     for name in (None, *others) if others else ():
         if not any(one.writes_likelihood for one in contest.candidates):
             yield first | ({"likelihood": name} if name else {})
+    for one in [one for one in contest.candidates if one.is_linear and "scale" not in one.options]:
+        # Noise that grows with the level gives wild values too, but not on a logarithmic scale.
+        if "student-t" in others and variants.may_curve_scale(
+            contest.data, contest.asked, one.plan
+        ):
+            yield _like(one) | {"scale": "log"}
     if contest.candidates and not contest.is_looking_ahead:
-        contest.candidates = [best := contest.best(contest.candidates)]
+        best = contest.best(contest.candidates)
+        alike = [one for one in contest.candidates if one.plan.likelihood == best.plan.likelihood]
+        contest.candidates = alike
         contest.common |= {k: v for k, v in best.options.items() if k == "likelihood"}
         if best.plan.likelihood == "student-t" and contest.validation:
             contest.score_without_wild_values()
-            best.validate(contest.validation)
+            for one in alike:
+                one.validate(contest.validation)
 
 
 def channels_as_state(contest: TableContest) -> Proposals:

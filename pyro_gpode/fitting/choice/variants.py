@@ -108,13 +108,18 @@ def variants(data: Sequences, asked: dict[str, Any], plan: Plan) -> list[dict[st
     if periods := seasons_to_try(data, asked, plan):
         # A pattern can stand in for states, so the size is searched again.
         changes.append(as_durations(data, {"seasons": periods, "latent_dim": None}))
-    direct = plan.decoder == "identity" and not (plan.log or plan.same_units)
-    direct &= not asked.keys() & FIRST_ORDER  # only on a plain scale are they linear in the state
-    if "scale" not in asked and direct and plan.likelihood not in COUNTS and np.nanmin(data.y) >= 0:
+    if may_curve_scale(data, asked, plan):
         changes += [{"scale": "sqrt"}, {"scale": "log"}]
     if may_ramp(data, asked, plan):
         changes.append({"between_rows": "linear"})
     return changes
+
+
+def may_curve_scale(data: Sequences, asked: dict[str, Any], plan: Plan) -> bool:
+    direct = plan.decoder == "identity" and not (plan.log or plan.same_units)
+    direct &= not asked.keys() & FIRST_ORDER  # only on a plain scale are they linear in the state
+    is_open = "scale" not in asked and plan.likelihood not in COUNTS
+    return direct and is_open and bool(np.nanmin(data.y) >= 0)
 
 
 def seasons_to_try(data: Sequences, asked: dict[str, Any], plan: Plan) -> tuple[float, ...]:

@@ -47,6 +47,9 @@ class Mode:
     converged: bool
     unseen_shocks: Array | None = None
     """`(output,)`: if no process noise was found, about the least that would have been."""
+    quiet_lead: float = 0.0
+    """By how much the fit without process noise is likelier. That is a limit of this model, which
+    Laplace's Gaussian does not reach, so it belongs to the model's evidence."""
     bends: bool = False
     """Whether the weights follow the values of the program's sites, and not their free values."""
 

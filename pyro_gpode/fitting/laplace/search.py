@@ -191,7 +191,8 @@ def _with_strict_odds(mode: Mode) -> Mode:
         return mode
     search = partial(searched, replace(point, prior=point.prior.with_strict_odds()), SHORT_SEARCH)
     most_loss = present * math.log(CURVE_ODDS)  # a search that loses more has gone astray
-    return replace(better_of(mode, search, -most_loss), unseen_shocks=mode.unseen_shocks)
+    strict = better_of(mode, search, -most_loss)
+    return replace(strict, unseen_shocks=mode.unseen_shocks, quiet_lead=mode.quiet_lead)
 
 
 def _decoded_again(mode: Mode) -> Mode:
@@ -215,7 +216,8 @@ def _quiet_if_possible(mode: Mode, wanted: Wanted) -> Mode:
     if wanted.is_quiet or (agrees and quiet.log_evidence > mode.log_evidence - QUIET_ODDS):
         return quiet
     noisy = _unbiased(mode)
-    return quiet if quiet.log_evidence > noisy.log_evidence + WORTHWHILE else noisy
+    lead = quiet.log_evidence - noisy.log_evidence
+    return quiet if lead > WORTHWHILE else replace(noisy, quiet_lead=max(lead, 0))
 
 
 def _unbiased(mode: Mode) -> Mode:

@@ -107,7 +107,7 @@ def log_evidence_of(model: LatentModel, mode: Mode) -> float:
     loadings = math.prod(model.process.event_shapes.get(LOADINGS, (0,)))
     of_signs = 0.0 if model.process.signs is None else float(model.process.signs.log_odds)
     charge = loadings / 2 * math.log(mode.point.course.row_nodes.size)
-    return float(mode.log_evidence + of_signs - charge)
+    return float(mode.log_evidence + mode.quiet_lead + of_signs - charge)
 
 
 @torch.no_grad()
