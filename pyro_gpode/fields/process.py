@@ -61,8 +61,8 @@ class FieldProcess(nn.Module):
         self.outputs = states // units.order
         self.stated: Stated | None = None
         self.signs: Signs | None = None
-        self.never_grows = False
-        """Whether each draw of the linear term loses its growing modes."""
+        self.steady_whitener: Tensor | None = None
+        """Of the data's states, if each draw of the linear term is to lose its growing modes."""
         self._known: tuple[tuple[Stated, FieldUnits], Knowledge] | None = None
         self.linear_mean: Tensor | None
         shape = states + inputs + 1, self.outputs
@@ -204,8 +204,8 @@ class FieldProcess(nn.Module):
             term.name: gp.parts(sites[term.site], sites.get(term.noise_site))
             for term, gp in zip(self.terms, gps or self.at(sites), strict=True)
         }
-        if self.never_grows:
-            terms["linear"] = (without_growth(terms["linear"][0], len(self.units.state)),)
+        if self.steady_whitener is not None:
+            terms["linear"] = (without_growth(terms["linear"][0], self.steady_whitener),)
         if self.learned is not None:
             terms = {
                 name: tuple(spread_over(part, self.learned) for part in parts)

@@ -15,6 +15,7 @@ from pyro_gpode import kernels, tables
 from pyro_gpode.data.scaling import Scaling
 from pyro_gpode.data.units import FieldUnits, Logarithm, Units
 from pyro_gpode.errors import UsageError, check_size
+from pyro_gpode.fields.growth import whitener_of
 from pyro_gpode.fields.objects import ObjectsProcess
 from pyro_gpode.fields.priors import standard_normal
 from pyro_gpode.fields.process import FieldProcess
@@ -83,7 +84,8 @@ def construct(
             )
     decoder = plan.decoder
     if isinstance(coding, LearnedCoding):
-        process.never_grows = bool(coding.motion and coding.motion.never_grows)
+        if coding.motion and coding.motion.never_grows:
+            process.steady_whitener = whitener_of(torch.tensor(coding.motion.states))
         own = (part if isinstance(part, nn.Module) else None for part in (plan.encoder, decoder))
         coding = replace(coding, scene=replace(coding.scene, own=(next(own), next(own))))
         decoder = Painted(outputs, scaling.modelled, plan.width, coding)

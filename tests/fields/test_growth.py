@@ -6,7 +6,9 @@ import torch
 from numpy.testing import assert_allclose
 
 from pyro_gpode.fields.drawn import Affine, DrawnField
-from pyro_gpode.fields.growth import without_growth
+from pyro_gpode.fields.growth import whitener_of, without_growth
+
+INPUT = torch.ones(1, 1).double()
 
 
 def oscillators(order, growths):
@@ -24,14 +26,31 @@ def oscillators(order, growths):
     return DrawnField({"linear": (Affine(matrix[None]),)}, 1, order)
 
 
+def eigenvalues(field):
+    """By frequency, without their conjugates."""
+    jacobian = field.jacobian(torch.zeros(1, 1, 6).double(), INPUT)[0, 0]
+    values = np.linalg.eigvals(jacobian.numpy())
+    return values[values.imag.argsort()][3:]
+
+
+def steadied(field, states):
+    linear = without_growth(*field.parts, whitener_of(states))
+    return DrawnField({"linear": (linear,)}, 1, field.order)
+
+
 @pytest.mark.parametrize("order", [1, 2])
-@pytest.mark.parametrize("growths", [(0.05, -0.1, 0.02), (-0.01, -0.1, -0.3)])
-def test_growing_modes_become_steady_and_the_others_stay(order, growths):
-    before = oscillators(order, growths)
-    after = DrawnField({"linear": (without_growth(*before.parts, 6),)}, 1, order)
-    rest, inputs = torch.zeros(1, 1, 6).double(), torch.ones(1, 1).double()
-    values = np.linalg.eigvals(after.jacobian(rest, inputs)[0, 0].numpy())
-    values = values[values.imag.argsort()][3:]
-    assert_allclose(values.real, np.minimum(growths, 0), atol=2e-3)
-    assert_allclose(values.imag, [1, 2, 3], atol=5e-3)
-    assert_allclose(after(rest, inputs), before(rest, inputs))
+def test_a_field_that_does_not_grow_stays_as_it_is(order):
+    field = oscillators(order, (-0.01, -0.1, -0.3))
+    assert_allclose(steadied(field, torch.randn(50, 6)).parts[0].matrix, field.parts[0].matrix)
+
+
+@pytest.mark.parametrize("order", [1, 2])
+def test_a_mode_that_the_data_hardly_shows_is_damped_and_the_datas_rates_stay(order):
+    before = oscillators(order, (0.0, -0.1, 0.05))
+    values, modes = torch.linalg.eig(before.jacobian(torch.zeros(1, 1, 6).double(), INPUT)[0, 0])
+    sizes = torch.where(values.real > 0.01, 1e-3, 10.0)
+    states = ((sizes * torch.randn(500, 6, dtype=modes.dtype)) @ modes.T).real
+    after = steadied(before, states)
+    assert_allclose(eigenvalues(after)[:2], [1j, 2j - 0.1], atol=1e-3)
+    assert abs(eigenvalues(after)[2].real) < 1e-3
+    assert_allclose(after(states[None], INPUT), before(states[None], INPUT), atol=1e-2)

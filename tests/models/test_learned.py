@@ -289,3 +289,9 @@ def test_a_structured_prior_on_codes_has_hidden_momenta_and_keeps_volume(prior):
     field = result.model.field(result._posterior.sites(3))
     jacobian = field.jacobian(torch.randn(3, 5, result.plan.latent_dim))
     assert jacobian.diagonal(dim1=-2, dim2=-1).sum(-1).abs().max() < 0.02 * jacobian.abs().max()
+
+
+def test_no_draw_of_a_swings_linear_field_grows_also_after_loading(learned):
+    model = (result := pg.load(learned[1])).model
+    jacobians = model.field(result._posterior.sites(32)).jacobian(torch.zeros(32, 1, 2))
+    assert model.coding.motion.never_grows and torch.linalg.eigvals(jacobians).real.max() < 2e-4

@@ -362,7 +362,7 @@ def _without_needless_growth(contest: ImageContest, trial: Trial) -> Trial:
     clearly better, as for something that topples."""
     terms = trial.fitted.mode.point.prior.terms
     has_linear = any(term.asked.name == "linear" for term in terms)
-    if trial.guess in contest.scenes or not has_linear:
+    if trial.guess in contest.scenes or not has_linear or trial.fitted.form.effects:
         return trial
     steady = contest.scored(replace(trial, fitted=replace(trial.fitted, never_grows=True)))
     return steady if CLEAR_GAIN * steady.score <= trial.score else trial
