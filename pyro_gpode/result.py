@@ -14,6 +14,7 @@ import numpy as np
 import pandas as pd
 import torch
 from numpy.typing import ArrayLike
+from torch import Tensor
 
 from pyro_gpode.analysis.control.live import Live, residuals
 from pyro_gpode.analysis.cycles import cycles, with_cycle
@@ -28,12 +29,14 @@ from pyro_gpode.data.merging import merged
 from pyro_gpode.data.readers.new_data import read_like
 from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import NumericalError, UsageError
+from pyro_gpode.fitting.choice.outcome import Choice
 from pyro_gpode.fitting.nuts import NutsOptions, run_nuts
-from pyro_gpode.fitting.updating import updated
+from pyro_gpode.fitting.updating import pool_of_codes, updated
 from pyro_gpode.forecasting import summaries, tracks
 from pyro_gpode.forecasting.forecast import Forecast
 from pyro_gpode.forecasting.inference_data import along_paths, to_arviz
 from pyro_gpode.forecasting.pooling import answers, pooled_moments
+from pyro_gpode.forecasting.posterior import Posterior
 from pyro_gpode.forecasting.questions import from_context, from_prior
 from pyro_gpode.forecasting.tuning import tune_refit_rows
 from pyro_gpode.forecasting.widening import widen_laplace_autoguides
@@ -194,6 +197,9 @@ class Result(Forecaster):
         known = merged(self.data, self.holdout.data) if self.holdout else self.data
         rows = merged(known, read_like(data, self.data), revised)
         with tracking(progress):
+            if self.model.coding is not None:
+                pool = pool_of_codes(self._posterior, self._record.view.of(rows))
+                return pool_of([self._on(rows, *member) for member in pool])
             members = [self._updated(rows, may_choose=True)]
         for member in self._lighter:
             with suppress(NumericalError, UsageError):  # the new rows have ruled it out
@@ -205,9 +211,11 @@ class Result(Forecaster):
         posterior, history, choice = updated(
             self._posterior, record.modelled, record.choice, may_choose
         )
-        choice = replace(choice, weight=record.choice.weight)
-        fresh = Record.of(posterior.model, rows, None, choice, record.view)
-        return Result(replace(fresh, own=record.own), posterior, history)
+        return self._on(rows, posterior, history, replace(choice, weight=record.choice.weight))
+
+    def _on(self, rows: Sequences, posterior: Posterior, history: Tensor, choice: Choice) -> Result:
+        fresh = Record.of(posterior.model, rows, None, choice, self._record.view)
+        return Result(replace(fresh, own=self._record.own), posterior, history)
 
     @cached_property
     def diagnostics(self) -> Diagnostics:

@@ -94,6 +94,7 @@ def run_grid(data: Sequences | None, options: Options) -> None:
             continue
         if outcome is not None:
             outcome.save(path)
+            _tell_finished(path, is_quiet)
         parts = {name: own[name] for name in RunFolder(path).read()[0][0].own}
         results.setdefault(path.parent.name, []).append(load(path, **parts))
     if not results:
@@ -148,6 +149,12 @@ def _fit(
         result = fitter.fit(data, out=path, resume=resumes, progress=False, **options)
     except (UsageError, NumericalError) as error:
         return str(error)
+    if path is None:
+        return result
+    _tell_finished(path, is_quiet)
+    return None
+
+
+def _tell_finished(path: Path, is_quiet: bool) -> None:
     if not is_quiet:
-        print(f"Finished {path or 'a fit'}", file=sys.stderr)
-    return None if path else result
+        print(f"Finished {path}", file=sys.stderr)

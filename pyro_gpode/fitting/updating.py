@@ -16,7 +16,7 @@ from pyro_gpode import tables
 from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import NumericalError, UsageError
 from pyro_gpode.fitting.assembly import build_guide
-from pyro_gpode.fitting.choice.auto import chosen
+from pyro_gpode.fitting.choice.auto import chosen, pool_for
 from pyro_gpode.fitting.choice.candidate import Candidate
 from pyro_gpode.fitting.choice.outcome import Choice
 from pyro_gpode.fitting.choice.statements import of_candidates
@@ -81,10 +81,23 @@ def updated(
         choice = replace(found, scores=found.scores or choice.scores)
     else:
         posterior, budget = _carried_over(before, data, plan)
+    return *_trained(posterior, budget, before), choice
+
+
+@torch.inference_mode(False)
+def pool_of_codes(before: Posterior, data: Sequences) -> list[tuple[Posterior, Tensor, Choice]]:
+    """As `updated`, for each member. The codes of images are chosen anew, in one contest."""
+    return [
+        (*_trained(prepared(model, guide, data), model.plan.budget, before), choice)
+        for model, guide, choice in pool_for(data, _asked_of(before.model, data))
+    ]
+
+
+def _trained(posterior: Posterior, budget: Budget, before: Posterior) -> tuple[Posterior, Tensor]:
     trainer = Trainer(posterior.fitted, posterior.estimator, budget)
     trainer.run()
     posterior = posterior.with_refit_rows(before.estimator.refit_rows)
-    return corrected(solved_accurately(posterior)), trainer.history, choice
+    return corrected(solved_accurately(posterior)), trainer.history
 
 
 def solved_accurately(posterior: Posterior) -> Posterior:
@@ -115,18 +128,22 @@ def _asked(plan: Plan, data: Sequences) -> dict[str, Any]:
     return as_durations(data, {name: value for name, value in options if plan.was_asked(name)})
 
 
+def _asked_of(model: LatentModel, data: Sequences) -> dict[str, Any]:
+    """With the user's subclass, if it is one."""
+    is_built_in = type(model) is tables.member(tables.MODELS, model.plan.model)
+    return _asked(model.plan, data) | ({} if is_built_in else {"model": type(model)})
+
+
 def _fitted_again(
     model: LatentModel, data: Sequences, may_choose: bool
 ) -> tuple[LatentModel, Callable[..., Any], Choice]:
     """The same kind of model, with the terms that the evidence now wants. If the new rows rule it
     out, a model is chosen anew."""
-    plan, asked = model.plan, _asked(model.plan, data)
-    if model.supplied and not data.is_images:
+    plan, asked = model.plan, _asked_of(model, data)
+    if model.supplied:
         guides = {name: getattr(plan, name) for name in ("guide", "inducing_guide")}
         return chosen(data, guides | {"model": model, "seed": plan.seed})
-    if type(model) is not tables.member(tables.MODELS, plan.model):
-        asked["model"] = type(model)
-    if data.is_images or plan.physics:
+    if plan.physics:
         return chosen(data, asked)
     kept = as_durations(data, {name: getattr(plan, name) for name in KIND_OF_MODEL})
     with suppress(NumericalError):

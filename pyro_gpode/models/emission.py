@@ -108,6 +108,7 @@ def emission_at(site: dict[str, Any], likelihood: Likelihood) -> Emission:
 
 def _as_decoded(written: Any, likelihood: Likelihood) -> Decoded | None:
     """If it only writes the likelihood out, with or without the noise that grows."""
+    written = before_reading(written)
     if not (isinstance(likelihood, Gaussian) and isinstance(written, Normal | StudentT)):
         return None
     for same in (likelihood, likelihood.steady()):

@@ -111,7 +111,12 @@ class Likelihood(nn.Module):
         units, positive = self.scaling.channel_units, self.scaling.positive
         values = units.to_user(y) if positive else y
         slopes = units.log_slope(y) + (positive.log_slope(values) if positive else 0)
-        return np.where(self.scaling.margins(y) > 0, 0, -slopes)  # a 0 has a probability
+        if positive is not None:
+            # A 0 has a probability: the censored likelihood's, or else its density times the width
+            # of the values that would read 0. So the units cancel when two models are compared.
+            is_zero = abs(values) <= positive.limits
+            slopes = slopes - np.log(np.where(is_zero, 2 * positive.limits, 1))
+        return np.where(self.scaling.margins(y) > 0, 0, -slopes)
 
 
 class Bernoulli(Likelihood):

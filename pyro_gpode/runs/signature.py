@@ -7,6 +7,7 @@ compute anything else there are not those that the posterior was fitted with.
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -38,6 +39,8 @@ def signature_of(posterior: Posterior, values: dict[str, Tensor] | None = None) 
     model, batch = posterior.model.under_prior(), posterior.estimator.rows.all
     batch = batch.select(slice(None, None, math.ceil(len(batch) / SEQUENCES)))
     batch = (batch.head(FRAMES) if model.scaling.is_images else batch).blind()
+    if model.coding is not None:
+        batch = replace(batch, scored=True)  # so that the codes are drawn without their error
     with seeded(0, Stream.FIRST_CALL):
         if values is None:
             values = {k: v[0] for k, v in model.global_sites(posterior.sites(1)).items()}
@@ -72,7 +75,9 @@ class _Signing(Messenger):
 
     def _pyro_sample(self, message: dict[str, Any]) -> None:
         name, prior, like = message["name"], message["fn"], self.model.process.like
-        if name == "obs" and self.model.coding is None:  # a scene is the run's own, and is stored
+        # A scene is the run's own, and is stored. Only an edit can draw its frames otherwise.
+        is_stored = self.model.coding and not self.model.edits("forward", "decode", "emit")
+        if name == "obs" and not is_stored:
             self._keep(
                 "the observations' means", emission_at(message, self.model.likelihood).location
             )

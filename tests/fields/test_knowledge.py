@@ -264,6 +264,22 @@ def test_zeros_say_only_that_a_value_lay_under_the_limit(model):
     is_deep = clean[:, 0] < -0.3
     assert (found.samples[:, 0, is_deep, 0] == 0).all()
     assert np.exp(found.log_density[0, is_deep, 0]) == pytest.approx(1, abs=0.01)
+    if model == "sde":
+        live, last = result.filter(), np.flatnonzero(is_deep)[-1]
+        for row in range(last + 1):
+            expected = live.update(t[row], {"y0": y[row, 0], "y1": y[row, 1]})
+        assert expected.z["y0"] == 0 and expected.mean["y0"] == pytest.approx(0, abs=0.01)
+        ahead = live.predict(t[last] + 0.3 * np.arange(1, 7))
+        truth = np.sin(ahead.t[0]) + 0.3
+        np.testing.assert_allclose(ahead.mean[0, :, 0], truth.clip(0), atol=0.1)
+
+
+def test_the_evidence_for_per_capita_rates_does_not_depend_on_the_unit():
+    rng, t = np.random.default_rng(0), 0.3 * np.arange(40)
+    y = np.round(3 * np.exp(-0.6 * t) * (1 + 0.03 * rng.normal(size=40)), 2)[None, :, None]
+    options = QUICK | {"per_capita": ["y0"], "order": 1, "latent_dim": 1, "start": "slopes"}
+    small, large = (pg.fit(pg.Sequences(unit * y, t), **options) for unit in (1, 1024))
+    assert small.choice.log_bayes_factor == pytest.approx(large.choice.log_bayes_factor, abs=0.5)
 
 
 @pytest.mark.parametrize(

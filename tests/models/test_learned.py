@@ -251,6 +251,24 @@ def test_a_film_gets_a_pool_whose_summaries_are_those_of_its_samples(tmp_path):
     with pytest.warns(UserWarning, match="saw"):
         errors = [one.evaluate(film, context=36)["mse"] for one in (result, pg.load(tmp_path))]
     assert errors[0] == errors[1] < 0.3 * film.y.var((0, 1)).mean()
+    scenes = [member.plan.reasons["follow"] for _, member in result.update(film).members]
+    assert len(set(scenes)) == len(scenes) > 1
+
+
+def test_a_run_is_refused_with_a_model_that_draws_other_frames(tmp_path):
+    class Negative(pg.models.GPSDE):
+        def decode(self, path):
+            return -super().decode(path)
+
+    pg.fit(blobs(), out=tmp_path, model=Dimmed, **QUICK)
+    with pytest.raises(pg.UsageError, match="observations' means"):
+        pg.load(tmp_path, model=Negative)
+
+
+def test_a_narrow_prior_on_the_lengthscale_is_followed():
+    prior = pg.kernels.RBF(lengthscale=dist.LogNormal(2.0, 0.05))
+    drawn = pg.fit(blobs(), **QUICK | {"prior": prior}).parameters()["lengthscale_rbf"]
+    assert np.log(drawn).mean() == pytest.approx(2, abs=0.2)
 
 
 @pytest.mark.parametrize(

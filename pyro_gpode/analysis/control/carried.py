@@ -161,7 +161,9 @@ class Carried(Memory):
         sweep = engine.run_filter(dynamics.system, start, schedule, measurement, dynamics.stepper)
 
         mean, std = (part[-count:] for part in _predictive(sweep, measurement))
-        misses = y[0, -count:] - mean
+        misses, margins = y[0, -count:] - mean, scaling.margins(y[0, -count:])
+        # A censored 0 agrees with any value under the limit.
+        misses = np.where(margins > 0, np.minimum(misses + margins, 0), misses)
         disturbance = self.disturbance
         if measurement.family != "poisson" and len(self.rows.t):
             gaps = np.diff(rows.t[run])
@@ -186,6 +188,9 @@ class Carried(Memory):
     def _for_user(self, mean: np.ndarray, std: np.ndarray, z: np.ndarray) -> Expected:
         likelihood, scaling = self.result.model.likelihood, self.result.model.scaling
         points = likelihood.restore(torch.from_numpy(mean[:, None] + NODES[:, None] * std[:, None]))
+        if scaling.positive is not None:
+            is_negative = np.asarray((scaling.select(self.rows.y) < 0).any(0))
+            points = scaling.positive.unless(is_negative).to_user(points)
         weights = WEIGHTS / WEIGHTS.sum()
         mean = weights @ points
         std = np.sqrt(weights @ np.square(points - mean[:, None]))

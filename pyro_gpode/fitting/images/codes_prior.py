@@ -6,6 +6,7 @@ import math
 from dataclasses import replace
 
 import numpy as np
+from torch.distributions import Distribution
 
 from pyro_gpode import kernels
 from pyro_gpode.errors import NumericalError
@@ -14,8 +15,10 @@ from pyro_gpode.fitting.defaults.vectors import MOST_POLYNOMIAL_WEIGHTS
 from pyro_gpode.fitting.images.codes_fit import Coded, Form
 from pyro_gpode.fitting.laplace.wanted import Asked, Wanted
 from pyro_gpode.fitting.starts.laplace_fit import MOST_INDUCING, MOST_INDUCING_VALUES
+from pyro_gpode.kernels.base import Hyperparameter
 from pyro_gpode.kernels.of_codes import CodesKernel
 from pyro_gpode.models.images.coding import Coding
+from pyro_gpode.runtime.randomness import Stream, seeded
 from pyro_gpode.settings import Settings
 
 MOST_GP_ARGUMENTS = 16
@@ -43,6 +46,14 @@ def first_forms(coding: Coding, settings: Settings) -> list[Form]:
     return forms + [Form(1, momenta=True)] * is_open
 
 
+def _typical(value: Hyperparameter) -> np.ndarray | None:
+    """The search begins at the median of a hyperparameter's prior, if it has one."""
+    if not isinstance(value, Distribution):
+        return None
+    with seeded(0, Stream.MODEL):
+        return value.sample((101,)).median(0).values.double().cpu().numpy()
+
+
 def wanted_for(
     coded: Coded, form: Form, settings: Settings, inputs: int, is_final: bool, may_curve: bool
 ) -> Wanted:
@@ -68,7 +79,18 @@ def wanted_for(
         separable = kernels.ScalarKernel | CodesKernel | kernels.Polynomial | kernels.Linear
         is_tied = not isinstance(kernel, separable)
         name = kernel.name.replace("-", "_")
-        return Asked(name, kernel, np.ones(outputs, bool), is_tied, counts, not has_law)
+        variance = _typical(kernel.variance)
+        lengthscale = _typical(getattr(kernel, "lengthscale", None))
+        return Asked(
+            name,
+            kernel,
+            np.ones(outputs, bool),
+            is_tied or variance is not None,
+            counts,
+            not has_law,
+            None if variance is None else float(variance),
+            lengthscale,
+        )
 
     optional = gps[0] if has_law and len(gps) == 1 else None
     first = [term for term in terms if term is not optional]

@@ -52,10 +52,6 @@ class Series:
     def values(self) -> int:
         return int(np.isfinite(self.y).sum())
 
-    @cached_property
-    def span(self) -> float:
-        return float(np.ptp(self.t, axis=1).max())
-
     def shortened(self, rows: int) -> Series:
         """About so many rows: sequences from all over the data, and of long ones the end."""
         lengths = (self.t < self.t[:, -1:]).sum(1) + 1

@@ -142,13 +142,16 @@ class _Start:
         return self.gp.without_idle_arguments(helped) if has_gained else helped
 
     def _from_each(self, guesses: list[PopulationPoint], held: set[str]) -> list[Found]:
-        """The first search shows whether the others are worth more processes."""
-        task, started = partial(_searched, self.work, self.work.snapshot(), held), time.monotonic()
-        found, model = [task(False, guesses[0])], self.work.model
-        seconds = (time.monotonic() - started) * (len(guesses) - 1)
+        """The first search that succeeds shows whether the others are worth more processes."""
+        task, model = partial(_searched, self.work, self.work.snapshot(), held), self.work.model
+        first, others, seconds = None, list(guesses), 0.0
+        while first is None and others:
+            started = time.monotonic()
+            first = task(False, others.pop(0))
+            seconds = (time.monotonic() - started) * len(others)
         is_portable = model.is_portable or (model.plan.device == "cpu" and parallel.can_fork(task))
-        others = partial(task, found[0] is not None)
-        found += parallel.side_by_side(others, guesses[1:], parallel.workers(seconds, is_portable))
+        count = parallel.workers(seconds, is_portable) if others else 1
+        found = [first, *parallel.side_by_side(partial(task, True), others, count)]
         return [one for one in found if one is not None]
 
     def _best_of_many(self, found: list[Found], held: set[str]) -> PopulationMode:
