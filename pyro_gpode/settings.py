@@ -113,9 +113,9 @@ class Settings(_Options):
     )
     prior: Part | None = _option(
         "model",
-        "rbf, matern32, matern52, divergence-free, curl-free, hamiltonian, dissipative, linear, "
-        "polynomial, rotation, gyroscopic, pairwise, or a sum such as rbf+linear; none leaves the "
-        "physics alone",
+        "a kernel such as rbf, matern32, matern52, divergence-free, curl-free, hamiltonian, "
+        "dissipative, linear, polynomial, rotation, gyroscopic or pairwise, or a sum such as "
+        "rbf+linear; none leaves the physics alone",
     )
     order: int | None = _option(
         "model", "2 makes the field an acceleration", kind=int, choices=(1, 2)

@@ -66,6 +66,16 @@ class Positive:
         low = self.knees**2 / np.where(is_low, 2 * self.knees - values, 1)
         return np.where(is_low, low, values)
 
+    def keeping_sums(self, values: Array, sums: Array) -> Array:
+        """As `to_user`, with these `(sum, channel)` weighted sums unchanged. What lifts one channel
+        to 0 is taken from the others in proportion to their sizes."""
+        lifted = self.to_user(values)
+        is_off = ((lifted - values) @ sums.T != 0).any(-1) & np.isfinite(values).all(-1)
+        shares = abs(lifted[is_off])[..., None] * sums.T
+        excess = (lifted - values)[is_off] @ sums.T
+        lifted[is_off] -= (shares @ np.linalg.pinv(sums @ shares) @ excess[..., None])[..., 0]
+        return lifted
+
     def to_model(self, y: Array) -> Array:
         """One under the limit of detection counts as 0, and a negative one stays as it is."""
         is_low = (y > 0) & self._is_bent(y)

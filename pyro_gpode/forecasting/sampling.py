@@ -54,7 +54,8 @@ def forecast(
     model, data, batch = posterior.model, question.data, question.batch
     scaling = model.scaling
     _check_room(model, data, count, pixels)
-    totals = _Totals(model, batch, count, pixels, _positive(scaling, question.told))
+    positive = _positive(scaling, question.told)
+    totals = _Totals(model, batch, count, pixels, positive, _conserved(model, data))
     for draws, pieces, run in replays(posterior, question, count, seed, moments):
         with seeded(*pieces.key, Stream.OBSERVATION_NOISE):
             totals.add(run, pieces, draws)
@@ -102,6 +103,14 @@ def _positive(scaling: Scaling, told: np.ndarray | None) -> Positive | None:
     return scaling.positive.unless(np.any(scaling.select(told) < 0, axis=0))
 
 
+def _conserved(model: LatentModel, data: Sequences) -> np.ndarray:
+    """`(sum, modelled channel)`: the weights of the stated sums that hold channels alone."""
+    channels = [] if data.is_images else data.labels.channels
+    sums = [one for one in model.plan.conserved or () if one.keys() <= set(channels)]
+    weights = np.array([[one.get(name, 0.0) for name in channels] for one in sums])
+    return model.scaling.select(weights) if sums else weights
+
+
 def check_gaps(model: LatentModel, gaps: np.ndarray, count: int) -> None:
     """Refuse a row so far after the one before that an SDE's steps to it would dwarf the answer."""
     steps = float(np.nanmax(gaps, initial=0)) / model.plan.max_step
@@ -130,8 +139,9 @@ class _Totals:
         count: int,
         pixels: np.ndarray | None,
         positive: Positive | None,
+        conserved: np.ndarray,
     ) -> None:
-        self.positive = positive
+        self.positive, self.conserved = positive, conserved
         self.model, self.batch, self.pixels = model, batch, pixels
         self.paths = self.runaways = 0
         self.escaped = np.zeros((count, *batch.t.shape), bool)
@@ -177,8 +187,11 @@ class _Totals:
             mean, drawn = (part.clip(-LARGEST_VALUE, LARGEST_VALUE) for part in (mean, drawn))
         expected = mean
         if self.positive is not None:
-            mirrored, drawn = map(self.positive.to_user, (2 * mean - drawn, drawn))
-            mean = self.positive.without_noise.to_user(mean)
+            noise, exact = drawn - mean, self.positive.without_noise
+            lifted = exact.to_user(mean)
+            kept = exact.keeping_sums(mean, self.conserved) if len(self.conserved) else lifted
+            centre, mean = mean + (kept - lifted), kept
+            mirrored, drawn = map(self.positive.to_user, (centre - noise, drawn + (kept - lifted)))
             # Symmetric noise is as likely to go the other way, which steadies the mean.
             is_bent = (self.positive.knees > 0) & ~np.bool_(self.model.likelihood.is_curved)
             expected = np.where(is_bent, (drawn + mirrored) / 2, mean)

@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+import pyro
 import pyro.distributions as dist
 import torch
 from torch import Tensor
@@ -26,6 +27,7 @@ class Decoded:
     location: Tensor
 
     @cached_property
+    @pyro.validation_enabled(False)  # a search may try a path that is not finite
     def distribution(self) -> Distribution:
         return self.likelihood(self.location)
 
@@ -40,6 +42,7 @@ class Decoded:
         """In the user's units."""
         return self.likelihood.mean(self.location), self.likelihood.draw(self.location)
 
+    @pyro.validation_enabled(False)
     def slope_and_information(self, y: Tensor) -> tuple[Tensor, Tensor]:
         """The first derivative of `-log p(y)` by the location, and a positive second one."""
         with torch.enable_grad():

@@ -18,7 +18,7 @@ from pyro_gpode.data.units import Logarithm, SignedPower, Units
 from pyro_gpode.errors import UsageError
 from pyro_gpode.fields.drawn import LEAST_STATE
 from pyro_gpode.fields.process import FieldProcess, Sites
-from pyro_gpode.models.censoring import Censored
+from pyro_gpode.models.censoring import Censored, before_reading
 from pyro_gpode.models.drawn_sites import drawn_sites
 from pyro_gpode.models.noise_sites import GROWING, STEADY, noise_prior
 from pyro_gpode.solvers.updates import FREEDOM, Limits
@@ -30,6 +30,9 @@ USUAL_LEAST_NOISE = 0.01
 """For a likelihood that has no scale of its own."""
 
 QUADRATURE_NODES = 5
+
+SHARPEST = 4.0
+"""Times one over the variance. The peak of a density with a kink is rounded off to this."""
 
 
 class Likelihood(nn.Module):
@@ -44,8 +47,17 @@ class Likelihood(nn.Module):
         raise NotImplementedError
 
     def information(self, decoded: Tensor, y: Tensor) -> Tensor:
-        """A positive stand-in for the curvature of `-log p(y)` in `decoded`."""
-        return self(decoded).variance.reciprocal()
+        """A positive stand-in for the curvature of `-log p(y)` in `decoded`.
+
+        It is the slope over the miss, as in iteratively reweighted least squares. A Gaussian with
+        that precision has the right slope in the scale too, so heavy tails keep their noise level.
+        """
+        with torch.enable_grad():
+            location = decoded.detach().expand(torch.broadcast_shapes(decoded.shape, y.shape))
+            values = before_reading(self(location := location.clone().requires_grad_()))
+            (slope,) = torch.autograd.grad(-values.log_prob(y).sum(), location)
+        usual, secant = values.variance.detach().reciprocal(), slope / (values.mean.detach() - y)
+        return torch.where(secant > 0, secant.minimum(SHARPEST * usual), usual)
 
     @property
     def least_noise(self) -> float:
@@ -226,6 +238,9 @@ class Gaussian(Likelihood):
         return read.information(y, usual) if isinstance(read, Censored) else usual
 
     def information_of_value(self, decoded: Tensor, y: Tensor) -> Tensor:
+        values = before_reading(self(decoded))
+        if isinstance(values, torch.distributions.Normal):
+            return values.variance.reciprocal()
         return super().information(decoded, y)
 
     def mean(self, decoded: Tensor) -> np.ndarray:

@@ -92,6 +92,14 @@ def test_a_derivative_a_symmetry_and_equilibria_hold_together(model, scale, tmp_
         np.testing.assert_allclose(slopes[:, 1:-1], paths[0][:, 1:-1, 1], atol=5e-3)
 
 
+def test_a_sum_is_conserved_also_where_a_part_is_kept_from_turning_negative():
+    chain = table(lambda a, b, c: [-a, a - b / 2, b / 2], [10, 0.5, 0.5], 3, "SIR", noise=0.05)
+    result = fitted(chain, model="sde", latent_dim=3, conserved=TOTAL)
+    found = result.predict(until=12, only_future=True)
+    assert found.latent.min() < -0.01 and min(found.noise_free.min(), found.samples.min()) >= 0
+    assert np.ptp(found.noise_free.sum(-1), axis=-1).max() < 1e-3
+
+
 def test_a_well_seen_on_one_side_gets_its_twin():
     assert WELL.x.min() > 0
     table = pg.fit(WELL, **QUICK, symmetry=ODD).equilibria(num_samples=16)

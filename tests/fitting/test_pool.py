@@ -170,6 +170,11 @@ def test_every_member_obeys_the_options():
     assert "autoregression" in result.choice.scores
 
 
+def test_no_candidate_is_a_member_twice():
+    result = pg.fit(spirals(1, 45), model="ode", prior="rbf", latent_dim=2, **QUIET)
+    assert len(result.members) == 1
+
+
 def test_a_clean_system_has_one_member():
     assert len(pg.fit(spirals(6), **QUIET).members) == 1
 

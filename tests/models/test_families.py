@@ -52,6 +52,22 @@ def test_a_likelihood(monkeypatch, tmp_path):
     assert forecast.samples.std() == pytest.approx(20 * 2**0.5 * forecast.data.y.std(), rel=0.15)
 
 
+class Peaked(Gaussian):
+    def forward(self, decoded):
+        return dist.Laplace(decoded, self.noise)
+
+
+def test_a_likelihood_with_a_kink_gets_the_full_fit(monkeypatch):
+    monkeypatch.setitem(tables.LIKELIHOODS, "new", f"{__name__}:Peaked")
+    t = np.linspace(0, 15, 60)
+    clean = np.stack([np.sin(t), np.cos(t)], -1)[None]
+    y = clean + np.random.default_rng(0).laplace(0, 0.05, clean.shape)
+    result = pg.fit(pg.Sequences(y, t), likelihood="new", steps=2, progress=False)
+    assert result.plan.guide_start == "laplace"
+    assert result.parameters()["noise"].mean() == pytest.approx(abs(y - clean).mean(), rel=0.25)
+    assert abs(result.predict().mean - clean).mean() < 0.025
+
+
 def test_a_stepper(monkeypatch, tmp_path):
     forecast = forecast_with(monkeypatch, tmp_path, tables.SOLVERS, "solver", Frozen)
     assert not np.ptp(forecast.latent, axis=2).any()

@@ -265,6 +265,11 @@ def test_a_run_is_refused_with_a_model_that_draws_other_frames(tmp_path):
         pg.load(tmp_path, model=Negative)
 
 
+def test_an_encoder_with_too_few_codes_is_refused():
+    with pytest.raises(pg.UsageError, match="asks for 20 codes"):
+        pg.fit(blobs(), **QUICK | {"encoder": Reader(), "latent_dim": 40})
+
+
 def test_a_narrow_prior_on_the_lengthscale_is_followed():
     prior = pg.kernels.RBF(lengthscale=dist.LogNormal(2.0, 0.05))
     drawn = pg.fit(blobs(), **QUICK | {"prior": prior}).parameters()["lengthscale_rbf"]

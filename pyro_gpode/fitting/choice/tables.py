@@ -186,7 +186,8 @@ class TableContest(Contest[Candidate]):
 
     def _is_repeated(self, options: Options) -> bool:
         """A candidate that found no jumps is the same when they are ruled out."""
-        chosen = {k: v for k, v in (self.common | options).items() if v is not None}
+        given = (self.common | options).items()
+        chosen = {k: v for k, v in given if v is not None and v != self.asked.get(k)}
         with_jumps = {k: v for k, v in chosen.items() if k != "jumps"}
         return any(
             one.options == chosen or (one.options == with_jumps and not one.has_jumps)

@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from pyro_gpode.data.sequences import Sequences
+from pyro_gpode.errors import UsageError
 from pyro_gpode.fitting.defaults.features import of_images
 from pyro_gpode.fitting.defaults.refusals import codes_asked
 from pyro_gpode.fitting.images.first_networks import learned_scene
@@ -135,14 +136,19 @@ def has_own_zeros(coding: Coding, data: Sequences) -> bool:
 
 
 def _sizes(data: Sequences, settings: Settings) -> tuple[int, ...]:
-    if size := codes_asked(settings):
-        return (size,)
+    size = codes_asked(settings)
     if not isinstance(settings.encoder, nn.Module):
-        return LEARNED_SIZES
+        return (size,) if size else LEARNED_SIZES
     frames = Film.of(_about(data, SURVEYED_FRAMES)).frames[:2]
     with torch.no_grad(), evaluating(settings.encoder):
         like = next(settings.encoder.parameters(), torch.zeros(()))
-        return (settings.encoder(torch.tensor(frames).to(like))[0].shape[-1],)
+        width = settings.encoder(torch.tensor(frames).to(like))[0].shape[-1]
+    if size and size > width:
+        raise UsageError(
+            f"--latent-dim {settings.latent_dim} asks for {size} codes, but the encoder gives "
+            f"{width}. Leave --latent-dim out."
+        )
+    return (size or width,)
 
 
 def _same(scene: Scene, data: Sequences) -> Scene:
