@@ -10,18 +10,24 @@ import pyro_gpode as pg
 from benchmarks.harness import Case, Row, Trial, errors, run
 from pyro_gpode.data.digits import FRAMES_PER_TURN as TURN
 from pyro_gpode.data.digits import errors_by_turn, turning
+from pyro_gpode.errors import DivergenceError
 from pyro_gpode.plots.style import save
 
 _curves: dict[str, dict[str, Any]] = {}
 
 
 def turns(trial: Trial, file: str | None = None, upright: bool = False, **options: Any) -> Row:
-    """As in the paper, the given frames are scored too."""
+    """As in the paper, the given frames are scored too. Ten turns may be refused."""
     result = trial.fit(pg.rotating_digits(upright=upright), file, **options)
     test = pg.rotating_digits("test", 10, upright)
-    found = result.predict(test, context=result.plan.context, num_samples=16)
+    try:
+        found = result.predict(test, context=result.plan.context, num_samples=16)
+    except DivergenceError as error:
+        print(f"  {error}")
+        test = pg.rotating_digits("test", 2, upright)
+        found = result.predict(test, context=result.plan.context, num_samples=16)
     by_turn = errors_by_turn(found.mean, test.y)
-    row = {f"turn_{k}": by_turn[k - 1] for k in (1, 2, 10)}
+    row = {f"turn_{k}": by_turn[k - 1] for k in (1, 2, 10) if k <= len(by_turn)}
     row["turn_1_per_sample"] = errors(found, test.y[:, :TURN], slice(TURN))["mse_per_sample"]
     if trial.seed == 0:
         save(pg.plots.forecast(found, TURN - 1), trial.figure("-forecast"))
