@@ -1,6 +1,7 @@
 """Rotating digits: the main job, the GP-ODE paper's study, larger models, and the GP-SDE."""
 
 import gzip
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -32,8 +33,9 @@ def turns(trial: Trial, file: str | None = None, upright: bool = False, **option
     if trial.seed == 0:
         save(pg.plots.forecast(found, TURN - 1), trial.figure("-forecast"))
         save(pg.plots.latent(found, TURN - 1), trial.figure("-latent"))
-        _curves[trial.name] = result.evaluate(test, num_samples=4, by_horizon=True)
-        save(pg.plots.horizon(_curves), trial.out / "digits-compared.png")
+        with suppress(DivergenceError):  # among so few samples, one lost path is too many
+            _curves[trial.name] = result.evaluate(test, num_samples=4, by_horizon=True)
+            save(pg.plots.horizon(_curves), trial.out / "digits-compared.png")
     return row
 
 
