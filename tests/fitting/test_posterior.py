@@ -192,7 +192,7 @@ def test_subjects_differ_under_the_sde(moments):
 
 def test_an_ode_that_new_rows_rule_out_learns_their_misfit_as_noise():
     rng, data = np.random.default_rng(0), spirals(1, 60, noise=0.02)
-    result = pg.fit(data, model="ode", start="slopes", latent_dim=2, steps=10, progress=False)
+    result = pg.fit(data, model="ode", steps=60, progress=False)
     kicked = pg.Sequences(rng.normal(0, 0.3, (1, 60, 2)).cumsum(1), data.t + 18)
     updated = result.update(kicked)
     assert (updated.plan.model, updated.plan.guide_start) == ("ode", "laplace")
