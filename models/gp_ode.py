@@ -23,8 +23,10 @@ class FirstOrder(GPODE):
             state = pyro.sample("position", dist.Normal(origin, 1.0).to_event(1))
             path = pyro.deterministic("path", dynamics.solve(state, batch), event_dim=2)
 
+            # By default the likelihood is dist.Normal(decoded, self.likelihood.noise), censored in
+            # a channel that has held a 0. Any other distribution may take its place.
             # The mask leaves out missing values. A batch that is not scored is being forecast.
-            values = dist.Normal(self.decode(path), self.likelihood.noise)
+            values = self.likelihood(self.decode(path))
             return pyro.sample(
                 "obs", values.mask(batch.mask).to_event(2), obs=batch.y if batch.scored else None
             )

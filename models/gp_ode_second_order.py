@@ -26,7 +26,7 @@ class SecondOrder(GPODE):
             path = pyro.deterministic("path", dynamics.solve(state, batch), event_dim=2)
 
             # The decoder is given the position alone.
-            values = dist.Normal(self.decode(path), self.likelihood.noise)
+            values = self.likelihood(self.decode(path))
             return pyro.sample(
                 "obs", values.mask(batch.mask).to_event(2), obs=batch.y if batch.scored else None
             )

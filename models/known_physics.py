@@ -30,7 +30,7 @@ class Pendulum(GPODE):
             state = pyro.sample("position", dist.Normal(batch.y.new_zeros(2), 1.0).to_event(1))
             path = pyro.deterministic("path", dynamics.solve(state, batch), event_dim=2)
 
-            values = dist.Normal(self.decode(path), self.likelihood.noise)
+            values = self.likelihood(self.decode(path))
             return pyro.sample(
                 "obs", values.mask(batch.mask).to_event(2), obs=batch.y if batch.scored else None
             )

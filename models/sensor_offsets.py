@@ -23,7 +23,7 @@ class SensorOffsets(GPODE):
             path = dynamics.solve(self.sample_state(), batch)
 
             # Sites may arrive with an axis of draws in front, so index them from the right.
-            values = dist.Normal(self.decode(path) + offset[..., None, :], self.likelihood.noise)
+            values = self.likelihood(self.decode(path) + offset[..., None, :])
             return pyro.sample(
                 "obs", values.mask(batch.mask).to_event(2), obs=batch.y if batch.scored else None
             )

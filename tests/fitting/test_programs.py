@@ -1,5 +1,6 @@
 """One fit for every program: by default, swapped priors, guides and edits lose nothing."""
 
+import runpy
 from dataclasses import replace
 from functools import cache
 
@@ -89,6 +90,16 @@ def test_a_program_that_changes_nothing_has_the_built_in_posterior(model, base):
     assert result.log_evidence() == pytest.approx(usual.log_evidence(), abs=1e-3)
     ours, theirs = (one.predict(context=6, num_samples=32).noise_free for one in (result, usual))
     assert_allclose(ours, theirs, atol=NOISE / 10)
+
+
+def test_a_written_out_model_censors_zeros_as_the_built_in_one_does():
+    data, scores = pg.Sequences(DATA.y.clip(0), TIMES), []
+    for kind in ("ode", runpy.run_path(str(ROOT / "models/gp_ode.py"))["FirstOrder"]):
+        model = pg.build_model(data, model=kind, order=1, latent_dim=2, guide_start="guess")
+        torch.manual_seed(0)
+        trace = pyro.poutine.trace(model.unchecked()).get_trace(model.batch(data))
+        scores.append(trace.nodes["obs"]["fn"].log_prob(trace.nodes["obs"]["value"]).sum())
+    torch.testing.assert_close(*scores)
 
 
 @pytest.mark.parametrize("model", ["ode", "sde"])
