@@ -3,6 +3,7 @@
 import runpy
 from dataclasses import replace
 from functools import cache
+from types import SimpleNamespace
 
 import numpy as np
 import pyro
@@ -17,7 +18,11 @@ from scipy.integrate import odeint
 
 import pyro_gpode as pg
 from pyro_gpode.fields.drawn import Function
+from pyro_gpode.fitting.laplace import search
+from pyro_gpode.fitting.laplace.newton import Mode
+from pyro_gpode.fitting.laplace.noise import Noise, Sensors
 from pyro_gpode.models import GPODE, GPSDE
+from pyro_gpode.models.noise_sites import PRIOR_SPREAD, USUAL
 from tests.examples import ROOT
 
 TIMES, NOISE = np.arange(24) / 3, 0.05
@@ -378,6 +383,21 @@ def test_a_mechanism_gets_process_noise_only_if_it_is_disturbed(states):
     assert result.plan.model == "sde"
     lag = result.parameters(400)["lag"]
     assert abs(lag.mean() - 8) < 3 * lag.std() and lag.std() > 0.25
+
+
+def test_process_noise_wins_where_its_whole_evidence_is_the_greater():
+    """By quadrature, for a likelihood that is flat in small noise, with a bump at large noise."""
+    sensors = Sensors("gaussian", np.zeros(1, int))
+    noise = Noise.of(sensors, np.ones(1), np.array([[0.4]]), False)
+    mode = Mode(SimpleNamespace(noise=noise), None, np.diag([0.1, 0.3]), 0.0, True)
+    needed = search._at_even_odds(mode)
+
+    logs = np.linspace(-16, 4, 4001)
+    prior = stats.norm.pdf(logs, np.log(USUAL), PRIOR_SPREAD) * (logs[1] - logs[0])
+    bump = np.exp(-(((logs - np.log(0.4)) / 0.3) ** 2) / 2)
+    flat = (1 - bump) * (logs < np.log(0.4))
+    whole = prior @ flat + np.exp(needed)  # over that without noise, at the bump's needed mass
+    assert needed < -1 and whole == pytest.approx(1, abs=0.02)
 
 
 def test_a_mechanism_gets_heavy_tails_for_a_wild_value():

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
+from scipy import stats
 
 from pyro_gpode.errors import NumericalError
 from pyro_gpode.fitting.laplace import decoding
@@ -40,6 +41,9 @@ Array = np.ndarray
 
 QUIET_ODDS = 1.5
 """What process noise has to add to the log evidence. Its wide prior costs about as much again."""
+
+GAUSSIAN_REACH = 1.25
+"""In spreads: half the width of a box with a Gaussian's height and mass."""
 
 SAME_SENSORS = 1.5
 """Two fits agree on the measurement noise if its variances differ by less than this factor."""
@@ -213,11 +217,27 @@ def _quiet_if_possible(mode: Mode, wanted: Wanted) -> Mode:
         return _unbiased(mode)
     ratios = quiet.point.measured.variances / mode.point.measured.variances
     agrees = np.log(ratios).mean() < math.log(SAME_SENSORS)
-    if wanted.is_quiet or (agrees and quiet.log_evidence > mode.log_evidence - QUIET_ODDS):
+    needed = QUIET_ODDS if wanted.prefers_quiet else _at_even_odds(mode)
+    if wanted.is_quiet or (agrees and mode.log_evidence < quiet.log_evidence + needed):
         return quiet
     noisy = _unbiased(mode)
     lead = quiet.log_evidence - noisy.log_evidence
     return quiet if lead > WORTHWHILE else replace(noisy, quiet_lead=max(lead, 0))
+
+
+def _at_even_odds(mode: Mode) -> float:
+    """What process noise has to add to the log evidence for its model to be the likelier one.
+
+    A share `p` of its prior lies below the reach of Laplace's Gaussian, and fits as no noise does.
+    So its whole evidence `Z + p Z_quiet` exceeds `Z_quiet` once `Z > (1 - p) Z_quiet`.
+    """
+    noise = mode.point.noise
+    is_shock = np.zeros_like(noise.free)
+    is_shock[noise.places[2]] = noise.free[noise.places[2]]
+    spreads = np.linalg.norm(mode.noise_root[is_shock[noise.free]], axis=1)
+    centres, widths = (part[is_shock] for part in noise.prior)
+    below = stats.norm.cdf(noise.values[is_shock] - GAUSSIAN_REACH * spreads, centres, widths)
+    return math.log1p(-below.prod())
 
 
 def _unbiased(mode: Mode) -> Mode:

@@ -91,6 +91,9 @@ class Wanted:
     """Otherwise it is a candidate on trial, for which a long record's last rows will do."""
     is_quiet: bool = False
     """Whether it has to do without process noise, whatever the evidence says."""
+    prefers_quiet: bool = True
+    """Whether process noise has to show clearly. That is safe only if forecasts without it still
+    allow for as much as the data could hide."""
     may_jump: bool = False
     needs_all_rows: bool = True
     """Otherwise a field that cannot be carried over to all rows stays as its search left it."""

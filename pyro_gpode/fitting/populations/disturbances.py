@@ -25,6 +25,7 @@ from pyro_gpode.fitting.laplace.first import FromPaths
 from pyro_gpode.fitting.laplace.noise import Noise, Sensors
 from pyro_gpode.fitting.laplace.probing import program_of
 from pyro_gpode.fitting.laplace.program import Program
+from pyro_gpode.fitting.laplace.trials import WORTHWHILE
 from pyro_gpode.fitting.populations.workbench import Workbench
 from pyro_gpode.fitting.starts.laplace_fit import FIRST_SHOCKS, wanted_of
 from pyro_gpode.fitting.starts.laplace_start import (
@@ -38,9 +39,6 @@ from pyro_gpode.models import GPSDE, LatentModel
 from pyro_gpode.models.own_sites import inspect_edits
 from pyro_gpode.models.sde import LEAST_NOISE
 from pyro_gpode.models.subjects.mode import PopulationMode, PopulationPoint
-
-LASTING = 0.5
-"""In standard errors: the correlation from one miss to the next that is worth a trial."""
 
 LEAST_SPREAD = 0.01
 """Of a state along its path, for the first guess of its noise."""
@@ -58,10 +56,6 @@ def with_disturbances(model: LatentModel, data: Sequences) -> LatentModel:
     with torch.no_grad():
         first = Workbench(model, data).search(set())
         run = first.replayed(mode.point.alone())[0]
-    # A GP may have taken the disturbances for a law, and left no misses that last.
-    misses = run.emission.slope_and_information(first.batch.y)
-    if not (model.process.terms or _misses_last(misses, first.mask)):
-        return model
     noisy = model if isinstance(model, GPSDE) else _as_sde(model, data)
     if not noisy.filters:
         return model
@@ -71,20 +65,12 @@ def with_disturbances(model: LatentModel, data: Sequences) -> LatentModel:
         return model
     point = found.point
     is_stiff = point.solver_error() > len(point.course.values)
-    if is_stiff or not point.noise.drives or found.log_evidence < mode.evidence:
+    has_strayed = found.log_evidence + found.quiet_lead < mode.evidence - WORTHWHILE
+    if is_stiff or has_strayed or not point.noise.drives:
         return model
     disturbed = _at_mode(noisy, narrowed(found, everything=False))
     condition_population(disturbed, data, run.path[0])
     return disturbed
-
-
-def _misses_last(slopes: tuple[torch.Tensor, torch.Tensor], mask: torch.Tensor) -> bool:
-    misses = (slopes[0] / slopes[1].sqrt()).expand(1, *mask.shape)[0]
-    runs = [
-        one[seen] for one, seen in zip(misses.mT.flatten(0, 1), mask.mT.flatten(0, 1), strict=True)
-    ]
-    products = torch.cat([run[1:] * run[:-1] for run in runs])
-    return bool(products.sum() > LASTING * misses[mask].square().mean() * len(products) ** 0.5)
 
 
 def _as_sde(model: LatentModel, data: Sequences) -> GPSDE:
@@ -125,7 +111,9 @@ def _searched(
     )
     guess = FromPaths(noise, np.dstack([own, path]), others, spreads)
     program = replace(program, emits=True)
-    return search.fitted(series, [guess], wanted_of(model, program), None, program).mode
+    # The equations alone would keep no doubt of pushes too small to show, so the odds are even.
+    wanted = replace(wanted_of(model, program), prefers_quiet=False)
+    return search.fitted(series, [guess], wanted, None, program).mode
 
 
 @torch.no_grad()
