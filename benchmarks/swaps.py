@@ -6,6 +6,7 @@ scored against their noise-free values. A case is named `SYSTEM/SWAP`.
 
 import time
 import warnings
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -15,6 +16,7 @@ from pyro.infer.autoguide import AutoMultivariateNormal, AutoNormal
 import pyro_gpode as pg
 from benchmarks.harness import ROOT, Row, Trial, run
 from benchmarks.systems import solve
+from pyro_gpode.forecasting.metrics import covered
 
 TIMES, NOISE = np.arange(40) / 4, 0.05
 TRAINED, NEW, GIVEN = 8, 16, 10
@@ -38,6 +40,7 @@ GUIDE_FILES = "encoder", "flow", "low_rank", "mean_field"
 SWAPS: dict[str, dict[str, Any]] = {
     "default": {},
     "ode": {"model": "ode"},
+    "linear-decoder": {"decoder": "linear"},
     "subclass": {"model": Empty},
     **{prior: {"prior": prior} for prior in ("rbf", "matern52")},
     **{guide: {"guide": guide} for guide in ("per-sequence", "map", "shooting")},
@@ -55,14 +58,36 @@ ONLY_PENDULUM = {
 }
 
 
-def swapped(system: str, channels: int, options: dict[str, Any], trial: Trial) -> Row:
-    """Past two channels, each is a random mixture of the states, and of the same size."""
+def mixed(channels: int, states: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    angles = rng.uniform(0, 2 * np.pi, channels)
+    return states @ [np.cos(angles), np.sin(angles)]
+
+
+def curved(states: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Fifty waves across the plane of the states."""
+    return np.cos(states @ rng.normal(size=(2, 50)) + rng.uniform(0, 2 * np.pi, 50))
+
+
+def passing(states: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """A row of fifty sensors, each of which responds while the first state is near it."""
+    places = rng.uniform(states[..., 0].min(), states[..., 0].max(), 50)
+    return 2 * np.exp(-(((states[..., :1] - places) / 0.4) ** 2))
+
+
+SENSORS: dict[str, Callable[..., np.ndarray]] = {
+    "": lambda states, rng: states,
+    "-12": partial(mixed, 12),
+    "-100": partial(mixed, 100),
+    "-curved": curved,
+    "-passing": passing,
+}
+
+
+def swapped(system: str, sensors: str, options: dict[str, Any], trial: Trial) -> Row:
     rng = np.random.default_rng([trial.seed, list(SYSTEMS).index(system)])
     starts = rng.uniform(-1.3, 1.3, (TRAINED + NEW, 2))
     clean = np.array([solve(SYSTEMS[system], start, TIMES) for start in starts])
-    if channels > 2:
-        angles = rng.uniform(0, 2 * np.pi, channels)
-        clean = clean @ [np.cos(angles), np.sin(angles)]
+    clean = SENSORS[sensors](clean, rng)
     y = clean + NOISE * rng.normal(size=clean.shape)
     started = time.process_time()
     result = trial.fit(pg.Sequences(y[:TRAINED], TIMES), **options)
@@ -73,6 +98,7 @@ def swapped(system: str, channels: int, options: dict[str, Any], trial: Trial) -
     return {
         "rmse": np.sqrt(np.mean((paths.mean(0) - truth) ** 2)),
         "coverage90": np.mean((low <= truth) & (truth <= high)),
+        "of_values90": covered(forecast.samples[:, :, GIVEN:], y[TRAINED:, GIVEN:]).mean(),
         "log_evidence": result.log_evidence(),
         "cpu_seconds": seconds,
     }
@@ -114,13 +140,11 @@ def true_prior(prior: str, trial: Trial) -> Row:
 
 
 CASES = {f"true-{prior}": partial(true_prior, prior) for prior in STRUCTURED} | {
-    f"{system}{suffix}/{name}": partial(swapped, system, channels, options)
+    f"{system}{sensors}/{name}": partial(swapped, system, sensors, options)
     for system in SYSTEMS
-    for channels, suffix in ((2, ""), (12, "-12"), (100, "-100"))
-    for name, options in (
-        SWAPS | (ONLY_PENDULUM if (system, channels) == ("pendulum", 2) else {})
-    ).items()
-    if channels == 2 or name in ("default", "ode", "per-sequence")
+    for sensors in SENSORS
+    for name, options in (SWAPS | (ONLY_PENDULUM if system + sensors == "pendulum" else {})).items()
+    if not sensors or name in ("default", "ode", "per-sequence", "linear-decoder")
 }
 
 if __name__ == "__main__":

@@ -53,6 +53,9 @@ class Linear(Decoder):
 class MLP(Decoder):
     """Two hidden layers. For vectors they correct a linear map, which extrapolates."""
 
+    is_regressed = False
+    """Whether the Laplace fit solves for the last layer, and leaves the others as they are."""
+
     def __init__(self, positions: int, event: tuple[int, ...], width: int) -> None:
         super().__init__(positions, event, width)
         self.hidden = nn.Sequential(

@@ -29,7 +29,7 @@ from pyro_gpode.fitting.choice.mechanisms import with_likeliest_noise
 from pyro_gpode.fitting.choice.outcome import Choice
 from pyro_gpode.fitting.choice.recipes import followed
 from pyro_gpode.fitting.choice.tables import TableContest
-from pyro_gpode.fitting.choice.variants import is_wide
+from pyro_gpode.fitting.choice.variants import curved_channels, is_wide
 from pyro_gpode.fitting.construction import kind_of_subclass
 from pyro_gpode.fitting.defaults.refusals import (
     codes_obstacle,
@@ -112,12 +112,16 @@ def pool_for(
     obstacle = laplace_obstacle(data, settings)
     if settings.guide_start == "laplace" and obstacle:
         raise UsageError(f"--guide-start laplace does not go with {obstacle}. Leave it out.")
-    if not (settings.guide_start or population_cause(data, settings)) and is_wide(data, asked):
+    is_open = not (obstacle or settings.guide_start == "guess" or population_cause(data, settings))
+    # The SDE's filter needs a linear decoder.
+    may_curve = is_open and not data.is_images and _implied(data, settings, asked)[0] != "sde"
+    curved = curved_channels(data, asked) if may_curve else {}
+    if is_open and not (curved or settings.guide_start) and is_wide(data, asked):
         obstacle = "channels that show so many factors"
     if settings.guide_start == "guess" or obstacle:
         return _from_guess(data, asked, f"there is no Laplace fit for {obstacle}")
     try:
-        members = _from_laplace(data, asked, may_train, is_pool)
+        members = _from_laplace(data, asked, curved, may_train, is_pool)
         model, guide, choice = next(members)
     except (LaplaceObstacle, NumericalError, np.linalg.LinAlgError) as error:
         if population_cause(data, settings):
@@ -203,11 +207,11 @@ def _from_guess(
 
 
 def _from_laplace(
-    data: Sequences, asked: dict[str, Any], may_train: bool, is_pool: bool
+    data: Sequences, asked: dict[str, Any], curved: dict[str, Any], may_train: bool, is_pool: bool
 ) -> Iterator[Built]:
     settings = Settings().given(**asked)
     kind, reason = _implied(data, settings, asked)
-    common = {"guide_start": "laplace", "model": kind or "sde"}
+    common = {"guide_start": "laplace", "model": kind or "sde"} | curved
     if cause := population_cause(data, settings):
         may_drive = kind != "ode"
         model = with_likeliest_noise(data, asked, common | {"model": kind or "ode"}, may_drive)

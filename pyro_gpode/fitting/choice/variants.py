@@ -11,8 +11,10 @@ from pyro_gpode.data.scaling import Scaling
 from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.fitting.defaults import seasons
 from pyro_gpode.fitting.defaults.features import MOST_FACTORS, factors_of
+from pyro_gpode.fitting.defaults.manifold import curved_factors_of
 from pyro_gpode.fitting.defaults.refusals import statement_obstacle, structure_obstacle
 from pyro_gpode.fitting.defaults.settling import as_durations
+from pyro_gpode.fitting.defaults.survey import Survey
 from pyro_gpode.fitting.defaults.vectors import MOST_DIRECT_CHANNELS
 from pyro_gpode.forecasting.baselines import strongest_season
 from pyro_gpode.models.plan import Plan, lengths_in
@@ -74,6 +76,25 @@ def absorbing_channels(data: Sequences, given: dict[str, Any]) -> list[str]:
     return names
 
 
+def curved_channels(data: Sequences, asked: dict[str, Any]) -> dict[str, Any]:
+    """The options for many channels that a few states draw through curves, if they are such."""
+    is_set = asked.keys() & {"seasons", "wander", "scale", "log"} or data.are_counts
+    is_set = is_set or asked.get("likelihood", "gaussian") != "gaussian"
+    if is_set or asked.get("decoder", "mlp") != "mlp" or not _shows_factors(data, asked):
+        return {}
+    scaling = Scaling.of(data, False, False, asked.get("same_units", False))
+    most = asked["latent_dim"] // asked.get("order", 1) if "latent_dim" in asked else None
+    if (curved := curved_factors_of(scaling.values(data), most)) is None:
+        return {}
+    terms = kernels.parse(asked.get("prior", "rbf")).terms
+    if asked.keys() & {"order", "latent_dim"} or any(term.square for term in terms):
+        return {"decoder": "mlp"}
+    # Each candidate has to fit a decoder of its own, so the slopes decide between the orders.
+    survey = Survey.of(curved, (data.t - scaling.origin) / scaling.spacing)
+    order = 2 if survey.hidden_slopes(scaling.inputs(data)).size else 1
+    return {"decoder": "mlp", "order": order, "latent_dim": order * curved.count}
+
+
 def is_wide(data: Sequences, given: dict[str, Any]) -> bool:
     """Whether the channels show more factors than the Laplace fit can take in good time."""
     if data.is_images or given.get("latent_dim", MOST_FACTORS) < MOST_FACTORS:
@@ -99,7 +120,9 @@ def _shows_factors(data: Sequences, given: dict[str, Any]) -> bool:
 def _factors(data: Sequences, given: dict[str, Any], most: int) -> int:
     log, same_units = given.get("log", False), given.get("same_units", False)
     scaling = Scaling.of(data, log, given.get("likelihood") in COUNTS, same_units)
-    return factors_of(scaling.values(data), most).count
+    values = scaling.values(data)
+    curved = curved_factors_of(values, most) if given.get("decoder") == "mlp" else None
+    return (curved or factors_of(values, most)).count
 
 
 def variants(data: Sequences, asked: dict[str, Any], plan: Plan) -> list[dict[str, Any]]:

@@ -34,6 +34,9 @@ class Features:
     """`(channel,)`: what they leave of each."""
     complete: bool = True
     """Whether the features say most of what there is to say about an observation."""
+    examples: tuple[np.ndarray, np.ndarray] | None = None
+    """Some rows' features and their channels, if the way between them is curved. The `projection`
+    and the `loadings` are then only the nearest linear maps."""
 
     @property
     def count(self) -> int:
@@ -46,13 +49,13 @@ def of_vectors(y: np.ndarray, count: int | None) -> Features:
     if count is not None and count >= channels:
         return Features(y, np.zeros(channels))
     observed = np.isfinite(y).any(-1)
-    filled = _interpolated(y)
+    filled = interpolated(y)
     _, singular, axes = np.linalg.svd(
         _thinned(filled[observed], 20 * _MOST_ROWS), full_matrices=False
     )
     shares = np.cumsum(singular**2) / np.sum(singular**2)
     count = count or int(np.clip(np.searchsorted(shares, 0.95) + 1, 3, min(8, channels - 1)))
-    axes = _signed(np.pad(axes[:count], [(0, max(0, count - len(axes))), (0, 0)]))
+    axes = signed(np.pad(axes[:count], [(0, max(0, count - len(axes))), (0, 0)]))
     spread = (filled[observed] @ axes.T).std(0).clip(1e-3)
     values = np.where(observed[..., None], filled @ axes.T / spread, np.nan)
     return Features(values, np.zeros(channels), axes.T / spread, axes * spread[:, None])
@@ -61,17 +64,17 @@ def of_vectors(y: np.ndarray, count: int | None) -> Features:
 def factors_of(y: np.ndarray, most: int | None) -> Features:
     """By factor analysis, in which each channel has noise of its own. Schwarz's criterion says how
     many factors there are, up to `most`."""
-    observed, filled = np.isfinite(y).any(-1), _interpolated(y)
+    observed, filled = np.isfinite(y).any(-1), interpolated(y)
     rows, channels = _thinned(filled[observed], _MOST_ROWS), y.shape[-1]
     best = None
     for count in range(1, min(most or MOST_FACTORS, channels - 1, max(1, len(rows) - 2)) + 1):
         noise = np.ones(channels)
         for _ in range(FACTOR_ROUNDS):
-            axes = _leading(rows / noise, count)
+            axes = leading_axes(rows / noise, count)
             left = rows - (rows / noise @ axes.T) @ axes * noise
             share = (1 - np.square(axes).sum(0)).clip(1e-9)  # of its noise, which the axes leave
             noise = np.sqrt(np.square(left).mean(0) / share).clip(LEAST_NOISE)
-        axes = _leading(rows / noise, count)
+        axes = leading_axes(rows / noise, count)
         sizes = np.square(rows / noise @ axes.T).mean(0).clip(1)
         misfit = np.square(rows / noise).mean(0).sum() + (np.log(sizes) + 1 - sizes).sum()
         cost = len(rows) * (misfit + 2 * np.log(noise).sum()) + count * channels * np.log(len(rows))
@@ -100,7 +103,7 @@ def of_images(y: np.ndarray, count: int | None) -> Features:
 
     sample = _thinned(frames, _MOST_ROWS)
     detail = _blurred(sample, event, 0.03)
-    detail = detail @ _leading(detail, 20).T
+    detail = detail @ leading_axes(detail, 20).T
     projection, complete = _components(sample, event, detail, 0.15, "constant")
     if complete:
         # Over a wide range of motion, the first component folds back unless the blur is wider.
@@ -117,7 +120,7 @@ def _components(
 ) -> tuple[np.ndarray, bool]:
     """Up to three axes, `(pixel, feature)`, and whether they determine the frames' `detail`."""
     # The blur is symmetric, so blurring an axis is the same as blurring every frame.
-    axes = _blurred(_leading(_blurred(sample, event, share, edge), 8), event, share, edge).T
+    axes = _blurred(leading_axes(_blurred(sample, event, share, edge), 8), event, share, edge).T
     scores = sample @ axes
     spread, place = scores.std(0).clip(1e-9), np.arange(len(sample))
     scores, chosen = scores / spread, [0]
@@ -137,14 +140,14 @@ def _blurred(
     return gaussian_filter(frames, sigma, mode=edge, axes=(-2, -1)).reshape(flat.shape)
 
 
-def _leading(rows: np.ndarray, count: int) -> np.ndarray:
+def leading_axes(rows: np.ndarray, count: int) -> np.ndarray:
     if rows.dtype == np.float64 and rows.shape[1] <= EXACT_CHANNELS:
-        return _signed(np.linalg.eigh(rows.T @ rows)[1].T[::-1][:count])
+        return signed(np.linalg.eigh(rows.T @ rows)[1].T[::-1][:count])
     axes = torch.svd_lowrank(torch.from_numpy(rows), min(count + 6, *rows.shape), niter=4)[2]
-    return _signed(axes.T[:count].numpy())
+    return signed(axes.T[:count].numpy())
 
 
-def _signed(axes: np.ndarray) -> np.ndarray:
+def signed(axes: np.ndarray) -> np.ndarray:
     """Fix each axis's arbitrary sign, so that rounding cannot flip it."""
     return axes * np.where((axes**3).sum(1, keepdims=True) < 0, -1, 1).astype(axes.dtype)
 
@@ -153,7 +156,7 @@ def _thinned(rows: np.ndarray, most: int) -> np.ndarray:
     return rows[np.sort(np.random.default_rng(0).permutation(len(rows))[:most])]
 
 
-def _interpolated(y: np.ndarray) -> np.ndarray:
+def interpolated(y: np.ndarray) -> np.ndarray:
     filled, rows = y.copy(), np.arange(y.shape[1])
     for sequence, channel in np.argwhere(np.isnan(y).any(1)):
         series = filled[sequence, :, channel]

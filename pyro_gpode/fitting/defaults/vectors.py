@@ -11,6 +11,7 @@ from pyro_gpode.errors import UsageError
 from pyro_gpode.fields.terms import SMOOTHNESS
 from pyro_gpode.fitting.defaults import features
 from pyro_gpode.fitting.defaults.base import Defaults
+from pyro_gpode.fitting.defaults.manifold import curved_factors_of
 from pyro_gpode.fitting.defaults.survey import Survey
 from pyro_gpode.kernels.structured import StructuredKernel
 from pyro_gpode.models.plan import lengths_in
@@ -21,6 +22,8 @@ MOST_DIRECT_CHANNELS = 6
 
 MOST_POLYNOMIAL_WEIGHTS = 300
 """With more, the default has a linear term in the polynomial's place."""
+
+CURVED_WIDTH = 128
 
 PASSES_PER_STEP = 4
 """On little data, the windows of one step cover it at most so many times."""
@@ -50,6 +53,10 @@ class VectorDefaults(Defaults):
     def features(self, values: np.ndarray) -> features.Features:
         channels = values.shape[-1]
         direct = self.draft.settings.decoder == "identity" or channels <= MOST_DIRECT_CHANNELS
+        may_curve = not direct and self.draft.settings.decoder == "mlp"
+        if may_curve and (curved := curved_factors_of(values, self.positions)):
+            self.draft.default("the decoder has to follow the channels' curves", width=CURVED_WIDTH)
+            return curved
         if not direct and self.draft.settings.guide_start == "laplace":
             return features.factors_of(values, self.positions)
         return features.of_vectors(values, self.positions or (channels if direct else None))

@@ -15,10 +15,12 @@ from scipy import optimize
 from torch import Tensor, nn
 
 from pyro_gpode.fields.free_values import size_of
+from pyro_gpode.fitting import last_layer
 from pyro_gpode.fitting.laplace.course import Course
 from pyro_gpode.fitting.laplace.noise import Noise
 from pyro_gpode.fitting.laplace.point import Point
 from pyro_gpode.fitting.laplace.program import Program
+from pyro_gpode.models.decoders import MLP
 from pyro_gpode.models.own_modules import start_training
 
 Array = np.ndarray
@@ -37,6 +39,11 @@ def decodes(program: Program | None) -> bool:
         and program.emits
         and (bool(program.decoding) or not program.has_steady_noise)
     )
+
+
+def is_regressed(program: Program | None) -> bool:
+    """Whether the decoder follows a new path at once, and at little cost."""
+    return program is not None and getattr(program.model.decoder, "is_regressed", False)
 
 
 def at_first(program: Program, course: Course, path: Array, noise: Noise) -> tuple[Program, Noise]:
@@ -80,14 +87,19 @@ def _fitted(
         np.cumsum(counts).tolist()
     )
     spreads, steady = spreads.clone(), steady.clone()
-    unknowns = [estimates[name] for name in program.decoding]
+    decoder, regressed = program.model.decoder, is_regressed(program)
+    names = [name for name in program.decoding if not (regressed and name.startswith("decoder."))]
+    unknowns = [estimates[name] for name in names]
     unknowns += [spreads.requires_grad_()] * is_first
     unknowns += [steady.requires_grad_()] * (not program.has_steady_noise)
     own = np.pad(paths[:, course.is_first, :riding], [(0, 0), (0, 0), (0, size_of(program.first))])
     along = program.tensor(own), program.tensor(paths[:, course.row_nodes, riding:])
-    _measure_statistics(
-        program.model.decoder, along[1][..., : program.model.process.outputs][:, batch.context]
-    )
+    positions = along[1][..., : program.model.process.outputs][:, batch.context]
+    _measure_statistics(decoder, positions)
+    if regressed and isinstance(decoder, MLP):
+        last_layer.solve(decoder, positions, batch.y.where(batch.mask, math.nan)[batch.context])
+    if not any(unknown.numel() for unknown in unknowns):
+        return program, noise
     sizes, count = [unknown.numel() for unknown in unknowns], int(batch.mask.sum())
 
     def costs(flat: Array) -> Tensor:

@@ -48,7 +48,7 @@ GAUSSIAN_REACH = 1.25
 SAME_SENSORS = 1.5
 """Two fits agree on the measurement noise if its variances differ by less than this factor."""
 
-FIRST_STEPS, DECODING_ROUNDS = 3, 4
+FIRST_STEPS, DECODING_ROUNDS = 3, 8
 
 MOST_ROWS = 16_000
 """The weights are fitted to so many rows at most."""
@@ -282,6 +282,8 @@ def _without_process_noise(mode: Mode, wanted: Wanted) -> Mode:
     point, shocks = replace(mode.point, counts_volume=False), mode.point.noise.shocks
     while (shocks := shocks / QUIETER).max() > LEAST:
         quiet = searched(replace(point, noise=point.noise.with_shocks(shocks)), FIRST_STEPS)
+        if decoding.is_regressed(point.program):  # the noise may only excuse crooked coordinates
+            quiet = _decoded_again(quiet)
         if not (quiet.log_evidence > mode.log_evidence - 5 * WORTHWHILE or wanted.is_quiet):
             return mode
         point = quiet.point

@@ -86,6 +86,9 @@ def _found(
         guesses = [replace(guess, noise=guess.noise.symmetric(flips)) for guess in guesses]
     series, wanted = _series(model, data, settled, groundwork), wanted_of(model, program)
     wanted = replace(wanted, is_final=groundwork.fitted_rows is None, is_quiet=groundwork.in_pieces)
+    if settled.survey and settled.survey.features.examples is not None:
+        # Such a decoder's error is far above the solver's.
+        wanted = replace(wanted, refines_step=False)
     binds_noise = bool(model.plan.statements.keys() & OF_THE_NOISE)
     wanted = replace(
         wanted, may_jump=model.filters and model.plan.jumps is not False and not binds_noise

@@ -12,10 +12,11 @@ from scipy.cluster.vq import kmeans2
 from torch import Tensor
 
 from pyro_gpode.data.sequences import Sequences
+from pyro_gpode.fitting import last_layer
 from pyro_gpode.fitting.defaults.survey import Survey
 from pyro_gpode.fitting.starts.signs import place_signs
 from pyro_gpode.models.base import LatentModel, Start
-from pyro_gpode.models.decoders import Decoder
+from pyro_gpode.models.decoders import MLP, Decoder
 from pyro_gpode.models.noise_sites import STEADY
 
 IDLE_SPREAD, IDLE_DECAY = 0.5, 0.5
@@ -173,6 +174,8 @@ def start_emission(model: LatentModel, survey: Survey) -> None:
         model.likelihood.start_at(_tensor(noise if features.noise is None else features.noise))
     if isinstance(model.decoder, Decoder):
         model.decoder.start_at(bias, loadings)
+    if isinstance(model.decoder, MLP) and features.examples is not None:
+        last_layer.start_at_examples(model.decoder, *map(_tensor, features.examples))
 
 
 def _tensor(values: np.ndarray) -> Tensor:

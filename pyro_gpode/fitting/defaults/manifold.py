@@ -1,0 +1,100 @@
+"""Coordinates for many channels that depend on a few states through curves.
+
+Linear factors need one more coordinate for each bend, and a field on so many is hard to learn.
+Isomap (Tenenbaum et al., 2000) unrolls the surface on which the rows lie. Its coordinates are the
+first targets of the dense encoder and decoder.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+from scipy.interpolate import RBFInterpolator
+from scipy.linalg import eigh
+from scipy.sparse import csgraph
+from scipy.spatial.distance import cdist
+
+from pyro_gpode.fitting import last_layer
+from pyro_gpode.fitting.defaults.features import (
+    MOST_FACTORS,
+    Features,
+    interpolated,
+    leading_axes,
+    signed,
+)
+
+MOST_CODES, MOST_LANDMARKS, LEAST_ROWS = 4, 600, 80
+
+COMPONENTS = 16
+"""Distances are measured along so many principal axes, since the others hold mostly noise."""
+
+NEIGHBOURS = 10, 25, 60
+"""Too few do not reach from one path to the next, and too many cut across the bends."""
+
+SMOOTHING, RIDGE = 0.1, 1e-3
+
+CLOSE = 0.02
+"""A share of the channels' variance. More coordinates have to redraw that much more."""
+
+
+def curved_factors_of(y: np.ndarray, most: int | None) -> Features | None:
+    """The fewest coordinates, up to `most`, that redraw the rows about best. None if twice as many
+    principal components redraw them as well, or `MOST_FACTORS` of those far better."""
+    observed = np.isfinite(y).any(-1)
+    rows = interpolated(y)[observed]
+    if len(rows) < LEAST_ROWS:
+        return None
+    chosen = np.sort(np.random.default_rng(0).permutation(len(rows))[:MOST_LANDMARKS])
+    landmarks = rows[chosen]
+    axes = leading_axes(landmarks, COMPONENTS)
+    scores = landmarks @ axes.T
+    unrolled = [_unrolled(scores, min(most or MOST_CODES, MOST_CODES), k) for k in NEIGHBOURS]
+    misfits, best = [], []
+    for count in range(1, unrolled[0].shape[1] + 1):
+        by_neighbours = [_misfit(codes[:, :count], landmarks) for codes in unrolled]
+        misfits.append(min(by_neighbours))
+        best.append(unrolled[np.argmin(by_neighbours)][:, :count])
+    close = CLOSE * landmarks.var(0).mean()
+    count = 1 + int(np.argmax(np.less(misfits, min(misfits) + close)))
+    by_twice, by_most = (
+        _usual_square(landmarks - scores[:, :size] @ axes[:size])
+        for size in (2 * count, MOST_FACTORS)
+    )
+    if not misfits[count - 1] < min(by_twice, by_most + close):
+        return None
+
+    codes = _smooth_map(scores, best[count - 1])(rows @ axes.T)
+    values = np.full((*observed.shape, count), np.nan)
+    values[observed] = codes
+    gram = rows.T @ rows + RIDGE * len(rows) * np.eye(rows.shape[1])
+    projection, loadings = np.linalg.solve(gram, rows.T @ codes), np.linalg.lstsq(codes, rows)[0]
+    noise = (_smooth_map(codes[chosen], landmarks)(codes[chosen]) - landmarks).std(0)
+    examples = codes[chosen], landmarks
+    return Features(values, np.zeros(rows.shape[1]), projection, loadings, noise, True, examples)
+
+
+def _unrolled(points: np.ndarray, count: int, neighbours: int) -> np.ndarray:
+    """Standardized coordinates that keep the lengths of the shortest ways through neighbours."""
+    distances = cdist(points, points) + 1e-9  # a length of 0 would count as no edge
+    is_near = distances <= np.partition(distances, neighbours, 1)[:, neighbours, None]
+    is_near |= csgraph.minimum_spanning_tree(distances).toarray() > 0  # which joins any islands
+    squares = csgraph.shortest_path(distances * is_near, "D", directed=False) ** 2
+    squares = squares - squares.mean(0)
+    products = -(squares - squares.mean(1, keepdims=True)) / 2
+    axes = eigh(products, subset_by_index=[len(points) - count, len(points) - 1])[1]
+    return signed(axes.T[::-1]).T * np.sqrt(len(points))
+
+
+def _misfit(codes: np.ndarray, rows: np.ndarray) -> float:
+    judges = last_layer.judges(len(rows)).numpy()
+    redrawn = _smooth_map(codes[~judges], rows[~judges])(codes[judges])
+    return _usual_square(redrawn - rows[judges])
+
+
+def _usual_square(misses: np.ndarray) -> float:
+    """Of the median row, since some of those that judge lie beyond all others."""
+    return float(np.median(np.square(misses).mean(1)))
+
+
+def _smooth_map(x: np.ndarray, y: np.ndarray) -> RBFInterpolator:
+    """A spline of distances. Beyond the data it levels off, and it needs no full rank of `x`."""
+    return RBFInterpolator(x, y, kernel="linear", smoothing=SMOOTHING * np.sqrt(x.var(0).sum()))

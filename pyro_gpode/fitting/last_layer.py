@@ -1,0 +1,72 @@
+"""Fit a dense decoder by regression, where gradient steps would take long to find its bends.
+
+The hidden units bend at random rows, and stay as they are. The last layer is a ridge regression on
+them. Stretches of rows that are kept back choose the sharpness of the bends, and the ridge.
+"""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import pad
+
+from pyro_gpode.models.decoders import MLP
+
+SHARPNESSES = 0.5, 1.0, 2.0, 4.0, 8.0
+"""Typical slopes of the first layer, in standardized positions."""
+
+RIDGES = 1e-9, 1e-8, 1e-7, 1e-6, 1e-5, 1e-4, 1e-3, 1e-2
+
+STRETCHES, KEPT_BACK = 20, 4
+"""Of so many stretches, every so many judge the others. Single rows would not do, since their
+neighbours in time give them away."""
+
+
+def judges(rows: int) -> Tensor:
+    return torch.arange(rows) * STRETCHES // rows % KEPT_BACK == 1
+
+
+@torch.no_grad()
+def start_at_examples(decoder: MLP, positions: Tensor, values: Tensor) -> None:
+    """Rows in the order of time. The positions may lack the last few coordinates."""
+    first, second, like = decoder.hidden[0], decoder.hidden[2], decoder.out.weight
+    assert isinstance(first, nn.Linear) and isinstance(second, nn.Linear)
+    width, lacking = len(first.weight), decoder.positions - positions.shape[1]
+    slopes = pad(torch.randn(width, positions.shape[1]), (0, lacking)).to(like)
+    positions, values = pad(positions, (0, lacking)).to(like), values.to(like)
+    bends = positions[torch.randint(len(positions), (width,))]
+    second.weight.copy_(torch.randn(width, width) / width**0.5)
+
+    def misfit_at(sharpness: float) -> float:
+        first.weight.copy_(sharpness * slopes)
+        first.bias.copy_(-(first.weight * bends).sum(1))
+        second.bias.zero_().sub_(decoder.hidden[:3](positions).mean(0))
+        return solve(decoder, positions[None], values)
+
+    misfit_at(min(SHARPNESSES, key=misfit_at))
+    decoder.is_regressed = True
+
+
+@torch.no_grad()
+def solve(decoder: MLP, positions: Tensor, values: Tensor) -> float:
+    """For `(draw, row, position)` and `(row, channel)`. Returns the misfit of the judges."""
+    assert decoder.skip is not None
+    judging = judges(len(values)).repeat(len(positions)).to(values.device)
+    values, positions = values.repeat(len(positions), 1), positions.flatten(0, 1)
+    values = torch.where(values.isnan(), decoder(positions), values)
+    design = pad(decoder.hidden(positions), (0, 1), value=1).double()
+    targets = (values - decoder.skip(positions)).double()
+
+    def weights(rows: Tensor, ridge: float) -> Tensor:
+        x, penalty = design[rows], ridge * torch.eye(design.shape[1]).to(design)
+        return torch.linalg.solve(x.T @ x / len(x) + penalty, x.T @ targets[rows] / len(x))
+
+    def misfit(ridge: float) -> float:
+        misses = design[judging] @ weights(~judging, ridge) - targets[judging]
+        return float(misses.square().mean(1).log().mean())  # some rows lie beyond all others
+
+    least, ridge = min((misfit(ridge), ridge) for ridge in RIDGES)
+    found = weights(torch.ones_like(judging), ridge)
+    decoder.out.weight.copy_(found[:-1].T)
+    decoder.out.bias.copy_(found[-1])
+    return least

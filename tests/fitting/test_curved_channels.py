@@ -1,0 +1,62 @@
+"""Many channels that depend on a few states through curves."""
+
+import numpy as np
+import pytest
+import torch
+
+import pyro_gpode as pg
+from pyro_gpode.fitting import last_layer
+from pyro_gpode.fitting.choice.variants import curved_channels
+from pyro_gpode.fitting.defaults.manifold import curved_factors_of
+from pyro_gpode.models.decoders import MLP
+from tests.fitting.test_programs import NOISE, TIMES, swings
+
+ANGLES = swings(14, friction=0.1)[1][..., :1]
+ANGLES = ANGLES[np.argsort(-abs(ANGLES).max((1, 2)))]  # so that later paths stay among the first
+CLEAN = 2 * np.exp(-(((ANGLES - np.linspace(-2, 2, 24)) / 0.4) ** 2))
+SENSORS = CLEAN + NOISE * np.random.default_rng(0).normal(size=CLEAN.shape)
+
+
+def test_a_row_of_sensors_is_unrolled_to_the_place_of_what_passes_them():
+    found = curved_factors_of(SENSORS - SENSORS.mean((0, 1)), None)
+    assert found.count == 1
+    assert abs(np.corrcoef(found.values.ravel(), ANGLES.ravel())[0, 1]) > 0.995
+
+
+@pytest.mark.parametrize(("sequences", "states"), [(8, 2), (1, 6)])
+def test_mixtures_of_states_are_not_taken_for_curves(sequences, states):
+    rng = np.random.default_rng(0)
+    walks = rng.normal(size=(sequences, 320 // sequences, states)).cumsum(1)
+    y = walks @ rng.normal(size=(states, 30)) + 0.1 * rng.normal(size=(*walks.shape[:2], 30))
+    assert curved_channels(pg.Sequences(y), {}) == {}
+
+
+def test_the_options_that_the_user_gave_stay():
+    data = pg.Sequences(SENSORS, TIMES)
+    assert curved_channels(data, {}) == {"decoder": "mlp", "order": 2, "latent_dim": 2}
+    assert curved_channels(data, {"latent_dim": 3}) == {"decoder": "mlp"}
+    assert curved_channels(data, {"decoder": "linear"}) == {}
+
+
+@pytest.mark.parametrize("frequency", [1, 6])
+def test_the_last_layer_finds_slow_and_fast_waves_under_noise(frequency):
+    torch.manual_seed(0)
+    decoder, x = MLP(1, (2,), 128), 4 * torch.rand(400, 1) - 2
+    clean = torch.cat([(frequency * x).sin(), (frequency * x).cos()], 1)
+    last_layer.start_at_examples(decoder, x, clean + 0.1 * torch.randn_like(clean))
+    assert (decoder(x) - clean).std() < 0.05  # half of the noise
+
+
+def test_the_default_forecasts_new_paths_past_the_sensors_and_so_does_its_saved_run(tmp_path):
+    y = SENSORS.copy()
+    y[0, 3:9, :4] = np.nan
+    result = pg.fit(pg.Sequences(y[:9], TIMES), progress=False, out=tmp_path / "run")
+    assert (result.plan.decoder, result.plan.latent_dim) == ("mlp", 2)
+    forecast, again = (
+        one.predict(pg.Sequences(y[9:], TIMES), context=8, num_samples=64)
+        for one in (result, pg.load(tmp_path / "run"))
+    )
+    assert np.array_equal(forecast.samples, again.samples)
+    assert (forecast.mean - CLEAN[9:])[:, 8:].std() < 0.15 * CLEAN.std()
+    low, high = np.quantile(forecast.samples, [0.05, 0.95], axis=0)
+    assert 0.8 < np.mean(((low <= y[9:]) & (y[9:] <= high))[:, 8:]) < 0.97
