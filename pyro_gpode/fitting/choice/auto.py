@@ -24,7 +24,7 @@ from pyro_gpode.fitting.assembly import (
 )
 from pyro_gpode.fitting.choice import statements
 from pyro_gpode.fitting.choice.candidate import ODE_OPTIONS, Candidate
-from pyro_gpode.fitting.choice.images import chosen_for_images
+from pyro_gpode.fitting.choice.images.members import chosen_for_images
 from pyro_gpode.fitting.choice.mechanisms import with_likeliest_noise
 from pyro_gpode.fitting.choice.outcome import Choice
 from pyro_gpode.fitting.choice.recipes import followed

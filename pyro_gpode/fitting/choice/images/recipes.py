@@ -1,0 +1,116 @@
+"""The candidates for images. Each recipe proposes some, and may build on the best so far."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+
+from pyro_gpode.errors import NumericalError
+from pyro_gpode.fitting.choice.contest import Options
+from pyro_gpode.fitting.choice.images.contest import ImageContest
+from pyro_gpode.fitting.defaults.refusals import (
+    asks_pairs,
+    own_terms,
+)
+from pyro_gpode.fitting.images.codes_fit import Form
+from pyro_gpode.fitting.images.codes_prior import first_forms
+from pyro_gpode.fitting.images.first_codes import (
+    LEARNED_SIZES,
+    FirstGuess,
+    has_own_zeros,
+)
+
+SHORTLIST, FINALISTS = 4, 2
+"""So many first guesses try other forms, and so many then get the whole search."""
+
+WITHIN_REACH = 1.3
+"""A finalist scores within this factor of the best, and the shortlist within its square."""
+
+MOST_EFFECTS = 2
+
+GOOD_SCORE, POOR_MISFIT = 0.16, 0.2
+"""Networks seldom reach the first, which is about 5% of the mean image's squared error, and nearly
+always redraw better than the second."""
+
+WHOLE_SEARCH = {"is_final": True, "may_curve": True}
+
+
+def codes(contest: ImageContest) -> Iterator[Options]:
+    """Each way of reading the frames, unless the options rule it out."""
+    data, settings = contest.data, contest.settings
+    has_inputs = bool(data.u.shape[2] or settings.period or settings.time_input)
+    contest.has_tried_scenes = True
+    for guess in contest.scenes:
+        # No forecast is much better than the redrawn frames, so such a guess could not win.
+        if any(one.score < math.sqrt(guess.misfit / 2) for one in contest.candidates):
+            continue
+        are_several, pairwise = guess.coding.objects > 1, asks_pairs(settings)
+        for form in first_forms(guess.coding, settings):
+            has_room = form.effects and not settings.effects
+            if not (has_inputs or has_room) if are_several else not pairwise:
+                with suppress(NumericalError):
+                    coded = contest.coded(guess)
+                    options = {"guess": guess, "coded": coded, "is_final": False}
+                    yield options | {"form": (form := replace(form, pairwise=pairwise))}
+                    if form.order == 2 and coded.bounces is not None:
+                        yield options | {"form": replace(form, bounces=True)}
+
+
+def learned_codes(contest: ImageContest) -> Iterator[Options]:
+    """They take a while, so only if no scene redraws the frames well, or none forecasts them well.
+    A linear field says little of how they would fare, so each gets the whole search at once."""
+    settings = contest.settings
+    misfit = min((guess.misfit for guess in contest.scenes), default=1)
+    score = min((one.score for one in contest.candidates), default=math.inf)
+    is_needed = score > GOOD_SCORE if contest.has_tried_scenes else misfit > POOR_MISFIT
+    is_allowed = settings.follow in ("auto", "learned") and settings.encoder != "codes"
+    if is_needed and is_allowed and not asks_pairs(settings):
+        for guess in contest.networks:
+            with suppress(NumericalError):
+                if not any(one.guess is guess for one in contest.candidates):
+                    coded = contest.coded(guess)
+                    for form in _forms_of_learned(contest, guess):
+                        yield {"guess": guess, "coded": coded, "form": form} | WHOLE_SEARCH
+
+
+def _forms_of_learned(contest: ImageContest, guess: FirstGuess) -> list[Form]:
+    """No single frame shows the zero of a sequence's codes, so an effect may stand for it."""
+    settings, found = contest.settings, first_forms(guess.coding, contest.settings)
+    is_open = settings.effects is None and not settings.latent_dim
+    is_open &= not any(term.square for term in own_terms(settings))
+    if (
+        is_open
+        and guess.coding.size <= LEARNED_SIZES[0]
+        and has_own_zeros(guess.coding, contest.validation.training)
+    ):
+        return found + [replace(form, effects=1) for form in found]
+    return found
+
+
+def forms(contest: ImageContest) -> Iterator[Options]:
+    """One change at a time, of those that the user left open."""
+    settings, best_of = contest.settings, contest.best_of
+    may_differ = settings.effects is None and not contest.is_film
+    for guess in [trial.guess for trial in contest.leaders(SHORTLIST, WITHIN_REACH**2)]:
+        if guess.coding.objects > 1 and not settings.prior:
+            yield best_of(guess).proposed(pairwise=True)
+            yield best_of(guess).proposed(pairwise=True, bounces=False)  # a smooth repulsion
+        if settings.latent_dim or any(term.square for term in own_terms(settings)):
+            continue
+        for count in range(1, MOST_EFFECTS + 1) if may_differ else ():
+            fitted = best_of(guess).fitted
+            if fitted.leaves_something and fitted.form.effects == count - 1:
+                yield best_of(guess).proposed(effects=count)
+        if not (settings.order or best_of(guess).fitted.form.bounces):
+            yield best_of(guess).proposed(order=1)
+
+
+def whole_searches(contest: ImageContest) -> Iterator[Options]:
+    for trial in contest.leaders(FINALISTS, WITHIN_REACH):
+        if trial.score <= WITHIN_REACH * contest.best(contest.candidates).score:
+            yield trial.proposed(is_final=True) | {"may_curve": trial.fitted.leaves_something}
+
+
+RECIPES = learned_codes, codes, forms, whole_searches, learned_codes
