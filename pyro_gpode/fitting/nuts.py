@@ -60,10 +60,8 @@ def run_nuts(posterior: Posterior, data: Sequences, options: NutsOptions) -> Cha
     drawn = None
     if not fitted.model.state_sites and importance.count_unknowns(posterior) <= MOST_FROM_DRAWS:
         drawn = importance.weighed(posterior, DRAWS_FOR_SHAPE).draws
-    is_on_cpu = fitted.model.plan.device == "cpu"
-    is_portable = fitted.model.is_portable or (is_on_cpu and parallel.can_fork(fitted))
     work = SECONDS_PER_DRAW * options.chains * (options.samples + options.warmup)
-    count = parallel.workers(work, is_portable)
+    count = parallel.workers(work, fitted.model.is_portable, fitted)
     task = partial(_chain, fitted, data, options, drawn)
     chains = parallel.side_by_side(task, range(options.chains), min(count, options.chains))
     like, names = fitted.model.process.like, chains[0][0]

@@ -54,11 +54,15 @@ def using(jobs: int | None) -> Iterator[None]:
         _jobs.reset(before)
 
 
-def workers(seconds: float, is_portable: bool = True) -> int:
+def workers(seconds: float, is_portable: bool = True, work: Any = None) -> int:
     """How many would share so much work. It `is_portable` if a copy of it does the same: the user's
-    own functions and objects may read things that another process lacks."""
-    if not is_portable:
-        return 1
+    own functions and objects may read things that another process lacks. Forks lack nothing, so
+    they take any `work` that can be sent to them."""
+    count = _available(seconds)
+    return count if count == 1 or is_portable or (work is not None and _can_fork(work)) else 1
+
+
+def _available(seconds: float) -> int:
     if ranks()[1] > 1:
         return ranks()[1]
     if _has_own_backend():
@@ -137,8 +141,7 @@ def forks() -> bool:
     return _may_fork() and not _has_own_backend() and ranks()[1] == 1
 
 
-def can_fork(work: Any) -> bool:
-    """Whether forked workers could take this, though it holds the user's own code."""
+def _can_fork(work: Any) -> bool:
     if not forks():
         return False
     try:

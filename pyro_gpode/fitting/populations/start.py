@@ -149,8 +149,7 @@ class _Start:
             started = time.monotonic()
             first = task(False, others.pop(0))
             seconds = (time.monotonic() - started) * len(others)
-        is_portable = model.is_portable or (model.plan.device == "cpu" and parallel.can_fork(task))
-        count = parallel.workers(seconds, is_portable) if others else 1
+        count = parallel.workers(seconds, model.is_portable, task) if others else 1
         found = [first, *parallel.side_by_side(partial(task, True), others, count)]
         return [one for one in found if one is not None]
 
