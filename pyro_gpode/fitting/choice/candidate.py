@@ -42,7 +42,7 @@ FIRST_ROUND = 0.4
 SLOWER = 2
 """It then divides its rate by this, since training starts each round at its peak rate."""
 
-FROM_ODE = {"steps": 400, "batch_size": 8, "particles": 1, "learning_rate": 0.01}
+FROM_ODE = {"steps": 200, "batch_size": 8, "particles": 1, "learning_rate": 0.01}
 
 SDE_ONLY = "model", "diffusion", "moments", "inference", "forecast_share"
 ODE_ONLY = *ODE_OPTIONS, "model", "guide", "solver", "inference"

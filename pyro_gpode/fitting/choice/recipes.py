@@ -21,6 +21,9 @@ FEWER_HIDDEN, RIVALS = (0, 1, 2, 3, 5), 3
 
 LINEAR, STEADY = {"start": "linear-only"}, {"jumps": False}
 
+ON_FORECASTS = {"guide_start": "guess", "start": "slopes", "steps": 500}
+"""More steps were not seen to lower its score."""
+
 MANY_CHANNELS = {
     "start": "slopes",
     "prior": "rbf",  # among so many states, some draws of a linear term would run away
@@ -198,7 +201,7 @@ def trained_on_forecasts(contest: TableContest) -> Proposals:
     if contest.asked.keys() & {"start", "guide_start"} or leader.seasons or leader.wander:
         return
     if leader.from_laplace and not any(one.looks_right for one in contest.eligible):
-        yield {"guide_start": "guess", "start": "slopes"}
+        yield ON_FORECASTS
 
 
 WITHOUT_LINEAR = likelihoods, per_capita_rates, channels_as_state, gp_alone, further_states
