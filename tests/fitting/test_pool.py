@@ -22,8 +22,8 @@ from tests.examples import spirals
 QUIET = {"steps": 2, "progress": False}
 
 
-def candidate(score, log_evidence=0.0, looks_right=False, states=1, is_linear=False):
-    return SimpleNamespace(**locals())
+def candidate(score, log_evidence=0.0, looks_right=False, states=1, is_linear=False, family=None):
+    return SimpleNamespace(**locals() | {"family": family or object()})
 
 
 def weights(*candidates, are_scored=True):
@@ -35,6 +35,11 @@ def test_weights_fall_with_the_fourth_power_of_the_score():
     assert weights(candidate(2.0), candidate(1.0), candidate(9.0)) == pytest.approx(
         [1 / 17, 16 / 17, 0]
     )
+
+
+def test_only_the_best_two_of_a_family_are_members():
+    variants = [candidate(score, family="linear") for score in (1.1, 1.0, 1.0, 1.1)]
+    assert weights(candidate(1.0), *variants) == pytest.approx([1 / 3, 0, 1 / 3, 1 / 3, 0])
 
 
 def test_overwhelming_evidence_counts_only_with_white_residuals():

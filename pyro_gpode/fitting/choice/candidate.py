@@ -140,6 +140,11 @@ class Candidate:
         """A level and its trend count as two. Their swerve stands in for noise, and does not."""
         return 2 * self.posterior.model.features if self.plan.wander else self.plan.latent_dim
 
+    @property
+    def family(self) -> tuple[bool, ...]:
+        """Candidates that differ only in their size, scale, seasons or jumps tend to err alike."""
+        return self.is_linear, bool(self.plan.wander), self.plan.from_laplace
+
     @cached_property
     def looks_right(self) -> bool:
         return self.settled.found is not None and looks_right(self.settled.found.mode.point)

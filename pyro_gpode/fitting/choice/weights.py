@@ -1,5 +1,6 @@
 """The rule of the choice: how much of the posterior each candidate gets."""
 
+from collections.abc import Hashable
 from typing import Protocol, TypeVar
 
 import numpy as np
@@ -27,6 +28,9 @@ OVERWHELMING = 4.0
 MOST_MEMBERS, LEAST_SHARE = 6, 0.05
 """A member has at least this share of the heaviest one's weight."""
 
+MOST_OF_A_FAMILY = 2
+"""Otherwise a family would outvote a better one by the mere number of its variants."""
+
 
 class Entrant(Protocol):
     score: float
@@ -34,6 +38,8 @@ class Entrant(Protocol):
 
     @property
     def name(self) -> str: ...
+    @property
+    def family(self) -> Hashable: ...
     @property
     def states(self) -> float: ...
     @property
@@ -64,5 +70,9 @@ def weighed(candidates: list[One], are_scored: bool = True) -> list[tuple[float,
         losses = (behind - CLEAR_LEAD) / TEMPERATURE if are_scored else behind / TEMPERATURE_ALONE
         log_weights -= losses.clip(0, OVERWHELMING)
     shares = np.exp(log_weights - log_weights.max())
-    kept = [k for k in np.argsort(-shares, stable=True)[:MOST_MEMBERS] if shares[k] >= LEAST_SHARE]
+    kept: list[int] = []
+    for k in np.argsort(-shares, stable=True):
+        relatives = sum(candidates[other].family == candidates[k].family for other in kept)
+        if shares[k] >= LEAST_SHARE and relatives < MOST_OF_A_FAMILY and len(kept) < MOST_MEMBERS:
+            kept.append(k)
     return [(float(shares[k] / shares[kept].sum()), candidates[k]) for k in kept]

@@ -35,6 +35,10 @@ SMOOTHING, RIDGE = 0.1, 1e-3
 CLOSE = 0.02
 """A share of the channels' variance. More coordinates have to redraw that much more."""
 
+LEEWAY = 2.0
+"""A factor on what many components leave. They are scored on their own rows, whose noise they
+partly redraw."""
+
 
 def curved_factors_of(y: np.ndarray, most: int | None) -> Features | None:
     """The fewest coordinates, up to `most`, that redraw the rows about best. None if twice as many
@@ -59,7 +63,7 @@ def curved_factors_of(y: np.ndarray, most: int | None) -> Features | None:
         _usual_square(landmarks - scores[:, :size] @ axes[:size])
         for size in (2 * count, MOST_FACTORS)
     )
-    if not misfits[count - 1] < min(by_twice, by_most + close):
+    if not misfits[count - 1] < min(by_twice, LEEWAY * by_most + close):
         return None
 
     codes = _smooth_map(scores, best[count - 1])(rows @ axes.T)

@@ -52,6 +52,11 @@ class Trial:
     looks_right = is_linear = False
 
     @property
+    def family(self) -> Trial:
+        """A pool takes only one form of each way to read the frames, so none has relatives."""
+        return self
+
+    @property
     def states(self) -> float:
         """For each code. More codes mostly redraw more, so doubling them counts as one state. An
         angle stands for the two codes of a circle."""
