@@ -34,7 +34,7 @@ class Local(NamedTuple):
 
     x: Array
     values: Array
-    """`(point, function)`."""
+    """`(point, function)`, before the basis has `mixed` them."""
     falls: Array
     """For bumps, the derivatives of the kernel by minus half the squared distance."""
 
@@ -42,13 +42,17 @@ class Local(NamedTuple):
 class _Separable:
     """Each output is a weighted sum of the same functions."""
 
+    def mixed(self, values: Array) -> Array:
+        """The functions from a `Local`'s values, or the same of anything linear in those."""
+        return values
+
     def rates(self, local: Local, weights: Array) -> Array:
         """`(point, output)`."""
         return local.values @ weights.T
 
     def pull_back(self, local: Local, by_rates: Array, by_jacobian: Array) -> Array:
         """The gradient by the weights, from those by the `rates` and by the `jacobian`."""
-        return by_rates.T @ local.values + self._through_jacobian(local, by_jacobian)
+        return self.mixed(by_rates.T @ local.values) + self._through_jacobian(local, by_jacobian)
 
     def _through_jacobian(self, local: Local, by_jacobian: Array) -> Array:
         raise NotImplementedError
@@ -109,7 +113,14 @@ class Bumps(_Separable):
 
     def at(self, x: Array) -> Local:
         heights, falls = _profile(x / self.lengthscale, self.points / self.lengthscale, self.kernel)
-        return Local(x, heights @ self._whitener.T, falls)
+        return Local(x, heights, falls)
+
+    def mixed(self, values: Array) -> Array:
+        """This costs more than the bumps do, so it is put off until few values are left."""
+        return (values.reshape(-1, self.size) @ self._whitener.T).reshape(values.shape)
+
+    def rates(self, local: Local, weights: Array) -> Array:
+        return local.values @ (weights @ self._whitener).T
 
     def jacobian(self, local: Local, weights: Array) -> Array:
         heights = (weights @ self._whitener).T

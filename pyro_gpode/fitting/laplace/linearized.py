@@ -119,7 +119,7 @@ class Linearized:
         return self.stages[0].locals(basis)
 
     def sources(self, basis: Basis) -> tuple[Array, Array]:
-        """The gains and the features by which `sweeps.columns` takes a basis."""
+        """The gains and the features by which `sweeps.columns` takes a basis, as yet unmixed."""
         if isinstance(basis, Coupled):
             outputs = self.gains.shape[-1]
             return self.pushes(np.array([one.functions(basis, outputs) for one in self.stages]))

@@ -18,6 +18,9 @@ Array = np.ndarray
 DAMPINGS = (0.0, 1e-7, 1e-5, 1e-4, 1e-3, 1e-2, 0.1, 1.0, 10.0)
 """Marquardt's factors on the diagonal of the curvature."""
 
+NEW_STEP = 0.7
+"""A step that promises more than this share of what a failed one did is much the same step."""
+
 LONGEST_NOISE_STEP = 0.7
 """In logarithms. The system's noise has to fall gradually, for while it is large the likelihood
 has few local optima."""
@@ -184,11 +187,13 @@ def _with_better_weights(point: Point, prior: Prior, damping: int) -> tuple[Poin
     def score(at: Point) -> float:
         return at.fit - np.square(at.weights / spreads).sum() / 2
 
-    before = score(point)
+    before, failed = score(point), math.inf
     for level in range(max(damping - 1, 0), len(DAMPINGS)):
         root = inverse_root(information + np.diag(1 + DAMPINGS[level] * information.diagonal()))
         whitened = gradient @ root
-        step = spreads * (root @ whitened)
+        if whitened @ whitened > NEW_STEP * failed:
+            continue
+        step, failed = spreads * (root @ whitened), whitened @ whitened
         trial = replace(point.stepped(step), prior=prior)
         if (gain := score(trial) - before) > 0:
             return trial, gain, level

@@ -186,10 +186,12 @@ class Point:
 
     def design_of(self, prior: Prior) -> Array:
         """As `design`, of any terms."""
-        by_term = [
-            self.columns(*self.steps.sources(term.basis)).compress(term.free.ravel(), 1)
-            for term in prior.terms
-        ]
+        by_term = []
+        for term in prior.terms:
+            columns = self.columns(*self.steps.sources(term.basis))
+            if not isinstance(term.basis, Coupled):
+                columns = term.basis.mixed(columns)
+            by_term.append(columns.compress(term.free.ravel(), 1))
         if prior.dampings:
             by_term.append(self.columns(*self.steps.pushes(self.steps.damping_columns)))
         return np.hstack([*by_term, self._design_of_others])
@@ -314,7 +316,7 @@ class Point:
                 whole.append((owners == place, (moved - still)[..., term.free.ravel()]))
             else:
                 changes = term.basis.at(x).values - self.steps.along(term.basis)[0].values
-                separable.append((owners == place, term.free.ravel(), changes))
+                separable.append((owners == place, term.free.ravel(), term.basis.mixed(changes)))
         for (rows, changes), (columns, others) in product(whole, repeat=2):
             block = np.tensordot(changes, ends @ others, ((0, 1), (0, 1)))
             curvature[np.ix_(rows, columns)] = block

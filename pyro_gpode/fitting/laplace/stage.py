@@ -151,7 +151,7 @@ class Stage:
         if isinstance(basis, Coupled):
             return np.sum([gain @ basis.functions(local.x) for gain, local in pairs], 0)
         parts = [gain[..., None] * local.values[:, None, None] for gain, local in pairs]
-        return np.sum(parts, 0).reshape(len(identity), outputs, -1)
+        return basis.mixed(np.sum(parts, 0)).reshape(len(identity), outputs, -1)
 
     def change(self, basis: Basis, weights: Array) -> Array:
         """`(node, output)`: what these weights add to the rates."""

@@ -318,7 +318,7 @@ def time_scale_of(point: Point, rates: Array) -> float:
     for term in (term for term in point.prior.terms if term.asked.is_gp):
         points, lengthscale = inducing_of(term.basis)
         like = term.basis if isinstance(term.basis, Bumps) else Bumps(RBF(), points, lengthscale)
-        explained = np.square(like.at(point.steps.arguments).values).sum(1).mean()
+        explained = np.square(like.mixed(like.at(point.steps.arguments).values)).sum(1).mean()
         left = term.variances[:, 0] * (1 - explained)
         time_scale = min(time_scale, RESIDUAL_SHARE * float((rates / left.clip(1e-30)).min()))
     return time_scale
