@@ -20,6 +20,9 @@ FACTORS = 0.0, 2.0, 4.0, 8.0, 16.0, 64.0, 256.0
 """The floors that are tried, as multiples of the usual noise. A factor on each draw would instead
 blow up the tail of a noise that the training data left open."""
 
+FIRST_FLOORS, INDIFFERENT = 2, 0.5
+"""Higher floors are tried unless the last of so many loses that much log-likelihood."""
+
 AGAINST = 4.0
 """The log odds against any floor, beforehand."""
 
@@ -41,17 +44,29 @@ def noise_floors(posterior: Posterior, batch: Batch) -> Tensor | None:
         drawn = posterior.sites(posterior.draws_at_once)
     factors = batch.y.new_tensor(FACTORS)[:, None]
     floors = factors * drawn[PROCESS].log().mean(0).exp()
-    sites = {k: v[:DRAWS].repeat(len(FACTORS), *[1] * (v.dim() - 1)) for k, v in drawn.items()}
-    sites = noisier(sites, floors.repeat_interleave(DRAWS, 0))
     to_come = batch.context.flip(1).cumsum(1).flip(1)
     first = (to_come > RECENT_ROWS).sum(1).maximum(batch.start)
-    recent, scores = batch.between(first, batch.last_context_row + 1).unobserved(), []
+    recent = batch.between(first, batch.last_context_row + 1).unobserved()
+
+    # Most sequences gain nothing from the first floors, and are spared the higher ones.
+    scores = batch.y.new_full((len(FACTORS), len(recent)), -torch.inf)
+    scores[:FIRST_FLOORS] = _log_likelihoods(posterior, drawn, floors[:FIRST_FLOORS], recent)
+    wants_more = ~(scores[0] > scores[FIRST_FLOORS - 1] + INDIFFERENT)
+    if wants_more.any():
+        higher = floors[FIRST_FLOORS:], recent.select(wants_more)
+        scores[FIRST_FLOORS:, wants_more] = _log_likelihoods(posterior, drawn, *higher)
+    return floors[(scores - AGAINST * (factors > 0)).argmax(0)]
+
+
+def _log_likelihoods(posterior: Posterior, drawn: Sites, floors: Tensor, batch: Batch) -> Tensor:
+    """`(floor, sequence)`."""
+    sites = {k: v[:DRAWS].repeat(len(floors), *[1] * (v.dim() - 1)) for k, v in drawn.items()}
+    sites, scores = noisier(sites, floors.repeat_interleave(DRAWS, 0)), []
     with posterior.fitted.scope():
-        for top in range(0, len(recent), SEQUENCES_AT_ONCE):
-            rows = recent.select(slice(top, top + SEQUENCES_AT_ONCE))
+        for top in range(0, len(batch), SEQUENCES_AT_ONCE):
+            rows = batch.select(slice(top, top + SEQUENCES_AT_ONCE))
             scores.append(posterior.estimator.assimilate(sites, Belief(), rows, (0, top))[1])
-    likelihoods = torch.cat(scores, 1).nan_to_num(-torch.inf).unflatten(0, (-1, DRAWS)).logsumexp(1)
-    return floors[(likelihoods - AGAINST * (factors > 0)).argmax(0)]
+    return torch.cat(scores, 1).nan_to_num(-torch.inf).unflatten(0, (-1, DRAWS)).logsumexp(1)
 
 
 def noisier(sites: Sites, floor: Tensor | None) -> Sites:
