@@ -32,6 +32,9 @@ FIRST_SIZES = 0.4, 0.2, 0.4, 0.4
 
 ROWS = 1000
 
+FIRST_STEPS, FINALISTS = 3, 3
+"""Each pair of rates gets so many steps, and the best few are searched to their ends."""
+
 
 def wandering(series: Series) -> Refined:
     """Each channel is fitted alone."""
@@ -58,7 +61,10 @@ def _of_channel(series: Series) -> LinearSystem:
         shocks[0, 2] = swerve * shocks[2, 2]
         forcing = np.zeros((STATES, series.inputs + 1))
         guess = LinearSystem(drift, forcing, lower_root(shocks), np.array([noise]))
-        fits.append(refine(replace(series, drifting=drifting), guess, SHORT_SEARCH))
-    system = max(fits, key=lambda fit: fit.log_evidence).system
+        seen = replace(series, drifting=drifting)
+        fits.append((refine(seen, guess, FIRST_STEPS), seen))
+    fits.sort(key=lambda pair: -pair[0].log_evidence)
+    finals = [refine(seen, fit.system, SHORT_SEARCH) for fit, seen in fits[:FINALISTS]]
+    system = max(finals, key=lambda fit: fit.log_evidence).system
     variances = np.square(system.root[1:]).sum(1) / (-2 * system.drift.diagonal()[1:])
     return system.transformed(np.diag([1, *variances**-0.5]), np.zeros(STATES))
