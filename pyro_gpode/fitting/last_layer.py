@@ -15,7 +15,7 @@ from pyro_gpode.models.decoders import MLP
 SHARPNESSES = 0.5, 1.0, 2.0, 4.0, 8.0
 """Typical slopes of the first layer, in standardized positions."""
 
-RIDGES = 1e-9, 1e-8, 1e-7, 1e-6, 1e-5, 1e-4, 1e-3, 1e-2
+RIDGES = 1e-7, 1e-6, 1e-5, 1e-4, 1e-3, 1e-2
 
 STRETCHES, KEPT_BACK = 20, 4
 """Of so many stretches, every so many judge the others. Single rows would not do, since their
@@ -31,15 +31,20 @@ def start_at_examples(decoder: MLP, positions: Tensor, values: Tensor) -> None:
     """Rows in the order of time. The positions may lack the last few coordinates."""
     first, second, like = decoder.hidden[0], decoder.hidden[2], decoder.out.weight
     assert isinstance(first, nn.Linear) and isinstance(second, nn.Linear)
-    width, lacking = len(first.weight), decoder.positions - positions.shape[1]
-    slopes = pad(torch.randn(width, positions.shape[1]), (0, lacking)).to(like)
+    pairs, lacking = len(first.weight) // 2, decoder.positions - positions.shape[1]
+    slopes = pad(torch.randn(pairs, positions.shape[1]), (0, lacking)).to(like)
     positions, values = pad(positions, (0, lacking)).to(like), values.to(like)
-    bends = positions[torch.randint(len(positions), (width,))]
-    second.weight.copy_(torch.randn(width, width) / width**0.5)
+    bends = positions[torch.randint(len(positions), (pairs,))]
+    # The difference of two units that bend a little apart levels off, and so then does the decoder.
+    for linear in decoder.skip.parameters() if decoder.skip else ():
+        linear.zero_()
+    mixing = torch.randn(len(second.weight), pairs) / pairs**0.5
+    second.weight.zero_()[:, : 2 * pairs] = torch.cat([mixing, -mixing], 1)
 
     def misfit_at(sharpness: float) -> float:
-        first.weight.copy_(sharpness * slopes)
-        first.bias.copy_(-(first.weight * bends).sum(1))
+        offsets = -sharpness * (slopes * bends).sum(1)
+        first.weight[: 2 * pairs] = sharpness * slopes.repeat(2, 1)
+        first.bias[: 2 * pairs] = torch.cat([offsets + 1, offsets - 1])
         second.bias.zero_().sub_(decoder.hidden[:3](positions).mean(0))
         return solve(decoder, positions[None], values)
 
@@ -50,12 +55,11 @@ def start_at_examples(decoder: MLP, positions: Tensor, values: Tensor) -> None:
 @torch.no_grad()
 def solve(decoder: MLP, positions: Tensor, values: Tensor) -> float:
     """For `(draw, row, position)` and `(row, channel)`. Returns the misfit of the judges."""
-    assert decoder.skip is not None
     judging = judges(len(values)).repeat(len(positions)).to(values.device)
     values, positions = values.repeat(len(positions), 1), positions.flatten(0, 1)
     values = torch.where(values.isnan(), decoder(positions), values)
     design = pad(decoder.hidden(positions), (0, 1), value=1).double()
-    targets = (values - decoder.skip(positions)).double()
+    targets = values.double()
 
     def weights(rows: Tensor, ridge: float) -> Tensor:
         x, penalty = design[rows], ridge * torch.eye(design.shape[1]).to(design)

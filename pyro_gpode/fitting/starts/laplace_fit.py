@@ -86,8 +86,8 @@ def _found(
         guesses = [replace(guess, noise=guess.noise.symmetric(flips)) for guess in guesses]
     series, wanted = _series(model, data, settled, groundwork), wanted_of(model, program)
     wanted = replace(wanted, is_final=groundwork.fitted_rows is None, is_quiet=groundwork.in_pieces)
-    if settled.survey and settled.survey.features.examples is not None:
-        # Such a decoder's error is far above the solver's.
+    is_unrolled = settled.survey is not None and settled.survey.features.examples is not None
+    if is_unrolled:  # such a decoder's error is far above the solver's
         wanted = replace(wanted, refines_step=False)
     binds_noise = bool(model.plan.statements.keys() & OF_THE_NOISE)
     wanted = replace(
@@ -101,6 +101,7 @@ def _found(
     if program is not None and program.emits:
         series = _series(model, data, settled, groundwork, model.likelihood.targets(data))
     found = search.fitted(series, guesses, wanted, groundwork.earlier, program)
+    found = replace(found, may_be_law=False) if is_unrolled else found
     point = found.mode.point
     if model.plan.physics and point.solver_error() > len(point.course.values):
         raise NumericalError(f"Fixed steps cannot follow the physics. {model.plan.solver_remedy}")
