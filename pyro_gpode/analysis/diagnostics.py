@@ -17,8 +17,6 @@ LEAST_STEPS = 10
 STILL_RISING = 3.0
 """In standard errors, from the last fifth but one of the steps to the last."""
 
-EVIDENCE_DRAWS = {"vectors": 1000, "images": 16}
-
 
 @dataclass(frozen=True)
 class Diagnostics:
@@ -53,10 +51,9 @@ def pareto_k(posterior: Posterior) -> float | None:
 
 def log_evidence(posterior: Posterior, choice: Choice) -> float:
     """Of the values in the user's units."""
-    model, data, found = posterior.model, posterior.estimator.data, choice.log_evidence
+    model, found = posterior.model, choice.log_evidence
     if found is None:
-        count = EVIDENCE_DRAWS["images" if data.is_images else "vectors"]
-        found = importance.weighed(posterior, count).log_evidence
+        found = importance.weighed(posterior, model.observation.evidence_draws).log_evidence
     if model.plan.physics:
         # A GP whose variance was tuned can always tie with none. So each tuned number costs 1,
         # as in Akaike's criterion.

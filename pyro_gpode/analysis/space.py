@@ -22,7 +22,7 @@ from pyro_gpode.forecasting.questions import from_context, sample_paths
 from pyro_gpode.forecasting.region import Region
 from pyro_gpode.solvers.system import System
 
-MOST_ROWS, MOST_IMAGE_ROWS, PATH_DRAWS = 2000, 200, 8
+PATH_DRAWS = 8
 
 CHANCE = 0.002
 """Data whose correlations from row to row are likelier than this under white noise shows none."""
@@ -50,7 +50,7 @@ class Space:
     def data(self) -> Sequences:
         """A bounded part of the training data."""
         data = self.posterior.estimator.data
-        most = MOST_IMAGE_ROWS if data.is_images else MOST_ROWS
+        most = self.posterior.model.observation.surveyed_rows
         lengths = np.isfinite(data.t).sum(1)
         if lengths.sum() <= most:
             return data

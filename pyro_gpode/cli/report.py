@@ -145,7 +145,7 @@ def shown_forecast(result: Result, scored: Forecast | None = None) -> Forecast:
             return scored
         data, context = _sample(result)
         context = None if context is None else context[:3]
-        return result._scores(data[:3], context, 16 if data.is_images else 100).forecast
+        return result._scores(data[:3], context, data.observation.figure_samples).forecast
     few, images, span = result.data[:3], result.data.is_images, trained_span(result)
     if not result.model.starts_at_first_row:
         stop = few.flat.lengths
@@ -154,7 +154,7 @@ def shown_forecast(result: Result, scored: Forecast | None = None) -> Forecast:
     return result.predict(
         few.extended(until, few.spacing),
         context=result.plan.context if images and len(few) > 1 else None,
-        num_samples=16 if images else 100,
+        num_samples=few.observation.figure_samples,
     )
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import pandas as pd
@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from pyro_gpode.data.angles import unwrapped
+from pyro_gpode.data.observation import Images, Observation, Vectors
 from pyro_gpode.data.positive import Positive
 from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.data.units import Angle, Curve, Logarithm, SignedPower, Units, signed_power_for
@@ -29,8 +30,11 @@ class Scaling:
     """`value = (g(y) - offset) / scale` and `time = (t - origin) / unit`, all in float64.
 
     `g` is the identity, or `log(y + shift)`. Channels that never change are not modelled: `keep`
-    marks the others, and `constants` holds every channel's first value. Images stay as they are.
+    marks the others, and `constants` holds every channel's first value.
     """
+
+    is_images: ClassVar[bool] = False
+    observation: ClassVar[Observation] = Vectors()
 
     event: list[int]
     keep: np.ndarray
@@ -100,7 +104,7 @@ class Scaling:
         origin = float(np.nanmin(data.t))
         # Rows that only ask for a prediction say nothing about how densely the system was sampled.
         spacing = data.packed(data.observed).spacing
-        return cls(
+        return (ImageScaling if data.is_images else Scaling)(
             event=list(data.y.shape[2:]),
             keep=keep,
             constants=low,
@@ -121,10 +125,6 @@ class Scaling:
             natural_physics=True,
             angles=data.labels.angles,
         )
-
-    @property
-    def is_images(self) -> bool:
-        return len(self.event) > 1
 
     @property
     def held(self) -> slice:
@@ -187,7 +187,7 @@ class Scaling:
     @property
     def modelled(self) -> tuple[int, ...]:
         """The shape of one observation in the model."""
-        return tuple(self.event) if self.is_images else (int(self.keep.sum()),)
+        return (int(self.keep.sum()),)
 
     def check(self, data: Sequences) -> None:
         """Refuse data that is laid out differently from the training data."""
@@ -209,7 +209,7 @@ class Scaling:
 
     def moved_constants(self, data: Sequences) -> list[str]:
         """The channels that never changed in training, and have another value in this data."""
-        if self.is_images or list(data.y.shape[2:]) != self.event:
+        if list(data.y.shape[2:]) != self.event:
             return []
         differs = np.isfinite(data.y) & ~np.isclose(data.y, self.constants, 1e-6, 0)
         return [data.labels.channels[k] for k in np.flatnonzero(differs.any((0, 1)) & ~self.keep)]
@@ -233,12 +233,10 @@ class Scaling:
 
     def select(self, y: np.ndarray) -> np.ndarray:
         """The modelled channels of `(..., *event)`."""
-        return y if self.is_images else y[..., self.keep]
+        return y[..., self.keep]
 
     def values(self, data: Sequences) -> np.ndarray:
         """`data.y` in the model's units, with NaN where it is missing."""
-        if self.is_images:
-            return data.y
         if self.log:
             _check_logarithm(data, self.keep, self.shift)
         y = self.select(unwrapped(data, self.angles).y)
@@ -260,8 +258,6 @@ class Scaling:
 
     def restore(self, values: np.ndarray) -> np.ndarray:
         """The inverse of `values`."""
-        if self.is_images:
-            return values
         y = self.channel_units.to_user(values)
         return np.maximum(y, 0) if self.log else y
 
@@ -311,7 +307,31 @@ class Scaling:
             for k, v in values.items()
         }
         parts["angles"] = tuple(Angle(*angle) for angle in values["angles"])
-        return cls(**parts)
+        return (ImageScaling if len(values["event"]) > 1 else Scaling)(**parts)
+
+
+@dataclass(frozen=True)
+class ImageScaling(Scaling):
+    """Pixels stay as they are. Only times and inputs are scaled."""
+
+    is_images: ClassVar[bool] = True
+    observation: ClassVar[Observation] = Images()
+
+    @property
+    def modelled(self) -> tuple[int, ...]:
+        return tuple(self.event)
+
+    def moved_constants(self, data: Sequences) -> list[str]:
+        return []
+
+    def select(self, y: np.ndarray) -> np.ndarray:
+        return y
+
+    def values(self, data: Sequences) -> np.ndarray:
+        return data.y
+
+    def restore(self, values: np.ndarray) -> np.ndarray:
+        return values
 
 
 def held_inputs(data: Sequences) -> np.ndarray:

@@ -15,6 +15,7 @@ from numpy.typing import ArrayLike
 
 from pyro_gpode.data.arrays import as_times, unmasked
 from pyro_gpode.data.labels import Labels
+from pyro_gpode.data.observation import Images, Observation, Vectors
 from pyro_gpode.errors import MAX_SOLVER_STEPS, UsageError, check_size
 
 
@@ -117,6 +118,10 @@ class Sequences:
     @property
     def is_images(self) -> bool:
         return self.y.ndim > 3
+
+    @property
+    def observation(self) -> Observation:
+        return Images() if self.is_images else Vectors()
 
     @property
     def flat(self) -> FlatRows:

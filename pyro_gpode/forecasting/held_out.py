@@ -20,8 +20,6 @@ from pyro_gpode.forecasting.posterior import Posterior
 from pyro_gpode.runtime.randomness import Stream, seeded
 from pyro_gpode.solvers.belief import Belief
 
-DRAWS, IMAGE_DRAWS = 128, 16
-
 VALUES_AT_ONCE = 200_000
 
 MOST_PAST = 50
@@ -46,7 +44,7 @@ def log_weights(posterior: Posterior, data: Sequences, seen: np.ndarray, seed: i
 
 
 def _of_whole(posterior: Posterior, data: Sequences, seed: int) -> np.ndarray:
-    model, count = posterior.model, IMAGE_DRAWS if data.is_images else DRAWS
+    model, count = posterior.model, posterior.model.observation.held_out_draws
     is_encoded = data.is_images and getattr(
         getattr(posterior.fitted.guide, "states", None), "amortized", False
     )

@@ -31,9 +31,8 @@ from pyro_gpode.models.drawn_sites import drawn_sites, running, running_batch
 from pyro_gpode.models.dynamics import Dynamics, HeldAtInfinity, forcing_of
 from pyro_gpode.models.emission import Decoded
 from pyro_gpode.models.images.coding import Coding
-from pyro_gpode.models.likelihoods import Gaussian, Likelihood
+from pyro_gpode.models.likelihoods import Bernoulli, Gaussian, Likelihood
 from pyro_gpode.models.noise_sites import LOADINGS
-from pyro_gpode.models.observation import Images, Observation, Vectors
 from pyro_gpode.models.own_modules import Estimated
 from pyro_gpode.models.plan import Plan
 from pyro_gpode.models.sketch import OfCodes, Painted
@@ -124,7 +123,7 @@ class LatentModel(nn.Module):
         super().__init__()
         self._plan, self.scaling = plan, scaling
         self.process, self.decoder, self.likelihood = process, decoder, likelihood
-        self.observation: Observation = Images() if scaling.is_images else Vectors()
+        self.observation = scaling.observation
         self.features = features
         """How many features of an observation the projection encoder follows."""
         self.start: Start | None = None
@@ -218,7 +217,8 @@ class LatentModel(nn.Module):
             return self.decoder.along(path, self.decoder.sample_content(path), not batch.scored)
         position = path[..., : self.process.outputs]
         decoded = self.decoder(position.reshape(-1, position.shape[-1]))
-        decoded = self.observation.bounded(decoded, self.likelihood)
+        if not isinstance(self.likelihood, Bernoulli):  # which takes logits
+            decoded = self.observation.bounded(decoded)
         decoded = decoded.reshape(*path.shape[:-1], *self.scaling.modelled)
         if (loadings := drawn_sites().get(LOADINGS)) is None:
             return decoded

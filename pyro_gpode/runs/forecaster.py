@@ -24,8 +24,8 @@ from pyro_gpode.forecasting.sampling import forecast
 from pyro_gpode.models.plan import lengths_in
 from pyro_gpode.runs.pool import Pool
 
-SMALL_BACKTEST = {"vectors": (10, 64), "images": (4, 8), "subjects": (4, 32)}
-"""The origins and samples of the backtest in a summary."""
+SUBJECTS_BACKTEST = 4, 32
+"""The most origins and samples of the backtest in a summary, if each needs its own sites fitted."""
 
 REDRAWS = 8
 
@@ -204,7 +204,7 @@ class Forecaster(Pool):
             if np.isinf(predicted.latent).any():
                 fate = "They stay in the samples, so read quantiles and not the mean."
             warnings.warn(
-                f"{predicted.ran_away:.1%} of the drawn paths ran away. {fate}",
+                f"{100 * predicted.ran_away:.3g}% of the drawn paths ran away. {fate}",
                 stacklevel=4,
             )
         if predicted.data.is_images or predicted.angles:
@@ -250,8 +250,9 @@ class Forecaster(Pool):
         """The scores from a few origins, and whether training saw those rows."""
         data = self._asked(None, None)
         seen = self._was_fitted_to(data)
-        kind = "subjects" if self.model.sequence_sites else "vectors"
-        count, samples = SMALL_BACKTEST["images" if data.is_images else kind]
+        count, samples = data.observation.backtest_origins, data.observation.backtest_samples
+        if self.model.sequence_sites:
+            count, samples = map(min, (count, samples), SUBJECTS_BACKTEST)
         origins = Origins.unseen(data, self.data, self.model, None, count, quiet=True)
         return self._scored(origins.windows, origins.context, samples, 0, None, data), seen
 

@@ -32,7 +32,6 @@ from pyro_gpode.forecasting.posterior import Posterior
 from pyro_gpode.forecasting.questions import after_context, from_context, from_prior, rows_after
 from pyro_gpode.forecasting.sampling import check_gaps, forecast
 from pyro_gpode.models import GPSDE, LatentModel
-from pyro_gpode.models.observation import Images, Vectors
 from pyro_gpode.models.plan import Plan
 from pyro_gpode.runs.record import Record
 from pyro_gpode.runs.signature import Signature, signature_of
@@ -253,7 +252,7 @@ class Pool:
                 "--moments is for runs of --model sde: linearized, cubature or euler-maruyama."
             )
         if count is None:
-            count = (Images if self.data.is_images else Vectors).samples
+            count = self.data.observation.samples
         return (
             number("samples", count, int, 1, 10**7),
             number("seed", seed, int, 0, 2**32 - 1),

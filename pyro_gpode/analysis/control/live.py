@@ -15,13 +15,13 @@ from pyro_gpode.analysis.control.goal import Goal
 from pyro_gpode.analysis.control.pool import Memories
 from pyro_gpode.analysis.control.rows import Rows, by_name
 from pyro_gpode.analysis.simulation import input_columns, instants
+from pyro_gpode.data.observation import Vectors
 from pyro_gpode.data.readers.codes import without_codes
 from pyro_gpode.data.scaling import held_inputs
 from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import UsageError
 from pyro_gpode.forecasting.forecast import Forecast
 from pyro_gpode.forecasting.sampling import check_gaps
-from pyro_gpode.models.observation import Vectors
 from pyro_gpode.runs.forecaster import Forecaster
 
 FRAME = "frame"

@@ -17,7 +17,7 @@ from pyro_gpode.runs.forecaster import Forecaster
 from pyro_gpode.runtime.randomness import Stream, seeded
 from pyro_gpode.solvers.belief import Belief
 
-ROW_SAMPLES, IMAGE_ROW_SAMPLES, PLANNING_DRAWS = 100, 8, 128
+PLANNING_DRAWS = 128
 
 LEAST_WINDOW = 16
 
@@ -81,7 +81,7 @@ class Memory:
     def _expected(self, row: Rows) -> Expected:
         trained, likelihood = self.result.data, self.result.model.likelihood
         if self.can_forecast:
-            count = IMAGE_ROW_SAMPLES if trained.is_images else ROW_SAMPLES
+            count = trained.observation.row_samples
             found = self.forecast(Rows.empty(row.t, row.u, row.y.shape[1:]), count)
             samples, mean, std = found.samples[:, 0], found.mean[0], found.std[0]
             if trained.is_images:

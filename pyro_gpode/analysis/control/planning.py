@@ -20,9 +20,9 @@ from pyro_gpode.analysis.control.pool import Memories
 from pyro_gpode.analysis.control.programming import LEAST_RADIUS, solved
 from pyro_gpode.analysis.control.response import Response
 from pyro_gpode.analysis.control.rows import Rows
+from pyro_gpode.data.observation import Vectors
 from pyro_gpode.errors import UsageError
 from pyro_gpode.forecasting.forecast import Forecast
-from pyro_gpode.models.observation import Vectors
 
 Array = np.ndarray
 

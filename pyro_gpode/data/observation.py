@@ -2,25 +2,35 @@
 
 from __future__ import annotations
 
-import numpy as np
-from torch import Tensor
+from typing import TYPE_CHECKING
 
-from pyro_gpode.data.batch import Batch
-from pyro_gpode.models.likelihoods import Bernoulli, Likelihood
+import numpy as np
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from pyro_gpode.data.batch import Batch
 
 DECODED_FRAMES = 6
 """How many frames of an image window are decoded in a step."""
 
 
 class Vectors:
-    """A few channels in the user's own units."""
+    """A few channels in the user's own units. The numbers say how much work each job can afford."""
 
     dtype: type = np.float64
     samples = 200
-    """How many samples a forecast has by default."""
+    """Of a forecast, by default."""
+    figure_samples = row_samples = 100
+    """Of a figure, and of what the live filter expects of a row."""
+    evidence_draws, held_out_draws = 1000, 128
+    backtest_origins, backtest_samples = 10, 64
+    """In a summary."""
+    surveyed_rows = 2000
+    """So many of the training data show where the states lie."""
 
-    def bounded(self, decoded: Tensor, likelihood: Likelihood) -> Tensor:
-        """The decoder's output, in the range that the likelihood takes."""
+    def bounded(self, decoded: Tensor) -> Tensor:
+        """The decoder's output, in the range of the values."""
         return decoded
 
     def mask(self, present: np.ndarray) -> np.ndarray:
@@ -31,19 +41,18 @@ class Vectors:
         """The batch, with the rows marked that a training step should decode."""
         return batch
 
-    def in_range(self, drawn: np.ndarray) -> np.ndarray:
-        """Draws, `(draw, sequence, time, *event)`, as the user should get them."""
-        return drawn
-
 
 class Images(Vectors):
     """Many values in [0, 1], which are costly to decode and to keep."""
 
     dtype = np.float32
-    samples = 16
+    samples = figure_samples = evidence_draws = held_out_draws = 16
+    row_samples = 8
+    backtest_origins, backtest_samples = 4, 8
+    surveyed_rows = 200
 
-    def bounded(self, decoded: Tensor, likelihood: Likelihood) -> Tensor:
-        return decoded if isinstance(likelihood, Bernoulli) else decoded.sigmoid()
+    def bounded(self, decoded: Tensor) -> Tensor:
+        return decoded.sigmoid()
 
     def mask(self, present: np.ndarray) -> np.ndarray:
         pixels = tuple(range(2, present.ndim))
@@ -52,9 +61,6 @@ class Images(Vectors):
 
     def for_training(self, batch: Batch) -> Batch:
         return batch if batch.frames is not None else batch.decoding(DECODED_FRAMES)
-
-    def in_range(self, drawn: np.ndarray) -> np.ndarray:
-        return drawn.clip(0, 1)
 
 
 Observation = Vectors | Images
