@@ -112,7 +112,7 @@ def simple_tracker(frames: np.ndarray, given: int) -> np.ndarray:
     centres = np.einsum("fhw,chw->fc", weights, np.indices(frames.shape[1:]))
     centres /= weights.sum((1, 2))[:, None]
     asked = pg.Sequences(centres[None]).extended(len(frames) - 1, 1)
-    fitted = Autoregression.of(pg.Sequences(centres[None]), given)
+    fitted = Autoregression.fitted(pg.Sequences(centres[None]), given)
     ahead = fitted.forecast(asked, asked.observed)[0][0, given:]
     squares = np.square(ahead[:, None] - centres).sum(-1)
     near = np.exp(squares.min(1, keepdims=True) - squares)

@@ -153,7 +153,7 @@ def ets_crps(task: Task, whole: np.ndarray) -> float:
 def differences_crps(task: Task) -> float:
     """Of an autoregression on the changes from row to row, by 200 simulated paths."""
     changes, rng = np.diff(task.train.y[0, :, 0]), np.random.default_rng(0)
-    fitted = Autoregression.of(record(changes), task.context - 1)
+    fitted = Autoregression.fitted(record(changes), task.context - 1)
     given, truth = np.split(task.test.y[..., 0], [task.context], 1)
     paths = np.tile((np.diff(given) - fitted.centre) / fitted.spread, (200, 1, 1))
     for _ in range(truth.shape[1]):

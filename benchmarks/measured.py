@@ -17,7 +17,7 @@ from pyro_gpode.forecasting.metrics import covered, crps, gaussian_crps
 
 def autoregression_crps(task: Task) -> float:
     test, ahead = task.test, slice(task.context, None)
-    fitted = Autoregression.of(task.train, task.context)
+    fitted = Autoregression.fitted(task.train, task.context)
     mean, variance = fitted.forecast(test, test.context_rows(task.context))
     distance = gaussian_crps(mean[:, ahead], variance[:, ahead], test.y[:, ahead])
     return float((distance / task.train.y.std((0, 1))).mean())

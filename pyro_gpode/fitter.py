@@ -169,7 +169,7 @@ def _begun(
             warnings.warn(model.mode.rival, stacklevel=1)
             choice = replace(choice, rival=model.mode.rival)
         posterior = prepared(model, guide, modelled)
-        members.append((Record.of(posterior.model, trained, held, choice, view), posterior))
+        members.append((Record.from_model(posterior.model, trained, held, choice, view), posterior))
     model = members[0][1].model
     has_tried_tails = model.plan.from_laplace and not model.supplied
     has_tried_tails &= not trained.is_images and "student-t" in likelihoods_to_try(

@@ -21,7 +21,7 @@ from pyro_gpode.analysis.cycles import cycles, with_cycle
 from pyro_gpode.analysis.diagnostics import Diagnostics, diagnosed, log_evidence
 from pyro_gpode.analysis.equations import equations, residual_shares
 from pyro_gpode.analysis.equilibria import equilibria, steady_inputs
-from pyro_gpode.analysis.linearization import Linear, linearize
+from pyro_gpode.analysis.linearization import LinearModel, linearize
 from pyro_gpode.analysis.simulation import simulate, stated_start
 from pyro_gpode.analysis.space import Space
 from pyro_gpode.analysis.summary import summary
@@ -107,7 +107,7 @@ class Result(Forecaster):
 
     def linearize(
         self, inputs: Any = None, state: Any = None, num_samples: int = 200, seed: int = 0
-    ) -> Linear:
+    ) -> LinearModel:
         """The linear model around an operating point, in the user's units.
 
         Args:
@@ -214,7 +214,7 @@ class Result(Forecaster):
         return self._on(rows, posterior, history, replace(choice, weight=record.choice.weight))
 
     def _on(self, rows: Sequences, posterior: Posterior, history: Tensor, choice: Choice) -> Result:
-        fresh = Record.of(posterior.model, rows, None, choice, self._record.view)
+        fresh = Record.from_model(posterior.model, rows, None, choice, self._record.view)
         return Result(replace(fresh, own=self._record.own), posterior, history)
 
     @cached_property

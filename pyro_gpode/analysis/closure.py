@@ -30,7 +30,7 @@ class Closure:
     weights: Tensor
 
     @classmethod
-    def of(cls, space: Space) -> Closure | None:
+    def from_space(cls, space: Space) -> Closure | None:
         """None if nothing is hidden, or if the channels do not determine their own rates."""
         visible, states = space.meaningful, torch.tensor(space.states)
         if not 0 < visible < len(space.names):

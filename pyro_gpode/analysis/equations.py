@@ -57,7 +57,7 @@ def equations(space: Space, degree: int, count: int, seed: int) -> pd.DataFrame:
         states, inputs = space.states[some], space.inputs[some]
         held = space.posterior.model.process.units.inputs_to_user(inputs).double().cpu().numpy()
         variables = np.hstack([space.units.to_user(states)[:, : len(names)], held])
-        monomials = _Monomials.of(variables, names + space.data.labels.held, degree)
+        monomials = _Monomials.up_to_degree(variables, names + space.data.labels.held, degree)
         rates = space.rates(states, inputs, count, seed)
         for place, name in enumerate(names):
             rows += _equation(name, monomials, rates[..., place], seed)
@@ -74,7 +74,7 @@ class _Monomials:
     """Both `(point, monomial)`: of the variables, and of their distances from their means."""
 
     @classmethod
-    def of(cls, variables: np.ndarray, names: list[str], degree: int) -> _Monomials:
+    def up_to_degree(cls, variables: np.ndarray, names: list[str], degree: int) -> _Monomials:
         varying = np.flatnonzero(np.ptp(variables, axis=0) > 0).tolist()
         remedy = "Ask for a lower degree."
         check_size(

@@ -54,7 +54,7 @@ def equilibria(space: Space, inputs: Tensor, count: int, seed: int) -> pd.DataFr
     rows = []
     if space.shows_dynamics:
         # Inputs drive the hidden states apart from the channels, so no surface holds them.
-        closure = None if space.data.u.shape[2] else Closure.of(space)
+        closure = None if space.data.u.shape[2] else Closure.from_space(space)
         for found in resting_points(space, closure, inputs, count, seed):
             rows.append(_row(space, found.places, found.modes, count))
     else:

@@ -36,7 +36,7 @@ class Matrices(NamedTuple):
 
 
 @dataclass(frozen=True, repr=False)
-class Linear:
+class LinearModel:
     """`dx/dt = A x + B u(t - delay)` and `y = C x + D u`, for departures from the operating point.
 
     All is in the user's units. With dates, time is in seconds.
@@ -126,7 +126,7 @@ class Linear:
 
 @torch.inference_mode(False)
 @torch.no_grad()
-def linearize(space: Space, inputs: Tensor, state: Any, count: int, seed: int) -> Linear:
+def linearize(space: Space, inputs: Tensor, state: Any, count: int, seed: int) -> LinearModel:
     model, labels = space.posterior.model, space.data.labels
     if state is None:
         points = _stable_rest(space, inputs, count, seed)
@@ -142,7 +142,7 @@ def linearize(space: Space, inputs: Tensor, state: Any, count: int, seed: int) -
         values.append(outputs)
     mean = Matrices(*(np.concatenate(parts).mean(0) for parts in zip(*shared, strict=True)))
     steady = model.process.units.inputs_to_user(inputs)[0].tolist()
-    return Linear(
+    return LinearModel(
         *mean,
         delay=model.scaling.delay[model.scaling.held],
         state=dict(zip(space.names, space.units.to_user(centre).tolist(), strict=True)),

@@ -93,7 +93,7 @@ class Space:
     def is_near(self, states: np.ndarray) -> np.ndarray:
         """Whether data lies near each of `(..., state)`, or of their leading coordinates."""
         count = min(states.shape[-1], self.meaningful if self.meaningful > 1 else states.shape[-1])
-        return Region.of(self.known_states[:, :count]).holds(states[..., :count])
+        return Region.around(self.known_states[:, :count]).holds(states[..., :count])
 
     @cached_property
     def shows_dynamics(self) -> bool:

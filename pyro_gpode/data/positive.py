@@ -35,7 +35,7 @@ class Positive:
     has_zeros: Array
 
     @classmethod
-    def of(cls, y: Array) -> Positive:
+    def from_values(cls, y: Array) -> Positive:
         """From `(sequence, time, channel)`. A knee lies under the noise too, so that it hardly
         moves a forecast that falls towards 0."""
         knees, least, spread = [], np.nanmin(y, (0, 1)), np.nanstd(y, (0, 1))

@@ -72,7 +72,7 @@ class Scaling:
     """The modelled channels whose level is known never to pass 0, if there are any."""
 
     @classmethod
-    def of(
+    def from_data(
         cls, data: Sequences, log: bool, counts: bool, same_units: bool, curved: str = "plain"
     ) -> Scaling:
         """Standardize the channels and inputs. The time unit starts as the median spacing."""
@@ -168,7 +168,7 @@ class Scaling:
     def keeping_positive(self, data: Sequences) -> Scaling:
         """With a scale for the channels that have never been below 0, and come near it."""
         is_angle = np.isin(np.arange(len(self.keep)), [angle.channel for angle in self.angles])
-        found = Positive.of(self.select(data.y)).unless(is_angle[self.keep])
+        found = Positive.from_values(self.select(data.y)).unless(is_angle[self.keep])
         if not found.knees.any():
             return self
         return replace(self, knees=found.knees.tolist(), has_zeros=found.has_zeros.tolist())

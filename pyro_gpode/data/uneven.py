@@ -89,7 +89,7 @@ class Cuts:
     gap: float | None = None
 
     @classmethod
-    def of(cls, data: Sequences) -> Cuts:
+    def from_data(cls, data: Sequences) -> Cuts:
         if data.is_images:
             return cls()
         data.require_values()

@@ -33,7 +33,7 @@ class OwnSite:
     """The name and size of a plate of the user's own that it lies in."""
 
     @classmethod
-    def of(
+    def from_prior(
         cls, prior: Distribution, per_sequence: bool, plate: tuple[str, int] | None = None
     ) -> OwnSite:
         """From draws of the prior, whose batch axis, if it is per sequence, is passed over."""
@@ -123,7 +123,7 @@ def shared_sites(process: FieldProcess) -> dict[str, OwnSite]:
 def described(prior: Distribution, per_sequence: bool) -> OwnSite:
     """Exactly, for the priors that are normal on their unconstrained scale."""
     with seeded(0, Stream.FIRST_CALL):
-        site = OwnSite.of(prior, per_sequence)
+        site = OwnSite.from_prior(prior, per_sequence)
     while isinstance(prior, torch.distributions.Independent):
         prior = prior.base_dist
     if isinstance(prior, torch.distributions.Normal | torch.distributions.LogNormal):

@@ -146,7 +146,11 @@ class Physics:
     def _signatures(self) -> dict[Equation, _Signature]:
         starts = [start for start in self.states.values() if is_equation(start)]
         leading = [(self.function, 2), (self.observe, 2), *((start, 0) for start in starts)]
-        return {f: _Signature.of(f, count, self.parameters) for f, count in leading if callable(f)}
+        return {
+            f: _Signature.from_function(f, count, self.parameters)
+            for f, count in leading
+            if callable(f)
+        }
 
     def _check_start(self, name: str, start: object) -> None:
         if isinstance(start, Distribution) and not start.batch_shape + start.event_shape:
@@ -172,7 +176,9 @@ class _Signature:
     required: tuple[str, ...]
 
     @classmethod
-    def of(cls, equation: Equation, leading: int, parameters: Collection[str]) -> _Signature:
+    def from_function(
+        cls, equation: Equation, leading: int, parameters: Collection[str]
+    ) -> _Signature:
         """The `leading` arguments are given by place. `**others` takes every parameter."""
         arguments = list(inspect.signature(equation).parameters.values())
         by_name = [

@@ -189,7 +189,7 @@ def rebuild_own(data: Sequences, source: Any, saved: SavedModel) -> LatentModel:
     ):  # it was built before the run was opened, by a choice of its own
         model = _in_saved_shape(model, data, saved)
     stored = vars(plan.settings) | {"prior": None}
-    model = model.with_plan(Plan.of(model.plan.settings.given(**stored), plan.reasons))
+    model = model.with_plan(Plan.from_settings(model.plan.settings.given(**stored), plan.reasons))
     if model.scaling.to_dict() != scaling.to_dict():
         # It was built before the run was opened, or by hand, so under today's defaults.
         model.scaling = model.likelihood.scaling = scaling
@@ -204,7 +204,7 @@ def _on_saved_codes(data: Sequences, asked: dict[str, Any], saved: SavedModel) -
         for name, part in asked.items()
         if name in PARTS and name != "model" and getattr(saved.plan.settings, name) is None
     }
-    plan = Plan.of(saved.plan.settings.given(**own), saved.plan.reasons)
+    plan = Plan.from_settings(saved.plan.settings.given(**own), saved.plan.reasons)
     subclass = asked["model"] if kind_of_subclass(asked.get("model")) else None
     with seeded(plan.seed, Stream.MODEL):
         model = construct(plan, saved.scaling, saved.features, subclass, saved.coding)
@@ -224,7 +224,7 @@ def _in_saved_shape(model: LatentModel, data: Sequences, saved: SavedModel) -> L
     parts = {
         k: v for k in PARTS if k != "model" and not isinstance(v := getattr(plan, k), str | None)
     }
-    shaped = Plan.of(saved.plan.settings.given(**parts), saved.plan.reasons)
+    shaped = Plan.from_settings(saved.plan.settings.given(**parts), saved.plan.reasons)
     with seeded(plan.seed, Stream.MODEL):
         other = construct(
             shaped, saved.scaling, saved.features, None if is_built_in else type(model)

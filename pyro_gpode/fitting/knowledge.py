@@ -42,7 +42,7 @@ class Names:
     """Of the state."""
 
     @classmethod
-    def of(cls, plan: Plan, scaling: Scaling) -> Names:
+    def from_plan(cls, plan: Plan, scaling: Scaling) -> Names:
         inputs, channels = scaling.input_names[scaling.held], np.array(scaling.channels)
         if plan.physics and plan.physics.states:
             return cls(list(plan.physics.states), inputs, [], plan.latent_dim)
@@ -73,7 +73,7 @@ def give_knowledge(process: FieldProcess, plan: Plan, scaling: Scaling, argument
     """The field has so many `arguments`: the state, the inputs and the clock."""
     if not plan.statements:
         return
-    names, logarithm = Names.of(plan, scaling), _logarithm(plan, scaling)
+    names, logarithm = Names.from_plan(plan, scaling), _logarithm(plan, scaling)
     if plan.signs:
         stated = [
             Sign(names.place("signs", rate), names.place("signs", name, True), sign)

@@ -147,7 +147,7 @@ def _fitted_again(
         return chosen(data, asked)
     kept = as_durations(data, {name: getattr(plan, name) for name in KIND_OF_MODEL})
     with suppress(NumericalError):
-        same = Candidate.of(data, asked, kept, Groundwork(), data)
+        same = Candidate.built(data, asked, kept, Groundwork(), data)
         same.validate(Validation.of_fitted_rows(data, plan.context))
         if math.isfinite(same.score) and (not same.is_in_pieces or "model" in asked):
             explained = same.plan.because(plan.reasons["model"], model=plan.model)

@@ -43,7 +43,7 @@ class Autoregression:
     """This and `centre` standardize the channels and then the inputs."""
 
     @classmethod
-    def of(cls, data: Sequences, context: int) -> Autoregression:
+    def fitted(cls, data: Sequences, context: int) -> Autoregression:
         """AIC picks the number of lags, up to `context`."""
         channels = data.y.shape[2]
         columns = np.concatenate([data.y, held_inputs(data)], -1)
@@ -109,7 +109,7 @@ def by_components(trained: Sequences, data: Sequences, given: np.ndarray) -> np.
     asked = components(data)
     if (alike := at_spacing_of(components(trained), asked)) is None:
         return None
-    ahead = Autoregression.of(alike, int(given.sum(1).max())).forecast(asked, given)[0]
+    ahead = Autoregression.fitted(alike, int(given.sum(1).max())).forecast(asked, given)[0]
     return (centre + ahead.astype(np.float32) @ axes).clip(0, 1).reshape(data.y.shape)
 
 

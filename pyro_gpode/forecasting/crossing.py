@@ -24,7 +24,9 @@ class Crossing:
     labels: Labels
 
     @classmethod
-    def of(cls, excess: np.ndarray, t: np.ndarray, given: np.ndarray, labels: Labels) -> Crossing:
+    def from_excess(
+        cls, excess: np.ndarray, t: np.ndarray, given: np.ndarray, labels: Labels
+    ) -> Crossing:
         """Where `excess`, `(sample, sequence, time)`, first exceeds 0, from the last given row on.
         Between rows a path runs straight."""
         first = last_given(given)

@@ -117,7 +117,10 @@ class Forecast:
         for angle in self.angles:
             if channels[angle.channel] == name:
                 excesses = self._excesses_of_angle(angle, level, sign)
-        found = [Crossing.of(excess, self.t, self.given, self.data.labels) for excess in excesses]
+        found = [
+            Crossing.from_excess(excess, self.t, self.given, self.data.labels)
+            for excess in excesses
+        ]
         return replace(found[0], times=np.min([one.times for one in found], 0))
 
     def _excesses_of_angle(self, angle: Angle, level: float, sign: int) -> list[np.ndarray]:

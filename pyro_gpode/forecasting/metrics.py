@@ -126,7 +126,7 @@ class Scores:
             given, path = forecast.given, unwrapped(data, forecast.angles)
             history = unwrapped(history or trained, forecast.angles)
             if (alike := at_spacing_of(trained, data)) is not None:
-                fitted = Autoregression.of(alike, int(given.sum(1).max()))
+                fitted = Autoregression.fitted(alike, int(given.sum(1).max()))
                 name = "autoregression"
                 self.means[name], self.variances[name] = fitted.forecast(path, given)
             period = period or strongest_season(trained) * trained.spacing

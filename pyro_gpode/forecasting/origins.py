@@ -31,7 +31,7 @@ class Origins:
     """How many different values are forecast. Windows may overlap."""
 
     @classmethod
-    def of(
+    def spread_over(
         cls, data: Sequences, first: np.ndarray, horizon: int, count: int, past: int | None
     ) -> Origins:
         """Up to `count` origins, evenly spread over all that have `first` or more rows behind them.
@@ -91,8 +91,8 @@ class Origins:
         ahead = number("horizon", trained.in_rows(horizon, "--horizon"), int, 1, 10**7)
         count = number("origins", USUAL_COUNT if count is None else count, int, 1, 10**6)
         if model.starts_at_first_row:
-            return cls.of(data, first, ahead, count, past=None)
-        return cls.of(data, first, ahead, count, past=max(plan.window, plan.context))
+            return cls.spread_over(data, first, ahead, count, past=None)
+        return cls.spread_over(data, first, ahead, count, past=max(plan.window, plan.context))
 
     def by_rows_ahead(self, values: np.ndarray) -> np.ndarray:
         """`(window, time, channel)` as `(window, rows ahead, channel)`, padded with NaN."""

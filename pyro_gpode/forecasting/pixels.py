@@ -39,7 +39,7 @@ class PixelErrors:
     """Over the training data, of the logarithm of a window's squared error plus the `floor`."""
 
     @classmethod
-    def of(cls, trained: Sequences, redraw: Redraw) -> PixelErrors:
+    def from_redrawn(cls, trained: Sequences, redraw: Redraw) -> PixelErrors:
         trained = trained.packed(trained.observed)
         lengths = trained.observed.sum(1)
         starts = [(k, row) for k, count in enumerate(lengths) for row in range(0, count, WINDOW)]

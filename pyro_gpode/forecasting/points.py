@@ -30,7 +30,7 @@ class Points:
     """As the user gave them, so the last axis counts the leading coordinates."""
 
     @classmethod
-    def of(
+    def from_states(
         cls, posterior: Posterior, states: ArrayLike, inputs: ArrayLike | None, time: float | None
     ) -> Points:
         model = posterior.model

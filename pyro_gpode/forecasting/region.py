@@ -28,7 +28,7 @@ class Region:
     reach: float
 
     @classmethod
-    def of(cls, points: np.ndarray) -> Region:
+    def around(cls, points: np.ndarray) -> Region:
         """From `(point, coordinate)`, in which values may be missing."""
         spread = np.nanstd(points, 0).clip(1e-9)
         whole = points[np.isfinite(points).all(1)] / spread
@@ -60,7 +60,7 @@ def departures(
         samples[:SAMPLES, rows & np.isfinite(t)],
     )
     with np.errstate(all="ignore"):
-        inside = Region.of(values).holds(scaling.channel_units.to_model(scaling.select(some)))
+        inside = Region.around(values).holds(scaling.channel_units.to_model(scaling.select(some)))
     if scaling.doses:  # a subject has none of a drug before its first dose
         inside |= (some < np.nanmin(trained.y, (0, 1))).all(-1)
     outside = np.zeros(t.shape, bool)

@@ -85,7 +85,7 @@ def field(
     model = posterior.model
     remedy = "Ask for fewer samples or states."
     check_size(count * np.size(states), "The number of field values", remedy)
-    units, points = model.process.units, Points.of(posterior, states, inputs, time)
+    units, points = model.process.units, Points.from_states(posterior, states, inputs, time)
     z, u, leading = points.states, points.inputs, points.shape[-1]
     rates = []
     for _, sites in posterior.site_chunks(count, seed, prior):
@@ -107,7 +107,7 @@ def diffusion(
 ) -> np.ndarray:
     model = posterior.model
     assert isinstance(model, GPSDE)
-    units, points = model.process.units, Points.of(posterior, states, inputs, time)
+    units, points = model.process.units, Points.from_states(posterior, states, inputs, time)
     z, u, leading = points.states, points.inputs, points.shape[-1]
     spread = posterior.dynamics(_central_sites(posterior), model).system.diffusion
     assert spread is not None

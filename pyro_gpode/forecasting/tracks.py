@@ -36,7 +36,7 @@ def encoded(scene: Scene, data: Sequences) -> Sequences:
         )
     data.require_values()
     y = np.full((*data.t.shape, len(scene.names)), np.nan)
-    y[data.observed] = scene.encode(Film.of(data, scene.background))
+    y[data.observed] = scene.encode(Film.from_data(data, scene.background))
     for sequence in np.flatnonzero(np.isnan(y).all(1).any(1)):
         raise UsageError(
             f"An object that the run follows shows in none of the given frames of sequence "

@@ -24,7 +24,7 @@ class Conditional:
     """All global sites but the terms' weights."""
 
     @classmethod
-    def of(cls, process: FieldProcess, sites: dict[str, OwnSite]) -> Conditional | None:
+    def from_process(cls, process: FieldProcess, sites: dict[str, OwnSite]) -> Conditional | None:
         """None if no hyperparameter has a prior."""
         if not any(term.hyperpriors for term in process.terms):
             return None

@@ -56,7 +56,7 @@ class Whitened(nn.Module):
             *(model.plan.physics.priors if model.plan.physics else ()),
         }
         self.conditional = (
-            Conditional.of(model.process, self.sites) if model.plan.from_laplace else None
+            Conditional.from_process(model.process, self.sites) if model.plan.from_laplace else None
         )
         self.start_at(model)
 

@@ -38,7 +38,7 @@ def run_filtered(model: LatentModel, program: Callable[[Batch], Tensor], batch: 
     """Score the batch by the filter or, if it is not scored, go on from its context."""
     if not model.filters or not batch.context.any() or _is_being_filtered():
         return program(batch)
-    with _Probe(model, batch) as probe:
+    with _Inspection(model, batch) as probe:
         returned = program(batch)
     if probe.found is None:
         return returned  # a program that runs the filter itself
@@ -52,7 +52,7 @@ def run_filtered(model: LatentModel, program: Callable[[Batch], Tensor], batch: 
 def state_space(model: LatentModel, batch: Batch, values: Sites) -> StateSpace:
     """What the program solves and measures over this batch, at these values of its sites."""
     batch = replace(batch, scored=False)
-    with replaying(model, batch, values), _Probe(model, batch) as probe:
+    with replaying(model, batch, values), _Inspection(model, batch) as probe:
         model(batch)
     if probe.found is None:
         raise UsageError("The model's forward must get its path from `dynamics.solve`.")
@@ -118,7 +118,7 @@ class _Pass(Messenger):
         message.update(value=True, done=True, stop=True)
 
 
-class _Probe(_Pass):
+class _Inspection(_Pass):
     """The first pass. Sites are sampled here, and a scored batch is scored."""
 
     def __init__(self, model: LatentModel, batch: Batch) -> None:

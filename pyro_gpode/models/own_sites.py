@@ -129,7 +129,7 @@ def _described(name: str, message: dict[str, Any]) -> OwnSite:
         )
     per_sequence = any(frame.name == "sequences" for frame in frames)
     plate = (frames[0].name, frames[0].size) if frames and not per_sequence else None
-    return OwnSite.of(prior, per_sequence, plate)
+    return OwnSite.from_prior(prior, per_sequence, plate)
 
 
 def _takes_draws_together(model: LatentModel, batch: Batch) -> bool:

@@ -112,7 +112,7 @@ class Plan:
     """Why each option has its value."""
 
     @classmethod
-    def of(cls, settings: Settings, reasons: Mapping[str, str] | None = None) -> Plan:
+    def from_settings(cls, settings: Settings, reasons: Mapping[str, str] | None = None) -> Plan:
         """The plan that complete settings stand for. An option with no reason has its default."""
         values = vars(settings)
         return cls(**values, reasons={name: (reasons or {}).get(name, USUAL) for name in values})
@@ -164,7 +164,7 @@ class Plan:
         """With these options changed, for this reason. None leaves an option as it is."""
         given = [name for name, value in options.items() if value is not None]
         reasons = {**self.reasons, **dict.fromkeys(given, reason)}
-        return Plan.of(self.settings.given(**options), reasons)
+        return Plan.from_settings(self.settings.given(**options), reasons)
 
     def was_asked(self, name: str) -> bool:
         return self.reasons[name].endswith(ASKED)
@@ -190,4 +190,4 @@ class Draft:
                 self.reasons[name] = reason
 
     def plan(self) -> Plan:
-        return Plan.of(self.settings, self.reasons)
+        return Plan.from_settings(self.settings, self.reasons)

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
-from pyro_gpode.analysis.linearization import Linear
+from pyro_gpode.analysis.linearization import LinearModel
 from pyro_gpode.errors import UsageError
 from pyro_gpode.plots.style import MODEL, literal, panels
 from pyro_gpode.result import Result
@@ -15,7 +15,7 @@ TIME_CONSTANTS, POINTS = 5, 100
 MOST_LAGS, MOST_CHANNELS = 40, 8
 
 
-def step(linear: Linear, times: Any = None) -> Figure:
+def step(linear: LinearModel, times: Any = None) -> Figure:
     """Each output's response to a unit step of each input: the median, and the 90% band.
 
     Args:

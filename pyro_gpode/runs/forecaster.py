@@ -278,7 +278,7 @@ class Forecaster(Pool):
 
     @cached_property
     def _pixel_errors(self) -> PixelErrors:
-        return PixelErrors.of(self.data, self._redrawn)
+        return PixelErrors.from_redrawn(self.data, self._redrawn)
 
     def _redrawn(self, frames: Sequences) -> np.ndarray:
         return self._forecast(frames, None, REDRAWS, 0, None, pixels=np.zeros(0, int)).mean

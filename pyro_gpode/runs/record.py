@@ -57,7 +57,7 @@ class Record:
         return self.view.of(self.data)
 
     @classmethod
-    def of(
+    def from_model(
         cls,
         model: LatentModel,
         data: Sequences,
@@ -120,7 +120,9 @@ class Record:
             | changed
             | {"device": device}
         )
-        plan = Plan.of(Settings().given(**stored), dict.fromkeys(stored, SAVED) | self.reasons)
+        plan = Plan.from_settings(
+            Settings().given(**stored), dict.fromkeys(stored, SAVED) | self.reasons
+        )
         subclass = parts["model"] if "model" in self.own else None
         kind = kind_of_subclass(subclass)
         if kind not in (None, plan.model):

@@ -50,7 +50,7 @@ class Grid:
     """`(row, step, dose)`, given just before each step."""
 
     @classmethod
-    def of(
+    def from_times(
         cls,
         t: Tensor,
         u: Tensor,

@@ -62,11 +62,15 @@ class Schedule:
     def grid(self, max_step: float, even: bool = False) -> Grid:
         """Its steps are the same for all draws, so they end at the jumps of every draw."""
         if self.stops is None:
-            return Grid.of(self.t, self.inputs, max_step, self.clock, even, self.ramps, self.doses)
+            return Grid.from_times(
+                self.t, self.inputs, max_step, self.clock, even, self.ramps, self.doses
+            )
         cut, places = self.cut_at(torch.cat([*self.stops.jumps, self.stops.bends[0]], 1))
         # With `even`, the noise is shared out over pairs of equal steps.
         least = 2 if even and cut.t.shape != self.t.shape else 1
-        grid = Grid.of(cut.t, cut.inputs, max_step, self.clock, even, self.ramps, cut.doses, least)
+        grid = Grid.from_times(
+            cut.t, cut.inputs, max_step, self.clock, even, self.ramps, cut.doses, least
+        )
         return replace(grid, ends=grid.ends.gather(1, places[:, : self.t.shape[1]]))
 
     def cut_at(self, times: Tensor) -> tuple[Schedule, Tensor]:

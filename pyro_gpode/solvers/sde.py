@@ -93,7 +93,7 @@ def _grid(state: Tensor, t: Tensor, max_step: float, even: bool = False) -> Grid
         )
     max_step, count = number("max_step", max_step, float, 1e-300, 1e300), state[..., 0].numel()
     rows = t[None] if t.dim() == 1 else t.expand(*state.shape[:-1], -1).reshape(count, -1)
-    grid = Grid.of(rows, state.new_zeros(*rows.shape, 0), max_step, even=even)
+    grid = Grid.from_times(rows, state.new_zeros(*rows.shape, 0), max_step, even=even)
     lengths = grid.steps.double()
     middles = (rows[:, :1] + lengths.cumsum(1) - lengths / 2)[..., None].to(state)
     return Grid(*(part.expand(count, *part.shape[1:]) for part in (grid.steps, middles, grid.ends)))

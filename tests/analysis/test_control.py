@@ -254,7 +254,7 @@ def test_dates_and_angles_are_followed():
 def test_a_crossing_lies_between_rows_and_after_those_given():
     t, given = np.array([[0.0, 1, 2, 4]]), np.array([[True, True, False, False]])
     excess = np.array([[5.0, -3, -1, 3], [-1, -1, -1, -1], [0, 2, -1, 1]])[:, None]
-    crossing = Crossing.of(excess, t, given, pg.read(np.arange(9.0) % 4).labels)
+    crossing = Crossing.from_excess(excess, t, given, pg.read(np.arange(9.0) % 4).labels)
     assert_array_equal(crossing.times[:, 0], [2.5, np.inf, 1])
     assert_allclose([crossing.probability(2), crossing.never], [[1 / 3], [1 / 3]])
     assert_array_equal(crossing.quantile([0.5, 0.9]), [[2.5], [np.inf]])

@@ -148,7 +148,9 @@ def test_hidden_coordinates_are_closed_off_only_where_the_channels_suffice():
     data, options = spirals(4, noise=0.02), QUICK | {"prior": "linear"}
     spare = pg.fit(data, latent_dim=3, **options)
     needed = pg.fit(pg.Sequences(data.y[..., :1], data.t), latent_dim=2, **options)
-    assert Closure.of(spare._space) is not None and Closure.of(needed._space) is None
+    assert (
+        Closure.from_space(spare._space) is not None and Closure.from_space(needed._space) is None
+    )
     assert spare.equilibria(num_samples=4).period[0] == pytest.approx(2 * np.pi, rel=0.1)
 
 

@@ -33,7 +33,7 @@ def test_units_have_an_inverse_and_the_slope_that_autograd_finds(curve):
 def test_a_delayed_input_is_its_mean_over_each_earlier_interval():
     t, u = np.array([0, 1, 1, 2.5, 3, 6]), np.array([2.0, 5, -1, 4, 0, 7])
     data = pg.Sequences(np.sin(t)[None, :, None], t, u[None, :, None])
-    scaling = replace(Scaling.of(data, False, False, False), delay=np.array([1.25]))
+    scaling = replace(Scaling.from_data(data, False, False, False), delay=np.array([1.25]))
     found = scaling.input_units.to_user(scaling.inputs(data))[0, :, 0]
     for row in (0, 2, 3, 4):
         moments = np.linspace(t[row], t[row + 1], 20_000) - 1.25

@@ -87,7 +87,7 @@ def test_origins_lie_after_the_training_rows_and_keep_the_gaps():
     y[[3, 13]] = np.nan
     data = pg.read(y)
     seen = rows_seen(data, data.packed(data.t < 10))
-    origins = Origins.of(data, seen, horizon=4, count=2, past=3)
+    origins = Origins.spread_over(data, seen, horizon=4, count=2, past=3)
     assert seen == 9 and origins.distinct == 8
     scored = origins.by_rows_ahead(origins.windows.y)[..., 0]
     assert_array_equal(scored, [[10, 11, 12, 14], [16, 17, 18, 19]])
@@ -154,7 +154,7 @@ def test_the_autoregression_has_the_closed_forms_mean_and_variance():
     rng = np.random.default_rng(0)
     u = rng.normal(size=6000)
     y = signal.lfilter([1], [1, -0.8], 2 * u + 0.5 * rng.normal(size=6000))
-    fitted = Autoregression.of(pg.Sequences(y[None, :, None], u=u[None, :, None]), 1)
+    fitted = Autoregression.fitted(pg.Sequences(y[None, :, None], u=u[None, :, None]), 1)
     asked = pg.Sequences([[[5.0], [0], [0], [0]]], u=[[[0.0], [1], [0], [0]]])
     mean, variance = fitted.forecast(asked, asked.context_rows(1))
     assert_allclose(mean[0, 1:, 0], [6, 4.8, 3.84], rtol=0.02)
@@ -175,7 +175,7 @@ def test_the_choice_takes_many_channels_and_inputs_that_are_seldom_written():
     wide = pg.Sequences(data.y @ rng.normal(size=(2, 8)) + rng.normal(0, 0.1, (1, 90, 8)), u=u)
     scores = pg.fit(wide, latent_dim=2, steps=2, progress=False).choice.scores
     assert scores.keys() - {"autoregression"} and np.isfinite(list(scores.values())).all()
-    windows = Origins.of(wide, np.array([78]), horizon=12, count=1, past=4).windows
+    windows = Origins.spread_over(wide, np.array([78]), horizon=12, count=1, past=4).windows
     assert_array_equal(windows.u[0, :, 0], windows.t[0] >= 80)
 
 

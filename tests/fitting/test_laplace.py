@@ -36,7 +36,9 @@ def drawn_point(kernel=None, polynomial=False, order=1):
     rng, size = np.random.default_rng(0), 2 * order
     t = np.cumsum(rng.choice([0, 0.1, 0.25, 0.4], (2, 7)), 1)
     y = np.where(rng.random((2, 7, 2)) < 0.8, rng.normal(size=(2, 7, 2)), np.nan)
-    course = Course.of(Series(y, t, rng.normal(size=(2, 7, 1)), 0.2, Forcing(), "gaussian"))
+    course = Course.from_series(
+        Series(y, t, rng.normal(size=(2, 7, 1)), 0.2, Forcing(), "gaussian")
+    )
     path = 0.7 * rng.normal(size=(len(course.steps), size))
     x = np.hstack([path, course.inputs])
     factors = (polynomial_factors if polynomial else linear_factors)(size + 1)
@@ -46,12 +48,14 @@ def drawn_point(kernel=None, polynomial=False, order=1):
     )
     prior = Prior(tuple(TermPrior.along(basis, course, path, 2) for basis in bases))
     root = np.array([[0.5, 0], [0.2, 0.4]])
-    noise = Noise.of(Sensors("gaussian", np.arange(2)), np.array([0.3, 0.5]), root, mixes=True)
-    return Point.of(course, prior, 0.3 * rng.normal(size=len(prior.spreads)), noise, path)
+    noise = Noise.from_guesses(
+        Sensors("gaussian", np.arange(2)), np.array([0.3, 0.5]), root, mixes=True
+    )
+    return Point.around_path(course, prior, 0.3 * rng.normal(size=len(prior.spreads)), noise, path)
 
 
 def at_weights(point, weights):
-    return Point.of(point.course, point.prior, weights, point.noise, point.steps.path)
+    return Point.around_path(point.course, point.prior, weights, point.noise, point.steps.path)
 
 
 def dense_moments(point):
@@ -91,7 +95,9 @@ def test_the_steps_slopes_and_the_information_are_those_of_differences(kernel, o
     point = drawn_point(kernel, True, order)
     steps, nudge = point.steps, 1e-6 * np.eye(2 * order)
     for state, change in enumerate(nudge):
-        moved = Point.of(point.course, point.prior, point.weights, point.noise, steps.path + change)
+        moved = Point.around_path(
+            point.course, point.prior, point.weights, point.noise, steps.path + change
+        )
         assert_allclose((moved.steps.ends - steps.ends) / 1e-6, steps.slopes[..., state], atol=1e-4)
 
     def mean(weights):

@@ -56,7 +56,9 @@ def test_a_fourth_order_system_is_found_with_its_modes():
 
 def test_inputs_run_straight_between_rows():
     t, u = torch.tensor([[0.0, 1, 3]]).double(), torch.tensor([[[0.0], [4], [0]]])
-    assert_allclose(Grid.of(t, u, 0.5, ramps=True).inputs.flatten(), [1, 3, 3.5, 2.5, 1.5, 0.5])
+    assert_allclose(
+        Grid.from_times(t, u, 0.5, ramps=True).inputs.flatten(), [1, 3, 3.5, 2.5, 1.5, 0.5]
+    )
 
 
 @pytest.mark.parametrize(

@@ -70,7 +70,7 @@ def test_each_stretch_is_scored_on_rows_that_it_does_not_fit(count):
     y = np.arange(80.0 * count).reshape(count, 80, 1)
     scored = []
     for part in (0, 1):
-        validation = Validation.of(pg.Sequences(y), 5, 10, part)
+        validation = Validation.kept_back(pg.Sequences(y), 5, 10, part)
         origins = validation.origins
         scored.append(set(origins.by_rows_ahead(origins.windows.y).ravel()))
         assert scored[-1].isdisjoint(y[validation.fitted_rows].ravel())
@@ -248,7 +248,7 @@ def test_a_pool_refuses_once_a_fifth_of_all_its_paths_run_away(weight, ran_away)
 def test_only_a_candidate_that_is_far_behind_is_stopped_early(leading_score, monkeypatch):
     steps, step = [], Trainer.step
     monkeypatch.setattr(Trainer, "step", lambda *args, **kw: steps.append(1) or step(*args, **kw))
-    contest = TableContest.of(spirals(5), {"steps": 30}, {"model": "ode"})
+    contest = TableContest.opened(spirals(5), {"steps": 30}, {"model": "ode"})
     trials = replace(contest._trials, leading_score=leading_score, has_candidates=True)
     outcome = trials.timed({"guide_start": "guess", "start": "slopes"})[0]
     is_stopped = leading_score < 1

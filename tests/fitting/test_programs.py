@@ -388,7 +388,7 @@ def test_a_mechanism_gets_process_noise_only_if_it_is_disturbed(states):
 def test_process_noise_wins_where_its_whole_evidence_is_the_greater():
     """By quadrature, for a likelihood that is flat in small noise, with a bump at large noise."""
     sensors = Sensors("gaussian", np.zeros(1, int))
-    noise = Noise.of(sensors, np.ones(1), np.array([[0.4]]), False)
+    noise = Noise.from_guesses(sensors, np.ones(1), np.array([[0.4]]), False)
     mode = Mode(SimpleNamespace(noise=noise), None, np.diag([0.1, 0.3]), 0.0, True)
     needed = search._at_even_odds(mode)
 

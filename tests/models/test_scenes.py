@@ -42,21 +42,21 @@ def test_the_generated_pendulum_has_the_period_of_its_amplitude():
 
 
 def test_like_objects_are_followed_through_their_collisions():
-    film = Film.of(pg.datasets.balls(6, number=3))
+    film = Film.from_data(pg.datasets.balls(6, number=3))
     finder = next(f for f in Finder.all_for(film) if f.count == 3 and f.sign == 1)
     places = finder.places(film)
     speeds = np.diff(places.reshape(6, 31, 3, 2), axis=1)
     # Collisions keep the energy, and a swap of two objects would be a jump of a diameter.
     assert np.median(np.square(speeds).sum((2, 3))) == pytest.approx(3 * 1.6**2, rel=0.02)
     assert np.linalg.norm(speeds, axis=-1).max() < 3
-    scene = Alike.of(film, finder, places, True, None)
+    scene = Alike.from_film(film, finder, places, True, None)
     drawn = scene.decode(places.reshape(-1, 6), scene.looks(film, places.reshape(-1, 6)))
     assert np.square(drawn - film.frames).mean() < 0.03 * film.frames.var(0).mean()
 
 
 def test_turning_planes_give_the_angle_in_radians_and_survive_being_stored():
     data = turning(threes()[:60])
-    coding = Coding.of(Spinning.of(Film.of(data), None), data, None)
+    coding = Coding.from_scene(Spinning.from_film(Film.from_data(data), None), data, None)
     coding = rebuilt(flattened(coding, "coding"), "coding")
     unseen = turning(threes()[60:64], turns=3)
     angles = coding.scale * coding.read(unseen).codes[..., 0]
@@ -67,7 +67,7 @@ def test_turning_planes_give_the_angle_in_radians_and_survive_being_stored():
 
 
 def test_the_slowest_features_put_a_loop_on_a_circle():
-    film = Film.of(pg.datasets.pendulum(40))
+    film = Film.from_data(pg.datasets.pendulum(40))
     features = film.frames.reshape(len(film.t), -1) @ slowest_features(film)[:, :2]
     angles = rod_angles(film.frames[:, 0])
     loop = features[np.argsort(angles)][::20] - features.mean(0)
@@ -146,7 +146,9 @@ def test_the_periodic_field_repeats_and_matches_the_fits_basis():
 
 def test_pixel_errors_give_the_spread_and_the_quantiles_of_known_noise():
     noisy = np.random.default_rng(0).normal(0.5, 0.05, (20, 8, 12, 12))
-    errors = PixelErrors.of(pg.Sequences(noisy), lambda frames: np.full_like(frames.y, 0.5))
+    errors = PixelErrors.from_redrawn(
+        pg.Sequences(noisy), lambda frames: np.full_like(frames.y, 0.5)
+    )
     drawn = np.full((4, 100), 0.5, np.float32)
     np.testing.assert_allclose(errors.variance(drawn) ** 0.5, 0.05, rtol=0.05)
     np.testing.assert_allclose(np.quantile(errors.added_to(drawn), 0.95, 0), 0.582, atol=0.008)

@@ -195,7 +195,7 @@ def test_an_edit_reaches_a_population():
 
 def test_the_negative_binomial_is_scipys():
     counts = pg.Sequences(np.array([[[3.0], [40], [0]]]))
-    likelihood = NegativeBinomial(Scaling.of(counts, False, True, False))
+    likelihood = NegativeBinomial(Scaling.from_data(counts, False, True, False))
     location, y = likelihood.location_of(torch.tensor([[12.0]])), torch.arange(50.0)[:, None]
     size = likelihood.noise.item() ** -2
     expected = stats.nbinom(size, size / (size + 12)).logpmf(y)

@@ -23,7 +23,7 @@ def read(make, path, frames=None):
 def test_objects_are_found_within_half_a_pixel(make, tmp_path):
     clip, data = read(make, tmp_path / "clip.mp4", 60)
     scene = from_arrays(as_arrays(tracked_scenes(data, "objects")[0]))
-    found = scene.places(scene.encode(Film.of(data, scene.background)))
+    found = scene.places(scene.encode(Film.from_data(data, scene.background)))
     assert len(found) == len(clip.places)
     for truth in clip.places:
         misses = [np.nanmax(abs(places[:, ::-1] + 0.5 - truth[:60])) for places in found]
@@ -33,7 +33,7 @@ def test_objects_are_found_within_half_a_pixel(make, tmp_path):
 def test_a_wheel_becomes_an_angle_that_advances_smoothly(tmp_path):
     _, data = read(clips.wheel, tmp_path / "clip.mp4", 100)
     scene = tracked_scenes(data, "angle")[0]
-    angles, t = scene.encode(Film.of(data))[:, 0], data.t[0]
+    angles, t = scene.encode(Film.from_data(data))[:, 0], data.t[0]
     assert isinstance(scene, Turning) and angles[-1] > 20
     assert np.std(angles - np.polynomial.Polynomial.fit(t, angles, 3)(t)) < 0.02
 
@@ -72,7 +72,7 @@ def test_a_fixed_camera_is_not_said_to_move(kind):
         "standing waves": 0.5 + 0.15 * sum(waves)[None],
         "own grounds": np.maximum(blob, 0.5 * rng.random((5, 1, 32, 32))),
     }
-    assert not Film.of(pg.Sequences(films[kind].clip(0, 1))).camera_moves
+    assert not Film.from_data(pg.Sequences(films[kind].clip(0, 1))).camera_moves
 
 
 def test_a_run_that_follows_nothing_says_why(fitted_images):

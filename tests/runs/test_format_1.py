@@ -48,7 +48,7 @@ def disagreement(result, name):
 @pytest.fixture
 def _other_defaults(monkeypatch):
     """As a later release might: other sizes, another step and another scaling."""
-    settle, standardize = assembly.settle, Scaling.of
+    settle, standardize = assembly.settle, Scaling.from_data
 
     def settled(data, draft, groundwork):
         draft.default("changed on purpose", latent_dim=4, num_features=20, max_step=50.0)
@@ -59,7 +59,7 @@ def _other_defaults(monkeypatch):
         return replace(scaling, scale=2 * scaling.scale, unit=3 * scaling.unit)
 
     monkeypatch.setattr(assembly, "settle", settled)
-    monkeypatch.setattr(Scaling, "of", scaled)
+    monkeypatch.setattr(Scaling, "from_data", scaled)
 
 
 @pytest.mark.usefixtures("_other_defaults")
@@ -71,8 +71,10 @@ def test_a_trained_run_answers_as_it_did_whatever_the_defaults_are(name, tmp_pat
 
 def test_a_model_object_gets_its_runs_scaling(monkeypatch):
     data = pg.load(FOLDERS / "trained-ode").data
-    standardize = Scaling.of
-    monkeypatch.setattr(Scaling, "of", lambda *a: replace(standardize(*a), offset=np.zeros(2)))
+    standardize = Scaling.from_data
+    monkeypatch.setattr(
+        Scaling, "from_data", lambda *a: replace(standardize(*a), offset=np.zeros(2))
+    )
     model = pg.build_model(data, num_inducing=8, latent_dim=2)
     result = pg.load(FOLDERS / "trained-model-file", model=model)
     assert disagreement(result, "model-file") < 0.25

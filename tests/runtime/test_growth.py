@@ -44,7 +44,7 @@ def test_a_long_gap_is_cut_unless_the_rows_beside_it_are_few(run, pieces):
     t = np.concatenate([np.arange(run), 1000 + np.arange(run)])
     u = np.where(t == 0, 7.0, np.nan)
     data = pg.Sequences(np.sin(t / 3)[None, :, None], t, u[None, :, None])
-    cut = Cuts.of(data).applied(data)
+    cut = Cuts.from_data(data).applied(data)
     assert len(cut) == pieces and cut.u[-1, 0] == 7
     assert_array_equal(cut.flat.y, data.flat.y)
 

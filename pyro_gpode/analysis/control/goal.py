@@ -38,7 +38,7 @@ class Goal:
     """`(time, input)`: what a unit costs until the next time, on the scale of squared misses."""
 
     @classmethod
-    def of(
+    def from_arguments(
         cls,
         result: Forecaster,
         t: Array,

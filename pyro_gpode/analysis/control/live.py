@@ -156,7 +156,9 @@ class Live:
             The `inputs`, a table with a row for each time, and the `forecast` under them.
         """
         memory, future = self._future(times, inputs, Vectors.samples)
-        goal = Goal.of(self._result, future.t, target, bounds, limits, probability, weights, prices)
+        goal = Goal.from_arguments(
+            self._result, future.t, target, bounds, limits, probability, weights, prices
+        )
         found = planning.planned(memory, future, goal, smoothness, self._planned)
         self._planned = future = future._replace(u=found.inputs)
         index = pd.Index(self._labels.as_given(future.t), name=self._labels.time)

@@ -188,7 +188,7 @@ def _from_guess(
     is_open = kind in (None, "sde") and settings.start != "slopes" and "guide" not in asked
     if has_contest and is_open and not linear_obstacle(data, settings):
         with suppress(NumericalError, np.linalg.LinAlgError):
-            members = followed(TableContest.of(data, asked, FROM_GUESS)).members()
+            members = followed(TableContest.opened(data, asked, FROM_GUESS)).members()
             told = {} if "guide_start" in asked else {"guide_start": "guess"}
             return (
                 (
@@ -231,7 +231,7 @@ def _from_laplace(
     is_filtered = settings.decoder in (None, "identity", "linear")
     if kind is None and not (is_filtered and settings.likelihood in (None, *FAMILIES)):
         common["model"] = "ode"  # an SDE without its filter could not use its process noise
-    contest = TableContest.of(data, usual, common)
+    contest = TableContest.opened(data, usual, common)
     contest.may_train = may_train and not guides and not isinstance(asked.get("model"), type)
     contest.is_pool = is_pool
     contest.may_shoot = bool(settings.physics) and kind != "sde"

@@ -73,7 +73,7 @@ class Candidate:
     on_all_rows: Candidate | None = None
 
     @classmethod
-    def of(
+    def built(
         cls,
         data: Sequences,
         asked: dict[str, Any],
@@ -97,7 +97,9 @@ class Candidate:
         if model.plan.model == "ode" and found and found.mode.point.noise.drives:
             # One path cannot follow whole sequences, so its noise has to hold what it misses.
             in_pieces = Groundwork(groundwork.fitted_rows, groundwork.systems, in_pieces=True)
-            return replace(cls.of(data, asked, options, in_pieces, training), log_evidence=evidence)
+            return replace(
+                cls.built(data, asked, options, in_pieces, training), log_evidence=evidence
+            )
         posterior = prepared(model, build_guide(model, training), training)
         return cls(options, posterior, posterior.model.plan, settled, evidence)
 
@@ -111,7 +113,7 @@ class Candidate:
         training: Sequences,
         after_first_round: Callable[[Candidate], None],
     ) -> Candidate:
-        """As `of`, and then by SVI if it starts from a guess. An SDE on trial beside Laplace
+        """As `built`, and then by SVI if it starts from a guess. An SDE on trial beside Laplace
         fits first takes the field of an ODE that was trained on windows."""
         is_from_guess = options.get("guide_start") == "guess"
         is_rival = is_from_guess and "prior" not in options
@@ -120,11 +122,11 @@ class Candidate:
             as_ode = options | {"model": "ode"}
             ode = cls.trained(data, usual, as_ode, groundwork, training, after_first_round)
             sizes = {"latent_dim": ode.plan.latent_dim, "num_inducing": ode.plan.num_inducing}
-            found = cls.of(data, asked, options | sizes | FROM_ODE, groundwork, training)
+            found = cls.built(data, asked, options | sizes | FROM_ODE, groundwork, training)
             fitted, theirs = found.posterior.fitted, ode.posterior.fitted.state()
             fitted.restore({name: theirs.get(name, own) for name, own in fitted.state().items()})
         else:
-            found = cls.of(data, asked, options, groundwork, training)
+            found = cls.built(data, asked, options, groundwork, training)
         if not (found.plan.from_laplace or found.is_linear):
             budget = Budget(math.ceil(TRIAL_SHARE * found.plan.steps), found.plan.learning_rate)
             with progress.step(0, 0):
@@ -218,7 +220,7 @@ class Candidate:
     ) -> Candidate:
         """To other rows, from where its trial ended."""
         earlier = None if self.is_in_pieces else self.settled.found
-        return Candidate.of(
+        return Candidate.built(
             data, asked, self.options, replace(groundwork, earlier=earlier), training
         )
 
@@ -242,7 +244,7 @@ class Candidate:
     def as_ode(self, data: Sequences, asked: dict[str, Any], trials: Groundwork) -> Candidate:
         """The same mode, in the model that has no process noise."""
         groundwork = Groundwork(systems=trials.systems, found=self.settled.found)
-        return Candidate.of(data, asked, self.options | {"model": "ode"}, groundwork, data)
+        return Candidate.built(data, asked, self.options | {"model": "ode"}, groundwork, data)
 
     def explained(self, reason: str, horizon: int | None = None) -> None:
         """Put the choice's outcome in the plan."""

@@ -42,7 +42,7 @@ def of_candidates(
                 return candidate.log_evidence - float(model.process.signs.log_odds)
         options = _without(candidate.options) | {"decoder": "identity"}
         with suppress(NumericalError):
-            return Candidate.of(data, given, options, Groundwork(), data).log_evidence
+            return Candidate.built(data, given, options, Groundwork(), data).log_evidence
         return -math.inf
 
     if not (stated_in(asked) and candidates):
@@ -59,7 +59,7 @@ def of_channels_as_state(data: Sequences, asked: dict[str, Any]) -> float | None
     common = {"guide_start": "laplace", "model": "sde"}
     for options in whole_states(data, asked | common)[:1] if stated_in(asked) else ():
         with suppress(NumericalError, LaplaceObstacle, UsageError):
-            candidate = Candidate.of(data, asked, common | options, Groundwork(), data)
+            candidate = Candidate.built(data, asked, common | options, Groundwork(), data)
             return of_candidates([candidate], data, asked)
     return None
 

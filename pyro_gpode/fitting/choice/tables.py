@@ -78,7 +78,7 @@ class TableContest(Contest[Candidate]):
     """The time of the last trial. It decides who does the work, and never what is done."""
 
     @classmethod
-    def of(cls, data: Sequences, asked: Options, common: Options) -> TableContest:
+    def opened(cls, data: Sequences, asked: Options, common: Options) -> TableContest:
         """As it begins: with its rows kept back, and no candidate yet."""
         if not _allows_linear(data, asked, common):
             return cls(data, asked, None, common=common, has_linear=False)
@@ -88,7 +88,7 @@ class TableContest(Contest[Candidate]):
         assert settled.survey is not None
         plan, half_cycle = settled.plan, math.pi * settled.survey.rows_per_radian
         least = max(LEAST_KEPT_BACK, min(ENOUGH_KEPT_BACK, half_cycle))
-        validation = Validation.of(data, plan.horizon, least)
+        validation = Validation.kept_back(data, plan.horizon, least)
         if validation and not _can_show_all(validation.training, data):
             validation = None
         contest = cls(data, asked, validation, common=common)
@@ -110,7 +110,7 @@ class TableContest(Contest[Candidate]):
         """They would decide the scores, and are no candidate's fault."""
         if self.validation:
             self.data_scored = without_wild_values(self.data)
-            self.validation = Validation.of(self.data_scored, self.validation.horizon, 1)
+            self.validation = Validation.kept_back(self.data_scored, self.validation.horizon, 1)
 
     @cached_property
     def data_scored(self) -> Sequences:
@@ -245,7 +245,9 @@ class TableContest(Contest[Candidate]):
         validation = self.validation
         if not validation or len(first) == 1 or validation.origins.distinct >= PLENTY_KEPT_BACK:
             return first
-        earlier = Validation.of(self.data_scored, validation.horizon, ENOUGH_KEPT_BACK, part=1)
+        earlier = Validation.kept_back(
+            self.data_scored, validation.horizon, ENOUGH_KEPT_BACK, part=1
+        )
         if earlier is None or not _can_show_all(earlier.training, self.data):
             return first
         if progress.is_late(progress.PROPOSING):

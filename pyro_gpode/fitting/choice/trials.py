@@ -91,7 +91,7 @@ class Trials:
         if math.isinf(candidate.score) and found and found.may_be_law and not validation:
             # A learned field's prior is that the system stays bounded. A Gaussian does not know it.
             groundwork = Groundwork(systems=self.groundwork.systems, found=tamed(found))
-            candidate = Candidate.of(self.data, self.asked, options, groundwork, training)
+            candidate = Candidate.built(self.data, self.asked, options, groundwork, training)
             candidate.validate(self._on_fitted_rows(candidate))
         return candidate
 
@@ -105,7 +105,7 @@ class Trials:
 
     def _shot(self, options: Options) -> Candidate:
         options = self.common | options | {"model": "ode"}
-        return Candidate.of(self.data, self.asked, options, Groundwork(shoots=True), self.data)
+        return Candidate.built(self.data, self.asked, options, Groundwork(shoots=True), self.data)
 
     def _on_fitted_rows(self, candidate: Candidate) -> Validation:
         return Validation.of_fitted_rows(self.data, candidate.plan.context)

@@ -47,7 +47,9 @@ class Validation:
     horizon: int
 
     @classmethod
-    def of(cls, data: Sequences, horizon: int, least: float, part: int = 0) -> Validation | None:
+    def kept_back(
+        cls, data: Sequences, horizon: int, least: float, part: int = 0
+    ) -> Validation | None:
         """Of the last `part`, or an earlier one. None with under `least` rows to keep back. The
         horizon leaves room for a few origins."""
         rows, before = data.observed.sum(1), data.observed.cumsum(1) - data.observed
@@ -71,7 +73,7 @@ class Validation:
         horizon = min(horizon, max(1, 2 * int(left.max()) // 3))
         count = int(np.clip(ROWS_FORECAST // horizon, 4, MOST_ORIGINS))
         so_far = whole.packed(np.isfinite(data.t) & (before < end[:, None])) if part else whole
-        origins = Origins.of(so_far, first, horizon, count, MOST_PAST)
+        origins = Origins.spread_over(so_far, first, horizon, count, MOST_PAST)
         return cls(fitted_rows, training, origins, horizon)
 
     @classmethod
@@ -79,7 +81,12 @@ class Validation:
         """With nothing kept back, a forecast still shows whether a candidate's paths run away."""
         rows = data.observed.sum(1)
         first, horizon = np.minimum(context, rows - 1), min(int(rows.max()), ROWS_FORECAST // 8)
-        return cls(np.isfinite(data.t), data, Origins.of(data, first, horizon, 8, context), horizon)
+        return cls(
+            np.isfinite(data.t),
+            data,
+            Origins.spread_over(data, first, horizon, 8, context),
+            horizon,
+        )
 
     def forecast(self, posterior: Posterior) -> Forecast | None:
         """None if its paths run away."""
@@ -110,7 +117,7 @@ class Validation:
 
     @cached_property
     def autoregression(self) -> Autoregression:
-        return Autoregression.of(self.training, int(self.origins.context.max()))
+        return Autoregression.fitted(self.training, int(self.origins.context.max()))
 
     @cached_property
     def baseline(self) -> float:

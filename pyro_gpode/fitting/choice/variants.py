@@ -82,7 +82,7 @@ def curved_channels(data: Sequences, asked: dict[str, Any]) -> dict[str, Any]:
     is_set = is_set or asked.get("likelihood", "gaussian") != "gaussian"
     if is_set or asked.get("decoder", "mlp") != "mlp" or not _shows_factors(data, asked):
         return {}
-    scaling = Scaling.of(data, False, False, asked.get("same_units", False))
+    scaling = Scaling.from_data(data, False, False, asked.get("same_units", False))
     most = asked["latent_dim"] // asked.get("order", 1) if "latent_dim" in asked else None
     if (curved := curved_factors_of(scaling.values(data), most)) is None:
         return {}
@@ -90,7 +90,7 @@ def curved_channels(data: Sequences, asked: dict[str, Any]) -> dict[str, Any]:
     if asked.keys() & {"order", "latent_dim"} or any(term.square for term in terms):
         return {"decoder": "mlp"}
     # Each candidate has to fit a decoder of its own, so the slopes decide between the orders.
-    survey = Survey.of(curved, (data.t - scaling.origin) / scaling.spacing)
+    survey = Survey.from_features(curved, (data.t - scaling.origin) / scaling.spacing)
     order = 2 if survey.hidden_slopes(scaling.inputs(data)).size else 1
     return {"decoder": "mlp", "order": order, "latent_dim": order * curved.count}
 
@@ -119,7 +119,7 @@ def _shows_factors(data: Sequences, given: dict[str, Any]) -> bool:
 
 def _factors(data: Sequences, given: dict[str, Any], most: int) -> int:
     log, same_units = given.get("log", False), given.get("same_units", False)
-    scaling = Scaling.of(data, log, given.get("likelihood") in COUNTS, same_units)
+    scaling = Scaling.from_data(data, log, given.get("likelihood") in COUNTS, same_units)
     values = scaling.values(data)
     curved = curved_factors_of(values, most) if given.get("decoder") == "mlp" else None
     return (curved or factors_of(values, most)).count
@@ -151,7 +151,7 @@ def seasons_to_try(data: Sequences, asked: dict[str, Any], plan: Plan) -> tuple[
         return ()
     if plan.period:
         return lengths_in(plan.period)
-    scaling, gain = Scaling.of(data, plan.log, False, plan.same_units), 0.0
+    scaling, gain = Scaling.from_data(data, plan.log, False, plan.same_units), 0.0
     kept: tuple[float, ...] = ()
     for period in seasons.of_calendar(data):
         more = seasons.pattern_of(data, scaling, (*kept, period), None).gain

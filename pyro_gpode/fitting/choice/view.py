@@ -45,7 +45,7 @@ def view_of(data: Sequences, options: dict[str, Any]) -> tuple[View, str | None]
         is_plain = not (settings.log or settings.likelihood in tables.COUNTS or settings.scale)
         # Physics may state where an angle starts, and so needs it as it is written.
         angles = angles_in(data, not settings.physics) if is_plain and not data.labels.doses else ()
-        return View(Cuts.of(data) if on_windows else Cuts(), angles=angles), None
+        return View(Cuts.from_data(data) if on_windows else Cuts(), angles=angles), None
     if not (obstacle := codes_obstacle(settings)):
         return View(), None
     if settings.follow in ("auto", "features", "learned"):

@@ -89,7 +89,7 @@ def settle(data: Sequences, draft: Draft, groundwork: Groundwork | None = None) 
     if asked.likelihood == "student-t" and not data.is_images:
         data = without_wild_values(data)  # they would set the scales, and spoil every first guess
     counts = asked.likelihood in COUNTS
-    scaling = Scaling.of(data, asked.log, counts, asked.same_units, asked.scale)
+    scaling = Scaling.from_data(data, asked.log, counts, asked.same_units, asked.scale)
     if not (data.is_images or counts or asked.log or draft.reasons["scale"] == ASKED):
         scaling = scaling.keeping_positive(data)
     if stated_in(vars(draft.settings)):
@@ -151,7 +151,9 @@ def surveyed(data: Sequences, plan: Plan, scaling: Scaling) -> Settled:
     if scaling.season_weights:
         values = values - scaling.season(torch.tensor(scaling.times(data))).numpy()
     defaults = VectorDefaults(data, Draft(plan.settings, ()))
-    survey = Survey.of(defaults.features(values), (data.t - scaling.origin) / scaling.spacing)
+    survey = Survey.from_features(
+        defaults.features(values), (data.t - scaling.origin) / scaling.spacing
+    )
     return Settled(plan, scaling, survey, np.zeros((survey.features.count, 0)))
 
 
@@ -200,7 +202,7 @@ def _check_steps(data: Sequences, max_step: float) -> None:
 
 
 def _survey(data: Sequences, defaults: Defaults, scaling: Scaling, values: np.ndarray) -> Survey:
-    return Survey.of(defaults.features(values), (data.t - scaling.origin) / scaling.unit)
+    return Survey.from_features(defaults.features(values), (data.t - scaling.origin) / scaling.unit)
 
 
 def _delays(data: Sequences, asked: float | None, scaling: Scaling, survey: Survey) -> np.ndarray:

@@ -35,7 +35,7 @@ class Survey:
     noise: np.ndarray
 
     @classmethod
-    def of(cls, features: Features, t: np.ndarray) -> Survey:
+    def from_features(cls, features: Features, t: np.ndarray) -> Survey:
         points = np.argwhere(np.isfinite(features.values).any(-1))
         sequences, rows = points[
             np.sort(np.random.default_rng(0).permutation(len(points))[:_MOST_POINTS])

@@ -77,7 +77,7 @@ class Coded:
     rows_per_radian: float
 
     @classmethod
-    def of(cls, coding: Coding, data: Sequences, scaling: Scaling) -> Coded:
+    def from_frames(cls, coding: Coding, data: Sequences, scaling: Scaling) -> Coded:
         reading = coding.read(data)
         codes = np.where(reading.doubts < MOST_DOUBT, reading.codes, np.nan)
         if np.isfinite(codes).all(-1).sum() < LEAST_STRETCH:
@@ -167,7 +167,7 @@ class Coded:
 
 
 def _survey(codes: np.ndarray, t: np.ndarray) -> Survey:
-    return Survey.of(Features(codes, np.zeros(codes.shape[-1])), t)
+    return Survey.from_features(Features(codes, np.zeros(codes.shape[-1])), t)
 
 
 def _stretches(

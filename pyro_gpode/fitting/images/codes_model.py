@@ -80,7 +80,7 @@ class FittedCodes:
     never_grows: bool = False
 
     @classmethod
-    def of(
+    def searched(
         cls,
         coded: Coded,
         form: Form,

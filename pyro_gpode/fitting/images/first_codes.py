@@ -78,7 +78,7 @@ def first_guesses(data: Sequences, unseen: Sequences, settings: Settings) -> lis
     def consider(found: Iterator[Way]) -> None:
         for scene, refit in found:
             if scene is not None:
-                coding = Coding.of(scene, data, settings.content)
+                coding = Coding.from_scene(scene, data, settings.content)
                 guesses.append(FirstGuess(coding, coding.misfit(unseen), refit))
 
     if follow in ("auto", "objects"):
@@ -107,7 +107,7 @@ def learned_guesses(data: Sequences, unseen: Sequences, settings: Settings) -> l
     def trained(size: int, turn: int) -> FirstGuess:
         with progress.step(1 - 0.5**turn, 1 - 0.5 ** (turn + 1)):  # any may be the last
             scene = learned_scene(data, size, settings)
-        coding = LearnedCoding.of(scene, data, None)
+        coding = LearnedCoding.from_scene(scene, data, None)
         misfit = coding.misfit(_about(unseen, SURVEYED_FRAMES))
         progress.tell(
             f"  networks with {size} codes miss {misfit:.1%} of what changes in the frames"
@@ -139,7 +139,7 @@ def _sizes(data: Sequences, settings: Settings) -> tuple[int, ...]:
     size = codes_asked(settings)
     if not isinstance(settings.encoder, nn.Module):
         return (size,) if size else LEARNED_SIZES
-    frames = Film.of(_about(data, SURVEYED_FRAMES)).frames[:2]
+    frames = Film.from_data(_about(data, SURVEYED_FRAMES)).frames[:2]
     with torch.no_grad(), evaluating(settings.encoder):
         like = next(settings.encoder.parameters(), torch.zeros(()))
         width = settings.encoder(torch.tensor(frames).to(like))[0].shape[-1]
@@ -157,8 +157,8 @@ def _same(scene: Scene, data: Sequences) -> Scene:
 
 def _alike(data: Sequences, most_looks: int | None) -> Iterator[Way]:
     """Of those that redraw about best, the one with the fewest objects and the smoothest codes."""
-    film, trials = Film.of(_about(data, SURVEYED_FRAMES)), []
-    for finder in Finder.all_for(Film.of(data)):
+    film, trials = Film.from_data(_about(data, SURVEYED_FRAMES)), []
+    for finder in Finder.all_for(Film.from_data(data)):
         places = finder.places(film)
         # Third differences are mostly noise.
         moves, jerks = (
@@ -166,7 +166,7 @@ def _alike(data: Sequences, most_looks: int | None) -> Iterator[Way]:
         )
         roughness = float(np.nansum(jerks) / max(np.nansum(moves), 1e-9))
         for by_sprite in (True, False):
-            if scene := Alike.of(film, finder, places, by_sprite, most_looks):
+            if scene := Alike.from_film(film, finder, places, by_sprite, most_looks):
                 misfit = _misfit(scene, film, places.reshape(len(places), -1))
                 trials.append((misfit, finder.count, roughness, finder, by_sprite))
     least = min((trial[0] for trial in trials), default=1)
@@ -176,12 +176,12 @@ def _alike(data: Sequences, most_looks: int | None) -> Iterator[Way]:
     finder, by_sprite = min(close, key=lambda trial: (*trial[1:3], trial[0]))[3:]
 
     def fit(frames: Sequences) -> Scene | None:
-        film = Film.of(_about(frames, DRAWN_FRAMES), finder.background)
-        return Alike.of(film, finder, finder.places(film), by_sprite, most_looks)
+        film = Film.from_data(_about(frames, DRAWN_FRAMES), finder.background)
+        return Alike.from_film(film, finder, finder.places(film), by_sprite, most_looks)
 
     def on_rail(frames: Sequences, free: Scene | None = None) -> Scene | None:
         free = free or fit(frames)
-        return free and on_its_curve(free, Film.of(frames, free.background))
+        return free and on_its_curve(free, Film.from_data(frames, free.background))
 
     yield (fitted := fit(data)), fit
     if fitted is not None and finder.count == 1:
@@ -189,28 +189,28 @@ def _alike(data: Sequences, most_looks: int | None) -> Iterator[Way]:
 
 
 def _spinning(data: Sequences, most_looks: int | None) -> Scene | None:
-    film = Film.of(data)
-    return Spinning.of(film, most_looks) if (np.diff(film.owners) == 0).sum() >= 8 else None
+    film = Film.from_data(data)
+    return Spinning.from_film(film, most_looks) if (np.diff(film.owners) == 0).sum() >= 8 else None
 
 
 def _projected(data: Sequences) -> Iterator[Way]:
     """The fewest slow features that redraw about best, and the components of blurred frames."""
-    film = Film.of(data)
-    surveyed, slowest = Film.of(_about(data, 3 * SURVEYED_FRAMES)), slowest_features(film)
+    film = Film.from_data(data)
+    surveyed, slowest = Film.from_data(_about(data, 3 * SURVEYED_FRAMES)), slowest_features(film)
     sizes = range(1, min(MOST_FEATURES, slowest.shape[1]) + 1)
-    scenes = (Projected.of(surveyed, slowest[:, :k]) for k in sizes)
+    scenes = (Projected.from_film(surveyed, slowest[:, :k]) for k in sizes)
     misfits = [_misfit(scene, surveyed, scene.encode(surveyed)) for scene in scenes]
     count = 1 + int(np.argmax(np.less(misfits, min(misfits) + CLOSE)))
 
     def slow(more: Sequences) -> Scene:
-        return Projected.of(Film.of(more), slowest[:, :count])
+        return Projected.from_film(Film.from_data(more), slowest[:, :count])
 
     yield slow(data), slow
     blurred = of_images(surveyed.frames[None], None)
     if blurred.complete and (projection := blurred.projection) is not None:
 
         def wide(more: Sequences) -> Scene:
-            return Projected.of(Film.of(more), projection.astype(np.float32))
+            return Projected.from_film(Film.from_data(more), projection.astype(np.float32))
 
         yield wide(data), wide
 

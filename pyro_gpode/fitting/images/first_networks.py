@@ -119,7 +119,7 @@ class _Windows:
     their sequence."""
 
     def __init__(self, data: Sequences, mean: Tensor) -> None:
-        scaling, is_frame = Scaling.of(data, False, False, False), data.observed
+        scaling, is_frame = Scaling.from_data(data, False, False, False), data.observed
         frames = torch.from_numpy(data.y[is_frame]).to(mean).view(-1, *mean.shape)
         self.is_known, self.frames = ~frames.isnan(), torch.where(frames.isnan(), mean, frames)
         self.t, self.u = (

@@ -34,7 +34,7 @@ class Course:
     """These four are `(measurement,)`, in the order of the nodes."""
 
     @classmethod
-    def of(cls, series: Series) -> Course:
+    def from_series(cls, series: Series) -> Course:
         """The very steps that the SDE's filter will take, so that the fit carries over."""
         schedule = series.forcing.schedule(torch.tensor(series.t), torch.tensor(series.u))
         grid = schedule.grid(series.max_step, even=True)
@@ -71,7 +71,7 @@ class Course:
 
     def halved(self, path: Array) -> tuple[Course, Array]:
         """With steps of half the length, and a path `(node, state)` carried over to them."""
-        finer = Course.of(replace(self.series, max_step=self.series.max_step / 2))
+        finer = Course.from_series(replace(self.series, max_step=self.series.max_step / 2))
         old, new = (np.cumsum(np.roll(c.steps, 1) + c.is_first) for c in (self, finer))
         return finer, np.column_stack([np.interp(new, old, column) for column in path.T])
 
@@ -80,7 +80,7 @@ class Course:
         series, y = self.series, self.series.y.copy()
         own = slice(series.channels - series.effects, series.channels)
         y[..., own] = np.where(np.isfinite(y[..., :1]), path[self.row_nodes, own], np.nan)
-        return Course.of(replace(series, y=y))
+        return Course.from_series(replace(series, y=y))
 
     def interpolated(self, by_row: Array) -> Array:
         """`(node, column)` from `(sequence, time, column)`, which may hold NaN."""

@@ -61,7 +61,9 @@ def again(point: Point) -> Point:
     doubt = np.einsum("kij,kj->ki", axes, signs * np.sqrt(variances.clip(0)))
     paths = point.smoothed.path + np.array([doubt, -doubt])
     program, noise = _fitted(point.program, point.course, paths, point.others, point.noise, False)
-    other = Point.of(point.course, point.prior, point.weights, noise, point.steps.path, program)
+    other = Point.around_path(
+        point.course, point.prior, point.weights, noise, point.steps.path, program
+    )
     return replace(other, first=point.first, counts_volume=point.counts_volume)
 
 

@@ -65,9 +65,9 @@ class FromLinear:
     def path(self, course: Course) -> Array:
         size, nothing = len(self.affine), 0 * self.affine
         prior = Prior((TermPrior(self.basis, nothing, nothing),), self.affine)
-        course = Course.of(replace(course.series, targets=None))
+        course = Course.from_series(replace(course.series, targets=None))
         anywhere = np.zeros((len(course.steps), size))
-        return Point.of(course, prior, np.zeros(0), self.noise, anywhere).smoothed.path
+        return Point.around_path(course, prior, np.zeros(0), self.noise, anywhere).smoothed.path
 
 
 @dataclass(frozen=True)

@@ -58,7 +58,7 @@ def gp_along(
         lengthscale = lengthscale if asked.lengthscale is None else asked.lengthscale
     of_all = np.full(x.shape[1], UNSEEN_LENGTHSCALE)
     of_all[seen] = lengthscale
-    return TermPrior.of(
+    return TermPrior.from_asked(
         asked, asked.basis(x, of_all, share, course.series.knowledge), course, path, is_chain
     )
 
@@ -70,12 +70,12 @@ def with_gp(mode: Mode, gp: Asked) -> Mode:
     if size > 1:  # a curve in one argument alone takes few inducing points, and may be sharp
         lengthscales += list(np.where(np.eye(size), LENGTHSCALES[0], LONGEST_LENGTHSCALE / 3))
     trials = [
-        _Trial.of(point, point.prior.with_term(place, _term(point, gp, lengthscale)))
+        _Trial.regressed(point, point.prior.with_term(place, _term(point, gp, lengthscale)))
         for lengthscale in lengthscales
     ]
     best = max(trials, key=lambda trial: trial.log_evidence)
     # Beside physics alone, process noise may hold so much that a trial at its level gains little.
-    if place and best.log_evidence < _Trial.of(point, point.prior).log_evidence + SLIGHT:
+    if place and best.log_evidence < _Trial.regressed(point, point.prior).log_evidence + SLIGHT:
         return mode
     return with_better_lengthscales(best.search(point), (gp,))
 
@@ -95,10 +95,10 @@ def with_doubted_gp(mode: Mode, gp: Asked) -> Mode:
     point, place = mode.point, len(mode.point.prior.terms)
     size = len(_seen(point.course, point.states))
     term = _term(point, gp, np.full(size, LENGTHSCALES[-1] * math.sqrt(size)))
-    without = _Trial.of(point, point.prior, rounds=0).log_evidence
+    without = _Trial.regressed(point, point.prior, rounds=0).log_evidence
     for share in DOUBTED_SHARES:
         doubted = replace(term, variances=share * term.usual, is_fixed=True)
-        trial = _Trial.of(point, point.prior.with_term(place, doubted), rounds=0)
+        trial = _Trial.regressed(point, point.prior.with_term(place, doubted), rounds=0)
         if trial.log_evidence > without - UNMINDED:
             return replace(trial.search(point), unseen_shocks=mode.unseen_shocks)
     return mode
@@ -114,7 +114,7 @@ class _Trial:
     log_evidence: float
 
     @classmethod
-    def of(cls, point: Point, prior: Prior, rounds: int = 3) -> _Trial:
+    def regressed(cls, point: Point, prior: Prior, rounds: int = 3) -> _Trial:
         design = point.design if prior is point.prior else point.design_of(prior)
         information, present = design.T @ design, (point.design @ point.weights) @ design
         prior, evidence = prior.tuned(information, present + point.residuals @ design, rounds)
@@ -144,7 +144,7 @@ def _term(point: Point, asked: Asked, lengthscale: Array, share: float = 1.0) ->
 def _with_better_lengthscales(mode: Mode, place: int) -> Mode:
     """All together, and then one at a time."""
     point, size = mode.point, len(_seen(mode.point.course, mode.point.states))
-    best = first = _Trial.of(point, point.prior)
+    best = first = _Trial.regressed(point, point.prior)
     # A GP that carries the field deserves finer steps too.
     powers = (1.0, FINER) if point.prior.terms[place].asked.is_alone else (1.0,)
     for which in (power * axis for power in powers for axis in (np.ones(size), *np.eye(size))):
@@ -165,7 +165,7 @@ def _stretched(point: Point, best: _Trial, place: int, factors: Array) -> _Trial
     if not term.is_fixed:
         earlier = np.maximum(before.variances[:, :1], LEAST_SHARE * term.usual[:, :1])
         term = replace(term, variances=np.repeat(earlier, term.basis.size, 1))
-    trial = _Trial.of(point, best.prior.with_term(place, term))
+    trial = _Trial.regressed(point, best.prior.with_term(place, term))
     gains = trial.log_evidence > best.log_evidence + SLIGHT
     return _stretched(point, trial, place, factors) if gains else best
 

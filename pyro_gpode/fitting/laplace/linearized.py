@@ -44,7 +44,7 @@ class Linearized:
     """How many of the last coordinates are the model's state."""
 
     @classmethod
-    def of(
+    def around_path(
         cls,
         course: Course,
         prior: Prior,

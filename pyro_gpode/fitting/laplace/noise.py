@@ -84,7 +84,7 @@ class Noise:
     outputs: int
 
     @classmethod
-    def of(cls, sensors: Sensors, steady: Array, root: Array, mixes: bool) -> Noise:
+    def from_guesses(cls, sensors: Sensors, steady: Array, root: Array, mixes: bool) -> Noise:
         """From guesses of each channel's noise, and of a lower triangular root of the system's."""
         groups, outputs = sensors.groups, len(root)
         levels = np.bincount(groups, steady) / np.bincount(groups)

@@ -75,7 +75,7 @@ class Point:
     jumps: FoundJumps | None = None
 
     @classmethod
-    def of(
+    def around_path(
         cls,
         course: Course,
         prior: Prior,
@@ -225,7 +225,7 @@ class Point:
 
     def on(self, course: Course, path: Array) -> Point:
         """The same unknowns for other rows or steps, from a guess of their path."""
-        point = Point.of(course, self.prior, self.weights, self.noise, path, self.program)
+        point = Point.around_path(course, self.prior, self.weights, self.noise, path, self.program)
         for _ in range(PATH_STEPS):
             point = point.stepped(np.zeros_like(self.weights))
         return replace(point.looked_at_again(), counts_volume=self.counts_volume)
@@ -350,7 +350,7 @@ def _linearized(
     own, rest = 0 if program is None else program.own_size, None
     if program is not None and program.has_rest:
         rest = Rest(program, course, prior.others_in(weights), noise, path[:, :own])
-    return Linearized.of(course, prior, weights, path, noise.outputs, own, rest)
+    return Linearized.around_path(course, prior, weights, path, noise.outputs, own, rest)
 
 
 def _sweeps() -> Any:

@@ -78,7 +78,7 @@ class TermPrior:
         return self.usual > 0
 
     @classmethod
-    def of(
+    def from_asked(
         cls, asked: Asked, basis: Basis, course: Course, path: Array, is_chain: bool
     ) -> TermPrior:
         """As `along`, within what the model's own term allows."""

@@ -50,7 +50,7 @@ def program_of(model: LatentModel, data: Sequences) -> Program | None:
     with seeded(0, Stream.FIRST_CALL), pyro.poutine.block():
         for dtype, nudge in PRECISIONS:
             try:
-                probe = _Probe.of(model, data, dtype, nudge)
+                probe = _Probe.from_model(model, data, dtype, nudge)
                 if probe.has_derivatives():
                     return probe.program_as_found()
             except (RuntimeError, UsageError):
@@ -95,7 +95,9 @@ class _Probe:
     path: Tensor
 
     @classmethod
-    def of(cls, model: LatentModel, data: Sequences, dtype: torch.dtype, nudge: float) -> _Probe:
+    def from_model(
+        cls, model: LatentModel, data: Sequences, dtype: torch.dtype, nudge: float
+    ) -> _Probe:
         model = copied(model)[0].cpu().to(dtype).eval().unchecked().under_prior()
         model = model.with_plan(replace(model.plan, segment=None))
         model.filters, model.process.num_features, model.estimates = False, 0, {}
@@ -104,7 +106,7 @@ class _Probe:
         rows = rows.select(slice(max(1, TRIED_VALUES // rows.y[0].numel())))
         with pyro.get_param_store().scope() as store, pyro.validation_enabled(False):
             sites = pyro.poutine.trace(model).get_trace(rows.head(1)).nodes
-        first = {k: OwnSite.of(sites[k]["fn"], True) for k in STATE_SITES if k in sites}
+        first = {k: OwnSite.from_prior(sites[k]["fn"], True) for k in STATE_SITES if k in sites}
         shared = model.global_sites_described
         scored = (
             site for site in sites.values() if site["type"] == "sample" and site["is_observed"]

@@ -111,7 +111,7 @@ def _chosen(
     earlier: Found | None,
     program: Program | None,
 ) -> Found:
-    course = Course.of(series)
+    course = Course.from_series(series)
     starts = [(guess, partial(_begun, course, guess, wanted, program)) for guess in guesses]
     begun = []
     if earlier is not None and (mode := unless_failed(partial(_on_other_rows, earlier, series))):
@@ -153,7 +153,7 @@ def _begun(course: Course, guess: Guess, wanted: Wanted, program: Program | None
             program, noise = decoding.at_first(program, course, path, noise)
     # While no weight reads the effects, the smoother would put them all back at 0.
     first = course.with_effects_measured(path) if course.series.effects else course
-    point = Point.of(first, prior, weights, noise, path, program)
+    point = Point.around_path(first, prior, weights, noise, path, program)
     if centre is None:
         # Before the field fits, terms would be dropped and misses taken for measurement noise.
         point = searched(point, FIRST_STEPS, tunes=False).point
@@ -180,8 +180,8 @@ def _first_term(asked: Asked, course: Course, path: Array, is_chain: bool) -> Te
     x, neighbours = np.hstack([path, course.inputs]), course.series.neighbours
     if isinstance(asked.kernel, Pairwise | Periodic):
         second = Pairs(neighbours) if neighbours else Waves()
-        return TermPrior.of(asked, second, course, path, is_chain)
-    term = TermPrior.of(
+        return TermPrior.from_asked(asked, second, course, path, is_chain)
+    term = TermPrior.from_asked(
         asked, asked.basis(x[:, : x.shape[1] - 2 * neighbours]), course, path, is_chain
     )
     # Around a centre that was fitted, weights are small for no merit of the prior.
@@ -251,7 +251,7 @@ def _on_other_rows(found: Found, series: Series) -> Mode:
     point = found.mode.point
     if (shocks := found.mode.unseen_shocks) is not None:  # more rows may show them
         point = replace(point, noise=point.noise.with_shocks(shocks, found.guess.noise))
-    course = Course.of(replace(series, max_step=point.course.series.max_step))
+    course = Course.from_series(replace(series, max_step=point.course.series.max_step))
     return searched(point.on(course, _path_of(found.guess, course, point.program)), SHORT_SEARCH)
 
 

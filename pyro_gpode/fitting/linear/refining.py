@@ -45,7 +45,7 @@ class Refined:
 @np.errstate(all="ignore")  # a wild trial is refused by its score
 def refine(series: Series, guess: LinearSystem, iterations: int) -> Refined:
     """With no `iterations`, the guess is only scored."""
-    mode = unless_failed(partial(_mode_from, Course.of(series), guess, iterations))
+    mode = unless_failed(partial(_mode_from, Course.from_series(series), guess, iterations))
     if mode is None:
         return Refined(guess, -math.inf, -math.inf, series.values, np.empty((0, 0)))
     point, noise = mode.point, mode.point.noise
@@ -60,10 +60,10 @@ def refine(series: Series, guess: LinearSystem, iterations: int) -> Refined:
 
 def _mode_from(course: Course, guess: LinearSystem, iterations: int) -> Mode:
     sensors = Sensors(course.series.family, np.arange(len(guess.noise)))
-    noise = Noise.of(sensors, guess.noise, guess.root, mixes=True)
+    noise = Noise.from_guesses(sensors, guess.noise, guess.root, mixes=True)
     start = FromLinear(noise, np.hstack([guess.drift, guess.forcing]))
     path = start.path(course)
     term = TermPrior.along(start.basis, course, path, guess.size, is_chain=True)
     prior = Prior((replace(term, is_fixed=True),), start.affine)
-    point = Point.of(course, prior, np.zeros(len(prior.spreads)), noise, path)
+    point = Point.around_path(course, prior, np.zeros(len(prior.spreads)), noise, path)
     return searched(replace(point, counts_volume=True), iterations)

@@ -100,7 +100,9 @@ def _searched(
         point.separate.cpu().numpy()[:, None], (*path.shape[:2], program.own_size)
     )
     shocks = FIRST_SHOCKS * path.std((0, 1))[-model.process.outputs :].clip(LEAST_SPREAD)
-    noise = Noise.of(Sensors("gaussian", np.zeros(1, int)), np.ones(1), np.diag(shocks), False)
+    noise = Noise.from_guesses(
+        Sensors("gaussian", np.zeros(1, int)), np.ones(1), np.diag(shocks), False
+    )
     places = places_of(model.population.shared)
     if not places.keys() >= (program.shared | program.spreads).keys():
         raise LaplaceObstacle("the program has unknowns that the mechanism's search holds still")

@@ -163,7 +163,9 @@ def _guesses(model: LatentModel, settled: Settled, lift: np.ndarray) -> list[Gue
     if settled.linear is not None:
         system = settled.linear.system if plan.wander else settled.linear.system.in_chain()
         rows = survey.rows_per_radian  # the linear model counts time in rows
-        noise = Noise.of(sensors, system.noise, math.sqrt(rows) * system.root, not plan.wander)
+        noise = Noise.from_guesses(
+            sensors, system.noise, math.sqrt(rows) * system.root, not plan.wander
+        )
         return [FromLinear(noise, rows * np.hstack([system.drift, system.forcing]))]
     if model.process.linear_mean is not None:  # it was fitted before, to other rows
         noise = from_slopes(survey, sensors, 1, 0, model.process.outputs)[0].noise
@@ -181,7 +183,7 @@ def from_slopes(
     starts = (NOISE_SHARE, survey.smoother.bandwidth), (NARROW_NOISE_SHARE, NARROW_BANDWIDTH)
     guesses = []
     for share, width in starts:
-        noise = Noise.of(sensors, share * survey.noise, root, mixes=False)
+        noise = Noise.from_guesses(sensors, share * survey.noise, root, mixes=False)
         noise.free[noise.places[2]] = root.diagonal() > 0
         guesses.append(FromSlopes(noise, width, order))
     return guesses

@@ -209,7 +209,7 @@ def _with_hyperparameters(
     model: LatentModel, point: Point, sites: dict[str, OwnSite], centre: Tensor, root: Tensor
 ) -> tuple[Tensor, Tensor]:
     """Those that have a prior lie where the search left them, as widely as the evidence allows."""
-    if (conditional := Conditional.of(model.process, sites)) is None:
+    if (conditional := Conditional.from_process(model.process, sites)) is None:
         return centre, root
     places, count = places_of(sites), size_of(conditional.sites)
     for term in model.process.terms:

@@ -26,7 +26,7 @@ class Album:
     """`(picture, colour, height, width)`."""
 
     @classmethod
-    def of(cls, codes: np.ndarray, changes: np.ndarray) -> Album:
+    def fitted(cls, codes: np.ndarray, changes: np.ndarray) -> Album:
         """`codes` is `(frame, object, code)`, and the objects' pictures add up to the `changes`."""
         most = min(MOST_PICTURES, len(codes) // FRAMES_PER_PICTURE)
         centres, gap = spread_out(codes.reshape(-1, codes.shape[-1]), most, 1e-6)

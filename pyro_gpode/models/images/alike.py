@@ -114,7 +114,7 @@ class Alike(Scene):
     """Whether pictures from the album are brighter in some sequences than in others."""
 
     @classmethod
-    def of(
+    def from_film(
         cls, film: Film, finder: Finder, places: np.ndarray, by_sprite: bool, most_looks: int | None
     ) -> Alike | None:
         """None if the objects are seldom seen at these, the finder's places."""
@@ -126,7 +126,7 @@ class Alike(Scene):
         background = _ground(frames, seen, finder)
         changes, nothing = frames - background, frames[:0]
         if not by_sprite:
-            scene = cls(background, finder, Album.of(seen, changes), nothing, dims=True)
+            scene = cls(background, finder, Album.fitted(seen, changes), nothing, dims=True)
             early = _beginnings(film)
             gains = film.only(early).by_stretch(scene.looks(film.only(early), places[early]))
             return replace(scene, dims=most_looks != 0 and bool(gains.var() > WORTHWHILE_LOOK))

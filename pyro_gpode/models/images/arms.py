@@ -37,7 +37,7 @@ class Arm(Scene):
     """`(colour, radius, angle)`: what the arm adds to the background."""
 
     @classmethod
-    def of(cls, film: Film, fitted: np.ndarray) -> Arm | None:
+    def from_film(cls, film: Film, fitted: np.ndarray) -> Arm | None:
         """None if what moves is not slender, or does not point at one place."""
         changes = film.frames - film.median
         floor = FAINT * float(np.median(abs(changes).mean(1).max((1, 2))))

@@ -78,10 +78,10 @@ class Coding:
     _last: dict[str, Encoded] = field(default_factory=dict, repr=False, compare=False)
 
     @classmethod
-    def of(cls, scene: Scene, data: Sequences, most_content: int | None) -> Coding:
+    def from_scene(cls, scene: Scene, data: Sequences, most_content: int | None) -> Coding:
         """From a few thousand of the frames."""
         data = data[some_of(len(data), -(-MOST_FRAMES * len(data) // data.observed.sum()))]
-        film, frames = Film.of(data, scene.background), _frames_of(data)
+        film, frames = Film.from_data(data, scene.background), _frames_of(data)
         codes = bridged(scene.encode(film))
         looks = scene.looks(film, codes)
         left = np.nan_to_num(frames - scene.decode(codes, film.by_stretch(looks)))
@@ -169,7 +169,7 @@ class Coding:
 
     def _read_frames(self, data: Sequences) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Each frame's codes and content, and its misfit, share of missing pixels and contrast."""
-        film, frames = Film.of(data, self.scene.background), _frames_of(data)
+        film, frames = Film.from_data(data, self.scene.background), _frames_of(data)
         seen = self.scene.encode(film)
         codes = np.where(np.isnan(seen).all(0), self.centre, bridged(seen))
         looks = self.scene.looks(film, codes)

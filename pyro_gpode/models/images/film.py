@@ -36,7 +36,7 @@ class Film:
     owners: np.ndarray
 
     @classmethod
-    def of(cls, data: Sequences, background: np.ndarray | None = None) -> Film:
+    def from_data(cls, data: Sequences, background: np.ndarray | None = None) -> Film:
         """Each frame is divided by its brightness relative to the background's."""
         frames = data.y[data.observed]
         frames = frames.reshape(len(frames), -1, *frames.shape[-2:])

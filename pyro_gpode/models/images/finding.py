@@ -43,7 +43,7 @@ def tracked_scenes(data: Sequences, follow: str) -> list[Scene]:
     surveyed = stretches(data[owners], owners, 0 * owners, lengths[owners])
     if surveyed.observed.sum() < LEAST_FRAMES:
         return []
-    film = Film.of(surveyed)
+    film = Film.from_data(surveyed)
     if not np.ptp(film.frames, axis=0).any():
         return []
     if film.camera_moves:
@@ -56,11 +56,11 @@ def tracked_scenes(data: Sequences, follow: str) -> list[Scene]:
     fitted = np.arange(len(film.t)) % KEPT_BACK != KEPT_BACK // 2
     scenes = [
         None if follow == "angle" else _best_objects(film, fitted),
-        Arm.of(film, fitted),
-        None if follow == "objects" else Turning.of(film, fitted),
+        Arm.from_film(film, fitted),
+        None if follow == "objects" else Turning.from_film(film, fitted),
     ]
     ranked = sorted(filter(None, scenes), key=lambda scene: _error(scene, film, fitted))
-    return [_refitted(scene, Film.of(data, scene.background)) for scene in ranked]
+    return [_refitted(scene, Film.from_data(data, scene.background)) for scene in ranked]
 
 
 def _best_objects(film: Film, fitted: np.ndarray) -> Objects | None:
@@ -90,7 +90,7 @@ def _with_another(
         changes = film.frames - background
         for other, places in earlier:
             changes = without(changes, places, other)
-        look = Look.of(changes, sign)
+        look = Look.from_changes(changes, sign)
         if look is None or look.radius > LARGEST * max(background.shape[-2:]):
             return None
         places, areas = look.places(changes, film)
@@ -121,7 +121,7 @@ def _drawn(
         if np.isfinite(found[-1][fitted, 0]).sum() < max(LEAST_FRAMES // 2, fitted.sum() / 3):
             return None
         changes = without(changes, found[-1], look)
-        rails.append(Rail.of(found[-1]))
+        rails.append(Rail.through(found[-1]))
     paths = [
         rail.places(torch.tensor(bridged(rail.coordinates(places))[fitted])).numpy()
         for rail, places in zip(rails, found, strict=True)
@@ -138,16 +138,16 @@ def _drawn(
             elif other != k:
                 target = without(target, paths[other], look)
         whole = np.isfinite(found[k][fitted, 0])
-        sprites[k] = Sprite.of(target, background, paths[k], whole, looks[k].radius)
+        sprites[k] = Sprite.fitted(target, background, paths[k], whole, looks[k].radius)
     return Objects(background, list(map(Thing, looks, rails, sprites.values())))
 
 
 def _refitted(scene: Scene, film: Film) -> Scene:
     everything = np.ones(len(film.t), bool)
     if isinstance(scene, Turning):
-        return Turning.of(film, everything)
+        return Turning.from_film(film, everything)
     if isinstance(scene, Arm):
-        return Arm.of(film, everything) or scene
+        return Arm.from_film(film, everything) or scene
     assert isinstance(scene, Objects)
     looks = [thing.look for thing in scene.things]
     return _drawn(scene.background, looks, film, everything) or scene

@@ -30,7 +30,7 @@ class Look:
     area: float
 
     @classmethod
-    def of(cls, changes: np.ndarray, sign: float) -> Look | None:
+    def from_changes(cls, changes: np.ndarray, sign: float) -> Look | None:
         """Of the most striking blob in `(frame, colour, height, width)`, if there is any."""
         strength = blurred(strength_of(changes[:: len(changes) // 60 + 1], sign), 0.7, 1)
         contrast = float(np.quantile(strength.max((1, 2)), 0.6))

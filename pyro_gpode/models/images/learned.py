@@ -71,7 +71,7 @@ class LearnedCoding(Coding):
     scene: Learned
 
     @classmethod
-    def of(cls, scene: Scene, data: Sequences, most_content: int | None) -> LearnedCoding:
+    def from_scene(cls, scene: Scene, data: Sequences, most_content: int | None) -> LearnedCoding:
         assert isinstance(scene, Learned)
         nothing, centre = np.zeros(0), np.zeros(scene.background.size + scene.size)
         parts = nothing, centre, nothing, nothing, scene.spread**2, np.zeros(3)

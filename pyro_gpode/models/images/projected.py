@@ -25,11 +25,11 @@ class Projected(Scene):
     album: Album
 
     @classmethod
-    def of(cls, film: Film, projection: np.ndarray) -> Projected:
+    def from_film(cls, film: Film, projection: np.ndarray) -> Projected:
         background = film.frames.mean(0)
         changes = film.frames[some_of(len(film.t), MOST_FRAMES)] - background
         codes = (changes.reshape(len(changes), -1) @ projection).astype(float)
-        return cls(background, projection, Album.of(codes[:, None], changes))
+        return cls(background, projection, Album.fitted(codes[:, None], changes))
 
     @property
     def names(self) -> list[str]:

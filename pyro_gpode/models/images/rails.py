@@ -37,7 +37,7 @@ class _Circle(NamedTuple):
     """The widest angle in which no place lies, and its middle."""
 
     @classmethod
-    def of(cls, places: np.ndarray, slack: float) -> _Circle | None:
+    def through(cls, places: np.ndarray, slack: float) -> _Circle | None:
         """None if the places lie on none."""
         design = np.column_stack([2 * places, np.ones(len(places))])
         centre = np.linalg.lstsq(design, np.square(places).sum(1))[0][:2]
@@ -58,7 +58,7 @@ class Rail:
     """The usual distance from it, in pixels."""
 
     @classmethod
-    def of(cls, places: np.ndarray, slack: float = 1.0) -> Rail:
+    def through(cls, places: np.ndarray, slack: float = 1.0) -> Rail:
         """`slack` is a factor on how far the places may stray."""
         places = places[np.isfinite(places[:, 0])]
         centre = places.mean(0)
@@ -75,7 +75,7 @@ class Rail:
     @classmethod
     def _on_circle(cls, places: np.ndarray, slack: float) -> Rail:
         """An arc that bends too far for a polynomial. A whole circle has no beginning."""
-        circle = _Circle.of(places, slack)
+        circle = _Circle.through(places, slack)
         if circle is None or circle.gap < LEAST_GAP:
             return cls(np.empty((0, 2)), 0.0)
         grid = circle.opening + np.linspace(LEAST_GAP / 4, 2 * np.pi - LEAST_GAP / 4, POINTS)
@@ -195,7 +195,7 @@ class OnLoop(Scene):
 def on_its_curve(free: Scene, film: Film) -> OnRail | OnLoop | None:
     """A scene of one object with a single code, unless that object moves freely."""
     places = free.encode(film)
-    if len((rail := Rail.of(places, TRIAL_SLACK)).points):
+    if len((rail := Rail.through(places, TRIAL_SLACK)).points):
         return OnRail(free.background, free, rail)
-    circle = _Circle.of(places[np.isfinite(places[:, 0])], TRIAL_SLACK)
+    circle = _Circle.through(places[np.isfinite(places[:, 0])], TRIAL_SLACK)
     return circle and OnLoop(free.background, free, circle.centre, circle.radius, circle.stray)

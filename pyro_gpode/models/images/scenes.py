@@ -91,7 +91,7 @@ class Turning(Scene):
     """Weights of the waves by which the angle that `axes` give runs ahead of a steady one."""
 
     @classmethod
-    def of(cls, film: Film, fitted: np.ndarray) -> Turning:
+    def from_film(cls, film: Film, fitted: np.ndarray) -> Turning:
         """The pictures are learned from the frames that `fitted` marks."""
         background = film.frames.mean(0)
         changes = (film.frames - background).reshape(len(film.t), -1)

@@ -48,7 +48,7 @@ class Spinning(Scene):
     """`(2 * plane, colour, height, width)`: of the features' real and imaginary parts."""
 
     @classmethod
-    def of(cls, film: Film, most_looks: int | None) -> Spinning | None:
+    def from_film(cls, film: Film, most_looks: int | None) -> Spinning | None:
         """None if no plane turns."""
         axes, whitened = whitened_components(film, COMPONENTS)
         sizes, follows = 1 / np.linalg.norm(axes, axis=1), np.diff(film.owners) == 0

@@ -32,7 +32,7 @@ class Sprite:
     """`(centre, colour, height, width)`, weighted by the object's nearness to each centre."""
 
     @classmethod
-    def of(
+    def fitted(
         cls,
         changes: np.ndarray,
         background: np.ndarray,

@@ -90,7 +90,7 @@ class ImageContest(Contest[Trial]):
 
     @cached_property
     def scaling(self) -> Scaling:
-        return Scaling.of(self.data, False, False, False)
+        return Scaling.from_data(self.data, False, False, False)
 
     @cached_property
     def unseen(self) -> Sequences:
@@ -132,7 +132,9 @@ class ImageContest(Contest[Trial]):
 
     def coded(self, guess: FirstGuess) -> Coded:
         if guess not in self._coded:
-            self._coded[guess] = Coded.of(guess.coding, self.validation.training, self.scaling)
+            self._coded[guess] = Coded.from_frames(
+                guess.coding, self.validation.training, self.scaling
+            )
         return self._coded[guess]
 
     def expect(
@@ -192,6 +194,6 @@ class ImageContest(Contest[Trial]):
 def _timed_fit(settings: Settings, options: Options) -> tuple[Mode | NumericalError, float]:
     started = time.monotonic()
     try:
-        return FittedCodes.of(settings=settings, **options).mode, time.monotonic() - started
+        return FittedCodes.searched(settings=settings, **options).mode, time.monotonic() - started
     except NumericalError as error:
         return error, time.monotonic() - started

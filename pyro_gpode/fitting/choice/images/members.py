@@ -53,7 +53,7 @@ def chosen_for_images(data: Sequences, asked: dict[str, Any], is_pool: bool) -> 
     settings, rows = in_numbers(data, Settings().given(**asked)), data.observed.sum(1)
     device_of(settings.device)
     horizon, is_enough = Draft(settings, ()).filled.horizon, rows.sum() >= LEAST_FRAMES
-    validation = Validation.of(data, horizon or MOST_AHEAD, 1)
+    validation = Validation.kept_back(data, horizon or MOST_AHEAD, 1)
     if validation and is_enough and rows.max() >= LEAST_LENGTH:
         # The trials take the usual program and guide. The user's own come in at the end.
         usual = {"model": kind_of_subclass(settings.model), "guide": "amortized"}
@@ -162,11 +162,11 @@ def _under_own_forward(contest: ImageContest, winner: Trial) -> Trial:
     model, before = contest.model(winner), winner.fitted
     if not model.edits("forward"):
         return winner
-    coded = Coded.of(before.coded.coding, contest.data, contest.scaling)
+    coded = Coded.from_frames(before.coded.coding, contest.data, contest.scaling)
     if (program := program_on_codes(model, coded, contest.data)) is None:
         return winner
     may_curve = bool(before.mode.point.prior.gp)
-    fitted = FittedCodes.of(coded, before.form, contest.settings, True, may_curve, program)
+    fitted = FittedCodes.searched(coded, before.form, contest.settings, True, may_curve, program)
     return replace(winner, fitted=replace(before, coded=coded, mode=fitted.mode))
 
 
@@ -175,10 +175,12 @@ def _on_all_frames(contest: ImageContest, winner: Trial) -> Trial:
     data, settings, before = contest.data, contest.settings, winner.fitted
     with suppress(NumericalError):
         if scene := winner.guess.refit(data):
-            coded = Coded.of(
-                winner.guess.coding.of(scene, data, settings.content), data, contest.scaling
+            coded = Coded.from_frames(
+                winner.guess.coding.from_scene(scene, data, settings.content), data, contest.scaling
             )
-            fitted = FittedCodes.of(coded, before.form, settings, True, before.leaves_something)
+            fitted = FittedCodes.searched(
+                coded, before.form, settings, True, before.leaves_something
+            )
             fitted = replace(fitted, never_grows=before.never_grows)
             again = contest.scored(replace(winner, fitted=fitted))
             return again if again.score <= WITHIN_REACH * winner.score else winner
