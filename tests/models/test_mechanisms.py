@@ -38,7 +38,7 @@ def test_functions_get_fixed_numbers_the_time_and_inputs_and_may_give_a_start():
         states={"x": lambda first, weight: first * weight},
         observe=lambda x, u, t: x[..., 0] + t,
     )
-    result = pg.fit(pg.read(frame, inputs="weight"), physics=physics, **ALONE)
+    result = pg.fit(pg.read(frame, inputs="weight"), physics=physics, model="ode", **ALONE)
     assert result.plan.solver == "auto" and result.diagnostics.solver_error < 0.01
     assert [median(result, "k"), median(result, "first")] == pytest.approx([0.1, 2], rel=0.01)
 
@@ -174,11 +174,11 @@ def test_steps_that_are_too_long_are_shortened_or_else_warned_of(tmp_path):
     )
     options = {"physics": turning, "solver": "rk4", "prior": "none", "guide_start": "laplace"}
     with pytest.warns(UserWarning, match="solver is off .* --solver auto"):
-        coarse = pg.fit(data, max_step=1.0, progress=False, **options)
+        coarse = pg.fit(data, model="ode", max_step=1.0, progress=False, **options)
     assert coarse.diagnostics.solver_error > 0.5
 
     def build_model(data):
-        model = pg.build_model(data, **options)
+        model = pg.build_model(data, model="ode", **options)
         return model.with_plan(model.plan.because("a guess", max_step=1.0))
 
     result = pg.fit(data, model=build_model, out=tmp_path, progress=False)

@@ -25,6 +25,7 @@ def quadratic(sign, **options):
         states={"x": float(sign), "other": 1.0},
     )
     table = pd.DataFrame({"t": T, "x": x})
+    options = {"model": "ode"} | options
     return pg.fit(table, physics=physics, prior="none", steps=5, progress=False, **options)
 
 
@@ -71,7 +72,8 @@ def test_every_answer_holds_the_paths_that_ran_away(rising, tmp_path):
 def test_equations_that_give_no_value_are_refused_and_not_swapped():
     level = (1 - 0.2 * T) ** 2 + np.random.default_rng(0).normal(0, 0.02, len(T))
     parts = lambda z, u, k: -k[..., None] * z.sqrt(), {"k": dist.LogNormal(-1.0, 0.5)}, {"h": 1.0}
-    table, options = pd.DataFrame({"t": T, "h": level}), {"prior": "none", "progress": False}
+    table = pd.DataFrame({"t": T, "h": level})
+    options = {"model": "ode", "prior": "none", "progress": False}
     tank = pg.fit(table, physics=pg.Physics(*parts), steps=5, **options)
     empty = np.quantile(2 / tank.parameters()["k"], 0.1)
     with pytest.raises(pg.DivergenceError, match="positive=True"):

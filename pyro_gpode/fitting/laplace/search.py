@@ -218,6 +218,7 @@ def _quiet_if_possible(mode: Mode, wanted: Wanted) -> Mode:
     ratios = quiet.point.measured.variances / mode.point.measured.variances
     agrees = np.log(ratios).mean() < math.log(SAME_SENSORS)
     needed = QUIET_ODDS if wanted.prefers_quiet else _at_even_odds(mode)
+    agrees |= not wanted.prefers_quiet  # even odds have counted the limit already
     if wanted.is_quiet or (agrees and mode.log_evidence < quiet.log_evidence + needed):
         return quiet
     noisy = _unbiased(mode)

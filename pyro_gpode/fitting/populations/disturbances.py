@@ -69,6 +69,8 @@ def with_disturbances(model: LatentModel, data: Sequences) -> LatentModel:
     if is_stiff or has_strayed or not point.noise.drives:
         return model
     disturbed = _at_mode(noisy, narrowed(found, everything=False))
+    assert disturbed.mode is not None
+    disturbed.mode = replace(disturbed.mode, rival=mode.rival)
     condition_population(disturbed, data, run.path[0])
     return disturbed
 
