@@ -21,7 +21,7 @@ from pyro_gpode.errors import UsageError
 from pyro_gpode.forecasting.forecast import Forecast
 from pyro_gpode.forecasting.questions import from_state
 from pyro_gpode.forecasting.sampling import check_gaps, forecast
-from pyro_gpode.models.decoders import Decoder
+from pyro_gpode.models.decoders import MLP, Decoder
 
 
 @torch.inference_mode(False)
@@ -135,6 +135,8 @@ def _starts(space: Space, stated: dict[str, float], count: int, seed: int) -> np
         return None
     if not stated:
         raise UsageError(f"Give a start for some of: {', '.join(space.names)}.")
+    if (starts := _nearest_in_channels(space, stated, count, seed)) is not None:
+        return starts
     conditions = [_condition(space, name, value) for name, value in stated.items()]
     matrix, wanted = (np.array(part) for part in zip(*conditions, strict=True))
     near = space.given(space.paths @ matrix.T, wanted[None])[0]
@@ -145,6 +147,25 @@ def _starts(space: Space, stated: dict[str, float], count: int, seed: int) -> np
             "No state gives all these channels, so it starts at the nearest.", stacklevel=1
         )
     return starts.clip(0) if model.plan.physics and model.plan.physics.positive else starts
+
+
+def _nearest_in_channels(
+    space: Space, stated: dict[str, float], count: int, seed: int
+) -> np.ndarray | None:
+    """If channels are stated that a dense decoder draws: training states that come near them."""
+    model = space.posterior.model
+    channels = list(np.array(space.data.labels.channels)[model.scaling.keep])
+    is_curved = isinstance(model.decoder, MLP) and not model.scaling.state_scale
+    if not (is_curved and stated.keys() <= set(channels) - set(space.names)):
+        return None
+    places, values = [channels.index(name) for name in stated], [*map(stated.get, channels)]
+    wanted = model.scaling.channel_units.to_model(np.array(values, float))[places]
+    states = space.paths.reshape(-1, space.paths.shape[-1])
+    with torch.no_grad():
+        drawn = model.decode(torch.tensor(states).to(model.process.like)).cpu().numpy()
+    distances = np.square(drawn[:, places] - wanted).sum(1)
+    near = states[distances.argsort()[: math.isqrt(len(states))]]
+    return near[np.random.default_rng(seed).integers(len(near), size=count)]
 
 
 def _condition(space: Space, name: str, value: float) -> tuple[np.ndarray, float]:

@@ -143,7 +143,7 @@ def _fitted_again(
     if model.supplied:
         guides = {name: getattr(plan, name) for name in ("guide", "inducing_guide")}
         return chosen(data, guides | {"model": model, "seed": plan.seed})
-    if plan.physics:
+    if plan.physics or (plan.decoder == "mlp" and "decoder" not in asked):  # there is no contest
         return chosen(data, asked)
     kept = as_durations(data, {name: getattr(plan, name) for name in KIND_OF_MODEL})
     with suppress(NumericalError):

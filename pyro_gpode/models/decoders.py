@@ -69,6 +69,7 @@ class MLP(Decoder):
         return decoded if self.skip is None else decoded + self.skip(position)
 
     def start_at(self, bias: Tensor, loadings: Tensor | None) -> None:
+        self.is_regressed = False
         self.out.bias.data.copy_(bias)
         if self.skip is not None:
             self.skip.start_at(torch.zeros_like(bias), loadings)

@@ -31,11 +31,18 @@ def test_mixtures_of_states_are_not_taken_for_curves(sequences, states):
     assert curved_channels(pg.Sequences(y), {}) == {}
 
 
+def test_a_record_that_never_comes_back_is_not_taken_for_a_curve():
+    rises = 1 / (1 + np.exp(np.linspace(0, 200, 30) / 15 - np.arange(200)[:, None] / 15))
+    y = rises + 0.01 * np.random.default_rng(0).normal(size=rises.shape)
+    assert curved_channels(pg.Sequences(y[None]), {}) == {}
+
+
 def test_the_options_that_the_user_gave_stay():
     data = pg.Sequences(SENSORS, TIMES)
     assert curved_channels(data, {}) == {"decoder": "mlp", "order": 2, "latent_dim": 2}
     assert curved_channels(data, {"latent_dim": 3}) == {"decoder": "mlp"}
     assert curved_channels(data, {"decoder": "linear"}) == {}
+    assert curved_channels(data, {"likelihood": "student-t"}) == {}
 
 
 @pytest.mark.parametrize("frequency", [1, 6])
@@ -60,3 +67,14 @@ def test_the_default_forecasts_new_paths_past_the_sensors_and_so_does_its_saved_
     assert (forecast.mean - CLEAN[9:])[:, 8:].std() < 0.15 * CLEAN.std()
     low, high = np.quantile(forecast.samples, [0.05, 0.95], axis=0)
     assert 0.8 < np.mean(((low <= y[9:]) & (y[9:] <= high))[:, 8:]) < 0.97
+
+
+def test_zeros_a_start_from_channels_and_an_update_all_keep_to_the_curves():
+    result = pg.fit(pg.Sequences(SENSORS[:9].clip(0), TIMES), progress=False)
+    new = pg.Sequences(SENSORS[9:].clip(0), TIMES)
+    samples = result.predict(new, context=8, num_samples=32).samples
+    assert (samples == 0).mean() == pytest.approx((new.y == 0).mean(), abs=0.06)
+
+    start = dict(zip(new.labels.channels, CLEAN[9, 0], strict=True))
+    assert (result.simulate(start, TIMES[:2]).mean[0, 0] - CLEAN[9, 0]).std() < 0.2 * CLEAN.std()
+    assert result.update(pg.Sequences(SENSORS.clip(0), TIMES)).plan.decoder == "mlp"

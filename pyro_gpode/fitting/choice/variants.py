@@ -11,7 +11,7 @@ from pyro_gpode.data.scaling import Scaling
 from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.fitting.defaults import seasons
 from pyro_gpode.fitting.defaults.features import MOST_FACTORS, factors_of
-from pyro_gpode.fitting.defaults.manifold import curved_factors_of
+from pyro_gpode.fitting.defaults.manifold import curved_factors_of, may_unroll
 from pyro_gpode.fitting.defaults.refusals import statement_obstacle, structure_obstacle
 from pyro_gpode.fitting.defaults.settling import as_durations
 from pyro_gpode.fitting.defaults.survey import Survey
@@ -78,9 +78,10 @@ def absorbing_channels(data: Sequences, given: dict[str, Any]) -> list[str]:
 
 def curved_channels(data: Sequences, asked: dict[str, Any]) -> dict[str, Any]:
     """The options for many channels that a few states draw through curves, if they are such."""
-    is_set = asked.keys() & {"seasons", "wander", "scale", "log"} or data.are_counts
-    is_set = is_set or asked.get("likelihood", "gaussian") != "gaussian"
-    if is_set or asked.get("decoder", "mlp") != "mlp" or not _shows_factors(data, asked):
+    is_set = asked.keys() & {"period", "time_input", "wander", "scale", "log"}
+    if is_set or not _shows_factors(data, asked) or "poisson" in likelihoods_to_try(data, asked):
+        return {}
+    if not may_unroll(Settings().given(**{"decoder": "mlp"} | asked)):
         return {}
     scaling = Scaling.from_data(data, False, False, asked.get("same_units", False))
     most = asked["latent_dim"] // asked.get("order", 1) if "latent_dim" in asked else None
@@ -121,7 +122,7 @@ def _factors(data: Sequences, given: dict[str, Any], most: int) -> int:
     log, same_units = given.get("log", False), given.get("same_units", False)
     scaling = Scaling.from_data(data, log, given.get("likelihood") in COUNTS, same_units)
     values = scaling.values(data)
-    curved = curved_factors_of(values, most) if given.get("decoder") == "mlp" else None
+    curved = curved_factors_of(values, most) if may_unroll(Settings().given(**given)) else None
     return (curved or factors_of(values, most)).count
 
 

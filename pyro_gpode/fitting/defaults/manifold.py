@@ -15,12 +15,14 @@ from scipy.spatial.distance import cdist
 
 from pyro_gpode.fitting import last_layer
 from pyro_gpode.fitting.defaults.features import (
+    LEAST_NOISE,
     MOST_FACTORS,
     Features,
     interpolated,
     leading_axes,
     signed,
 )
+from pyro_gpode.settings import Settings
 
 MOST_CODES, MOST_LANDMARKS, LEAST_ROWS = 4, 600, 80
 
@@ -30,6 +32,8 @@ COMPONENTS = 16
 NEIGHBOURS = 10, 25, 60
 """Too few do not reach from one path to the next, and too many cut across the bends."""
 
+LAST_SHARE = 0.25
+
 SMOOTHING, RIDGE = 0.1, 1e-3
 
 CLOSE = 0.02
@@ -38,6 +42,12 @@ CLOSE = 0.02
 LEEWAY = 2.0
 """A factor on what many components leave. They are scored on their own rows, whose noise they
 partly redraw."""
+
+
+def may_unroll(settings: Settings) -> bool:
+    """Only dense layers draw curves, and they start as a regression on the rows as they are."""
+    is_plain = settings.likelihood in (None, "gaussian") and not settings.seasons
+    return settings.decoder == "mlp" and is_plain
 
 
 def curved_factors_of(y: np.ndarray, most: int | None) -> Features | None:
@@ -51,34 +61,42 @@ def curved_factors_of(y: np.ndarray, most: int | None) -> Features | None:
     landmarks = rows[chosen]
     axes = leading_axes(landmarks, COMPONENTS)
     scores = landmarks @ axes.T
-    unrolled = [_unrolled(scores, min(most or MOST_CODES, MOST_CODES), k) for k in NEIGHBOURS]
+    unrolled = [_unrolled(scores, MOST_CODES, k) for k in NEIGHBOURS]
+    judges = last_layer.judges(len(landmarks)).numpy()
     misfits, best = [], []
-    for count in range(1, unrolled[0].shape[1] + 1):
-        by_neighbours = [_misfit(codes[:, :count], landmarks) for codes in unrolled]
+    for count in range(1, MOST_CODES + 1):
+        by_neighbours = [_misfit(codes[:, :count], landmarks, judges) for codes in unrolled]
         misfits.append(min(by_neighbours))
         best.append(unrolled[np.argmin(by_neighbours)][:, :count])
     close = CLOSE * landmarks.var(0).mean()
-    count = 1 + int(np.argmax(np.less(misfits, min(misfits) + close)))
+    count = min(1 + int(np.argmax(np.less(misfits, min(misfits) + close))), most or MOST_CODES)
     by_twice, by_most = (
         _usual_square(landmarks - scores[:, :size] @ axes[:size])
         for size in (2 * count, MOST_FACTORS)
     )
     if not misfits[count - 1] < min(by_twice, LEEWAY * by_most + close):
         return None
+    # A record that never comes back lies on a curve too, but one that says nothing of what follows.
+    is_last = np.arange(len(landmarks)) >= (1 - LAST_SHARE) * len(landmarks)
+    if not _misfit(best[count - 1], landmarks, is_last) < by_twice:
+        return None
 
-    codes = _smooth_map(scores, best[count - 1])(rows @ axes.T)
+    all_scores = rows @ axes.T
+    codes = _smooth_map(scores, best[count - 1])(all_scores)
     values = np.full((*observed.shape, count), np.nan)
     values[observed] = codes
-    gram = rows.T @ rows + RIDGE * len(rows) * np.eye(rows.shape[1])
-    projection, loadings = np.linalg.solve(gram, rows.T @ codes), np.linalg.lstsq(codes, rows)[0]
-    noise = (_smooth_map(codes[chosen], landmarks)(codes[chosen]) - landmarks).std(0)
+    gram = all_scores.T @ all_scores + RIDGE * len(rows) * np.eye(len(axes))
+    projection = axes.T @ np.linalg.solve(gram, all_scores.T @ codes)
+    loadings = np.linalg.lstsq(codes, rows)[0]
+    redrawn = _smooth_map(codes[chosen], landmarks)(codes[chosen])
+    noise = (redrawn - landmarks).std(0).clip(LEAST_NOISE)
     examples = codes[chosen], landmarks
     return Features(values, np.zeros(rows.shape[1]), projection, loadings, noise, True, examples)
 
 
 def _unrolled(points: np.ndarray, count: int, neighbours: int) -> np.ndarray:
     """Standardized coordinates that keep the lengths of the shortest ways through neighbours."""
-    distances = cdist(points, points) + 1e-9  # a length of 0 would count as no edge
+    distances = cdist(points, points) + 1e-6  # a length of 0 would count as no edge
     is_near = distances <= np.partition(distances, neighbours, 1)[:, neighbours, None]
     is_near |= csgraph.minimum_spanning_tree(distances).toarray() > 0  # which joins any islands
     squares = csgraph.shortest_path(distances * is_near, "D", directed=False) ** 2
@@ -88,8 +106,7 @@ def _unrolled(points: np.ndarray, count: int, neighbours: int) -> np.ndarray:
     return signed(axes.T[::-1]).T * np.sqrt(len(points))
 
 
-def _misfit(codes: np.ndarray, rows: np.ndarray) -> float:
-    judges = last_layer.judges(len(rows)).numpy()
+def _misfit(codes: np.ndarray, rows: np.ndarray, judges: np.ndarray) -> float:
     redrawn = _smooth_map(codes[~judges], rows[~judges])(codes[judges])
     return _usual_square(redrawn - rows[judges])
 

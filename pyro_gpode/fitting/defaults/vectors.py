@@ -11,7 +11,7 @@ from pyro_gpode.errors import UsageError
 from pyro_gpode.fields.terms import SMOOTHNESS
 from pyro_gpode.fitting.defaults import features
 from pyro_gpode.fitting.defaults.base import Defaults
-from pyro_gpode.fitting.defaults.manifold import curved_factors_of
+from pyro_gpode.fitting.defaults.manifold import curved_factors_of, may_unroll
 from pyro_gpode.fitting.defaults.survey import Survey
 from pyro_gpode.kernels.structured import StructuredKernel
 from pyro_gpode.models.plan import lengths_in
@@ -53,7 +53,7 @@ class VectorDefaults(Defaults):
     def features(self, values: np.ndarray) -> features.Features:
         channels = values.shape[-1]
         direct = self.draft.settings.decoder == "identity" or channels <= MOST_DIRECT_CHANNELS
-        may_curve = not direct and self.draft.settings.decoder == "mlp"
+        may_curve = not direct and may_unroll(self.draft.settings)
         if may_curve and (curved := curved_factors_of(values, self.positions)):
             self.draft.default("the decoder has to follow the channels' curves", width=CURVED_WIDTH)
             return curved

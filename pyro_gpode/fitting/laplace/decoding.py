@@ -42,8 +42,11 @@ def decodes(program: Program | None) -> bool:
 
 
 def is_regressed(program: Program | None) -> bool:
-    """Whether the decoder follows a new path at once, and at little cost."""
-    return program is not None and getattr(program.model.decoder, "is_regressed", False)
+    """Whether the decoder follows a new path at once, and at little cost. An edited program
+    may do anything with the decoder's output, so there it takes the usual steps."""
+    if program is None or program.model.edits("decode", "emit", "forward"):
+        return False
+    return isinstance(program.model.decoder, MLP) and program.model.decoder.is_regressed
 
 
 def at_first(program: Program, course: Course, path: Array, noise: Noise) -> tuple[Program, Noise]:
@@ -65,6 +68,16 @@ def again(point: Point) -> Point:
         point.course, point.prior, point.weights, noise, point.steps.path, program
     )
     return replace(other, first=point.first, counts_volume=point.counts_volume)
+
+
+@torch.no_grad()
+def _uncensored(program: Program, rows: Tensor, positions: Tensor, spreads: Tensor) -> Tensor:
+    """With each 0 replaced by the expected value of what lay under its limit."""
+    margins = program.tensor(program.model.scaling.margins(rows.numpy()))
+    expected = program.model.decoder(positions.mean(0))
+    z = (rows + margins - expected) / spreads
+    hazards = (-(z**2) / 2 - torch.special.log_ndtr(z)).exp() / math.sqrt(2 * math.pi)
+    return torch.where(margins > 0, expected - spreads * hazards, rows)
 
 
 @torch.no_grad()
@@ -99,7 +112,8 @@ def _fitted(
     positions = along[1][..., : program.model.process.outputs][:, batch.context]
     _measure_statistics(decoder, positions)
     if regressed and isinstance(decoder, MLP):
-        last_layer.solve(decoder, positions, batch.y.where(batch.mask, math.nan)[batch.context])
+        rows = batch.y.where(batch.mask, math.nan)[batch.context]
+        last_layer.solve(decoder, positions, _uncensored(program, rows, positions, steady.exp()))
     if not any(unknown.numel() for unknown in unknowns):
         return program, noise
     sizes, count = [unknown.numel() for unknown in unknowns], int(batch.mask.sum())
