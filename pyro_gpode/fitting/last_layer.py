@@ -35,9 +35,9 @@ def start_at_examples(decoder: MLP, positions: Tensor, values: Tensor) -> None:
     slopes = pad(torch.randn(pairs, positions.shape[1]), (0, lacking)).to(like)
     positions, values = pad(positions, (0, lacking)).to(like), values.to(like)
     bends = positions[torch.randint(len(positions), (pairs,))]
-    # The difference of two units that bend a little apart levels off, and so then does the decoder.
     for linear in decoder.skip.parameters() if decoder.skip else ():
         linear.zero_()
+    # The difference of two units that bend a little apart levels off, and so then does the decoder.
     mixing = torch.randn(len(second.weight), pairs) / pairs**0.5
     second.weight.zero_()[:, : 2 * pairs] = torch.cat([mixing, -mixing], 1)
 
@@ -61,16 +61,17 @@ def solve(decoder: MLP, positions: Tensor, values: Tensor) -> float:
     design = pad(decoder.hidden(positions), (0, 1), value=1).double()
     targets = values.double()
 
-    def weights(rows: Tensor, ridge: float) -> Tensor:
-        x, penalty = design[rows], ridge * torch.eye(design.shape[1]).to(design)
-        return torch.linalg.solve(x.T @ x / len(x) + penalty, x.T @ targets[rows] / len(x))
+    def weights(rows: Tensor, ridges: tuple[float, ...]) -> list[Tensor]:
+        x, identity = design[rows], torch.eye(design.shape[1]).to(design)
+        gram, cross = x.T @ x / len(x), x.T @ targets[rows] / len(x)
+        return [torch.linalg.solve(gram + ridge * identity, cross) for ridge in ridges]
 
-    def misfit(ridge: float) -> float:
-        misses = design[judging] @ weights(~judging, ridge) - targets[judging]
+    def misfit(tried: Tensor) -> float:
+        misses = design[judging] @ tried - targets[judging]
         return float(misses.square().mean(1).log().mean())  # some rows lie beyond all others
 
-    least, ridge = min((misfit(ridge), ridge) for ridge in RIDGES)
-    found = weights(torch.ones_like(judging), ridge)
+    least, ridge = min(zip(map(misfit, weights(~judging, RIDGES)), RIDGES, strict=True))
+    (found,) = weights(torch.ones_like(judging), (ridge,))
     decoder.out.weight.copy_(found[:-1].T)
     decoder.out.bias.copy_(found[-1])
     return least

@@ -61,7 +61,9 @@ def curved_factors_of(y: np.ndarray, most: int | None) -> Features | None:
     landmarks = rows[chosen]
     axes = leading_axes(landmarks, COMPONENTS)
     scores = landmarks @ axes.T
-    unrolled = [_unrolled(scores, MOST_CODES, k) for k in NEIGHBOURS]
+    distances = cdist(scores, scores) + 1e-6  # a length of 0 would count as no edge
+    tree = csgraph.minimum_spanning_tree(distances).toarray() > 0
+    unrolled = [_unrolled(distances, tree, k) for k in NEIGHBOURS]
     judges = last_layer.judges(len(landmarks)).numpy()
     misfits, best = [], []
     for count in range(1, MOST_CODES + 1):
@@ -94,16 +96,15 @@ def curved_factors_of(y: np.ndarray, most: int | None) -> Features | None:
     return Features(values, np.zeros(rows.shape[1]), projection, loadings, noise, True, examples)
 
 
-def _unrolled(points: np.ndarray, count: int, neighbours: int) -> np.ndarray:
-    """Standardized coordinates that keep the lengths of the shortest ways through neighbours."""
-    distances = cdist(points, points) + 1e-6  # a length of 0 would count as no edge
-    is_near = distances <= np.partition(distances, neighbours, 1)[:, neighbours, None]
-    is_near |= csgraph.minimum_spanning_tree(distances).toarray() > 0  # which joins any islands
+def _unrolled(distances: np.ndarray, tree: np.ndarray, neighbours: int) -> np.ndarray:
+    """Standardized coordinates that keep the lengths of the shortest ways through neighbours. The
+    edges of the spanning `tree` join any islands."""
+    is_near = tree | (distances <= np.partition(distances, neighbours, 1)[:, neighbours, None])
     squares = csgraph.shortest_path(distances * is_near, "D", directed=False) ** 2
     squares = squares - squares.mean(0)
     products = -(squares - squares.mean(1, keepdims=True)) / 2
-    axes = eigh(products, subset_by_index=[len(points) - count, len(points) - 1])[1]
-    return signed(axes.T[::-1]).T * np.sqrt(len(points))
+    axes = eigh(products, subset_by_index=[len(tree) - MOST_CODES, len(tree) - 1])[1]
+    return signed(axes.T[::-1]).T * np.sqrt(len(tree))
 
 
 def _misfit(codes: np.ndarray, rows: np.ndarray, judges: np.ndarray) -> float:

@@ -215,11 +215,13 @@ def _quiet_if_possible(mode: Mode, wanted: Wanted) -> Mode:
     quiet = unless_failed(partial(_without_process_noise, mode, wanted))
     if quiet is None or quiet is mode:
         return _unbiased(mode)
-    ratios = quiet.point.measured.variances / mode.point.measured.variances
-    agrees = np.log(ratios).mean() < math.log(SAME_SENSORS)
-    needed = QUIET_ODDS if wanted.prefers_quiet else _at_even_odds(mode)
-    agrees |= not wanted.prefers_quiet  # even odds have counted the limit already
-    if wanted.is_quiet or (agrees and mode.log_evidence < quiet.log_evidence + needed):
+    if wanted.prefers_quiet:
+        ratios = quiet.point.measured.variances / mode.point.measured.variances
+        agrees = np.log(ratios).mean() < math.log(SAME_SENSORS)
+        is_enough = agrees and mode.log_evidence < quiet.log_evidence + QUIET_ODDS
+    else:
+        is_enough = mode.log_evidence < quiet.log_evidence + _at_even_odds(mode)
+    if wanted.is_quiet or is_enough:
         return quiet
     noisy = _unbiased(mode)
     lead = quiet.log_evidence - noisy.log_evidence
