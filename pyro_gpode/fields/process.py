@@ -61,6 +61,8 @@ class FieldProcess(nn.Module):
         self.outputs = states // units.order
         self.stated: Stated | None = None
         self.signs: Signs | None = None
+        self.other_noise: dict[str, tuple[int, int]] = {}
+        """The shapes of further sites of standard noise, such as a decoder's."""
         self.steady_whitener: Tensor | None = None
         """Of the data's states, if each draw of the linear term is to lose its growing modes."""
         self._known: tuple[tuple[Stated, FieldUnits], Knowledge] | None = None
@@ -135,9 +137,10 @@ class FieldProcess(nn.Module):
     @property
     def noise_shapes(self) -> dict[str, tuple[int, int]]:
         """The sites that hold the standard noise of the prior draws."""
-        return {
+        of_terms = {
             t.noise_site: t.noise_shape for t in self.terms if t.noise_shape and self.num_features
         }
+        return of_terms | self.other_noise
 
     @property
     def event_shapes(self) -> dict[str, tuple[int, ...]]:

@@ -24,11 +24,12 @@ from pyro_gpode.fitting.knowledge import give_knowledge
 from pyro_gpode.fitting.laplace.noise import LEAST as LEAST_NOISE
 from pyro_gpode.kernels.base import Sum
 from pyro_gpode.models import LatentModel
+from pyro_gpode.models.decoders import MLP, LastLayerDoubt
 from pyro_gpode.models.dynamics import forcing_of
 from pyro_gpode.models.images.coding import Coding
 from pyro_gpode.models.images.learned import LearnedCoding
 from pyro_gpode.models.likelihoods import Gaussian
-from pyro_gpode.models.noise_sites import LOADINGS, STEADY
+from pyro_gpode.models.noise_sites import DECODER_DRAW, LOADINGS, STEADY
 from pyro_gpode.models.plan import Plan
 from pyro_gpode.models.sketch import Painted, Sketch
 from pyro_gpode.models.subjects.learned import LearnedPopulation
@@ -102,18 +103,17 @@ def construct(
         likelihood.floor = LEAST_NOISE  # a linear model can fit precise data precisely
     loadings = outputs + 1, math.prod(scaling.modelled)
     is_learned = plan.decoder != "identity" and isinstance(likelihood, Gaussian)
-    if (
-        plan.from_laplace
-        and is_learned
-        and not searches_paths
-        and math.prod(loadings) <= MOST_LOADINGS
-    ):
+    is_in_doubt = plan.from_laplace and is_learned and not searches_paths
+    if is_in_doubt and math.prod(loadings) <= MOST_LOADINGS:
         process.add_site(LOADINGS, standard_normal(loadings, process.like))
     if plan.start == "linear-only" and not plan.from_laplace:
         # A prior that is centred on the estimate would shrink to nothing if it were learned.
         for term in process.terms:
             term.logs.requires_grad_(False)
     model = family(plan, scaling, process, decoder, likelihood, features)
+    if is_in_doubt and isinstance(decoder, MLP):
+        model.last_layer_doubt = LastLayerDoubt(decoder)
+        process.other_noise[DECODER_DRAW] = decoder.out.in_features, decoder.out.out_features
     if STEADY in process.hyperpriors and plan.from_laplace:
         if not likelihood.log_noise.requires_grad:  # a subclass has fixed it
             likelihood.withdraw(process)

@@ -21,6 +21,8 @@ STRETCHES, KEPT_BACK = 20, 4
 """Of so many stretches, every so many judge the others. Single rows would not do, since their
 neighbours in time give them away."""
 
+EVIDENCE_ROUNDS = 20
+
 
 def judges(rows: int) -> Tensor:
     return torch.arange(rows) * STRETCHES // rows % KEPT_BACK == 1
@@ -75,3 +77,18 @@ def solve(decoder: MLP, positions: Tensor, values: Tensor) -> float:
     decoder.out.weight.copy_(found[:-1].T)
     decoder.out.bias.copy_(found[-1])
     return least
+
+
+@torch.no_grad()
+def posterior_root(decoder: MLP, positions: Tensor, noise: Tensor) -> Tensor:
+    """A root of `(H'H + ridge I)^-1`, for the hidden units `H` at these rows. Times a channel's
+    noise variance, that is the covariance of its weights. The ridge is the one that the evidence
+    wants, by the fixed point of MacKay (1992), "Bayesian interpolation"."""
+    hidden = decoder.hidden(positions.to(noise)).double()
+    sizes, axes = torch.linalg.eigh(hidden.T @ hidden)
+    sizes, ridge = sizes.clamp(min=0), torch.ones(())
+    squared_length = (decoder.out.weight / noise[:, None]).square().sum(1).mean()
+    for _ in range(EVIDENCE_ROUNDS):
+        well_determined = (sizes / (sizes + ridge)).sum()
+        ridge = well_determined / squared_length
+    return axes / (sizes + ridge).sqrt()

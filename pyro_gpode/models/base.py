@@ -27,12 +27,13 @@ from pyro_gpode.fields.free_values import OwnSite, shared_sites
 from pyro_gpode.fields.objects import ObjectsProcess
 from pyro_gpode.fields.priors import on_device, standard_normal
 from pyro_gpode.fields.process import FieldProcess, Sites, count_draws
+from pyro_gpode.models.decoders import MLP, LastLayerDoubt
 from pyro_gpode.models.drawn_sites import drawn_sites, running, running_batch
 from pyro_gpode.models.dynamics import Dynamics, HeldAtInfinity, forcing_of
 from pyro_gpode.models.emission import Decoded
 from pyro_gpode.models.images.coding import Coding
 from pyro_gpode.models.likelihoods import Bernoulli, Gaussian, Likelihood
-from pyro_gpode.models.noise_sites import LOADINGS
+from pyro_gpode.models.noise_sites import DECODER_DRAW, LOADINGS
 from pyro_gpode.models.own_modules import Estimated
 from pyro_gpode.models.plan import Plan
 from pyro_gpode.models.sketch import OfCodes, Painted
@@ -123,6 +124,7 @@ class LatentModel(nn.Module):
         super().__init__()
         self._plan, self.scaling = plan, scaling
         self.process, self.decoder, self.likelihood = process, decoder, likelihood
+        self.last_layer_doubt: LastLayerDoubt | None = None
         self.observation = scaling.observation
         self.features = features
         """How many features of an observation the projection encoder follows."""
@@ -220,10 +222,24 @@ class LatentModel(nn.Module):
         if not isinstance(self.likelihood, Bernoulli):  # which takes logits
             decoded = self.observation.bounded(decoded)
         decoded = decoded.reshape(*path.shape[:-1], *self.scaling.modelled)
-        if (loadings := drawn_sites().get(LOADINGS)) is None:
-            return decoded
-        loadings = loadings[:, None] if len(loadings) > 1 else loadings[0]
-        return decoded + nn.functional.pad(position, (0, 1), value=1) @ loadings
+        return decoded + self._doubt(position)
+
+    def _doubt(self, position: Tensor) -> Tensor | float:
+        """How a learned decoder differs from its estimate under each draw."""
+        sites, batch = drawn_sites(), running_batch()
+
+        def by_draw(site: str) -> Tensor:
+            return sites[site][:, None] if len(sites[site]) > 1 else sites[site][0]
+
+        change: Tensor | float = 0.0
+        if LOADINGS in sites:
+            change = nn.functional.pad(position, (0, 1), value=1) @ by_draw(LOADINGS)
+        # These draws are of the posterior already, so the data must not be scored under them.
+        if DECODER_DRAW in sites and batch is not None and not batch.scored:
+            assert isinstance(self.decoder, MLP) and self.last_layer_doubt is not None
+            hidden = self.decoder.hidden(position)
+            change = change + self.last_layer_doubt(hidden, by_draw(DECODER_DRAW))
+        return change
 
     def emit(self, path: Tensor, batch: Batch) -> Tensor:
         """Record the path, `(..., sequence, time, state)`, and score or sample `obs`."""

@@ -76,6 +76,21 @@ class MLP(Decoder):
             self.out.weight.data.mul_(0.1)
 
 
+class LastLayerDoubt(nn.Module):
+    """The Gaussian posterior of an MLP's last layer around its estimate, as in Bayesian linear
+    regression on the hidden units. The channels share a covariance, up to a scale for each."""
+
+    def __init__(self, decoder: MLP) -> None:
+        super().__init__()
+        channels, units = decoder.out.weight.shape
+        self.root = nn.Buffer(torch.zeros(units, units))
+        self.scales = nn.Buffer(torch.zeros(channels))
+
+    def forward(self, hidden: Tensor, draws: Tensor) -> Tensor:
+        """What standard normal `draws`, `(..., unit, channel)`, add to the decoder's output."""
+        return hidden @ (self.root @ draws * self.scales)
+
+
 class Conv(Decoder):
     """A coarse map from a hidden layer, doubled by transposed convolutions to any image size."""
 

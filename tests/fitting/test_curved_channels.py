@@ -54,6 +54,17 @@ def test_the_last_layer_finds_slow_and_fast_waves_under_noise(frequency):
     assert (decoder(x) - clean).std() < 0.05  # half of the noise
 
 
+def test_the_doubt_about_the_last_layer_is_that_of_bayesian_regression():
+    torch.manual_seed(0)
+    decoder, x, noise = MLP(1, (400,), 16), torch.randn(30, 1), torch.full((400,), 0.3)
+    hidden = decoder.hidden(x).detach().double()
+    values = hidden @ (2 * torch.randn(16, 400).double()) + noise * torch.randn(30, 400)
+    exact = torch.linalg.inv(hidden.T @ hidden / 0.3**2 + torch.eye(16) / 2**2)
+    decoder.out.weight.data.copy_((exact @ hidden.T @ values / 0.3**2).T)
+    root = 0.3 * last_layer.posterior_root(decoder, x, noise)
+    assert (root @ root.T).numpy() == pytest.approx(exact.numpy(), abs=0.3)
+
+
 def test_the_default_forecasts_new_paths_past_the_sensors_and_so_does_its_saved_run(tmp_path):
     y = SENSORS.copy()
     y[0, 3:9, :4] = np.nan
@@ -67,6 +78,8 @@ def test_the_default_forecasts_new_paths_past_the_sensors_and_so_does_its_saved_
     assert (forecast.mean - CLEAN[9:])[:, 8:].std() < 0.15 * CLEAN.std()
     low, high = np.quantile(forecast.samples, [0.05, 0.95], axis=0)
     assert 0.8 < np.mean(((low <= y[9:]) & (y[9:] <= high))[:, 8:]) < 0.97
+    low, high = np.quantile(forecast.noise_free, [0.05, 0.95], axis=0)
+    assert 0.8 < np.mean(((low <= CLEAN[9:]) & (high >= CLEAN[9:]))[:, 8:]) < 0.98
 
 
 def test_zeros_a_start_from_channels_and_an_update_all_keep_to_the_curves():

@@ -12,6 +12,7 @@ from torch import Tensor
 from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.fields.free_values import OwnSite, at, free_of, places_of, size_of
 from pyro_gpode.fields.terms import Term
+from pyro_gpode.fitting import last_layer
 from pyro_gpode.fitting.defaults.survey import Survey
 from pyro_gpode.fitting.laplace import prior
 from pyro_gpode.fitting.laplace.bases import MOST_CANDIDATES, Bumps, Coupled, inducing_of
@@ -25,6 +26,7 @@ from pyro_gpode.kernels import RBF, Polynomial
 from pyro_gpode.kernels.structured import DAMPING
 from pyro_gpode.models import GPSDE, LatentModel
 from pyro_gpode.models.base import Fitted
+from pyro_gpode.models.decoders import MLP
 from pyro_gpode.models.likelihoods import Gaussian
 from pyro_gpode.models.noise_sites import GROWING, LOADINGS, PRIOR_SPREAD, PROCESS, STEADY, USUAL
 
@@ -68,6 +70,7 @@ def start_from_mode(
     if isinstance(model, GPSDE):
         _start_diffusion(model, mode)
     take_estimates(model, point)
+    _start_last_layer_doubt(model, point)
     model.gaussian, model.bends = gaussian_of(model, mode), mode.bends
     if process.signs is not None:
         place_signs(model, torch.tensor(point.steps.arguments))
@@ -203,6 +206,18 @@ def _add_decoder(point: Point, places: dict[str, Array], centre: Array, root: Ar
         rows = design[course.nodes[course.channels == channel]]
         precision = rows.T @ rows / variances[channel % len(variances)] + np.eye(len(own))
         root[np.ix_(own, own)] = np.linalg.cholesky(np.linalg.inv(precision))
+
+
+def _start_last_layer_doubt(model: LatentModel, point: Point) -> None:
+    if (doubt := model.last_layer_doubt) is None:
+        return
+    assert isinstance(model.decoder, MLP)
+    course, noise = point.course, point.noise
+    positions = torch.tensor(point.states[np.unique(course.nodes), : noise.outputs])
+    counts = np.bincount(course.channels, minlength=len(doubt.scales)).clip(1)
+    scales = np.exp(noise.values[noise.places[0]]) * np.sqrt(len(positions) / counts)
+    doubt.scales.copy_(torch.tensor(scales))
+    doubt.root.copy_(last_layer.posterior_root(model.decoder, positions, doubt.scales))
 
 
 def _with_hyperparameters(
