@@ -54,8 +54,8 @@ INFERENCE = {  # in order of preference
     "codes": "pyro_gpode.forecasting.contexts.codes:Codes",
     "subjects": "pyro_gpode.forecasting.contexts.base:Subjects",
     "encoder": "pyro_gpode.forecasting.contexts.encoder:Encoder",
-    "laplace": "pyro_gpode.forecasting.contexts.laplace:Laplace",
-    "stored": "pyro_gpode.forecasting.contexts.stored:Stored",
+    "laplace": "pyro_gpode.forecasting.contexts.refit:Refit",
+    "stored": "pyro_gpode.forecasting.contexts.refit:Refit",
 }
 
 

@@ -14,6 +14,9 @@ if TYPE_CHECKING:
 DECODED_FRAMES = 6
 """How many frames of an image window are decoded in a step."""
 
+REFIT_CONTEXTS, IMAGE_REFIT_CONTEXTS = (1, 3, 9, 27), 4
+"""The lengths of segment that a refit tries, in contexts."""
+
 
 class Vectors:
     """A few channels in the user's own units. The numbers say how much work each job can afford."""
@@ -41,6 +44,10 @@ class Vectors:
         """The batch, with the rows marked that a training step should decode."""
         return batch
 
+    def refit_lengths(self, context: int, longest: int) -> list[int]:
+        """The numbers of rows that a state may be refitted to. Trial forecasts pick one."""
+        return sorted({min(context * count, longest) for count in REFIT_CONTEXTS} | {longest})
+
 
 class Images(Vectors):
     """Many values in [0, 1], which are costly to decode and to keep."""
@@ -61,6 +68,10 @@ class Images(Vectors):
 
     def for_training(self, batch: Batch) -> Batch:
         return batch if batch.frames is not None else batch.decoding(DECODED_FRAMES)
+
+    def refit_lengths(self, context: int, longest: int) -> list[int]:
+        """Frames say so much about the state, and cost so much, that one short length serves."""
+        return [min(longest, IMAGE_REFIT_CONTEXTS * context)]
 
 
 Observation = Vectors | Images

@@ -26,8 +26,7 @@ def tune_refit_rows(posterior: Posterior) -> Posterior:
     lengths, rows = posterior.estimator.refit_rows_to_try(), posterior.estimator.rows
     if posterior.model.sequence_sites:
         return posterior  # such a context is never cut
-    is_known = posterior.model.scaling.is_images or posterior.model.plan.from_laplace
-    if len(lengths) == 1 and (is_known or not lengths[0]):
+    if len(lengths) == 1:
         return posterior.with_refit_rows(lengths[0])
     longest = max(lengths)
     ahead = max(1, min(longest // 2, rows.longest // 3))

@@ -7,7 +7,7 @@ import pytest
 import pyro_gpode as pg
 from pyro_gpode import tables
 from pyro_gpode.forecasting.contexts.base import Pieces
-from pyro_gpode.forecasting.contexts.laplace import Laplace
+from pyro_gpode.forecasting.contexts.refit import Refit
 from pyro_gpode.models.dynamics import Dynamics
 from pyro_gpode.models.likelihoods import Gaussian
 from pyro_gpode.solvers.belief import Belief
@@ -35,7 +35,7 @@ class StillModel(pg.models.LatentModel):
         return Still(self.system(self.field(sites)), self.forcing, self.stepper)
 
 
-class FromOrigin(Laplace):
+class FromOrigin(Refit):
     def initial_states(self, sites, batch, key):
         zero = batch.y.new_zeros(1, len(batch), self.model.plan.latent_dim)
         return [Pieces.whole(batch, Belief(zero), key)]

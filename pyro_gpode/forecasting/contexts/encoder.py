@@ -2,21 +2,28 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 
 from pyro_gpode.data.batch import Batch
 from pyro_gpode.fields.process import Sites
-from pyro_gpode.forecasting.contexts.laplace import Laplace
+from pyro_gpode.forecasting.contexts.refit import Refit, encoder_of
 from pyro_gpode.forecasting.contexts.windows import with_short_contexts
 from pyro_gpode.models import LatentModel
 from pyro_gpode.models.decoders import Identity
 from pyro_gpode.solvers.belief import Belief
 
 
-class Encoder(Laplace):
+class Encoder(Refit):
     """With `refit_rows` of 0 nothing is refitted, and a segment is as long as the context."""
 
     needs = "the amortized guide, in front of a learned decoder"
+
+    @classmethod
+    def suits(cls, model: LatentModel, guide: Callable[..., Any]) -> bool:
+        return encoder_of(model, guide) is not None
 
     @classmethod
     def is_usual(cls, model: LatentModel) -> bool:
@@ -30,6 +37,7 @@ class Encoder(Laplace):
         return with_short_contexts(batch, self.model.plan)
 
     def states(self, sites: Sites, segments: Batch) -> Belief:
+        assert self.encoder is not None
         loc, scale = self.encoder(segments)
         if not self.refit_rows:
             return Belief(loc[None], scale[None].square().diag_embed())

@@ -1,9 +1,11 @@
-"""What the methods with an explicit state share: a context cut into segments, each refitted."""
+"""Laplace's method refits the state under each drawn field, on each segment of the context."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
+from typing import Any
 
 import pyro
 import torch
@@ -12,38 +14,78 @@ from torch import Tensor
 from pyro_gpode.data.batch import Batch
 from pyro_gpode.fields.process import Sites, count_draws
 from pyro_gpode.forecasting.contexts.base import Estimator, Key, Pieces
+from pyro_gpode.forecasting.contexts.windows import TrainingRows
+from pyro_gpode.guides import MAP, Guide, StateGuide
 from pyro_gpode.guides.refit import SequenceFit
+from pyro_gpode.models import LatentModel
 from pyro_gpode.models.replay import Replaying
 from pyro_gpode.runtime.randomness import Stream, seeded
 from pyro_gpode.solvers.belief import Belief
 
-BANK_STARTS, BANK_LATER = 32, 96
-"""How many states from the training paths' beginnings, and from along them, are first guesses."""
-
-REFIT_CONTEXTS = (1, 3, 9, 27)
-"""The lengths of segment that are tried for vectors, in contexts."""
+BANK_WINDOWS, BANK_STARTS, BANK_LATER = 64, 32, 96
+"""The bank holds first guesses of states. They come from so many training windows: so many from
+their beginnings, and so many from along them."""
 
 WHOLE_PATH_WINDOWS = 8
 """The longest segment that is tried after a Laplace fit, in windows."""
 
-IMAGE_REFIT_CONTEXTS = 4
-"""Frames say so much about the state, and cost so much, that one short length serves."""
+
+def encoder_of(model: LatentModel, guide: Callable[..., Any]) -> StateGuide | None:
+    """The guide of the states, if it serves any window of any sequence."""
+    states = guide.states if isinstance(guide, Guide) and not model.sequence_sites else None
+    return states if states is not None and states.amortized else None
 
 
-class Segmented(Estimator):
+class Refit(Estimator):
     """Cuts the context, from its end, into segments of `refit_rows` observed rows.
 
     Each has its own state, and the last runs on into the forecast. A long segment averages noise
     away. A short one follows a system that strays from any one solution.
+
+    An encoder gives the first guess, and lets training take windows that start anywhere. Any other
+    guide holds the states of the training sequences alone, and so trains on their beginnings.
     """
+
+    needs = "a model whose initial state is a site"
+
+    @classmethod
+    def suits(cls, model: LatentModel, guide: Callable[..., Any]) -> bool:
+        return bool(model.state_sites)
+
+    @property
+    def encoder(self) -> StateGuide | None:
+        return encoder_of(self.model, self.guide)
+
+    @cached_property
+    def rows(self) -> TrainingRows:
+        return super().rows if self.encoder is None else self._rows_with_values()
+
+    @property
+    def stored_sites(self) -> tuple[str, ...]:
+        # Under shooting, or where no path follows all rows, the first state does not carry them.
+        plan = self.model.plan
+        is_in_pieces = plan.segment or (plan.from_laplace and not self.takes_whole_sequences)
+        if self.encoder is not None or is_in_pieces:
+            return ()
+        return (*self.model.state_sites, *super().stored_sites)
+
+    def training_batch(self, progress: float) -> Batch:
+        plan = self.model.plan
+        progress = 1.0 if plan.from_laplace or plan.segment else progress
+        if self.encoder is None or self.takes_whole_sequences:
+            return self.rows.growing_prefixes(plan, progress)
+        return self.rows.growing_windows(plan, progress)
 
     def states(self, sites: Sites, segments: Batch) -> Belief:
         """The state at each segment's first row, `(draw or 1, segment, state)`."""
-        raise NotImplementedError
-
-    def bank_batch(self) -> Batch:
-        """Training data whose paths give first guesses of states."""
-        raise NotImplementedError
+        plan = self.model.plan
+        if self.encoder is not None:
+            too_short = segments.context.sum(1) < plan.context
+            return self.refitted(sites, segments, self.encoder(segments)[0], too_short)
+        # After a Laplace fit, only the states that the guide holds are points.
+        are_points = isinstance(getattr(self.guide, "states", None), MAP) and not plan.from_laplace
+        everyone = torch.ones_like(segments.lengths).bool()
+        return self.refitted(sites, segments, segments.y.new_zeros(()), everyone, not are_points)
 
     def present(self, sites: Sites, rows: Batch, key: Key) -> Belief:
         """The last segment alone decides it."""
@@ -76,9 +118,7 @@ class Segmented(Estimator):
             return [self.rows.longest]
         if plan.from_laplace:
             longest = min(self.rows.longest, WHOLE_PATH_WINDOWS * plan.window)
-        if self.model.scaling.is_images:
-            return [min(longest, IMAGE_REFIT_CONTEXTS * plan.context)]
-        return sorted({min(plan.context * count, longest) for count in REFIT_CONTEXTS} | {longest})
+        return self.model.observation.refit_lengths(plan.context, longest)
 
     def refitted(
         self, sites: Sites, segments: Batch, guess: Tensor, unguessed: Tensor, spread: bool = True
@@ -98,7 +138,11 @@ class Segmented(Estimator):
     @cached_property
     def _bank(self) -> Tensor:
         with seeded(self.model.plan.seed, Stream.BANK), pyro.poutine.block():
-            batch = self.bank_batch()
+            plan = self.model.plan
+            if self.encoder is None:
+                batch = self.training_batch(1.0)
+            else:
+                batch = self.rows.windows(plan.window // 2 + 1, BANK_WINDOWS, plan.stride)
             batch = replace(batch, frames=torch.zeros_like(batch.lengths)[:, None])
             guided = pyro.poutine.trace(self.guide).get_trace(batch)
             with Replaying(self.model, batch, {}) as run:
