@@ -31,13 +31,14 @@ from pyro_gpode.fitting.choice.recipes import followed
 from pyro_gpode.fitting.choice.tables import TableContest
 from pyro_gpode.fitting.choice.variants import curved_channels, is_wide
 from pyro_gpode.fitting.construction import kind_of_subclass
+from pyro_gpode.fitting.defaults import effort
 from pyro_gpode.fitting.defaults.refusals import (
     codes_obstacle,
     laplace_obstacle,
     linear_obstacle,
     population_cause,
 )
-from pyro_gpode.fitting.starts.laplace_fit import FINISHING, follows_sequences
+from pyro_gpode.fitting.starts.laplace_fit import follows_sequences
 from pyro_gpode.guides import Guide
 from pyro_gpode.guides.whitened import Whitened
 from pyro_gpode.models import LatentModel
@@ -156,7 +157,7 @@ def _own(data: Sequences, asked: dict[str, Any]) -> Built:
     if model.plan.from_laplace and not _is_whitened(model, guide):
         if may_rebuild:
             return _own_from_guess(data, asked)
-        budget = {k: v for k, v in FINISHING.items() if not model.plan.was_asked(k)}
+        budget = {k: v for k, v in effort.FINISHING.options.items() if not model.plan.was_asked(k)}
         model = model.with_plan(model.plan.because(LEFT_TO_SVI, **budget))
     if isinstance(guide, Guide) and isinstance(guide.field, Whitened):
         guide.field.start_at(model)  # a guide that was built before the model was fitted again

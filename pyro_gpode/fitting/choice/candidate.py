@@ -16,6 +16,7 @@ from pyro_gpode.fitting.assembly import build_candidate, build_guide
 from pyro_gpode.fitting.choice.outcome import Choice
 from pyro_gpode.fitting.choice.validation import Validation
 from pyro_gpode.fitting.construction import kind_of_subclass
+from pyro_gpode.fitting.defaults import effort
 from pyro_gpode.fitting.defaults.linear import Groundwork
 from pyro_gpode.fitting.defaults.settling import Settled
 from pyro_gpode.fitting.laplace.checks import looks_right
@@ -41,8 +42,6 @@ FIRST_ROUND = 0.4
 
 SLOWER = 2
 """It then divides its rate by this, since training starts each round at its peak rate."""
-
-FROM_ODE = {"steps": 200, "batch_size": 8, "particles": 1, "learning_rate": 0.01}
 
 SDE_ONLY = "model", "diffusion", "moments", "inference", "forecast_share"
 ODE_ONLY = *ODE_OPTIONS, "model", "guide", "solver", "inference"
@@ -122,7 +121,9 @@ class Candidate:
             as_ode = options | {"model": "ode"}
             ode = cls.trained(data, usual, as_ode, groundwork, training, after_first_round)
             sizes = {"latent_dim": ode.plan.latent_dim, "num_inducing": ode.plan.num_inducing}
-            found = cls.built(data, asked, options | sizes | FROM_ODE, groundwork, training)
+            found = cls.built(
+                data, asked, options | sizes | effort.FROM_ODE.options, groundwork, training
+            )
             fitted, theirs = found.posterior.fitted, ode.posterior.fitted.state()
             fitted.restore({name: theirs.get(name, own) for name, own in fitted.state().items()})
         else:

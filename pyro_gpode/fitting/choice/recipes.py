@@ -8,6 +8,7 @@ from pyro_gpode.fitting.choice import variants
 from pyro_gpode.fitting.choice.candidate import Candidate, needs_gp
 from pyro_gpode.fitting.choice.contest import Options
 from pyro_gpode.fitting.choice.tables import TRIALS, TableContest
+from pyro_gpode.fitting.defaults import effort
 from pyro_gpode.fitting.defaults.refusals import is_law_and_gp, structure_obstacle
 from pyro_gpode.fitting.linear.search import MOST_STATES
 from pyro_gpode.runtime import progress
@@ -21,19 +22,10 @@ FEWER_HIDDEN, RIVALS = (0, 1, 2, 3, 5), 3
 
 LINEAR, STEADY = {"start": "linear-only"}, {"jumps": False}
 
-ON_FORECASTS = {"guide_start": "guess", "start": "slopes", "steps": 500}
-"""More steps were not seen to lower its score."""
+ON_FORECASTS = {"guide_start": "guess", "start": "slopes"} | effort.ON_FORECASTS.options
 
-MANY_CHANNELS = {
-    "start": "slopes",
-    "prior": "rbf",  # among so many states, some draws of a linear term would run away
-    "forecast_share": 1.0,
-    "num_inducing": 32,
-    "steps": 500,
-    "batch_size": 5,
-    "particles": 1,
-    "learning_rate": 0.04,
-}
+MANY_CHANNELS = {"start": "slopes", "prior": "rbf"} | effort.MANY_CHANNELS.options
+"""Among so many states, some draws of a linear term would run away."""
 
 
 def likelihoods(contest: TableContest) -> Proposals:

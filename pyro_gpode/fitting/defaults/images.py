@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from pyro_gpode import kernels
-from pyro_gpode.fitting.defaults import features
+from pyro_gpode.fitting.defaults import effort, features
 from pyro_gpode.fitting.defaults.base import Defaults, is_mixed
 from pyro_gpode.fitting.defaults.survey import Survey
 from pyro_gpode.models.plan import Plan
@@ -58,21 +58,11 @@ class ImageDefaults(Defaults):
     def choose_effort(self) -> None:
         if self.draft.settings.model == "sde":
             reason = "each cubature point needs the GP's whole covariance"
-            self.draft.default(reason, num_inducing=8, batch_size=16, steps=1400)
+            self.draft.default(reason, **effort.SDE_OF_IMAGES.options)
         if self.draft.settings.steps is None and self.draft.settings.encoder == "conv":
             reason = "many sequences steady the gradient"
-            self.draft.default(reason, steps=1200, learning_rate=0.016)
-        self.draft.default(
-            "usual for images",
-            num_inducing=16,
-            num_features=64,
-            width=256,
-            steps=2000,
-            batch_size=32,
-            particles=1,
-            learning_rate=0.01,
-            restarts=1,
-        )
+            self.draft.default(reason, **effort.CONVOLUTIONS.options)
+        self.draft.default("usual for images", **effort.IMAGES.options, restarts=1)
 
     @classmethod
     def starting_values(

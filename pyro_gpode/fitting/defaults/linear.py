@@ -9,6 +9,7 @@ import numpy as np
 from pyro_gpode.data.scaling import Scaling
 from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import UsageError
+from pyro_gpode.fitting.defaults import effort
 from pyro_gpode.fitting.defaults.features import Features, of_vectors
 from pyro_gpode.fitting.defaults.survey import Survey
 from pyro_gpode.fitting.defaults.vectors import MOST_DIRECT_CHANNELS, VectorDefaults
@@ -135,12 +136,11 @@ class LinearDefaults(VectorDefaults):
         draft = self.draft
         if draft.settings.start == "linear-only":
             reason = "only doubt about the linear model is left to learn"
-            draft.default(reason, num_inducing=4, steps=140, forecast_share=0.0)
+            draft.default(reason, **effort.LINEAR_ONLY.options)
         work = draft.filled.latent_dim * max(1, self.data.spacing / draft.filled.max_step)
         batch = max(4, int(ROWS_PER_STEP * min(1, FULL_WORK / work)) // draft.filled.window)
         reason = "the linear start leaves the GP little to learn"
-        draft.default(reason, num_inducing=32, particles=1, batch_size=batch)
-        draft.default(reason, steps=400, learning_rate=0.03)
+        draft.default(reason, batch_size=batch, **effort.FROM_LINEAR.options)
         super().choose_effort()
 
     def _series(self, survey: Survey, scaling: Scaling, clock: Clock) -> Series:

@@ -9,6 +9,7 @@ import numpy as np
 from pyro_gpode.data.scaling import Scaling
 from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import UsageError
+from pyro_gpode.fitting.defaults import effort
 from pyro_gpode.models.plan import USUAL, Draft
 from pyro_gpode.statements import stated_in
 
@@ -25,13 +26,9 @@ def choose_effort(data: Sequences, draft: Draft) -> None:
         window=max(2, longest),
         stride=1,
         batch_size=min(len(data), MOST_SUBJECTS_AT_ONCE),
-        forecast_share=0.0,
+        restarts=1,
     )
-    reason = "training only corrects Laplace's approximation"
-    draft.default(reason, steps=200, particles=8, learning_rate=0.03, restarts=1)
-    draft.default(
-        "each inducing value costs a rollout at the start", num_inducing=24, num_features=32
-    )
+    draft.default("training only corrects Laplace's approximation", **effort.POPULATION.options)
 
 
 def in_natural_units(data: Sequences, draft: Draft, scaling: Scaling) -> Scaling:

@@ -9,7 +9,7 @@ import numpy as np
 from pyro_gpode import kernels
 from pyro_gpode.errors import UsageError
 from pyro_gpode.fields.terms import SMOOTHNESS
-from pyro_gpode.fitting.defaults import features
+from pyro_gpode.fitting.defaults import effort, features
 from pyro_gpode.fitting.defaults.base import Defaults
 from pyro_gpode.fitting.defaults.manifold import curved_factors_of, may_unroll
 from pyro_gpode.fitting.defaults.survey import Survey
@@ -102,32 +102,31 @@ class VectorDefaults(Defaults):
     def choose_effort(self) -> None:
         draft, settings = self.draft, self.draft.settings
         if settings.model == "sde":
-            draft.default("usual for the SDE", particles=2)
+            draft.default("usual for the SDE", **effort.SDE_OF_VECTORS.options)
         coupled = any(isinstance(term, StructuredKernel) for term in self.terms)
         coordinates = draft.filled.latent_dim + self.data.u.shape[2]
         most = MOST_INDUCING // 2 if coupled else MOST_INDUCING
         if settings.physics and settings.guide_start == "laplace":
-            draft.default("each inducing value costs a rollout at the start", num_inducing=24)
+            draft.default(
+                "each inducing value costs a rollout at the start",
+                num_inducing=effort.POPULATION.num_inducing,
+            )
         reason = f"the field has {coordinates} argument(s)"
         draft.default(reason, num_inducing=min(INDUCING_PER_COORDINATE * coordinates, most))
         if settings.physics is not None and settings.solver == "auto":
-            draft.default("each feature adds to the graph that is solved", num_features=32)
+            draft.default(
+                "each feature adds to the graph that is solved",
+                num_features=effort.POPULATION.num_features,
+            )
         if not self._compiles():
-            draft.default("this field is not compiled, so its steps are slow", steps=500)
+            draft.default(
+                "this field is not compiled, so its steps are slow", **effort.NOT_COMPILED.options
+            )
         elif settings.model == "ode":
             passes = PASSES_PER_STEP * self.data.observed.sum() / draft.settings.window
             batch_size = int(np.clip(round(passes), 4, 16))
             draft.default("more windows would repeat the same rows", batch_size=batch_size)
-        draft.default(
-            "usual for vectors",
-            num_features=128,
-            width=64,
-            steps=1200,
-            batch_size=16,
-            particles=4,
-            learning_rate=0.02,
-            restarts=1,
-        )
+        draft.default("usual for vectors", **effort.VECTORS.options, restarts=1)
 
     def _compiles(self) -> bool:
         settings = self.draft.settings

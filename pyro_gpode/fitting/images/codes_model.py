@@ -13,6 +13,7 @@ from pyro_gpode import kernels
 from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.fields.contacts import STEPS_PER_CONTACT
 from pyro_gpode.fitting.construction import construct, device_of
+from pyro_gpode.fitting.defaults import effort
 from pyro_gpode.fitting.defaults.refusals import own_terms
 from pyro_gpode.fitting.images.codes_fit import Coded, Form
 from pyro_gpode.fitting.images.codes_prior import wanted_for
@@ -68,8 +69,6 @@ FIXED = {
     "forecast_share": 0.0,
     "num_features": 128,
 }
-TRAINING = {"width": 16, "steps": 700, "batch_size": 24, "learning_rate": 0.05, "particles": 1}
-RETOUCHING = {"width": 16, "steps": 300, "batch_size": 16, "learning_rate": 0.05, "particles": 1}
 
 
 @dataclass(frozen=True)
@@ -165,7 +164,9 @@ class FittedCodes:
         draft.reasons = {"model": CHOSEN, "prior": CHOSEN} | draft.reasons
         draft.default("the evidence chose it", num_inducing=max(map(len, points), default=1))
         if isinstance(coding, LearnedCoding):
-            draft.default("SVI trains both networks and the field's guide", **TRAINING)
+            draft.default(
+                "SVI trains both networks and the field's guide", **effort.LEARNED_CODES.options
+            )
         else:
             draft.default("as many as the frames need", content=coding.content_size)
         size = form.order * coding.objects * form.outputs(coded.codes.shape[-1])
@@ -177,7 +178,7 @@ class FittedCodes:
         if is_whole or isinstance(coding, LearnedCoding):
             draft.default("SVI trains it on windows of frames", encoder="conv")
         draft.default("windows know less of the codes than the scene does", encoder="codes")
-        draft.default("the scene leaves SVI little to learn", **RETOUCHING)
+        draft.default("the scene leaves SVI little to learn", **effort.RETOUCHING.options)
         draft.default(USUAL, solver="rk4", diffusion="conditional" if kind == "sde" else None)
         cycle = 2 * math.pi * coded.rows_per_radian
         needed = 1 if size == coding.size else USUAL_CONTEXT

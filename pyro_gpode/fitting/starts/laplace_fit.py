@@ -11,6 +11,7 @@ from pyro_gpode import kernels
 from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import LaplaceObstacle, NumericalError
 from pyro_gpode.fields.terms import Term
+from pyro_gpode.fitting.defaults import effort
 from pyro_gpode.fitting.defaults.linear import Groundwork, series_of
 from pyro_gpode.fitting.defaults.settling import Settled
 from pyro_gpode.fitting.defaults.survey import Survey
@@ -44,10 +45,6 @@ MOST_INDUCING, MOST_INDUCING_VALUES = 256, 480
 
 NARROW_BANDWIDTH, NARROW_NOISE_SHARE = 0.6, NOISE_SHARE / 3
 """A wide smoother may round off fast stretches, so the search also starts close to the rows."""
-
-REFINING = {"steps": 100, "learning_rate": 0.03, "forecast_share": 0.0}
-FINISHING = {"steps": 400, "learning_rate": 0.01}
-"""For SVI, if the fit has left it something to learn."""
 
 ROWS_PER_STEP, LONGEST_WHOLE = 1000, 4000
 """A step of SVI takes about so many rows, and whole sequences of up to so many."""
@@ -292,8 +289,8 @@ def _decided(model: LatentModel, mode: Mode, data: Sequences) -> Plan:
     for reason, options in (
         ("the evidence chose it", {"num_inducing": inducing}),
         ("its error is small beside the noise", {"max_step": series.max_step * unit}),
-        ("training only refines Laplace's approximation", REFINING | sizes),
-        (LEFT_TO_SVI, FINISHING if is_left else {}),
+        ("training only refines Laplace's approximation", effort.REFINING.options | sizes),
+        (LEFT_TO_SVI, effort.FINISHING.options if is_left else {}),
     ):
         plan = plan.because(reason, **{k: v for k, v in options.items() if not plan.was_asked(k)})
     return plan
