@@ -18,8 +18,8 @@ from pyro_gpode.data.identity import rows_seen
 from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import UsageError
 from pyro_gpode.forecasting.held_out import log_weights
-from pyro_gpode.forecasting.metrics import Scores
 from pyro_gpode.forecasting.pooling import answers
+from pyro_gpode.forecasting.scores import Scores
 from pyro_gpode.models.likelihoods import Bernoulli, Gaussian, Likelihood, Poisson
 from pyro_gpode.result import Result, load
 

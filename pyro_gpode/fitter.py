@@ -171,12 +171,10 @@ def _begun(
         posterior = prepared(model, guide, modelled)
         members.append((Record.from_model(posterior.model, trained, held, choice, view), posterior))
     model = members[0][1].model
-    has_tried_tails = model.plan.from_laplace and not model.supplied
-    has_tried_tails &= not trained.is_images and "student-t" in likelihoods_to_try(
-        modelled, options
-    )
-    if model.plan.likelihood == "gaussian" and not (trained.is_images or has_tried_tails):
-        warn_of_wild_values(modelled)
+    if model.plan.likelihood == "gaussian" and trained.labels.channels:
+        has_contest = model.plan.from_laplace and not model.supplied
+        if not (has_contest and "student-t" in likelihoods_to_try(modelled, options)):
+            warn_of_wild_values(modelled)
     return members
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import textwrap
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,7 +18,7 @@ from pyro_gpode.errors import NumericalError, UsageError
 from pyro_gpode.fitting.choice.statements import CONTRADICTED
 from pyro_gpode.fitting.choice.tables import BASELINE_WINS
 from pyro_gpode.forecasting import summaries
-from pyro_gpode.forecasting.metrics import Scores
+from pyro_gpode.forecasting.scores import Scores
 from pyro_gpode.forecasting.verdict import BASELINES
 from pyro_gpode.models import GPSDE
 from pyro_gpode.models.likelihoods import Gaussian, NegativeBinomial
@@ -86,7 +87,7 @@ def summary(result: Forecaster, space: Space) -> Summary:
             "noise. --conserved makes that exact"
         )
     if result.data.is_images:
-        parts["Film"] = plan.reasons["follow"]
+        parts["Film"] = _film(result)
     if delays := _delays(result):
         parts["Delays"] = _listed(delays)
     if plan.seasons:
@@ -96,11 +97,6 @@ def summary(result: Forecaster, space: Space) -> Summary:
         parts["Angles"] = f"{_listed(angles)}. For a channel that is no angle, give --scale plain"
     parts["Noise"] = _noise(result, space)
     try:
-        if result.data.is_images:
-            missed = result._pixel_errors.share_missed
-            parts["Film"] += (
-                f". Redrawn frames miss {missed:.1%} of what differs from the mean image"
-            )
         if plan.physics and result.model.process.terms:
             shares = residual_shares(space, SHARE_DRAWS, 0)
             parts["GP's share"] = _listed([f"{name} {share:.0%}" for name, share in shares.items()])
@@ -113,6 +109,14 @@ def summary(result: Forecaster, space: Space) -> Summary:
         backtest = {}
         cautions.append(f"There is no backtest. {error}")
     return Summary(parts, _parameter_table(result) | backtest, cautions)
+
+
+def _film(result: Forecaster) -> str:
+    text = result.plan.reasons["follow"]
+    with suppress(NumericalError, UsageError):  # the backtest then says why
+        missed = result._pixel_errors.share_missed
+        text += f". Redrawn frames miss {missed:.1%} of what differs from the mean image"
+    return text
 
 
 def _stated(result: Forecaster) -> str:

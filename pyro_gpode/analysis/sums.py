@@ -32,7 +32,7 @@ DENOMINATORS = range(1, 5)
 
 def constant_sums(data: Sequences) -> list[dict[str, float]]:
     """Each by its channels' weights, which are whole numbers if the data allows that."""
-    if data.is_images or not 1 < data.y.shape[2] <= MOST_CHANNELS:
+    if not 1 < len(data.labels.channels) <= MOST_CHANNELS:
         return []
     runs = [y[np.isfinite(y).all(1)] for y in data.y]
     runs = [y for y in runs if len(y) > 1]

@@ -11,6 +11,7 @@ from typing import Any
 
 from pyro_gpode import datasets, fitter, plots
 from pyro_gpode.cli import comparisons, explanation, report, scenario
+from pyro_gpode.cli.showing import showing
 from pyro_gpode.data.labels import Labels
 from pyro_gpode.data.outputs import check_output, output_file
 from pyro_gpode.data.readers import read
@@ -84,7 +85,7 @@ def _write_forecast(result: Result, data: Any, options: Options) -> None:
     if plot and plot.suffix.lower() == ".gif":
         plots.animate(predicted, plot)
     elif plot:
-        figure = plots.forecast(predicted, report.trained_span(result), options.get("channels"))
+        figure = plots.forecast(predicted, showing(result).trained_span, options.get("channels"))
         style.save(figure, plot, predicted.data.labels)
 
 

@@ -16,7 +16,7 @@ from matplotlib.figure import Figure
 from pyro_gpode import plots
 from pyro_gpode.analysis.equations import written
 from pyro_gpode.analysis.summary import summary
-from pyro_gpode.cli import report
+from pyro_gpode.cli.showing import showing
 from pyro_gpode.data.labels import Labels
 from pyro_gpode.errors import NumericalError, UsageError
 from pyro_gpode.result import Result
@@ -104,7 +104,8 @@ def _summary(result: Result, section: Section) -> None:
 
 
 def _forecast(result: Result, section: Section) -> None:
-    section.figure = plots.forecast(report.shown_forecast(result), report.trained_span(result))
+    shown = showing(result)
+    section.figure = plots.forecast(shown.forecast(), shown.trained_span)
 
 
 def _backtest(result: Result, section: Section) -> None:

@@ -10,34 +10,24 @@ from matplotlib.figure import Figure
 
 from pyro_gpode import plots
 from pyro_gpode.analysis.summary import description
+from pyro_gpode.cli.showing import showing
 from pyro_gpode.data.digits import FRAMES_PER_TURN, errors_by_turn, rotating_digits
-from pyro_gpode.data.sequences import Sequences
-from pyro_gpode.data.uneven import stretches
 from pyro_gpode.errors import DivergenceError, UsageError
-from pyro_gpode.forecasting.forecast import Forecast
-from pyro_gpode.forecasting.metrics import Scores
+from pyro_gpode.forecasting.scores import Scores
 from pyro_gpode.forecasting.verdict import BASELINES
 from pyro_gpode.models.plan import ASKED, SAVED
 from pyro_gpode.plots.style import save
 from pyro_gpode.result import Result
 from pyro_gpode.runs.folder import FIGURES, METRICS, RunFolder
 
-MOST_ROWS, MOST_PIXELS = 4000, 200_000
-"""Vectors are scored on so many rows at most, and training images on so many pixels or three
-sequences."""
-
-MOST_ROWS_EACH, MOST_PAST = 2000, 500
-SAMPLED_ROWS = 200_000
-"""The default number of samples times the rows scored is no more than this."""
-
 
 def write(result: Result, folder: RunFolder, samples: int | None, started: float) -> str:
     """Returns the summary."""
     metrics: dict[str, Any] = {"scored_on": "held-out data" if result.holdout else "training data"}
-    data, context = _sample(result)
-    if not data.is_images:
-        metrics["rows"] = len(data.flat.t)
-        samples = samples or min(result.model.observation.samples, SAMPLED_ROWS // metrics["rows"])
+    shown = showing(result)
+    data, context = shown.sample()
+    metrics |= shown.counts(data)
+    samples = samples or shown.samples_for(data)
     lines = [
         "Fitted "
         + ", ".join(f"{name} {value}" for name, value in description(result).items())
@@ -45,8 +35,7 @@ def write(result: Result, folder: RunFolder, samples: int | None, started: float
     ]
     if (reason := result.plan.reasons["model"]) not in (ASKED, SAVED):
         lines.append(f"Why this model: {reason}.")
-    if result.data.is_images:
-        lines.append(f"What stands for the frames: {result.plan.reasons['follow']}.")
+    lines += shown.remarks()
     if (delay := result.model.scaling.delay).any():
         unit = "s" if result.data.labels.dates else ""
         lines.append(
@@ -81,32 +70,8 @@ def write(result: Result, folder: RunFolder, samples: int | None, started: float
     )
 
 
-def _sample(result: Result) -> tuple[Sequences, np.ndarray | None]:
-    """A bounded part of the data to score, with its context if that is not the usual one."""
-    trained = result.data if result.data.is_images else result._record.modelled
-    data = result.holdout.data if result.holdout else trained
-    context = result.holdout.context if result.holdout else None
-    if data.is_images:
-        return (data if result.holdout else data[: max(3, MOST_PIXELS // data.y[0].size)]), context
-    flat = data.flat
-    passed = np.zeros(len(data), int) if context is None else (context - MOST_PAST).clip(0)
-    counts = np.bincount(flat.owners[flat.observed], minlength=len(data))
-    if result.model.starts_at_first_row:
-        passed[:] = 0  # a subject starts at its first row
-    start = np.where(passed, flat.places[flat.observed][counts.cumsum() - counts + passed], 0)
-    stop = np.minimum(flat.lengths, start + MOST_ROWS_EACH)
-    some = np.flatnonzero((stop - start).cumsum() <= MOST_ROWS)
-    sample = stretches(data, some, start[some], stop[some])
-    return sample, None if context is None else (context - passed)[some]
-
-
 def trivial_rows(scores: dict[str, Any]) -> dict[str, Any]:
     return {BASELINES[name]: other for name, other in scores["trivial"].items()}
-
-
-def trained_span(result: Result) -> float:
-    t = result._record.modelled.t
-    return float(np.max(np.nanmax(t, 1) - t[:, 0]))
 
 
 def _turns(result: Result, scores: Scores) -> dict[str, float]:
@@ -138,48 +103,15 @@ def _verdict(metrics: dict[str, Any], scores: Scores) -> list[str]:
     return lines
 
 
-def shown_forecast(result: Result, scored: Forecast | None = None) -> Forecast:
-    """That of the held-out rows or, if there are none, the forecast past the data's end."""
-    if result.holdout or result.data.labels.inputs:
-        if scored is not None:
-            return scored
-        data, context = _sample(result)
-        context = None if context is None else context[:3]
-        return result._scores(data[:3], context, data.observation.figure_samples).forecast
-    few, images, span = result.data[:3], result.data.is_images, trained_span(result)
-    if not result.model.starts_at_first_row:
-        stop = few.flat.lengths
-        few = stretches(few, np.arange(len(few)), (stop - MOST_PAST).clip(0), stop)
-    until = np.nanmax(few.t) + min(span if images else span / 2, 500 * few.spacing)
-    return result.predict(
-        few.extended(until, few.spacing),
-        context=result.plan.context if images and len(few) > 1 else None,
-        num_samples=few.observation.figure_samples,
-    )
-
-
 def _draw(result: Result, scores: Scores, metrics: dict[str, Any], folder: RunFolder) -> None:
-    span, place = trained_span(result), folder.path / FIGURES
+    shown, place = showing(result), folder.path / FIGURES
 
     def keep(figure: Figure, name: str) -> None:
         save(figure, place / name, result.data.labels)
 
     keep(plots.horizon({"model": metrics}), "horizon.png")
-    predicted = shown_forecast(result, scores.forecast)
-    keep(plots.forecast(predicted, span), "forecast.png")
-    keep(plots.latent(predicted, span), "latent.png")
-    if result.data.is_images:
-        plots.animate(predicted, place / "forecast.gif")
-        if result._record.followed:
-            shown = predicted.data[0]
-            track = result.track(shown, context=int(predicted.given[0].sum()))
-            keep(plots.track(track, shown), "track.png")
-    else:
-        keep(plots.phase(predicted), "phase.png")
-        structured = all(term.kernel.square for term in result.model.process.terms)
-        if not result.plan.wander:
-            keep(
-                plots.field(result, structured or bool(result.plan.physics), predicted), "field.png"
-            )
-        if result.plan.physics and result.model.process.terms:
-            keep(plots.missing_terms(result), "missing_terms.png")
+    predicted = shown.forecast(scores.forecast)
+    keep(plots.forecast(predicted, shown.trained_span), "forecast.png")
+    keep(plots.latent(predicted, shown.trained_span), "latent.png")
+    for name, figure in shown.figures(predicted, place):
+        keep(figure, name)

@@ -34,7 +34,7 @@ def angles_in(data: Sequences, may_turn_starts: bool) -> tuple[Angle, ...]:
     """With `may_turn_starts`, each sequence is taken to begin within half a turn of the mean
     direction, so that 359 and 1 begin side by side. Otherwise it begins as it is written."""
     found, rows = [], data.flat
-    for channel, column in enumerate([] if data.is_images else rows.y.T):
+    for channel, column in enumerate(rows.y.T):
         values, owners = column[np.isfinite(column)], rows.owners[np.isfinite(column)]
         for least, turn in RANGES:
             is_inside = (abs(values - least - turn / 2) <= (0.5 + ROUNDING) * turn).all()

@@ -21,9 +21,9 @@ MOST_NAMED = 5
 
 
 def wild_values(data: Sequences) -> np.ndarray:
-    """A mask of `data.y`, for vectors."""
+    """A mask of `data.y`. No pixel is wild."""
     wild = np.zeros(data.y.shape, bool)
-    for channel in range(data.y.shape[2]):
+    for channel in range(len(data.labels.channels)):
         present = np.isfinite(data.y[..., channel])
         series = [y[kept] for y, kept in zip(data.y[..., channel], present, strict=True)]
         changes = abs(np.concatenate([np.diff(values) for values in series]))
@@ -37,8 +37,10 @@ def wild_values(data: Sequences) -> np.ndarray:
 
 def without_wild_values(data: Sequences) -> Sequences:
     """With each wild value replaced by the median of its neighbours, so that no row is lost."""
+    if not (wild := wild_values(data)).any():
+        return data
     y = data.y.copy()
-    for sequence, channel in np.argwhere((wild := wild_values(data)).any(1)):
+    for sequence, channel in np.argwhere(wild.any(1)):
         values, present = y[sequence, :, channel], np.isfinite(y[sequence, :, channel])
         smooth = median_filter(values[present], NEIGHBOURS, mode="mirror")
         values[present] = np.where(wild[sequence, present, channel], smooth, values[present])

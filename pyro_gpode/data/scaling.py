@@ -76,13 +76,13 @@ class Scaling:
         cls, data: Sequences, log: bool, counts: bool, same_units: bool, curved: str = "plain"
     ) -> Scaling:
         """Standardize the channels and inputs. The time unit starts as the median spacing."""
-        y = np.zeros((1, 0)) if data.is_images else data.y[data.observed]
+        y = data.observation.channels(data.y)[data.observed]
         for name, column in zip(data.labels.channels, y.T, strict=True):
             if np.isnan(column).all():
                 raise UsageError(f"Channel {name} holds no value. Leave it out with --columns.")
         low, high = np.nanmin(y, 0), np.nanmax(y, 0)
         keep = high - low > 1e-12 * np.maximum(abs(low), abs(high))
-        if not data.is_images and not keep.any():
+        if len(keep) and not keep.any():
             raise UsageError("Every channel is constant, so there is no motion to learn.")
         y = y[:, keep]
         shift = np.full(keep.sum(), COUNT_SHIFT if counts else 0.0)
@@ -164,6 +164,23 @@ class Scaling:
             return np.zeros(values.shape)
         zero, limit = self.detection.astype(values.dtype)
         return np.where(abs(values - zero) <= limit - zero, self.detection[1] - values, 0)
+
+    def log_jacobian(self, y: np.ndarray) -> np.ndarray | float:
+        """What turns a log-density of the model's values `y` into one in the user's units."""
+        units, positive = self.channel_units, self.positive
+        values = units.to_user(y) if positive else y
+        slopes = units.log_slope(y) + (positive.log_slope(values) if positive else 0)
+        if positive is not None:
+            # A 0 has a probability: the censored likelihood's, or else its density times the width
+            # of the values that would read 0. So the units cancel when two models are compared.
+            is_zero = abs(values) <= positive.limits
+            slopes = slopes - np.log(np.where(is_zero, 2 * positive.limits, 1))
+        return np.where(self.margins(y) > 0, 0, -slopes)
+
+    @property
+    def noise_shape(self) -> tuple[int, ...]:
+        """Each channel has a level of noise of its own."""
+        return self.modelled
 
     def keeping_positive(self, data: Sequences) -> Scaling:
         """With a scale for the channels that have never been below 0, and come near it."""
@@ -320,6 +337,16 @@ class ImageScaling(Scaling):
     @property
     def modelled(self) -> tuple[int, ...]:
         return tuple(self.event)
+
+    @property
+    def noise_shape(self) -> tuple[int, ...]:
+        return ()
+
+    def log_jacobian(self, y: np.ndarray) -> float:
+        return 0.0
+
+    def keeping_positive(self, data: Sequences) -> Scaling:
+        return self
 
     def moved_constants(self, data: Sequences) -> list[str]:
         return []

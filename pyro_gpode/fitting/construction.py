@@ -189,7 +189,7 @@ def _with_hyperparameters(plan: Plan, scaling: Scaling) -> kernels.Kernel:
     """The prior, with a starting value for each hyperparameter that has none of its own."""
     terms, parts = kernels.parse(plan.prior).terms, []
     for term in terms:
-        usual = defaults_for(scaling.is_images).starting_values(term, terms, plan)
+        usual = defaults_for(scaling).starting_values(term, terms, plan)
         unset = [name for name in usual if getattr(term, name, 0) is None]
         parts.append(replace(term, **{name: getattr(plan, name) or usual[name] for name in unset}))
     return Sum(parts=tuple(parts))

@@ -118,17 +118,7 @@ class Likelihood(nn.Module):
 
     def log_jacobian(self, y: np.ndarray) -> np.ndarray | float:
         """What turns a log-density of the targets `y` into one in the user's units."""
-        if self.scaling.is_images:
-            return 0.0
-        units, positive = self.scaling.channel_units, self.scaling.positive
-        values = units.to_user(y) if positive else y
-        slopes = units.log_slope(y) + (positive.log_slope(values) if positive else 0)
-        if positive is not None:
-            # A 0 has a probability: the censored likelihood's, or else its density times the width
-            # of the values that would read 0. So the units cancel when two models are compared.
-            is_zero = abs(values) <= positive.limits
-            slopes = slopes - np.log(np.where(is_zero, 2 * positive.limits, 1))
-        return np.where(self.scaling.margins(y) > 0, 0, -slopes)
+        return self.scaling.log_jacobian(y)
 
 
 class Bernoulli(Likelihood):
@@ -155,7 +145,7 @@ class Gaussian(Likelihood):
 
     def __init__(self, scaling: Scaling, shared: bool = False) -> None:
         super().__init__(scaling)
-        shape = () if shared or scaling.is_images else scaling.modelled
+        shape = () if shared else scaling.noise_shape
         self.log_noise = nn.Parameter(torch.full(shape, math.log(0.2)))
 
     def declare(self, process: FieldProcess, may_grow: bool) -> None:

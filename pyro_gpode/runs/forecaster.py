@@ -15,12 +15,12 @@ from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import UsageError
 from pyro_gpode.forecasting import tracks
 from pyro_gpode.forecasting.forecast import Forecast
-from pyro_gpode.forecasting.metrics import Scores, scored_pixels
 from pyro_gpode.forecasting.origins import ALL_SEEN, Origins
 from pyro_gpode.forecasting.pixels import PixelErrors
 from pyro_gpode.forecasting.questions import from_context
 from pyro_gpode.forecasting.region import departures
 from pyro_gpode.forecasting.sampling import forecast
+from pyro_gpode.forecasting.scores import ChannelScores, FrameScores, Scores, scored_pixels
 from pyro_gpode.models.plan import lengths_in
 from pyro_gpode.runs.pool import Pool
 
@@ -269,12 +269,12 @@ class Forecaster(Pool):
         if data.is_images:
             pixels = scored_pixels(data, draws[0])
             predicted = self._forecast(data, context, *draws, pixels=pixels)
-            return Scores(
-                replace(predicted, pixel_errors=self._pixel_errors), self.data, pixels=pixels
+            return FrameScores(
+                replace(predicted, pixel_errors=self._pixel_errors), self.data, pixels
             )
         period = max(lengths_in(self.plan.period) or lengths_in(self.plan.seasons), default=None)
         trained = self._record.modelled
-        return Scores(self._forecast(data, context, *draws), trained, period, history=history)
+        return ChannelScores(self._forecast(data, context, *draws), trained, period, history)
 
     @cached_property
     def _pixel_errors(self) -> PixelErrors:

@@ -115,7 +115,7 @@ def pool_for(
         raise UsageError(f"--guide-start laplace does not go with {obstacle}. Leave it out.")
     is_open = not (obstacle or settings.guide_start == "guess" or population_cause(data, settings))
     # The SDE's filter needs a linear decoder.
-    may_curve = is_open and not data.is_images and _implied(data, settings, asked)[0] != "sde"
+    may_curve = is_open and _implied(data, settings, asked)[0] != "sde"
     curved = curved_channels(data, asked) if may_curve else {}
     if is_open and not (curved or settings.guide_start) and is_wide(data, asked):
         obstacle = "channels that show so many factors"

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Self
 
 import numpy as np
 
@@ -14,10 +15,10 @@ from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import NumericalError
 from pyro_gpode.forecasting.baselines import Autoregression
 from pyro_gpode.forecasting.forecast import Forecast
-from pyro_gpode.forecasting.metrics import crps, energy_score, gaussian_crps
+from pyro_gpode.forecasting.metrics import crps, gaussian_crps
 from pyro_gpode.forecasting.origins import Origins
 from pyro_gpode.forecasting.posterior import Posterior
-from pyro_gpode.forecasting.questions import after_context, from_context
+from pyro_gpode.forecasting.questions import from_context
 from pyro_gpode.forecasting.sampling import forecast
 from pyro_gpode.solvers.runaways import MOST_LOST
 
@@ -26,9 +27,6 @@ PARTS, MOST_KEPT_BACK = 4, 2000
 
 SAMPLES, MOST_ORIGINS, ROWS_FORECAST = 32, 24, 1500
 """Long horizons get fewer origins, so that about so many rows are forecast."""
-
-FRAME_SAMPLES, SCORED_FRAMES = 19, 300
-"""Frames are slow to draw, so only about so many are, from all over the horizon."""
 
 MOST_PAST = 36
 """Rows given to each forecast."""
@@ -47,9 +45,7 @@ class Validation:
     horizon: int
 
     @classmethod
-    def kept_back(
-        cls, data: Sequences, horizon: int, least: float, part: int = 0
-    ) -> Validation | None:
+    def kept_back(cls, data: Sequences, horizon: int, least: float, part: int = 0) -> Self | None:
         """Of the last `part`, or an earlier one. None with under `least` rows to keep back. The
         horizon leaves room for a few origins."""
         rows, before = data.observed.sum(1), data.observed.cumsum(1) - data.observed
@@ -90,30 +86,18 @@ class Validation:
 
     def forecast(self, posterior: Posterior) -> Forecast | None:
         """None if its paths run away."""
-        windows, context, seed = (
-            self.origins.windows,
-            self.origins.context,
-            posterior.model.plan.seed,
-        )
         try:
-            if windows.is_images:
-                question = after_context(posterior, self._thinned, context)
-                return forecast(posterior, question, FRAME_SAMPLES, seed)
-            found = forecast(posterior, from_context(posterior, windows, context), SAMPLES, seed)
+            question = from_context(posterior, self.origins.windows, self.origins.context)
+            found = forecast(posterior, question, SAMPLES, posterior.model.plan.seed)
         except NumericalError:
             return None
         return None if found.ran_away > FEW else found
 
-    def score(self, found: Forecast | None, pixel_error: float = 0.0) -> float:
-        """The CRPS, with each channel divided by its spread. For frames it is the energy score,
-        which is the CRPS of whole vectors, over that of the mean image."""
+    def score(self, found: Forecast | None) -> float:
+        """The CRPS, with each channel divided by its spread."""
         if found is None:
             return math.inf
-        if not found.data.is_images:
-            return self._mean(crps(found.samples, self.origins.windows.y))
-        rows = found.data.observed
-        misses = np.nan_to_num(found.samples[:, rows] - found.data.y[rows])
-        return energy_score(misses, pixel_error) / self._by_mean_image
+        return self._mean(crps(found.samples, self.origins.windows.y))
 
     @cached_property
     def autoregression(self) -> Autoregression:
@@ -125,32 +109,6 @@ class Validation:
         windows = self.origins.windows
         given = windows.context_rows(self.origins.context)
         return self._mean(gaussian_crps(*self.autoregression.forecast(windows, given), windows.y))
-
-    @cached_property
-    def scored_frames(self) -> np.ndarray:
-        """`(window, time)`."""
-        windows = self.origins.windows
-        later = windows.observed & ~windows.context_rows(self.origins.context)
-        every = min(math.ceil(later.sum() / SCORED_FRAMES), max(1, int(later.sum(1).min())))
-        return later & ((later.cumsum(1) + np.arange(len(later))[:, None]) % every == 0)
-
-    @cached_property
-    def _thinned(self) -> Sequences:
-        """The windows, without the frames that are not scored. Rows that carry inputs stay."""
-        windows = self.origins.windows
-        kept = windows.context_rows(self.origins.context) | self.scored_frames
-        if not windows.u.shape[2]:
-            return windows.packed(kept)
-        y = windows.y.copy()
-        y[~kept] = np.nan
-        return Sequences(y, windows.t, windows.u, windows.labels)
-
-    @cached_property
-    def _by_mean_image(self) -> float:
-        frames = self.training.y[self.training.observed]
-        mean = np.nansum(frames, 0) / np.isfinite(frames).sum(0).clip(1)
-        misses = np.nan_to_num(self.origins.windows.y[self.scored_frames] - mean)
-        return max(float(np.linalg.norm(misses.reshape(len(misses), -1), axis=1).mean()), 1e-12)
 
     def _mean(self, distances: np.ndarray) -> float:
         spread = np.nanstd(self.training.y[self.training.observed], 0)

@@ -98,7 +98,7 @@ def curved_channels(data: Sequences, asked: dict[str, Any]) -> dict[str, Any]:
 
 def is_wide(data: Sequences, given: dict[str, Any]) -> bool:
     """Whether the channels show more factors than the Laplace fit can take in good time."""
-    if data.is_images or given.get("latent_dim", MOST_FACTORS) < MOST_FACTORS:
+    if given.get("latent_dim", MOST_FACTORS) < MOST_FACTORS:
         return False
     if data.changing_channels <= MOST_FACTORS + 1 or not _shows_factors(data, given):
         return False

@@ -22,7 +22,7 @@ class Effort(NamedTuple):
         return {name: value for name, value in self._asdict().items() if value is not None}
 
 
-_ = None
+_: None = None
 
 # fmt: off
 #                          steps  rate   batch  particles  inducing  features  width  forecasts

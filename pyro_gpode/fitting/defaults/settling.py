@@ -76,7 +76,8 @@ def settle(data: Sequences, draft: Draft, groundwork: Groundwork | None = None) 
             "No sequence has values at two different times, so there is no motion to learn."
         )
     draft.settings = in_numbers(data, draft.settings)
-    draft.default("usual for this kind of data", likelihood=defaults_for(data.is_images).likelihood)
+    kind = defaults_for(data)
+    draft.default("usual for this kind of data", likelihood=kind.likelihood)
     draft.default(
         USUAL, start="slopes", guide_start="guess", scale="plain", between_rows="hold", harmonics=1
     )
@@ -86,11 +87,11 @@ def settle(data: Sequences, draft: Draft, groundwork: Groundwork | None = None) 
         raise UsageError(f"--guide-start laplace does not go with {obstacle}. Leave it out.")
     if asked.between_rows == "linear":
         draft.default("inputs run straight from each row to the next", stride=1)
-    if asked.likelihood == "student-t" and not data.is_images:
+    if asked.likelihood == "student-t":
         data = without_wild_values(data)  # they would set the scales, and spoil every first guess
     counts = asked.likelihood in COUNTS
     scaling = Scaling.from_data(data, asked.log, counts, asked.same_units, asked.scale)
-    if not (data.is_images or counts or asked.log or draft.reasons["scale"] == ASKED):
+    if not (counts or asked.log or draft.reasons["scale"] == ASKED):
         scaling = scaling.keeping_positive(data)
     if stated_in(vars(draft.settings)):
         draft.default("the statements are about the channels", decoder="identity")
@@ -102,7 +103,7 @@ def settle(data: Sequences, draft: Draft, groundwork: Groundwork | None = None) 
         _check_steps(data, draft.filled.max_step)
         return Settled(draft.plan(), scaling, None, np.zeros((0, 0)))
     draft.default(USUAL, effects=0)
-    defaults = defaults_for(data.is_images)(data, draft)
+    defaults = kind(data, draft)
     if asked.start != "slopes":
         defaults = LinearDefaults(data, draft, groundwork or Groundwork())
     defaults.choose_decoder(scaling.modelled)
@@ -157,8 +158,8 @@ def surveyed(data: Sequences, plan: Plan, scaling: Scaling) -> Settled:
     return Settled(plan, scaling, survey, np.zeros((survey.features.count, 0)))
 
 
-def defaults_for(images: bool) -> type[Defaults]:
-    return ImageDefaults if images else VectorDefaults
+def defaults_for(seen: Sequences | Scaling) -> type[Defaults]:
+    return ImageDefaults if seen.is_images else VectorDefaults
 
 
 def in_numbers(data: Sequences, settings: Settings) -> Settings:

@@ -18,7 +18,7 @@ from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import NumericalError
 from pyro_gpode.fitting.assembly import build_guide
 from pyro_gpode.fitting.choice.contest import Contest, Options
-from pyro_gpode.fitting.choice.validation import Validation
+from pyro_gpode.fitting.choice.images.validation import FrameValidation
 from pyro_gpode.fitting.defaults.refusals import (
     asks_networks,
 )
@@ -79,7 +79,7 @@ class Trial:
 
 @dataclass
 class ImageContest(Contest[Trial]):
-    validation: Validation
+    validation: FrameValidation
     settings: Settings = field(default_factory=Settings)
     has_tried_scenes: bool = False
     _coded: dict[FirstGuess, Coded] = field(default_factory=dict)

@@ -12,8 +12,8 @@ from pyro_gpode.errors import NumericalError, UsageError
 from pyro_gpode.fitting.assembly import build_guide
 from pyro_gpode.fitting.choice.images.contest import ImageContest, Trial
 from pyro_gpode.fitting.choice.images.recipes import RECIPES, WITHIN_REACH
+from pyro_gpode.fitting.choice.images.validation import FrameValidation
 from pyro_gpode.fitting.choice.outcome import Choice
-from pyro_gpode.fitting.choice.validation import Validation
 from pyro_gpode.fitting.construction import device_of, kind_of_subclass
 from pyro_gpode.fitting.defaults.refusals import (
     option_of_codes,
@@ -53,7 +53,7 @@ def chosen_for_images(data: Sequences, asked: dict[str, Any], is_pool: bool) -> 
     settings, rows = in_numbers(data, Settings().given(**asked)), data.observed.sum(1)
     device_of(settings.device)
     horizon, is_enough = Draft(settings, ()).filled.horizon, rows.sum() >= LEAST_FRAMES
-    validation = Validation.kept_back(data, horizon or MOST_AHEAD, 1)
+    validation = FrameValidation.kept_back(data, horizon or MOST_AHEAD, 1)
     if validation and is_enough and rows.max() >= LEAST_LENGTH:
         # The trials take the usual program and guide. The user's own come in at the end.
         usual = {"model": kind_of_subclass(settings.model), "guide": "amortized"}
