@@ -97,9 +97,8 @@ def curved_channels(data: Sequences, asked: dict[str, Any]) -> dict[str, Any]:
 
 
 def is_wide(data: Sequences, given: dict[str, Any]) -> bool:
-    """Whether the channels show more factors than the Laplace fit can take in good time."""
-    if given.get("latent_dim", MOST_FACTORS) < MOST_FACTORS:
-        return False
+    """Whether the channels show more factors than the Laplace fit can take in good time. A smaller
+    state is no way out: that fit would take the smooth factors that it leaves for white noise."""
     if data.changing_channels <= MOST_FACTORS + 1 or not _shows_factors(data, given):
         return False
     return _factors(data, given, MOST_FACTORS + 1) > MOST_FACTORS
