@@ -254,3 +254,11 @@ def test_only_a_candidate_that_is_far_behind_is_stopped_early(leading_score, mon
     is_stopped = leading_score < 1
     assert isinstance(outcome, NumericalError) == is_stopped
     assert len(steps) == (9 if is_stopped else 21)
+
+
+def test_idle_hidden_states_earn_no_evidence():
+    t = np.arange(60) * 0.18
+    clean = np.exp(-0.1 * t)[:, None] * np.column_stack([np.cos(t), np.sin(t + 0.3)])
+    y = clean + 0.03 * np.random.default_rng(0).normal(size=clean.shape)
+    members = pg.fit(pg.Sequences(y[None], t), progress=False, steps=1).members
+    assert sum(weight for weight, one in members if one.plan.latent_dim == 2) > 0.9

@@ -271,5 +271,6 @@ def _log_evidence(model: LatentModel, settled: Settled, data: Sequences) -> floa
     if model.plan.starts_linear:
         hidden = 1 if model.plan.wander else model.plan.latent_dim - model.features
         standardized -= hidden * model.features * math.log(values)
+        standardized -= settled.linear.excess if settled.linear else 0
     slopes = model.likelihood.log_jacobian(model.scaling.values(data)[data.observed])
     return standardized + values * float(np.nanmean(slopes))

@@ -27,11 +27,24 @@ class Refined:
     values: int
     states: np.ndarray
     """Smoothed states followed by the inputs, `(row, state + input)`."""
+    excess: float = 0.0
+    """By how much its log evidence is known to be too high."""
 
     @property
     def criterion(self) -> float:
         """Schwarz's. The evidence takes the hidden states for given, and asks less of a new one."""
         return -2 * self.log_likelihood + self.system.parameters * math.log(max(self.values, 8))
+
+    def beside(self, smaller: Refined) -> Refined:
+        """With the `excess` that a smaller system shows.
+
+        In a chain the channels' rates stay as they were fitted, and cost no evidence. That is right
+        while hidden states move, but idle ones leave those rates the whole motion. Further states
+        cannot add more to the log evidence than they add to the log-likelihood.
+        """
+        gain = self.log_likelihood - smaller.log_likelihood
+        excess = self.log_evidence - (smaller.log_evidence - smaller.excess + gain)
+        return replace(self, excess=excess) if 0 < excess < math.inf else self
 
     def whitened(self) -> Refined:
         """As `LinearSystem.whitened`."""

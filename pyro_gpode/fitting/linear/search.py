@@ -37,7 +37,7 @@ def by_size(series: Series) -> list[Refined]:
         system = of_size(series, size, systems[-1] if systems else None)
         if systems and VALUES_PER_PARAMETER * system.system.parameters > series.values:
             break
-        systems.append(system)
+        systems.append(system.beside(systems[-1]) if systems else system)
         if size - smallest_good(systems).system.size >= PATIENCE or progress.is_late(
             progress.PROPOSING
         ):
