@@ -30,14 +30,12 @@ def hegde(subject: str, frames: int, file: str | None, trial: Trial, **options: 
     return errors(result.predict(arrays["test"], context=1, num_samples=128), arrays["test"])
 
 
-def walking(file: str | None, given: int, frames: int, trial: Trial) -> Row:
-    """Each walk is centred on its own mean, as in the papers."""
+def walking(file: str | None, trial: Trial) -> Row:
+    """From three frames. Each walk is centred on its own mean, as in the papers."""
     arrays = np.load(trial.data / "mocap" / "mocap35.npz")
     walks = {part: y - y.mean(1, keepdims=True) for part, y in arrays.items()}
-    result = trial.fit(pg.Sequences(walks["train"][:, :frames]), file, model="sde")
-    scores = [
-        result.evaluate(walks[p], context=given, num_samples=64) for p in ("test", "validation")
-    ]
+    result = trial.fit(pg.Sequences(walks["train"]), file, model="sde")
+    scores = [result.evaluate(walks[p], context=3, num_samples=64) for p in ("test", "validation")]
     return beside_trivial(scores[0]) | {"validation_mse": scores[1]["mse"]}
 
 
@@ -96,9 +94,8 @@ CASES: dict[str, Case] = {
     "mocap-35": partial(hegde, "35", 250, "benchmarks/presets/mocap_ode"),
     "mocap-09-default": partial(hegde, "09", 100, None, model="sde"),
     "mocap-35-default": partial(hegde, "35", 250, None, model="sde"),
-    "walking-3": partial(walking, "benchmarks/presets/mocap_sde_wide", 3, 300),
-    "walking-100": partial(walking, "benchmarks/presets/mocap_sde", 100, 200),
-    "walking-3-default": partial(walking, None, 3, 300),
+    "walking-3": partial(walking, "benchmarks/presets/mocap_sde"),
+    "walking-3-default": partial(walking, None),
     "tanks": tanks,
     "silverbox": silverbox,
     "silverbox-long": partial(

@@ -5,4 +5,4 @@ from pyro_gpode.models import LatentModel
 
 
 def build_model(data: pg.Sequences) -> LatentModel:
-    return pg.build_model(data, latent_dim=5, same_units=True, steps=1200)
+    return pg.build_model(data, model="ode", latent_dim=5, same_units=True)
