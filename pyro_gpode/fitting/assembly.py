@@ -26,7 +26,7 @@ from pyro_gpode.fitting.construction import (
     field_units,
     kind_of_subclass,
 )
-from pyro_gpode.fitting.defaults.linear import Groundwork
+from pyro_gpode.fitting.defaults.linear import TrialSetup
 from pyro_gpode.fitting.defaults.refusals import refuse_mismatches
 from pyro_gpode.fitting.defaults.settling import DURATIONS, Settled, settle, surveyed
 from pyro_gpode.fitting.populations.start import start_population
@@ -108,11 +108,11 @@ def build_as_asked(data: Sequences, asked: dict[str, Any], **chosen: Any) -> Lat
     if saved and saved.coding and list(data.y.shape[2:]) == saved.scaling.event:
         return _on_saved_codes(data, asked, saved)
     options = {"model": saved.plan.model if saved else "ode"} | chosen | asked
-    return build_candidate(data, Draft(Settings().given(**options), asked), Groundwork())[0]
+    return build_candidate(data, Draft(Settings().given(**options), asked), TrialSetup())[0]
 
 
 def build_candidate(
-    data: Sequences, draft: Draft, groundwork: Groundwork
+    data: Sequences, draft: Draft, setup: TrialSetup
 ) -> tuple[LatentModel, Settled]:
     """A built-in model or a subclass of one, started from the data, and what it started from."""
     given: Any = draft.settings.model
@@ -131,13 +131,13 @@ def build_candidate(
             later = {*DURATIONS, "segment"}  # `rebuild_own` sets these
             stored = vars(saved.plan.settings)
             draft.default(SAVED, **{k: v for k, v in stored.items() if k not in later})
-        settled = settle(data, draft, groundwork)
+        settled = settle(data, draft, setup)
         shape = saved or settled
         model = construct(settled.plan, shape.scaling, shape.features, subclass)
         if data.is_images and "decoder" in copies and not saved:
             refuse_probabilities(model.decoder, model.process.outputs)
         if not (saved and model.plan.from_laplace) and model.features == settled.features:
-            model, settled = _started(model, data, settled, groundwork, is_saved=bool(saved))
+            model, settled = _started(model, data, settled, setup, is_saved=bool(saved))
     return _for_its_sites(model, data), settled
 
 
@@ -234,12 +234,12 @@ def _in_saved_shape(model: LatentModel, data: Sequences, saved: SavedModel) -> L
 
 
 def _started(
-    model: LatentModel, data: Sequences, settled: Settled, groundwork: Groundwork, is_saved: bool
+    model: LatentModel, data: Sequences, settled: Settled, setup: TrialSetup, is_saved: bool
 ) -> tuple[LatentModel, Settled]:
     plan, survey = model.plan, settled.survey
-    if plan.from_laplace and model.population is None and not groundwork.shoots:
+    if plan.from_laplace and model.population is None and not setup.shoots:
         inspect_edits(model, data)
-        model, found = with_mode(model, data, settled, groundwork)
+        model, found = with_mode(model, data, settled, setup)
         return model, replace(settled, found=found)
     is_ours = plan.start == "linear-only" or model.population is not None  # what is frozen there
     with nullcontext() if is_ours else keeping_frozen(model):
@@ -247,7 +247,7 @@ def _started(
             start_from_linear(model, survey, settled.linear)
         elif survey is not None:
             start_from_data(model, data, survey, settled.hidden_slopes)
-    if is_saved or not (model.population or groundwork.shoots):
+    if is_saved or not (model.population or setup.shoots):
         return model, settled
     inspect_edits(model, data)
     if model.population is None and survey is not None:
@@ -304,11 +304,11 @@ def _fitted_in_place(model: LatentModel, data: Sequences) -> LatentModel:
     settled = surveyed(data, model.plan, model.scaling)
     with seeded(model.plan.seed, Stream.MODEL):
         inspect_edits(model, data)
-        fitted, found = with_mode(model, data, settled, Groundwork())
+        fitted, found = with_mode(model, data, settled, TrialSetup())
         if fitted.plan.model == "ode" and found.mode.point.noise.drives:
             for name in fitted.fitted_to.frozen if fitted.fitted_to else ():
                 fitted.get_parameter(name).requires_grad_()
-            fitted = with_mode(fitted, data, settled, Groundwork(in_pieces=True))[0]
+            fitted = with_mode(fitted, data, settled, TrialSetup(in_pieces=True))[0]
     return fitted
 
 

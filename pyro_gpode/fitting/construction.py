@@ -24,7 +24,7 @@ from pyro_gpode.fitting.knowledge import give_knowledge
 from pyro_gpode.fitting.laplace.noise import LEAST as LEAST_NOISE
 from pyro_gpode.kernels.base import Sum
 from pyro_gpode.models import LatentModel
-from pyro_gpode.models.decoders import MLP, LastLayerDoubt
+from pyro_gpode.models.decoders import MLP, LastLayerPosterior
 from pyro_gpode.models.dynamics import forcing_of
 from pyro_gpode.models.images.coding import Coding
 from pyro_gpode.models.images.learned import LearnedCoding
@@ -112,7 +112,7 @@ def construct(
             term.logs.requires_grad_(False)
     model = family(plan, scaling, process, decoder, likelihood, features)
     if is_in_doubt and isinstance(decoder, MLP):
-        model.last_layer_doubt = LastLayerDoubt(decoder)
+        model.last_layer_posterior = LastLayerPosterior(decoder)
         process.other_noise[DECODER_DRAW] = decoder.out.in_features, decoder.out.out_features
     if STEADY in process.hyperpriors and plan.from_laplace:
         if not likelihood.log_noise.requires_grad:  # a subclass has fixed it

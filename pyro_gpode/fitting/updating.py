@@ -21,7 +21,7 @@ from pyro_gpode.fitting.choice.candidate import Candidate
 from pyro_gpode.fitting.choice.outcome import Choice
 from pyro_gpode.fitting.choice.statements import of_candidates
 from pyro_gpode.fitting.choice.validation import Validation
-from pyro_gpode.fitting.defaults.linear import Groundwork
+from pyro_gpode.fitting.defaults.linear import TrialSetup
 from pyro_gpode.fitting.defaults.settling import as_durations
 from pyro_gpode.fitting.populations.start import restart_population
 from pyro_gpode.fitting.svi.trainer import Trainer
@@ -147,7 +147,7 @@ def _fitted_again(
         return chosen(data, asked)
     kept = as_durations(data, {name: getattr(plan, name) for name in KIND_OF_MODEL})
     with suppress(NumericalError):
-        same = Candidate.built(data, asked, kept, Groundwork(), data)
+        same = Candidate.built(data, asked, kept, TrialSetup(), data)
         same.validate(Validation.of_fitted_rows(data, plan.context))
         if math.isfinite(same.score) and (not same.is_in_pieces or "model" in asked):
             explained = same.plan.because(plan.reasons["model"], model=plan.model)

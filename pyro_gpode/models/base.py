@@ -27,7 +27,7 @@ from pyro_gpode.fields.free_values import OwnSite, shared_sites
 from pyro_gpode.fields.objects import ObjectsProcess
 from pyro_gpode.fields.priors import on_device, standard_normal
 from pyro_gpode.fields.process import FieldProcess, Sites, count_draws
-from pyro_gpode.models.decoders import MLP, LastLayerDoubt
+from pyro_gpode.models.decoders import MLP, LastLayerPosterior
 from pyro_gpode.models.drawn_sites import drawn_sites, running, running_batch
 from pyro_gpode.models.dynamics import Dynamics, HeldAtInfinity, forcing_of
 from pyro_gpode.models.emission import Decoded
@@ -124,7 +124,7 @@ class LatentModel(nn.Module):
         super().__init__()
         self._plan, self.scaling = plan, scaling
         self.process, self.decoder, self.likelihood = process, decoder, likelihood
-        self.last_layer_doubt: LastLayerDoubt | None = None
+        self.last_layer_posterior: LastLayerPosterior | None = None
         self.observation = scaling.observation
         self.features = features
         """How many features of an observation the projection encoder follows."""
@@ -236,9 +236,9 @@ class LatentModel(nn.Module):
             change = nn.functional.pad(position, (0, 1), value=1) @ by_draw(LOADINGS)
         # These draws are of the posterior already, so the data must not be scored under them.
         if DECODER_DRAW in sites and batch is not None and not batch.scored:
-            assert isinstance(self.decoder, MLP) and self.last_layer_doubt is not None
+            assert isinstance(self.decoder, MLP) and self.last_layer_posterior is not None
             hidden = self.decoder.hidden(position)
-            change = change + self.last_layer_doubt(hidden, by_draw(DECODER_DRAW))
+            change = change + self.last_layer_posterior(hidden, by_draw(DECODER_DRAW))
         return change
 
     def emit(self, path: Tensor, batch: Batch) -> Tensor:

@@ -76,7 +76,7 @@ class MLP(Decoder):
             self.out.weight.data.mul_(0.1)
 
 
-class LastLayerDoubt(nn.Module):
+class LastLayerPosterior(nn.Module):
     """The Gaussian posterior of an MLP's last layer around its estimate, as in Bayesian linear
     regression on the hidden units. The channels share a covariance, up to a scale for each."""
 

@@ -12,7 +12,7 @@ LOADINGS = "loadings"
 """An affine map that is added to a learned decoder's output, and so holds the doubt about it."""
 
 DECODER_DRAW = "draw_decoder"
-"""Standard noise, which `LastLayerDoubt` turns into a draw of a dense decoder's last layer."""
+"""Standard noise, which `LastLayerPosterior` turns into a draw of a dense decoder's last layer."""
 
 USUAL, PRIOR_SPREAD = 0.05, 2.0
 """The median, and the spread of the logarithm."""

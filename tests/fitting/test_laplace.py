@@ -14,15 +14,15 @@ from scipy.special import logsumexp, softmax
 import pyro_gpode as pg
 from pyro_gpode.fields.free_values import at, shared_sites
 from pyro_gpode.fitting.assembly import build_candidate
-from pyro_gpode.fitting.defaults.linear import Groundwork
+from pyro_gpode.fitting.defaults.linear import TrialSetup
 from pyro_gpode.fitting.laplace import subsets
 from pyro_gpode.fitting.laplace.bases import Bumps, Monomials, covering
-from pyro_gpode.fitting.laplace.course import Course
 from pyro_gpode.fitting.laplace.newton import noise_equations
 from pyro_gpode.fitting.laplace.noise import Noise, Sensors
 from pyro_gpode.fitting.laplace.point import Point
 from pyro_gpode.fitting.laplace.prior import Prior, TermPrior
 from pyro_gpode.fitting.laplace.series import Series
+from pyro_gpode.fitting.laplace.timeline import Timeline
 from pyro_gpode.fitting.linear.system import LinearSystem
 from pyro_gpode.kernels.linear import linear_factors, polynomial_factors
 from pyro_gpode.models.filtering import state_space
@@ -36,52 +36,56 @@ def drawn_point(kernel=None, polynomial=False, order=1):
     rng, size = np.random.default_rng(0), 2 * order
     t = np.cumsum(rng.choice([0, 0.1, 0.25, 0.4], (2, 7)), 1)
     y = np.where(rng.random((2, 7, 2)) < 0.8, rng.normal(size=(2, 7, 2)), np.nan)
-    course = Course.from_series(
+    timeline = Timeline.from_series(
         Series(y, t, rng.normal(size=(2, 7, 1)), 0.2, Forcing(), "gaussian")
     )
-    path = 0.7 * rng.normal(size=(len(course.steps), size))
-    x = np.hstack([path, course.inputs])
+    path = 0.7 * rng.normal(size=(len(timeline.steps), size))
+    x = np.hstack([path, timeline.inputs])
     factors = (polynomial_factors if polynomial else linear_factors)(size + 1)
     bases, lengthscale = [Monomials(factors)], np.full(size + 1, 1.3)
     bases += (
         [Bumps(kernel, covering(x, kernel, lengthscale, (5, 5), 0), lengthscale)] if kernel else []
     )
-    prior = Prior(tuple(TermPrior.along(basis, course, path, 2) for basis in bases))
+    prior = Prior(tuple(TermPrior.along(basis, timeline, path, 2) for basis in bases))
     root = np.array([[0.5, 0], [0.2, 0.4]])
     noise = Noise.from_guesses(
         Sensors("gaussian", np.arange(2)), np.array([0.3, 0.5]), root, mixes=True
     )
-    return Point.around_path(course, prior, 0.3 * rng.normal(size=len(prior.spreads)), noise, path)
+    return Point.around_path(
+        timeline, prior, 0.3 * rng.normal(size=len(prior.spreads)), noise, path
+    )
 
 
 def at_weights(point, weights):
-    return Point.around_path(point.course, point.prior, weights, point.noise, point.steps.path)
+    return Point.around_path(point.timeline, point.prior, weights, point.noise, point.steps.path)
 
 
 def dense_moments(point):
     """The mean and covariance of all measurements, from each state in all sources of noise."""
-    course, steps = point.course, point.steps
+    timeline, steps = point.timeline, point.steps
     count, size = steps.path.shape
     root = point.noise.process(size)[0]
     root = np.pad(root, [(0, 0), (0, size - root.shape[1])])
     means, loadings = np.zeros((count + 1, size)), np.zeros((count + 1, size, count, 3, size))
-    for k, (h, early) in enumerate(zip(course.steps, course.early_shares, strict=True)):
-        if course.is_first[k]:
+    for k, (h, early) in enumerate(zip(timeline.steps, timeline.early_shares, strict=True)):
+        if timeline.is_first[k]:
             means[k], loadings[k] = 0, 0
             loadings[k, :, k, 0] = np.eye(size)
         means[k + 1] = steps.ends[k] + steps.slopes[k] @ (means[k] - steps.path[k])
         loadings[k + 1] = np.tensordot(steps.slopes[k], loadings[k], 1)
         loadings[k + 1, :, k, 1] = np.sqrt(h * early) * steps.slopes[k] @ root
         loadings[k + 1, :, k, 2] = np.sqrt(h * (1 - early)) * root
-    seen = loadings[course.nodes, course.channels].reshape(len(course.values), -1)
-    return means[course.nodes, course.channels], seen @ seen.T + np.diag(point.measured.variances)
+    seen = loadings[timeline.nodes, timeline.channels].reshape(len(timeline.values), -1)
+    return means[timeline.nodes, timeline.channels], seen @ seen.T + np.diag(
+        point.measured.variances
+    )
 
 
 @pytest.mark.parametrize("order", [1, 2])
 def test_the_filter_integrates_the_path_out(order):
     point = drawn_point(pg.kernels.RBF(), True, order)
     mean, covariance = dense_moments(point)
-    y = point.course.values
+    y = point.timeline.values
     assert point.log_likelihood == pytest.approx(
         stats.multivariate_normal(mean, covariance).logpdf(y)
     )
@@ -96,7 +100,7 @@ def test_the_steps_slopes_and_the_information_are_those_of_differences(kernel, o
     steps, nudge = point.steps, 1e-6 * np.eye(2 * order)
     for state, change in enumerate(nudge):
         moved = Point.around_path(
-            point.course, point.prior, point.weights, point.noise, steps.path + change
+            point.timeline, point.prior, point.weights, point.noise, steps.path + change
         )
         assert_allclose((moved.steps.ends - steps.ends) / 1e-6, steps.slopes[..., state], atol=1e-4)
 
@@ -112,7 +116,7 @@ def test_the_steps_slopes_and_the_information_are_those_of_differences(kernel, o
 def test_a_linear_fields_gradient_is_exact_along_its_own_path():
     point = drawn_point()
     for _ in range(2):
-        point = point.on(point.course, point.steps.path)
+        point = point.on(point.timeline, point.steps.path)
     expected = approx_fprime(point.weights, lambda w: at_weights(point, w).log_likelihood, 1e-7)
     assert_allclose(replace(point, counts_volume=True).gradient, expected, atol=0.02)
 
@@ -174,7 +178,7 @@ def test_the_pyro_model_has_the_fits_likelihood_at_its_mode(options):
     clean = spirals(3, 40, noise=0)
     y = (clean.y + 3) * (1 + 0.02 * np.random.default_rng(0).normal(size=clean.y.shape))
     data, options = pg.Sequences(y, clean.t), options | {"model": "sde", "guide_start": "laplace"}
-    model, settled = build_candidate(data, Draft(pg.Settings(**options), options), Groundwork())
+    model, settled = build_candidate(data, Draft(pg.Settings(**options), options), TrialSetup())
     sites = at(shared_sites(model.process), model.gaussian[0][None].float())
     batch = model.batch(data)
     with torch.no_grad():

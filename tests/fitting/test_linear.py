@@ -8,7 +8,7 @@ from scipy import signal
 
 import pyro_gpode as pg
 from pyro_gpode.fitting.assembly import build_candidate
-from pyro_gpode.fitting.defaults.linear import Groundwork
+from pyro_gpode.fitting.defaults.linear import TrialSetup
 from pyro_gpode.fitting.laplace.series import Series
 from pyro_gpode.fitting.linear import search
 from pyro_gpode.models.filtering import state_space
@@ -30,7 +30,7 @@ def test_the_sde_starts_as_the_very_model_that_was_identified():
     data = ragged()
     options = {"start": "linear-only", "between_rows": "linear", "period": 7, "harmonics": 2}
     settings = pg.Settings(model="sde", latent_dim=2, steps=20, backend="torch", **options)
-    model, settled = build_candidate(data, Draft(settings, ()), Groundwork())
+    model, settled = build_candidate(data, Draft(settings, ()), TrialSetup())
     with torch.no_grad():
         sites = {site: value[None] for site, value in model.start.inducing.items()}
         batch = model.batch(data)

@@ -144,7 +144,7 @@ def test_a_mechanisms_posterior_and_evidence_are_those_of_a_grid():
         assert np.log(found).std() == pytest.approx(spread, rel=0.1)
 
 
-def test_nuts_agrees_with_the_second_order_fit():
+def test_nuts_agrees_with_the_laplace_fit():
     t = np.linspace(0, 3, 30)
     y = 2 * np.exp(-t) + 0.05 * (-1) ** np.arange(30)
     result = pg.fit(

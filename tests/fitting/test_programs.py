@@ -345,7 +345,7 @@ class Averaging(GPODE):
         return super().emit((path + path.roll(1, -2)) / 2, batch)
 
 
-def test_the_plan_and_the_summary_say_why_there_was_no_second_order_fit():
+def test_the_plan_and_the_summary_say_why_there_was_no_laplace_fit():
     result = fit(model=Averaging, steps=2)
     assert result.plan.guide_start == "guess"
     assert "other rows" in result.plan.reasons["guide_start"] and "rough guess" in str(result)

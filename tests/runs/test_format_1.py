@@ -50,9 +50,9 @@ def _other_defaults(monkeypatch):
     """As a later release might: other sizes, another step and another scaling."""
     settle, standardize = assembly.settle, Scaling.from_data
 
-    def settled(data, draft, groundwork):
+    def settled(data, draft, setup):
         draft.default("changed on purpose", latent_dim=4, num_features=20, max_step=50.0)
-        return settle(data, draft, groundwork)
+        return settle(data, draft, setup)
 
     def scaled(*args):
         scaling = standardize(*args)

@@ -137,7 +137,7 @@ def test_a_bad_gradient_never_reaches_the_parameters(tmp_path, bad):
     assert all(value.isfinite().all() for value in saved.values())
 
 
-def test_failing_steps_leave_a_second_order_fit_as_it_was(monkeypatch):
+def test_failing_steps_leave_a_laplace_fit_as_it_was(monkeypatch):
     def blow_up(*_):
         raise pg.NumericalError("The rollout blew up.")
 

@@ -249,7 +249,7 @@ def _from_laplace(
         assert found is not None
         if plan.physics or not winner.posterior.model.filters or follows_sequences(found.mode):
             named = {"guide": guides["guide"]} if is_named and "guide" in guides else {}
-            winner = winner.as_ode(data, usual | named, contest.groundwork)
+            winner = winner.as_ode(data, usual | named, contest.setup)
             plan = winner.plan.because(plan.reasons["horizon"], horizon=plan.horizon)
             reason = reason.replace("GP-SDE", "GP-ODE")
     model = _explained(winner.posterior.model.with_plan(plan), reason)

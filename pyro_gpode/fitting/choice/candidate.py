@@ -17,7 +17,7 @@ from pyro_gpode.fitting.choice.outcome import Choice
 from pyro_gpode.fitting.choice.validation import Validation
 from pyro_gpode.fitting.construction import kind_of_subclass
 from pyro_gpode.fitting.defaults import effort
-from pyro_gpode.fitting.defaults.linear import Groundwork
+from pyro_gpode.fitting.defaults.linear import TrialSetup
 from pyro_gpode.fitting.defaults.settling import Settled
 from pyro_gpode.fitting.laplace.checks import looks_right
 from pyro_gpode.fitting.starts.laplace_fit import GP_OPTIONS
@@ -77,7 +77,7 @@ class Candidate:
         data: Sequences,
         asked: dict[str, Any],
         options: dict[str, Any],
-        groundwork: Groundwork,
+        setup: TrialSetup,
         training: Sequences,
     ) -> Candidate:
         is_ode = options.get("model") == "ode" or needs_gp({"model": asked.get("model")})
@@ -91,11 +91,11 @@ class Candidate:
             given = options | {"model": asked.get("model", "sde")}
         draft = Draft(Settings().given(**asked | given), asked)
         draft.reasons |= dict.fromkeys(options, CHOSEN)
-        model, settled = build_candidate(data, draft, groundwork)
+        model, settled = build_candidate(data, draft, setup)
         found, evidence = settled.found, _log_evidence(model, settled, training)
         if model.plan.model == "ode" and found and found.mode.point.noise.drives:
             # One path cannot follow whole sequences, so its noise has to hold what it misses.
-            in_pieces = Groundwork(groundwork.fitted_rows, groundwork.systems, in_pieces=True)
+            in_pieces = TrialSetup(setup.fitted_rows, setup.systems, in_pieces=True)
             return replace(
                 cls.built(data, asked, options, in_pieces, training), log_evidence=evidence
             )
@@ -108,7 +108,7 @@ class Candidate:
         data: Sequences,
         asked: dict[str, Any],
         options: dict[str, Any],
-        groundwork: Groundwork,
+        setup: TrialSetup,
         training: Sequences,
         after_first_round: Callable[[Candidate], None],
     ) -> Candidate:
@@ -119,15 +119,15 @@ class Candidate:
         if is_rival and options["model"] == "sde" and options["start"] == "slopes":
             usual = {name: value for name, value in asked.items() if name not in SDE_ONLY}
             as_ode = options | {"model": "ode"}
-            ode = cls.trained(data, usual, as_ode, groundwork, training, after_first_round)
+            ode = cls.trained(data, usual, as_ode, setup, training, after_first_round)
             sizes = {"latent_dim": ode.plan.latent_dim, "num_inducing": ode.plan.num_inducing}
             found = cls.built(
-                data, asked, options | sizes | effort.FROM_ODE.options, groundwork, training
+                data, asked, options | sizes | effort.FROM_ODE.options, setup, training
             )
             fitted, theirs = found.posterior.fitted, ode.posterior.fitted.state()
             fitted.restore({name: theirs.get(name, own) for name, own in fitted.state().items()})
         else:
-            found = cls.built(data, asked, options, groundwork, training)
+            found = cls.built(data, asked, options, setup, training)
         if not (found.plan.from_laplace or found.is_linear):
             budget = Budget(math.ceil(TRIAL_SHARE * found.plan.steps), found.plan.learning_rate)
             with progress.step(0, 0):
@@ -217,13 +217,11 @@ class Candidate:
         self.score = validation.score(validation.forecast(tune_refit_rows(self.posterior)))
 
     def fitted_again(
-        self, data: Sequences, asked: dict[str, Any], groundwork: Groundwork, training: Sequences
+        self, data: Sequences, asked: dict[str, Any], setup: TrialSetup, training: Sequences
     ) -> Candidate:
         """To other rows, from where its trial ended."""
         earlier = None if self.is_in_pieces else self.settled.found
-        return Candidate.built(
-            data, asked, self.options, replace(groundwork, earlier=earlier), training
-        )
+        return Candidate.built(data, asked, self.options, replace(setup, earlier=earlier), training)
 
     def going_on(self, data: Sequences) -> Candidate:
         """As it is, for SVI to train on all rows."""
@@ -242,10 +240,10 @@ class Candidate:
         fitted = self.posterior.model.fitted_to
         return Choice(scores, fitted.log_evidence, fitted.converged) if fitted else Choice(scores)
 
-    def as_ode(self, data: Sequences, asked: dict[str, Any], trials: Groundwork) -> Candidate:
+    def as_ode(self, data: Sequences, asked: dict[str, Any], trials: TrialSetup) -> Candidate:
         """The same mode, in the model that has no process noise."""
-        groundwork = Groundwork(systems=trials.systems, found=self.settled.found)
-        return Candidate.built(data, asked, self.options | {"model": "ode"}, groundwork, data)
+        setup = TrialSetup(systems=trials.systems, found=self.settled.found)
+        return Candidate.built(data, asked, self.options | {"model": "ode"}, setup, data)
 
     def explained(self, reason: str, horizon: int | None = None) -> None:
         """Put the choice's outcome in the plan."""
@@ -262,7 +260,7 @@ def _log_evidence(model: LatentModel, settled: Settled, data: Sequences) -> floa
     if (found := settled.found) is not None:
         standardized, values = (
             log_evidence_of(model, found.mode),
-            len(found.mode.point.course.values),
+            len(found.mode.point.timeline.values),
         )
     elif model.plan.start == "linear-only" and settled.linear:
         standardized, values = settled.linear.log_evidence, settled.linear.values

@@ -12,7 +12,7 @@ from pyro_gpode.fitting.choice.candidate import Candidate
 from pyro_gpode.fitting.choice.mechanisms import log_evidence, with_likeliest_noise
 from pyro_gpode.fitting.choice.tables import TableContest
 from pyro_gpode.fitting.choice.variants import whole_states
-from pyro_gpode.fitting.defaults.linear import Groundwork
+from pyro_gpode.fitting.defaults.linear import TrialSetup
 from pyro_gpode.models import LatentModel
 from pyro_gpode.statements import stated_in
 
@@ -42,7 +42,7 @@ def of_candidates(
                 return candidate.log_evidence - float(model.process.signs.log_odds)
         options = _without(candidate.options) | {"decoder": "identity"}
         with suppress(NumericalError):
-            return Candidate.built(data, given, options, Groundwork(), data).log_evidence
+            return Candidate.built(data, given, options, TrialSetup(), data).log_evidence
         return -math.inf
 
     if not (stated_in(asked) and candidates):
@@ -59,7 +59,7 @@ def of_channels_as_state(data: Sequences, asked: dict[str, Any]) -> float | None
     common = {"guide_start": "laplace", "model": "sde"}
     for options in whole_states(data, asked | common)[:1] if stated_in(asked) else ():
         with suppress(NumericalError, LaplaceObstacle, UsageError):
-            candidate = Candidate.built(data, asked, common | options, Groundwork(), data)
+            candidate = Candidate.built(data, asked, common | options, TrialSetup(), data)
             return of_candidates([candidate], data, asked)
     return None
 

@@ -23,7 +23,7 @@ from pyro_gpode.fitting.choice.outcome import Choice
 from pyro_gpode.fitting.choice.trials import Trials
 from pyro_gpode.fitting.choice.validation import Validation
 from pyro_gpode.fitting.choice.variants import whole_states
-from pyro_gpode.fitting.defaults.linear import Groundwork, Systems
+from pyro_gpode.fitting.defaults.linear import Systems, TrialSetup
 from pyro_gpode.fitting.defaults.refusals import linear_obstacle
 from pyro_gpode.fitting.defaults.settling import settle
 from pyro_gpode.fitting.laplace.probing import program_of
@@ -117,8 +117,8 @@ class TableContest(Contest[Candidate]):
         return self.data
 
     @cached_property
-    def groundwork(self) -> Groundwork:
-        return Groundwork(self.validation.fitted_rows if self.validation else None)
+    def setup(self) -> TrialSetup:
+        return TrialSetup(self.validation.fitted_rows if self.validation else None)
 
     @property
     def curved(self) -> list[Candidate]:
@@ -176,7 +176,7 @@ class TableContest(Contest[Candidate]):
         if self._is_repeated(options):
             raise NumericalError("It has been tried already.")
         _, outcome, systems = next(one for one in self._ahead if one[0] == self.common | options)
-        self.groundwork.systems |= systems
+        self.setup.systems |= systems
         if isinstance(outcome, NumericalError):
             raise outcome
         return outcome
@@ -196,8 +196,8 @@ class TableContest(Contest[Candidate]):
 
     @property
     def _trials(self) -> Trials:
-        groundwork = replace(self.groundwork, systems=dict(self.groundwork.systems))
-        given = self.data, self.asked, self.common, self.validation, groundwork
+        setup = replace(self.setup, systems=dict(self.setup.systems))
+        given = self.data, self.asked, self.common, self.validation, setup
         leading = min((one.score for one in self.eligible), default=math.inf)
         return Trials(*given, self.may_shoot, bool(self.candidates), leading)
 

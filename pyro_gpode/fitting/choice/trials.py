@@ -12,7 +12,7 @@ from pyro_gpode.errors import NumericalError
 from pyro_gpode.fitting.choice.candidate import Candidate
 from pyro_gpode.fitting.choice.contest import Options
 from pyro_gpode.fitting.choice.validation import Validation
-from pyro_gpode.fitting.defaults.linear import Groundwork, Systems
+from pyro_gpode.fitting.defaults.linear import Systems, TrialSetup
 from pyro_gpode.fitting.starts.laplace_fit import tamed
 from pyro_gpode.runtime import progress
 
@@ -32,7 +32,7 @@ class Trials:
     asked: Options
     common: Options
     validation: Validation | None
-    groundwork: Groundwork
+    setup: TrialSetup
     may_shoot: bool
     has_candidates: bool
     leading_score: float
@@ -43,12 +43,12 @@ class Trials:
             outcome: Candidate | NumericalError = self._trial(options)
         except NumericalError as error:
             outcome = NumericalError(str(error))
-        return outcome, self.groundwork.systems, time.monotonic() - started
+        return outcome, self.setup.systems, time.monotonic() - started
 
     def score_on(self, stretch: Validation, member: Candidate) -> float | None:
         with suppress(NumericalError):
-            groundwork = replace(self.groundwork, fitted_rows=stretch.fitted_rows)
-            again = member.fitted_again(self.data, self.asked, groundwork, stretch.training)
+            setup = replace(self.setup, fitted_rows=stretch.fitted_rows)
+            again = member.fitted_again(self.data, self.asked, setup, stretch.training)
             return stretch.score(stretch.forecast(again.posterior))
         return None
 
@@ -60,7 +60,7 @@ class Trials:
         if not can_search_on or progress.is_late(progress.REFITTING):
             return None
         with suppress(NumericalError):
-            everything = replace(self.groundwork, fitted_rows=None)
+            everything = replace(self.setup, fitted_rows=None)
             again = member.fitted_again(self.data, self.asked, everything, self.data)
             if not (again.is_deterministic or again.is_linear):
                 again.validate(self.validation)
@@ -74,7 +74,7 @@ class Trials:
             if self.may_shoot and self.asked["physics"].rates_need_time:
                 return self._shot(options)
             candidate = Candidate.trained(
-                self.data, self.asked, options, self.groundwork, training, self._stop_if_far_behind
+                self.data, self.asked, options, self.setup, training, self._stop_if_far_behind
             )
         except NumericalError:
             if self.has_candidates or not self.may_shoot:
@@ -90,8 +90,8 @@ class Trials:
         found = candidate.settled.found
         if math.isinf(candidate.score) and found and found.may_be_law and not validation:
             # A learned field's prior is that the system stays bounded. A Gaussian does not know it.
-            groundwork = Groundwork(systems=self.groundwork.systems, found=tamed(found))
-            candidate = Candidate.built(self.data, self.asked, options, groundwork, training)
+            setup = TrialSetup(systems=self.setup.systems, found=tamed(found))
+            candidate = Candidate.built(self.data, self.asked, options, setup, training)
             candidate.validate(self._on_fitted_rows(candidate))
         return candidate
 
@@ -105,7 +105,7 @@ class Trials:
 
     def _shot(self, options: Options) -> Candidate:
         options = self.common | options | {"model": "ode"}
-        return Candidate.built(self.data, self.asked, options, Groundwork(shoots=True), self.data)
+        return Candidate.built(self.data, self.asked, options, TrialSetup(shoots=True), self.data)
 
     def _on_fitted_rows(self, candidate: Candidate) -> Validation:
         return Validation.of_fitted_rows(self.data, candidate.plan.context)

@@ -35,7 +35,7 @@ Systems = dict[tuple[object, ...], list[Refined]]
 
 
 @dataclass
-class Groundwork:
+class TrialSetup:
     """What the candidates of one choice share."""
 
     fitted_rows: np.ndarray | None = None
@@ -75,9 +75,9 @@ def series_of(
 
 
 class LinearDefaults(VectorDefaults):
-    def __init__(self, data: Sequences, draft: Draft, groundwork: Groundwork) -> None:
+    def __init__(self, data: Sequences, draft: Draft, setup: TrialSetup) -> None:
         super().__init__(data, draft)
-        self.groundwork = groundwork
+        self.setup = setup
 
     def features(self, values: np.ndarray) -> Features:
         """Many channels give their usual components, and further states are hidden ones."""
@@ -102,7 +102,7 @@ class LinearDefaults(VectorDefaults):
             )
             return wandering.wandering(replace(series, max_step=step))
         key = settings.scale, settings.between_rows, settings.seasons, settings.likelihood, clock
-        systems = self.groundwork.systems
+        systems = self.setup.systems
         if settings.latent_dim is None:
             if (*key, None) not in systems:
                 systems[*key, None] = search.by_size(series)
@@ -150,7 +150,7 @@ class LinearDefaults(VectorDefaults):
             step = self.draft.filled.max_step / scaling.unit
         forcing = Forcing(clock, ramps=settings.between_rows == "linear")
         family = "student-t" if settings.likelihood == "student-t" else "gaussian"
-        values, rows = survey.features.values, self.groundwork.fitted_rows
+        values, rows = survey.features.values, self.setup.fitted_rows
         return series_of(values, self.data, scaling, rows, step, forcing, family)
 
     @staticmethod

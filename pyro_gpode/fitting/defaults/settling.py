@@ -19,7 +19,7 @@ from pyro_gpode.fitting.defaults import seasons, subjects
 from pyro_gpode.fitting.defaults.base import Defaults
 from pyro_gpode.fitting.defaults.delay import estimate_delays
 from pyro_gpode.fitting.defaults.images import ImageDefaults
-from pyro_gpode.fitting.defaults.linear import Groundwork, LinearDefaults
+from pyro_gpode.fitting.defaults.linear import LinearDefaults, TrialSetup
 from pyro_gpode.fitting.defaults.refusals import (
     laplace_obstacle,
     population_cause,
@@ -59,7 +59,7 @@ class Settled:
         return self.survey.features.count if self.survey else self.scaling.modelled[0]
 
 
-def settle(data: Sequences, draft: Draft, groundwork: Groundwork | None = None) -> Settled:
+def settle(data: Sequences, draft: Draft, setup: TrialSetup | None = None) -> Settled:
     """Fill every open option, and refuse what cannot work."""
     data.require_values()
     physics = draft.settings.physics
@@ -105,12 +105,12 @@ def settle(data: Sequences, draft: Draft, groundwork: Groundwork | None = None) 
     draft.default(USUAL, effects=0)
     defaults = kind(data, draft)
     if asked.start != "slopes":
-        defaults = LinearDefaults(data, draft, groundwork or Groundwork())
+        defaults = LinearDefaults(data, draft, setup or TrialSetup())
     defaults.choose_decoder(scaling.modelled)
 
     values = scaling.values(data)
     if asked.seasons:
-        rows = groundwork.fitted_rows if groundwork else None
+        rows = setup.fitted_rows if setup else None
         pattern = seasons.pattern_of(data, scaling, tuple(asked.seasons), rows)
         scaling, values = pattern.added_to(scaling), pattern.rest
     survey = _survey(data, defaults, scaling, values)

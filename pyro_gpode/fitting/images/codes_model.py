@@ -155,7 +155,7 @@ class FittedCodes:
         fitted = [term.asked.kernel for term in point.prior.terms]
         points = [inducing_of(term.basis)[0] for term in point.prior.terms if term.asked.is_gp]
         prior = Sum(parts=(*fitted, *(term for term in own_terms(settings) if term not in fitted)))
-        step = point.course.series.max_step
+        step = point.timeline.series.max_step
         if form.bounces and coded.bounces:
             step = min(step, coded.bounces[0].duration / STEPS_PER_CONTACT)
         names = "+".join(term.name for term in prior.terms)

@@ -47,7 +47,7 @@ def looks_right(point: Point) -> bool:
 def is_law(point: Point) -> bool:
     """Whether the field may be trusted beyond the data: one path fits all rows, or the channels
     are the whole state and the model looks right."""
-    is_whole = point.steps.states == point.course.series.channels
+    is_whole = point.steps.states == point.timeline.series.channels
     return not point.noise.drives or (is_whole and looks_right(point))
 
 

@@ -16,10 +16,10 @@ from torch import Tensor, nn
 
 from pyro_gpode.fields.free_values import size_of
 from pyro_gpode.fitting import last_layer
-from pyro_gpode.fitting.laplace.course import Course
 from pyro_gpode.fitting.laplace.noise import Noise
 from pyro_gpode.fitting.laplace.point import Point
 from pyro_gpode.fitting.laplace.program import Program
+from pyro_gpode.fitting.laplace.timeline import Timeline
 from pyro_gpode.models.decoders import MLP
 from pyro_gpode.models.own_modules import start_training
 
@@ -49,11 +49,13 @@ def is_regressed(program: Program | None) -> bool:
     return isinstance(program.model.decoder, MLP) and program.model.decoder.is_regressed
 
 
-def at_first(program: Program, course: Course, path: Array, noise: Noise) -> tuple[Program, Noise]:
+def at_first(
+    program: Program, timeline: Timeline, path: Array, noise: Noise
+) -> tuple[Program, Noise]:
     """Along a first guess of the path. The program's own spreads get a first value too."""
     if not decodes(program) and not (program.emits and program.spreads):
         return program, noise
-    return _fitted(program, course, path[None], np.zeros(program.others), noise, is_first=True)
+    return _fitted(program, timeline, path[None], np.zeros(program.others), noise, is_first=True)
 
 
 def again(point: Point) -> Point:
@@ -63,9 +65,9 @@ def again(point: Point) -> Point:
     signs = np.random.default_rng(0).choice([-1, 1], variances.shape)
     doubt = np.einsum("kij,kj->ki", axes, signs * np.sqrt(variances.clip(0)))
     paths = point.smoothed.path + np.array([doubt, -doubt])
-    program, noise = _fitted(point.program, point.course, paths, point.others, point.noise, False)
+    program, noise = _fitted(point.program, point.timeline, paths, point.others, point.noise, False)
     other = Point.around_path(
-        point.course, point.prior, point.weights, noise, point.steps.path, program
+        point.timeline, point.prior, point.weights, noise, point.steps.path, program
     )
     return replace(other, first=point.first, counts_volume=point.counts_volume)
 
@@ -92,11 +94,11 @@ def _measure_statistics(decoder: nn.Module, positions: Tensor) -> None:
 
 @torch.enable_grad()
 def _fitted(
-    program: Program, course: Course, paths: Array, others: Array, noise: Noise, is_first: bool
+    program: Program, timeline: Timeline, paths: Array, others: Array, noise: Noise, is_first: bool
 ) -> tuple[Program, Noise]:
     program, riding = program.copied(), program.own_size
     program.set_parameters(others)
-    batch, estimates = program.batch(course.series), program.estimates()
+    batch, estimates = program.batch(timeline.series), program.estimates()
     counts = [size_of(program.shared), size_of(program.spreads)]
     shared, spreads, steady = program.free_values(others, noise).tensor_split(
         np.cumsum(counts).tolist()
@@ -107,8 +109,10 @@ def _fitted(
     unknowns = [estimates[name] for name in names]
     unknowns += [spreads.requires_grad_()] * is_first
     unknowns += [steady.requires_grad_()] * (not program.has_steady_noise)
-    own = np.pad(paths[:, course.is_first, :riding], [(0, 0), (0, 0), (0, size_of(program.first))])
-    along = program.tensor(own), program.tensor(paths[:, course.row_nodes, riding:])
+    own = np.pad(
+        paths[:, timeline.is_first, :riding], [(0, 0), (0, 0), (0, size_of(program.first))]
+    )
+    along = program.tensor(own), program.tensor(paths[:, timeline.row_nodes, riding:])
     positions = along[1][..., : program.model.process.outputs][:, batch.context]
     _measure_statistics(decoder, positions)
     if regressed and isinstance(decoder, MLP):

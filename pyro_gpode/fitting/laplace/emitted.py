@@ -12,9 +12,9 @@ from torch import Tensor
 from torch.distributions import Independent, LogNormal, constraints
 
 from pyro_gpode.fields.free_values import OwnSite, size_of
-from pyro_gpode.fitting.laplace.course import Course
 from pyro_gpode.fitting.laplace.noise import Measured, Noise, excess
 from pyro_gpode.fitting.laplace.program import Program, Run
+from pyro_gpode.fitting.laplace.timeline import Timeline
 
 Array = np.ndarray
 
@@ -96,18 +96,23 @@ class First:
 
 @torch.no_grad()
 def looked_at(
-    program: Program, course: Course, path: Array, others: Array, noise: Noise, own: Array | None
+    program: Program,
+    timeline: Timeline,
+    path: Array,
+    others: Array,
+    noise: Noise,
+    own: Array | None,
 ) -> tuple[Emitted | None, First | None]:
     """From one run, whose first draw is at these values. Each other draw nudges one of them."""
     if not (program.emits or program.begins):
         return None, None
     riding, states = program.own_size, path.shape[1] - program.own_size
     own = (
-        np.zeros((len(course.row_nodes), size_of(program.own | program.first)))
+        np.zeros((len(timeline.row_nodes), size_of(program.own | program.first)))
         if own is None
         else own.copy()
     )
-    own[:, :riding] = path[course.is_first, :riding]
+    own[:, :riding] = path[timeline.is_first, :riding]
     free, places = program.free_values(others, noise), np.arange(len(noise.values))
     levels = places[noise.places[4]]
     if program.emits and program.has_steady_noise:
@@ -118,8 +123,8 @@ def looked_at(
     )
     nudges = torch.nn.functional.pad(torch.cat(in_free, 1), (0, len(free) - sum(counts[3:])))
     program.set_parameters(others)
-    batch = program.batch(course.series)
-    along = program.tensor(path[course.row_nodes, riding:]) + in_path[:, None, None]
+    batch = program.batch(timeline.series)
+    along = program.tensor(path[timeline.row_nodes, riding:]) + in_path[:, None, None]
     runs = list(program.runs(batch, free + nudges, program.tensor(own) + in_own[:, None], along))
 
     def differences(parts: list[Tensor]) -> tuple[Array, ...]:
@@ -150,9 +155,11 @@ def looked_at(
         )
         variances = 1 / np.maximum(information, abs(slope) / LONGEST_MISS).clip(1e-12)
         rows, misses = np.hstack([by_own[:, :riding], by_state]), -slope * variances
-        values = misses + (rows * path[course.nodes]).sum(1)
+        values = misses + (rows * path[timeline.nodes]).sum(1)
         gap = excess(real, misses, variances)
-        measured = Measured(course.nodes, course.channels, rows, values, variances, by_noise, gap)
+        measured = Measured(
+            timeline.nodes, timeline.channels, rows, values, variances, by_noise, gap
+        )
         if not (by_others.any() or by_noise.any()) and batch.y.shape[2] > path.shape[1]:
             measured = _collapsed(measured, batch.y.shape[2])
             by_others = np.zeros((len(measured.values), len(others)))

@@ -8,10 +8,10 @@ import numpy as np
 
 from pyro_gpode.data.smoothing import Smoother
 from pyro_gpode.fitting.laplace.bases import Monomials
-from pyro_gpode.fitting.laplace.course import Course
 from pyro_gpode.fitting.laplace.noise import Noise
 from pyro_gpode.fitting.laplace.point import Point
 from pyro_gpode.fitting.laplace.prior import Prior, TermPrior
+from pyro_gpode.fitting.laplace.timeline import Timeline
 from pyro_gpode.kernels.linear import linear_factors, polynomial_factors
 
 Array = np.ndarray
@@ -31,21 +31,21 @@ class FromSlopes:
     lift: Array | None = None
     """`(2 * channel, state)`: with further states, all of them from the channels and slopes."""
 
-    def path(self, course: Course) -> Array:
-        t, y = course.series.t, course.series.y
+    def path(self, timeline: Timeline) -> Array:
+        t, y = timeline.series.t, timeline.series.y
         smoother, rows = Smoother(t, y, self.bandwidth), np.argwhere(np.isfinite(y).any(-1))
         parts = self.order if self.lift is None else 2
         states = np.full((*t.shape, parts * y.shape[2]), np.nan)
         for some in np.array_split(rows, len(rows) // ROWS_AT_ONCE + 1):
             states[*some.T] = np.hstack([*smoother.at(some[:, 0], some[:, 1])[:parts]])
-        path = course.interpolated(np.where(np.tile(np.isfinite(y), parts), states, np.nan))
+        path = timeline.interpolated(np.where(np.tile(np.isfinite(y), parts), states, np.nan))
         if self.lift is not None:
-            return _filled(path @ self.lift, course, np.flatnonzero(~self.lift.any(0)))
-        if count := course.series.effects:
-            path[:, -count:] = effects = _first_effects(course, path)
+            return _filled(path @ self.lift, timeline, np.flatnonzero(~self.lift.any(0)))
+        if count := timeline.series.effects:
+            path[:, -count:] = effects = _first_effects(timeline, path)
             if self.order == 2:
-                clock = np.cumsum(course.steps) - course.steps
-                elapsed = clock - clock[course.is_first][course.is_first.cumsum() - 1]
+                clock = np.cumsum(timeline.steps) - timeline.steps
+                elapsed = clock - clock[timeline.is_first][timeline.is_first.cumsum() - 1]
                 path[:, y.shape[2] - count : y.shape[2]] = effects * elapsed[:, None]
         return path
 
@@ -62,12 +62,12 @@ class FromLinear:
     def basis(self) -> Monomials:
         return Monomials(linear_factors(self.affine.shape[1] - 1))
 
-    def path(self, course: Course) -> Array:
+    def path(self, timeline: Timeline) -> Array:
         size, nothing = len(self.affine), 0 * self.affine
         prior = Prior((TermPrior(self.basis, nothing, nothing),), self.affine)
-        course = Course.from_series(replace(course.series, targets=None))
-        anywhere = np.zeros((len(course.steps), size))
-        return Point.around_path(course, prior, np.zeros(0), self.noise, anywhere).smoothed.path
+        timeline = Timeline.from_series(replace(timeline.series, targets=None))
+        anywhere = np.zeros((len(timeline.steps), size))
+        return Point.around_path(timeline, prior, np.zeros(0), self.noise, anywhere).smoothed.path
 
 
 @dataclass(frozen=True)
@@ -80,31 +80,31 @@ class FromPaths:
     others: Array
     spreads: Array
 
-    def path(self, course: Course) -> Array:
-        assert course.series.places is not None
-        return course.interpolated(self.rows[*np.moveaxis(course.series.places, -1, 0)])
+    def path(self, timeline: Timeline) -> Array:
+        assert timeline.series.places is not None
+        return timeline.interpolated(self.rows[*np.moveaxis(timeline.series.places, -1, 0)])
 
 
 Guess = FromSlopes | FromLinear | FromPaths
 
 
-def _filled(path: Array, course: Course, idle: Array) -> Array:
+def _filled(path: Array, timeline: Timeline, idle: Array) -> Array:
     """At 0, nothing would tell a state what to stand for. It begins as the one before it, delayed
     by a radian."""
-    nodes, first = np.arange(len(path)), np.flatnonzero(course.is_first)[course.owners]
-    earlier = np.maximum(nodes - round(1 / course.steps.mean()), first)
+    nodes, first = np.arange(len(path)), np.flatnonzero(timeline.is_first)[timeline.owners]
+    earlier = np.maximum(nodes - round(1 / timeline.steps.mean()), first)
     for state in idle:
         path[:, state] = path[earlier, state - 1]
     return path
 
 
-def _first_effects(course: Course, path: Array) -> Array:
+def _first_effects(timeline: Timeline, path: Array) -> Array:
     """`(node, effect)`. At effects of 0 nothing would tell the search which way to part them.
 
     So the rates are regressed on monomials, and on quadratic ones times each sequence's effects,
     by alternating least squares. That begins along the main ways in which sequences miss the fit.
     """
-    series, nodes = course.series, course.row_nodes
+    series, nodes = timeline.series, timeline.row_nodes
     count, rows = series.effects, (np.diff(series.t) > 0) & np.isfinite(series.y[:, 1:]).any(-1)
     owners, before, after = rows.nonzero()[0], path[nodes[:, :-1][rows]], path[nodes[:, 1:][rows]]
     rates = ((after - before) / np.diff(series.t)[rows][:, None])[:, -series.channels : -count]
@@ -132,4 +132,4 @@ def _first_effects(course: Course, path: Array) -> Array:
         noise = np.mean((left - crossed @ own) ** 2) + 1e-12
         gram = np.tensordot(by_owner, slopes @ slopes.mT, 1) + noise * np.eye(count)
         effects = np.linalg.solve(gram, np.tensordot(by_owner, slopes @ left[..., None], 1))[..., 0]
-    return effects[course.is_first.cumsum() - 1]
+    return effects[timeline.is_first.cumsum() - 1]

@@ -9,10 +9,10 @@ from functools import partial
 import numpy as np
 
 from pyro_gpode.fitting.laplace.bases import inducing_of
-from pyro_gpode.fitting.laplace.course import Course
 from pyro_gpode.fitting.laplace.newton import Mode, searched
 from pyro_gpode.fitting.laplace.point import Point
 from pyro_gpode.fitting.laplace.prior import MOST_SHARE, Prior, TermPrior, whitened
+from pyro_gpode.fitting.laplace.timeline import Timeline
 from pyro_gpode.fitting.laplace.trials import SHORT_SEARCH, better_of
 from pyro_gpode.fitting.laplace.wanted import Asked
 
@@ -45,27 +45,27 @@ UNMINDED = 1.0
 
 def gp_along(
     asked: Asked,
-    course: Course,
+    timeline: Timeline,
     path: Array,
     is_chain: bool,
     lengthscale: Array | None = None,
     share: float = 1.0,
 ) -> TermPrior:
     """`lengthscale` is of the arguments that the field sees. By default it is a middling one."""
-    x, seen = np.hstack([path, course.inputs]), _seen(course, path)
+    x, seen = np.hstack([path, timeline.inputs]), _seen(timeline, path)
     if lengthscale is None:
         lengthscale = np.full(len(seen), LENGTHSCALES[1] * math.sqrt(len(seen)))
         lengthscale = lengthscale if asked.lengthscale is None else asked.lengthscale
     of_all = np.full(x.shape[1], UNSEEN_LENGTHSCALE)
     of_all[seen] = lengthscale
     return TermPrior.from_asked(
-        asked, asked.basis(x, of_all, share, course.series.knowledge), course, path, is_chain
+        asked, asked.basis(x, of_all, share, timeline.series.knowledge), timeline, path, is_chain
     )
 
 
 def with_gp(mode: Mode, gp: Asked) -> Mode:
     point, place = mode.point, len(mode.point.prior.terms)
-    size = len(_seen(point.course, point.states))
+    size = len(_seen(point.timeline, point.states))
     lengthscales = [np.full(size, factor * math.sqrt(size)) for factor in LENGTHSCALES]
     if size > 1:  # a curve in one argument alone takes few inducing points, and may be sharp
         lengthscales += list(np.where(np.eye(size), LENGTHSCALES[0], LONGEST_LENGTHSCALE / 3))
@@ -93,7 +93,7 @@ def with_doubted_gp(mode: Mode, gp: Asked) -> Mode:
     """A GP that the evidence does not ask for stays at a variance that it does not mind, since
     the data cannot show that a law has no curve besides."""
     point, place = mode.point, len(mode.point.prior.terms)
-    size = len(_seen(point.course, point.states))
+    size = len(_seen(point.timeline, point.states))
     term = _term(point, gp, np.full(size, LENGTHSCALES[-1] * math.sqrt(size)))
     without = _Trial.regressed(point, point.prior, rounds=0).log_evidence
     for share in DOUBTED_SHARES:
@@ -138,12 +138,12 @@ class _Trial:
 
 def _term(point: Point, asked: Asked, lengthscale: Array, share: float = 1.0) -> TermPrior:
     is_chain = point.prior.centre is not None
-    return gp_along(asked, point.course, point.states, is_chain, lengthscale, share)
+    return gp_along(asked, point.timeline, point.states, is_chain, lengthscale, share)
 
 
 def _with_better_lengthscales(mode: Mode, place: int) -> Mode:
     """All together, and then one at a time."""
-    point, size = mode.point, len(_seen(mode.point.course, mode.point.states))
+    point, size = mode.point, len(_seen(mode.point.timeline, mode.point.states))
     best = first = _Trial.regressed(point, point.prior)
     # A GP that carries the field deserves finer steps too.
     powers = (1.0, FINER) if point.prior.terms[place].asked.is_alone else (1.0,)
@@ -156,7 +156,7 @@ def _with_better_lengthscales(mode: Mode, place: int) -> Mode:
 def _stretched(point: Point, best: _Trial, place: int, factors: Array) -> _Trial:
     """With the lengthscales multiplied again and again, for as long as that gains."""
     before = best.prior.terms[place]
-    lengthscale = inducing_of(before.basis)[1][_seen(point.course, point.states)] * factors
+    lengthscale = inducing_of(before.basis)[1][_seen(point.timeline, point.states)] * factors
     if lengthscale.max() > LONGEST_LENGTHSCALE or lengthscale.min() < SHORTEST_LENGTHSCALE:
         return best
     # A smooth field's variance grows about as the square of its lengthscale.
@@ -170,5 +170,5 @@ def _stretched(point: Point, best: _Trial, place: int, factors: Array) -> _Trial
     return _stretched(point, trial, place, factors) if gains else best
 
 
-def _seen(course: Course, path: Array) -> Array:
-    return np.delete(np.arange(path.shape[1] + course.inputs.shape[1]), course.series.unseen)
+def _seen(timeline: Timeline, path: Array) -> Array:
+    return np.delete(np.arange(path.shape[1] + timeline.inputs.shape[1]), timeline.series.unseen)

@@ -64,9 +64,9 @@ def _usual_change(point: Point, gaps: Array) -> Array:
 
 def _gaps(point: Point) -> tuple[Array, Array]:
     """The nodes at which a jump could show, and the time since the one before each."""
-    course = point.course
-    nodes, clock = np.unique(point.measured.nodes), np.cumsum(course.steps) - course.steps
-    follows = np.diff(course.owners[nodes]) == 0
+    timeline = point.timeline
+    nodes, clock = np.unique(point.measured.nodes), np.cumsum(timeline.steps) - timeline.steps
+    follows = np.diff(timeline.owners[nodes]) == 0
     return nodes[1:][follows], np.diff(clock[nodes])[follows]
 
 

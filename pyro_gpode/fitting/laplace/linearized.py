@@ -1,5 +1,8 @@
 """Each solver step as a linear map, around a guess of the path and of the weights.
 
+    z[k + 1] = step(guess[k], w0) + slopes[k] (z[k] - guess[k]) + sources[k] (w - w0) + noise
+
+That is the model of the iterated extended Kalman smoother (Bell, 1994).
 The steps all begin on the guess, so they are taken side by side, and none can run away.
 """
 
@@ -10,10 +13,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from pyro_gpode.fitting.laplace.bases import Basis, Coupled, Local
-from pyro_gpode.fitting.laplace.course import Course
 from pyro_gpode.fitting.laplace.prior import Prior
 from pyro_gpode.fitting.laplace.rest import Rest
 from pyro_gpode.fitting.laplace.stage import Rates, Stage
+from pyro_gpode.fitting.laplace.timeline import Timeline
 
 Array = np.ndarray
 
@@ -46,7 +49,7 @@ class Linearized:
     @classmethod
     def around_path(
         cls,
-        course: Course,
+        timeline: Timeline,
         prior: Prior,
         weights: Array,
         path: Array,
@@ -56,7 +59,7 @@ class Linearized:
     ) -> Linearized:
         """The first `own` coordinates are a sequence's own unknowns, which never move. With fewer
         outputs than other coordinates, the first of those are positions, moved by the last."""
-        size, h = path.shape[1], course.steps[:, None, None]
+        size, h = path.shape[1], timeline.steps[:, None, None]
         identity = np.broadcast_to(np.eye(size), (len(path), size, size))
         # Each of these holds a value in its first column, and then its slopes in the path.
         start = np.concatenate([path[..., None], identity], 2)
@@ -64,12 +67,12 @@ class Linearized:
         stages, points, jacobians, of_terms = [], [], [], []
         for row in TABLEAU:
             stage = start + sum(share * move for share, move in zip(row, moves, strict=True))
-            x = np.hstack([stage[:, own:, 0], course.inputs])
+            x = np.hstack([stage[:, own:, 0], timeline.inputs])
             rate, jacobian = np.zeros_like(path), np.zeros_like(identity)
             if own + outputs < size:
                 rate[:, own:-outputs] = stage[:, -outputs:, 0]
                 jacobian[:, own:-outputs] = identity[:, -outputs:]
-            of_terms.append(terms := Stage.at(x, size - own, course.series.knowledge))
+            of_terms.append(terms := Stage.at(x, size - own, timeline.series.knowledge))
             learned = terms.rates(prior, weights, outputs)
             if rest is None or rest.program.adds_terms:  # otherwise the rest is the whole field
                 learned = learned.plus(terms.given)
@@ -164,11 +167,11 @@ class Linearized:
             [*gradients, self.rest.pull_back(self.points, by_rates, by_jacobians)]
         )
 
-    def amplification(self, course: Course) -> float:
+    def amplification(self, timeline: Timeline) -> float:
         """The most by which a change of a sequence's first state grows along it."""
         largest, moving = 1.0, slice(-self.states, None)
         carried = identity = np.eye(self.states)
-        for slopes, is_first in zip(self.slopes[:, moving, moving], course.is_first, strict=True):
+        for slopes, is_first in zip(self.slopes[:, moving, moving], timeline.is_first, strict=True):
             carried = slopes @ (identity if is_first else carried)
             largest = max(largest, abs(carried).max())
         return float(largest)

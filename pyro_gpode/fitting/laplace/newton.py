@@ -1,4 +1,14 @@
-"""Damped Gauss-Newton steps on the weights and the noise, with the path integrated out."""
+"""Damped Gauss-Newton steps on the weights and the noise, with the path integrated out.
+
+The Kalman filter whitens the innovations to `r(w)`, and `J` is the slope of its predictions by the
+weights. With the prior `w ~ N(0, S)`, a step of Levenberg (1944) and Marquardt (1963) is
+
+    (J'J + S^-1 + damping diag(J'J)) step = J'r - S^-1 w.
+
+At the mode, Laplace's approximation is `N(w, A^-1)` with `A = J'J + S^-1`, and its log evidence is
+
+    log p(y | w) - w' S^-1 w / 2 - log det(S A) / 2                        (MacKay, 1992).
+"""
 
 from __future__ import annotations
 
@@ -96,9 +106,11 @@ def noise_equations(point: Point, root: Array) -> tuple[Array, Array, Array]:
     """For the noise's values: the gradient of the log evidence, the part of that which doubt about
     the weights adds, and the curvature. `root` is that of the weights' covariance.
 
-    The curvature is the average information of Gilmour et al. (1995).
+    For the data's covariance `V`, and `P = V^-1` with the weights integrated out, the gradient by a
+    value `i` is `(y' P V_i P y - tr(P V_i)) / 2`. The curvature is the average information of
+    Gilmour et al. (1995), `(V_i P y)' P (V_j P y) / 2`, whose factors are the `working` variates.
     """
-    noise, course, smoothed = point.noise, point.course, point.smoothed
+    noise, timeline, smoothed = point.noise, point.timeline, point.smoothed
     shocks, by_shocks = noise.process(smoothed.path.shape[1])
     variance_slopes = point.measured.slopes
     process_slopes = by_shocks @ shocks.T + shocks @ by_shocks.mT
@@ -106,8 +118,8 @@ def noise_equations(point: Point, root: Array) -> tuple[Array, Array, Array]:
     def by_values(by_process: Array, by_variances: Array) -> Array:
         return np.tensordot(process_slopes, by_process) + by_variances @ variance_slopes
 
-    doubtful = point.design @ _probed(root, len(point.design))
-    added_by_process, added_by_variances, added_by_first = point.doubt(doubtful)
+    prediction_root = point.design @ _probed(root, len(point.design))
+    added_by_process, added_by_variances, added_by_first = point.doubt(prediction_root)
     added = by_values(added_by_process, added_by_variances)
     gradient = added + by_values(smoothed.by_process, (smoothed.pulls**2 - smoothed.precisions) / 2)
     firsts = None
@@ -119,7 +131,7 @@ def noise_equations(point: Point, root: Array) -> tuple[Array, Array, Array]:
         firsts = np.einsum("sijv,sj->siv", first_slopes, pulls)
 
     # A larger noise acts like a push along the shocks and the errors that the smoother found.
-    slopes, early = point.steps.slopes, course.early_shares[:, None, None]
+    slopes, early = point.steps.slopes, timeline.early_shares[:, None, None]
     by_starts = np.einsum("kji,kj->ki", slopes, smoothed.by_ends)
     gains = point.steps.noise_gains
 
@@ -130,17 +142,18 @@ def noise_equations(point: Point, root: Array) -> tuple[Array, Array, Array]:
 
     pushes = early * slopes @ pushed(by_starts) + (1 - early) * pushed(smoothed.by_ends)
     offsets = smoothed.pulls[:, None] * variance_slopes
-    working = point.columns(pushes[None], course.steps[None, :, None].copy(), offsets, firsts)
+    working = point.columns(pushes[None], timeline.steps[None, :, None].copy(), offsets, firsts)
     explained = root.T @ (point.design.T @ working)
     curvature = (working.T @ working - explained.T @ explained) / 2
 
     # A variance is a square. Where the data would rather have less of it, that bends the
     # likelihood too, and so does the logarithm.
-    wishes, axes = np.linalg.eigh(smoothed.by_process + added_by_process)
-    unwanted = ((axes * np.sqrt((-wishes).clip(0))).T @ by_shocks).reshape(len(gradient), -1)
-    bending = (-gradient).clip(0) * _is_scale(noise) * (1 + variance_slopes.any(0))
+    variance_gradients, axes = np.linalg.eigh(smoothed.by_process + added_by_process)
+    shrinking_axes = axes * np.sqrt((-variance_gradients).clip(0))
+    of_square = (shrinking_axes.T @ by_shocks).reshape(len(gradient), -1)
+    of_logarithm = (-gradient).clip(0) * _is_scale(noise) * (1 + variance_slopes.any(0))
     centre, spread = noise.prior
-    curvature += 2 * unwanted @ unwanted.T + np.diag(bending + spread**-2)
+    curvature += 2 * of_square @ of_square.T + np.diag(of_logarithm + spread**-2)
     return gradient - (noise.values - centre) / spread**2, added, curvature
 
 

@@ -12,7 +12,7 @@ from scipy import stats
 from scipy.special import log_ndtr
 
 from pyro_gpode.data.scaling import COUNT_SHIFT
-from pyro_gpode.fitting.laplace.course import Course
+from pyro_gpode.fitting.laplace.timeline import Timeline
 from pyro_gpode.models.noise_sites import PRIOR_SPREAD, USUAL
 from pyro_gpode.solvers.updates import FREEDOM
 
@@ -190,30 +190,32 @@ class Noise:
         """`(output,)`: the spread that a unit of time adds to each."""
         return np.linalg.norm(self.process(self.outputs)[0], axis=1)
 
-    def measured(self, course: Course, picks: Array, locations: Array, doubts: Array) -> Measured:
+    def measured(
+        self, timeline: Timeline, picks: Array, locations: Array, doubts: Array
+    ) -> Measured:
         """Of channels that are coordinates of the state, which `picks`, `(channel, state)`, marks.
         `locations` and `doubts` are the smoothed mean and variance of what each value sees.
         For one under a limit they are those given all other values."""
-        sensors, y = self.sensors, course.values
-        measured = partial(Measured, course.nodes, course.channels, picks[course.channels])
+        sensors, y = self.sensors, timeline.values
+        measured = partial(Measured, timeline.nodes, timeline.channels, picks[timeline.channels])
         slopes, rows = np.zeros((len(y), len(self.values))), np.arange(len(y))
         if sensors.counts is not None:
-            offset, scale = (part[course.channels] for part in sensors.counts)
+            offset, scale = (part[timeline.channels] for part in sensors.counts)
             y = np.round(np.exp(offset + scale * y) - COUNT_SHIFT)
             rate = np.exp((offset + scale * locations).clip(-30, 30))
             variances = 1 / (np.maximum(rate, y / 3) * scale**2)  # a far guess takes short steps
             misses = (y - rate) * scale * variances
             real = stats.poisson.logpmf(y, rate)
             return measured(locations + misses, variances, slopes, excess(real, misses, variances))
-        groups, levels = sensors.groups[course.channels], self.places[1].start
+        groups, levels = sensors.groups[timeline.channels], self.places[1].start
         slopes[rows, groups] = np.exp(2 * self.values[groups])
         if sensors.zeros is not None:
-            squares = (locations - sensors.zeros[course.channels]) ** 2 + doubts
+            squares = (locations - sensors.zeros[timeline.channels]) ** 2 + doubts
             growing = np.exp(2 * self.values) * self.free
             slopes[rows, levels + groups] = growing[levels + groups] * squares
         variances = slopes.sum(1)
-        is_zero, real, slopes = course.margins > 0, None, 2 * slopes
-        y, misses = y + course.margins, np.zeros(len(y))
+        is_zero, real, slopes = timeline.margins > 0, None, 2 * slopes
+        y, misses = y + timeline.margins, np.zeros(len(y))
         if sensors.family != "gaussian":
             misses = np.where(
                 is_zero, (locations - y).clip(0), np.sqrt((y - locations) ** 2 + doubts)
@@ -230,7 +232,7 @@ class Noise:
             correction += of_zeros
         return measured(y, variances, slopes, correction)
 
-    def growing_where(self, course: Course, misses: Array, doubts: Array, gain: float) -> Noise:
+    def growing_where(self, timeline: Timeline, misses: Array, doubts: Array, gain: float) -> Noise:
         """With noise that grows in each channel where that adds so much to the log-likelihood.
 
         `misses` are those of each value's prediction from all others, and `doubts` its variances.
@@ -239,8 +241,8 @@ class Noise:
             return self
         values, free, levels = self.values.copy(), self.free.copy(), self.places[1].start
         for channel in np.flatnonzero(~free[self.places[1]]):
-            rows = course.channels == channel
-            squares = (course.values - misses - self.sensors.zeros[channel])[rows] ** 2 + doubts[
+            rows = timeline.channels == channel
+            squares = (timeline.values - misses - self.sensors.zeros[channel])[rows] ** 2 + doubts[
                 rows
             ]
             usual = squares.mean()

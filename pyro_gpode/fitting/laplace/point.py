@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pyro_gpode.fitting.laplace.bases import Coupled
-from pyro_gpode.fitting.laplace.course import Course
 from pyro_gpode.fitting.laplace.emitted import Emitted, First, looked_at
 from pyro_gpode.fitting.laplace.linearized import Linearized
 from pyro_gpode.fitting.laplace.noise import FoundJumps, Measured, Noise
@@ -19,6 +18,7 @@ from pyro_gpode.fitting.laplace.prior import Prior
 from pyro_gpode.fitting.laplace.program import Program
 from pyro_gpode.fitting.laplace.rest import Rest
 from pyro_gpode.fitting.laplace.stage import Stage
+from pyro_gpode.fitting.laplace.timeline import Timeline
 
 Array = np.ndarray
 
@@ -55,7 +55,7 @@ class Smoothed(NamedTuple):
 class Point:
     """A guess of all unknowns, and the Gaussian model that holds around it."""
 
-    course: Course
+    timeline: Timeline
     prior: Prior
     weights: Array
     """The unknown ones, flat."""
@@ -77,17 +77,17 @@ class Point:
     @classmethod
     def around_path(
         cls,
-        course: Course,
+        timeline: Timeline,
         prior: Prior,
         weights: Array,
         noise: Noise,
         path: Array,
         program: Program | None = None,
     ) -> Point:
-        steps = _linearized(course, prior, weights, noise, path, program)
-        point = cls(course, prior, weights, noise, steps, (np.zeros(0),) * 2, False, program)
+        steps = _linearized(timeline, prior, weights, noise, path, program)
+        point = cls(timeline, prior, weights, noise, steps, (np.zeros(0),) * 2, False, program)
         if program is not None:
-            emitted, first = looked_at(program, course, path, point.others, noise, None)
+            emitted, first = looked_at(program, timeline, path, point.others, noise, None)
             point = replace(point, emitted=emitted, first=first)
         return point if point.emitted else point.seeing(path)
 
@@ -106,17 +106,17 @@ class Point:
         if self.emitted is not None:
             return self.emitted.at(self.others, self.noise)
         picks = np.eye(self.steps.path.shape[1])[-self.steps.states :]
-        return self.noise.measured(self.course, picks, *self.seen)
+        return self.noise.measured(self.timeline, picks, *self.seen)
 
     @cached_property
     def filtered(self) -> Filtered:
-        size, count = self.steps.path.shape[1], len(self.course.row_nodes)
+        size, count = self.steps.path.shape[1], len(self.timeline.row_nodes)
         root, y, noise = self.noise.process(size)[0], self.measured.values, self.measured.variances
         if self.first is None:
             first = np.zeros((count, size)), np.tile(np.eye(size), (count, 1, 1))
         else:
             first = self.first.at(self.others, self.noise)
-        has_jump, jump = np.zeros(len(self.course.steps), bool), np.zeros((size, size))
+        has_jump, jump = np.zeros(len(self.timeline.steps), bool), np.zeros((size, size))
         if self.jumps is not None:
             has_jump[self.jumps.nodes], jump = True, self.jumps.covariance
         root = root[None] if (gains := self.steps.noise_gains) is None else gains @ root
@@ -217,15 +217,17 @@ class Point:
 
     def solver_error(self) -> float:
         """How far steps of half the length would move the predictions, as a chi-squared."""
-        half, ends = replace(self.course, steps=self.course.steps / 2), self.steps.path
+        half, ends = replace(self.timeline, steps=self.timeline.steps / 2), self.steps.path
         for _ in range(2):
             ends = _linearized(half, self.prior, self.weights, self.noise, ends, self.program).ends
         errors = (ends - self.steps.ends)[None, :, :, None]
         return float(np.square(self.columns(errors, np.ones((1, len(ends), 1)))).sum())
 
-    def on(self, course: Course, path: Array) -> Point:
+    def on(self, timeline: Timeline, path: Array) -> Point:
         """The same unknowns for other rows or steps, from a guess of their path."""
-        point = Point.around_path(course, self.prior, self.weights, self.noise, path, self.program)
+        point = Point.around_path(
+            timeline, self.prior, self.weights, self.noise, path, self.program
+        )
         for _ in range(PATH_STEPS):
             point = point.stepped(np.zeros_like(self.weights))
         return replace(point.looked_at_again(), counts_volume=self.counts_volume)
@@ -237,7 +239,7 @@ class Point:
 
     def seeing(self, path: Array) -> Point:
         """With each measurement taken to see its coordinate of this path."""
-        locations = path[:, -self.steps.states :][self.course.nodes, self.course.channels]
+        locations = path[:, -self.steps.states :][self.timeline.nodes, self.timeline.channels]
         return replace(self, seen=(locations, np.zeros(len(locations))))
 
     def looked_at_again(self) -> Point:
@@ -249,12 +251,12 @@ class Point:
         path, own = self.smoothed.path, None
         if self.first is not None:
             own = self.first.likeliest(self.others, self.noise, self.smoothed.by_first)
-        emitted, first = looked_at(self.program, self.course, path, self.others, self.noise, own)
+        emitted, first = looked_at(self.program, self.timeline, path, self.others, self.noise, own)
         return replace(point, emitted=emitted and emitted.after(self.emitted), first=first)
 
     def _seen_again(self) -> Point:
         grows = self.noise.free[self.noise.places[1]].any()
-        is_zero = self.course.margins > 0
+        is_zero = self.timeline.margins > 0
         if self.noise.sensors.family == "gaussian" and not (grows or is_zero.any()):
             return self
         values, variances = self.measured.values, self.measured.variances
@@ -275,7 +277,7 @@ class Point:
         `change` is that of the steps' ends from the present path.
         """
         path = self.expected_path(prior, weights, change)
-        steps = _linearized(self.course, prior, weights, self.noise, path, self.program)
+        steps = _linearized(self.timeline, prior, weights, self.noise, path, self.program)
         return replace(self, prior=prior, weights=weights, steps=steps)
 
     def expected_path(self, prior: Prior, weights: Array, change: Array) -> Array:
@@ -302,12 +304,12 @@ class Point:
         x[:, :size] += np.einsum("kij,kj->ki", axes, signs * np.sqrt(variances.clip(0)))
         # A change lasts for as many steps as the filter takes to forget it.
         gain = np.mean(1 - self.measured.variances / self.filtered.variances)
-        memory = len(x) / self.course.row_nodes.size / max(gain, 1 / len(x))
+        memory = len(x) / self.timeline.row_nodes.size / max(gain, 1 / len(x))
         outputs, owners = self.noise.outputs, self.prior.owners
         about_ends = self.smoothed.end_information[:, -outputs:, -outputs:]
-        ends = memory * np.tensordot(self.course.steps**2, about_ends, 1) / len(x)
+        ends = memory * np.tensordot(self.timeline.steps**2, about_ends, 1) / len(x)
         curvature, separable = np.zeros((len(owners), len(owners))), []
-        knowledge = self.course.series.knowledge
+        knowledge = self.timeline.series.knowledge
         stages = Stage.at(x, size, knowledge), self.steps.stages[0]
         stages[0].damping, whole = stages[1].damping, []
         for place, term in enumerate(self.prior.terms):
@@ -336,8 +338,14 @@ class Point:
 
     @property
     def _layout(self) -> tuple[Array, ...]:
-        course, measured = self.course, self.measured
-        return course.steps, course.early_shares, course.is_first, measured.nodes, measured.rows
+        timeline, measured = self.timeline, self.measured
+        return (
+            timeline.steps,
+            timeline.early_shares,
+            timeline.is_first,
+            measured.nodes,
+            measured.rows,
+        )
 
     @property
     def _maps(self) -> tuple[Array, ...]:
@@ -345,12 +353,17 @@ class Point:
 
 
 def _linearized(
-    course: Course, prior: Prior, weights: Array, noise: Noise, path: Array, program: Program | None
+    timeline: Timeline,
+    prior: Prior,
+    weights: Array,
+    noise: Noise,
+    path: Array,
+    program: Program | None,
 ) -> Linearized:
     own, rest = 0 if program is None else program.own_size, None
     if program is not None and program.has_rest:
-        rest = Rest(program, course, prior.others_in(weights), noise, path[:, :own])
-    return Linearized.around_path(course, prior, weights, path, noise.outputs, own, rest)
+        rest = Rest(program, timeline, prior.others_in(weights), noise, path[:, :own])
+    return Linearized.around_path(timeline, prior, weights, path, noise.outputs, own, rest)
 
 
 def _sweeps() -> Any:

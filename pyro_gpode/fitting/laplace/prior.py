@@ -24,8 +24,8 @@ from pyro_gpode.fitting.laplace.bases import (
     Waves,
     inducing_of,
 )
-from pyro_gpode.fitting.laplace.course import Course
 from pyro_gpode.fitting.laplace.subsets import inverse_root
+from pyro_gpode.fitting.laplace.timeline import Timeline
 from pyro_gpode.fitting.laplace.wanted import ANY_TERM, Asked, log_density
 from pyro_gpode.kernels import Dissipative, Polynomial
 from pyro_gpode.kernels.of_codes import harmonics
@@ -79,12 +79,12 @@ class TermPrior:
 
     @classmethod
     def from_asked(
-        cls, asked: Asked, basis: Basis, course: Course, path: Array, is_chain: bool
+        cls, asked: Asked, basis: Basis, timeline: Timeline, path: Array, is_chain: bool
     ) -> TermPrior:
         """As `along`, within what the model's own term allows."""
         outputs = len(asked.acts_on)
         is_sparse = isinstance(asked.kernel, Polynomial) and not asked.is_tied
-        term = cls.along(basis, course, path, outputs, is_sparse, is_chain)
+        term = cls.along(basis, timeline, path, outputs, is_sparse, is_chain)
         usual, variances = term.usual, term.variances
         if asked.is_tied:
             usual = np.where(term.free, usual[term.free].mean(), 0)
@@ -101,7 +101,7 @@ class TermPrior:
     def along(
         cls,
         basis: Basis,
-        course: Course,
+        timeline: Timeline,
         path: Array,
         outputs: int,
         sparse: bool = False,
@@ -112,8 +112,8 @@ class TermPrior:
         In a chain, the first rates only say what the hidden states are, and stay as they begin but
         for the inputs' share. Otherwise endless fields would fit alike, along a curved ridge.
         """
-        x, rates = np.hstack([path, course.inputs]), _rates(course, path[:, -outputs:])
-        defining, series = is_chain * (outputs - course.series.channels), course.series
+        x, rates = np.hstack([path, timeline.inputs]), _rates(timeline, path[:, -outputs:])
+        defining, series = is_chain * (outputs - timeline.series.channels), timeline.series
         rates[outputs - series.effects :] = 0
         if isinstance(basis, Coupled):
             usual = np.full((1, basis.size), np.mean(rates**2))
@@ -294,10 +294,10 @@ def _log_hyperprior(term: TermPrior) -> float:
     return float(total)
 
 
-def _rates(course: Course, path: Array) -> Array:
+def _rates(timeline: Timeline, path: Array) -> Array:
     """The root mean square of each coordinate's rate."""
-    moving = course.steps[:-1] > 0
-    moves, steps = np.diff(path, axis=0)[moving], course.steps[:-1][moving]
+    moving = timeline.steps[:-1] > 0
+    moves, steps = np.diff(path, axis=0)[moving], timeline.steps[:-1][moving]
     return np.sqrt((moves**2).sum(0) / (steps**2).sum()).clip(LEAST_RATE)
 
 

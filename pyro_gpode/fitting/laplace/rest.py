@@ -8,9 +8,9 @@ from torch import Tensor
 
 from pyro_gpode.fields.drawn import DrawnField
 from pyro_gpode.fields.free_values import size_of
-from pyro_gpode.fitting.laplace.course import Course
 from pyro_gpode.fitting.laplace.noise import Noise
 from pyro_gpode.fitting.laplace.program import Program
+from pyro_gpode.fitting.laplace.timeline import Timeline
 
 Array = np.ndarray
 
@@ -24,11 +24,11 @@ class Rest:
     """At one value of the unknowns. Each node runs as a sequence, with its own sequence's sites."""
 
     def __init__(
-        self, program: Program, course: Course, others: Array, noise: Noise, own: Array
+        self, program: Program, timeline: Timeline, others: Array, noise: Noise, own: Array
     ) -> None:
         self.program, self.others = program, others
-        owners, first = torch.tensor(course.owners), torch.zeros(len(own), dtype=torch.long)
-        self.batch = program.batch(course.series).cut(owners, first, first + 1)
+        owners, first = torch.tensor(timeline.owners), torch.zeros(len(own), dtype=torch.long)
+        self.batch = program.batch(timeline.series).cut(owners, first, first + 1)
         self.free, self.states = program.free_values(others, noise), program.model.plan.latent_dim
         self.own = program.tensor(np.pad(own, [(0, 0), (0, size_of(program.first))]))
         self._columns: Array | None = None

@@ -12,7 +12,6 @@ from scipy import stats
 from pyro_gpode.errors import NumericalError
 from pyro_gpode.fitting.laplace import decoding
 from pyro_gpode.fitting.laplace.bases import Monomials, Pairs, Waves
-from pyro_gpode.fitting.laplace.course import Course
 from pyro_gpode.fitting.laplace.first import FromLinear, FromPaths, Guess
 from pyro_gpode.fitting.laplace.gp_term import (
     gp_along,
@@ -27,6 +26,7 @@ from pyro_gpode.fitting.laplace.point import Point
 from pyro_gpode.fitting.laplace.prior import CURVE_ODDS, Prior, TermPrior
 from pyro_gpode.fitting.laplace.program import Program
 from pyro_gpode.fitting.laplace.series import Series
+from pyro_gpode.fitting.laplace.timeline import Timeline
 from pyro_gpode.fitting.laplace.trials import (
     LONG_SEARCH,
     SHORT_SEARCH,
@@ -88,7 +88,7 @@ def fitted(
             return found
         doubting = partial(with_doubted_gp, found.mode, wanted.gp)
         return replace(found, mode=better_of(found.mode, doubting, -WORTHWHILE))
-    if earlier is None or earlier.mode.point.course.series.values < some.values / 2:
+    if earlier is None or earlier.mode.point.timeline.series.values < some.values / 2:
         earlier = _chosen(some, guesses, wanted, earlier, program)
     if not wanted.is_final:
         return earlier
@@ -111,8 +111,8 @@ def _chosen(
     earlier: Found | None,
     program: Program | None,
 ) -> Found:
-    course = Course.from_series(series)
-    starts = [(guess, partial(_begun, course, guess, wanted, program)) for guess in guesses]
+    timeline = Timeline.from_series(series)
+    starts = [(guess, partial(_begun, timeline, guess, wanted, program)) for guess in guesses]
     begun = []
     if earlier is not None and (mode := unless_failed(partial(_on_other_rows, earlier, series))):
         begun.append(Found(mode, earlier.guess))
@@ -137,12 +137,14 @@ def _chosen(
     return replace(found, mode=_with_strict_odds(mode))
 
 
-def _begun(course: Course, guess: Guess, wanted: Wanted, program: Program | None) -> Mode:
+def _begun(timeline: Timeline, guess: Guess, wanted: Wanted, program: Program | None) -> Mode:
     """Without the GP that the evidence may add."""
-    path, noise = _path_of(guess, course, program), guess.noise
+    path, noise = _path_of(guess, timeline, program), guess.noise
     centre = guess.affine if isinstance(guess, FromLinear) else None
     states = path[:, program.own_size :] if program else path
-    terms = tuple(_first_term(asked, course, states, centre is not None) for asked in wanted.terms)
+    terms = tuple(
+        _first_term(asked, timeline, states, centre is not None) for asked in wanted.terms
+    )
     prior = Prior(terms, centre, program.others if program else 0)
     weights = np.zeros(len(prior.spreads))
     if program is not None:
@@ -150,39 +152,39 @@ def _begun(course: Course, guess: Guess, wanted: Wanted, program: Program | None
         if isinstance(guess, FromPaths):
             prior.others_in(weights)[:], noise.values[noise.places[4]] = guess.others, guess.spreads
         else:
-            program, noise = decoding.at_first(program, course, path, noise)
+            program, noise = decoding.at_first(program, timeline, path, noise)
     # While no weight reads the effects, the smoother would put them all back at 0.
-    first = course.with_effects_measured(path) if course.series.effects else course
+    first = timeline.with_effects_measured(path) if timeline.series.effects else timeline
     point = Point.around_path(first, prior, weights, noise, path, program)
     if centre is None:
         # Before the field fits, terms would be dropped and misses taken for measurement noise.
         point = searched(point, FIRST_STEPS, tunes=False).point
-        if first is not course:
+        if first is not timeline:
             point = searched(point, FIRST_STEPS).point
-            point = point.on(course, point.steps.path)
+            point = point.on(timeline, point.steps.path)
     else:
         point = replace(point, counts_volume=True)
     return _with_growing_noise(_with_finer_steps(searched(point, SHORT_SEARCH), wanted))
 
 
-def _path_of(guess: Guess, course: Course, program: Program | None) -> Array:
+def _path_of(guess: Guess, timeline: Timeline, program: Program | None) -> Array:
     """Each sequence's own sites begin at the centres of their priors."""
-    path = guess.path(course)
+    path = guess.path(timeline)
     if program is None or isinstance(guess, FromPaths):
         return path
     return np.pad(path, [(0, 0), (program.own_size, 0)])
 
 
-def _first_term(asked: Asked, course: Course, path: Array, is_chain: bool) -> TermPrior:
+def _first_term(asked: Asked, timeline: Timeline, path: Array, is_chain: bool) -> TermPrior:
     if asked.is_gp:
-        term = gp_along(asked, course, path, is_chain)
+        term = gp_along(asked, timeline, path, is_chain)
         return term if asked.variance else replace(term, variances=term.usual)
-    x, neighbours = np.hstack([path, course.inputs]), course.series.neighbours
+    x, neighbours = np.hstack([path, timeline.inputs]), timeline.series.neighbours
     if isinstance(asked.kernel, Pairwise | Periodic):
         second = Pairs(neighbours) if neighbours else Waves()
-        return TermPrior.from_asked(asked, second, course, path, is_chain)
+        return TermPrior.from_asked(asked, second, timeline, path, is_chain)
     term = TermPrior.from_asked(
-        asked, asked.basis(x[:, : x.shape[1] - 2 * neighbours]), course, path, is_chain
+        asked, asked.basis(x[:, : x.shape[1] - 2 * neighbours]), timeline, path, is_chain
     )
     # Around a centre that was fitted, weights are small for no merit of the prior.
     return replace(term, is_fixed=term.is_fixed or (is_chain and isinstance(term.basis, Monomials)))
@@ -254,17 +256,19 @@ def _on_other_rows(found: Found, series: Series) -> Mode:
     point = found.mode.point
     if (shocks := found.mode.unseen_shocks) is not None:  # more rows may show them
         point = replace(point, noise=point.noise.with_shocks(shocks, found.guess.noise))
-    course = Course.from_series(replace(series, max_step=point.course.series.max_step))
-    return searched(point.on(course, _path_of(found.guess, course, point.program)), SHORT_SEARCH)
+    timeline = Timeline.from_series(replace(series, max_step=point.timeline.series.max_step))
+    return searched(
+        point.on(timeline, _path_of(found.guess, timeline, point.program)), SHORT_SEARCH
+    )
 
 
 def _with_finer_steps(mode: Mode, wanted: Wanted) -> Mode:
-    course = mode.point.course
-    has_room = 2 * len(course.steps) <= MOST_STEPS_PER_ROW * course.row_nodes.size
+    timeline = mode.point.timeline
+    has_room = 2 * len(timeline.steps) <= MOST_STEPS_PER_ROW * timeline.row_nodes.size
     allowed = 1 + ERROR_PER_VALUE * len(mode.point.measured.values) * mode.point.noise.drives
     if not (wanted.refines_step and has_room and mode.point.solver_error() > allowed):
         return mode
-    halved = mode.point.on(*course.halved(mode.point.steps.path))
+    halved = mode.point.on(*timeline.halved(mode.point.steps.path))
     finer = better_of(mode, partial(searched, halved, SHORT_SEARCH), -WORTHWHILE)
     return mode if finer is mode else _with_finer_steps(finer, wanted)
 
@@ -273,7 +277,7 @@ def _with_growing_noise(mode: Mode) -> Mode:
     point = mode.point
     if point.emitted is not None:
         return mode
-    noise = point.noise.growing_where(point.course, *point.left_out(), WORTHWHILE)
+    noise = point.noise.growing_where(point.timeline, *point.left_out(), WORTHWHILE)
     if np.array_equal(noise.free, point.noise.free):
         return mode
     seen = point.seeing(point.smoothed.path).seen[0], point.seen[1]

@@ -4,7 +4,7 @@
 through the same gains. That gives the Schur complement of the path in the Gauss-Newton matrix, in
 a time that is linear in the rows, and also where there is no process noise.
 
-`layout` is a `Course`'s steps, early shares, first nodes, and the measurements' nodes and rows.
+`layout` is a `Timeline`'s steps, early shares, first nodes, and the measurements' nodes and rows.
 A measurement sees its row times the state.
 """
 

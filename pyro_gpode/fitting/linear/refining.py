@@ -8,13 +8,13 @@ from functools import partial
 
 import numpy as np
 
-from pyro_gpode.fitting.laplace.course import Course
 from pyro_gpode.fitting.laplace.first import FromLinear
 from pyro_gpode.fitting.laplace.newton import Mode, searched
 from pyro_gpode.fitting.laplace.noise import Noise, Sensors
 from pyro_gpode.fitting.laplace.point import Point
 from pyro_gpode.fitting.laplace.prior import Prior, TermPrior
 from pyro_gpode.fitting.laplace.series import Series
+from pyro_gpode.fitting.laplace.timeline import Timeline
 from pyro_gpode.fitting.laplace.trials import unless_failed
 from pyro_gpode.fitting.linear.system import LinearSystem
 
@@ -58,7 +58,7 @@ class Refined:
 @np.errstate(all="ignore")  # a wild trial is refused by its score
 def refine(series: Series, guess: LinearSystem, iterations: int) -> Refined:
     """With no `iterations`, the guess is only scored."""
-    mode = unless_failed(partial(_mode_from, Course.from_series(series), guess, iterations))
+    mode = unless_failed(partial(_mode_from, Timeline.from_series(series), guess, iterations))
     if mode is None:
         return Refined(guess, -math.inf, -math.inf, series.values, np.empty((0, 0)))
     point, noise = mode.point, mode.point.noise
@@ -66,17 +66,17 @@ def refine(series: Series, guess: LinearSystem, iterations: int) -> Refined:
     drift, forcing = np.hsplit(affine, [guess.size])
     levels = np.exp(noise.values[noise.places[0]])
     system = LinearSystem(drift, forcing, noise.process(guess.size)[0], levels)
-    nodes = np.unique(point.course.nodes)
-    states = np.hstack([point.smoothed.path[nodes], point.course.inputs[nodes]])
+    nodes = np.unique(point.timeline.nodes)
+    states = np.hstack([point.smoothed.path[nodes], point.timeline.inputs[nodes]])
     return Refined(system, point.log_likelihood, mode.log_evidence, series.values, states)
 
 
-def _mode_from(course: Course, guess: LinearSystem, iterations: int) -> Mode:
-    sensors = Sensors(course.series.family, np.arange(len(guess.noise)))
+def _mode_from(timeline: Timeline, guess: LinearSystem, iterations: int) -> Mode:
+    sensors = Sensors(timeline.series.family, np.arange(len(guess.noise)))
     noise = Noise.from_guesses(sensors, guess.noise, guess.root, mixes=True)
     start = FromLinear(noise, np.hstack([guess.drift, guess.forcing]))
-    path = start.path(course)
-    term = TermPrior.along(start.basis, course, path, guess.size, is_chain=True)
+    path = start.path(timeline)
+    term = TermPrior.along(start.basis, timeline, path, guess.size, is_chain=True)
     prior = Prior((replace(term, is_fixed=True),), start.affine)
-    point = Point.around_path(course, prior, np.zeros(len(prior.spreads)), noise, path)
+    point = Point.around_path(timeline, prior, np.zeros(len(prior.spreads)), noise, path)
     return searched(replace(point, counts_volume=True), iterations)

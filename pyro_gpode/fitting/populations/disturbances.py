@@ -26,7 +26,7 @@ from pyro_gpode.fitting.laplace.noise import Noise, Sensors
 from pyro_gpode.fitting.laplace.probing import program_of
 from pyro_gpode.fitting.laplace.program import Program
 from pyro_gpode.fitting.laplace.trials import WORTHWHILE
-from pyro_gpode.fitting.populations.workbench import Workbench
+from pyro_gpode.fitting.populations.searched_model import SearchedModel
 from pyro_gpode.fitting.starts.laplace_fit import FIRST_SHOCKS, wanted_of
 from pyro_gpode.fitting.starts.laplace_start import (
     flat_places,
@@ -54,7 +54,7 @@ def with_disturbances(model: LatentModel, data: Sequences) -> LatentModel:
     if not data.observed.any(1).all() or data.observed.sum() > search.MOST_ROWS:
         return model
     with torch.no_grad():
-        first = Workbench(model, data).search(set())
+        first = SearchedModel(model, data).search(set())
         run = first.replayed(mode.point.alone())[0]
     noisy = model if isinstance(model, GPSDE) else _as_sde(model, data)
     if not noisy.filters:
@@ -64,7 +64,7 @@ def with_disturbances(model: LatentModel, data: Sequences) -> LatentModel:
     except (NumericalError, LaplaceObstacle):
         return model
     point = found.point
-    is_stiff = point.solver_error() > len(point.course.values)
+    is_stiff = point.solver_error() > len(point.timeline.values)
     has_strayed = found.log_evidence + found.quiet_lead < mode.evidence - WORTHWHILE
     if is_stiff or has_strayed or not point.noise.drives:
         return model
@@ -135,7 +135,7 @@ def _at_mode(model: GPSDE, found: newton.Mode) -> LatentModel:
     step = (
         {}
         if model.plan.was_asked("max_step")
-        else {"max_step": point.course.series.max_step * model.scaling.unit}
+        else {"max_step": point.timeline.series.max_step * model.scaling.unit}
     )
     return model.with_plan(model.plan.because("its error is small beside the noise", **step))
 
@@ -144,13 +144,13 @@ def _as_populations(model: LatentModel, found: newton.Mode, program: Program) ->
     """The joint guide starts from each subject's likelihood: its posterior over its prior."""
     point, sites = found.point, model.global_sites_described
     centre, root = gaussian_of(model, found)
-    count, size = len(point.course.row_nodes), program.own_size
+    count, size = len(point.timeline.row_nodes), program.own_size
     own, response = np.zeros((count, size)), np.zeros((count, size, len(centre)))
     covariance, precision, slope = np.zeros((count, size, size)), np.zeros((count, size, size)), own
     cross = response
     if (first := point.first) is not None and size:
         centres, spreads = (part[:, :size] for part in first.prior(point.others, point.noise))
-        own = point.smoothed.path[point.course.is_first, :size]
+        own = point.smoothed.path[point.timeline.is_first, :size]
         through = first.by_own[..., :size] * spreads[:, None]
         explained = through.mT @ point.smoothed.first_information @ through
         covariance = spreads[:, :, None] * (np.eye(size) - explained) * spreads[:, None]
@@ -162,7 +162,7 @@ def _as_populations(model: LatentModel, found: newton.Mode, program: Program) ->
             path = point.expected_path(
                 point.prior, point.weights + step, point.steps.response(point.prior, step)
             )
-            response[..., place] = path[point.course.is_first, :size] - own
+            response[..., place] = path[point.timeline.is_first, :size] - own
         moving[..., where[len(where) - point.prior.others :]] = first.centres_by_others[:, :size]
         whole = np.linalg.inv(covariance)
         precision = whole - np.eye(size) / spreads[:, None] ** 2

@@ -12,7 +12,7 @@ from torch import Tensor
 from pyro_gpode.errors import NumericalError
 from pyro_gpode.fields.free_values import at, places_of
 from pyro_gpode.fitting.populations.search import VARIANCE_RANGE
-from pyro_gpode.fitting.populations.workbench import Found, Workbench
+from pyro_gpode.fitting.populations.searched_model import Found, SearchedModel
 from pyro_gpode.fitting.starts.slopes import place_inducing_points
 from pyro_gpode.models.subjects.mode import PopulationMode, PopulationPoint
 
@@ -30,7 +30,7 @@ MOST_POINTS, MATCHING_RIDGE = 1000, 1e-2
 
 @dataclass(frozen=True)
 class GpSearch:
-    work: Workbench
+    work: SearchedModel
 
     def with_large_gp(self, point: PopulationPoint) -> list[Found]:
         """A term that is left out may be as large as those that are known, and then the equations

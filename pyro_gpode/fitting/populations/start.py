@@ -22,7 +22,12 @@ from pyro_gpode.fields.free_values import free_of
 from pyro_gpode.fitting.construction import field_units
 from pyro_gpode.fitting.populations import rivals
 from pyro_gpode.fitting.populations.gp import GpSearch
-from pyro_gpode.fitting.populations.workbench import FIRST_ROWS, MOST_STEPS, Found, Workbench
+from pyro_gpode.fitting.populations.searched_model import (
+    FIRST_ROWS,
+    MOST_STEPS,
+    Found,
+    SearchedModel,
+)
 from pyro_gpode.fitting.starts.signs import condition_population
 from pyro_gpode.models import GPSDE, LatentModel
 from pyro_gpode.models.likelihoods import Gaussian
@@ -81,7 +86,7 @@ def _settle(
 
 @torch.no_grad()
 def _searched(
-    work: Workbench,
+    work: SearchedModel,
     first: dict[str, Tensor],
     held: set[str],
     may_skip: bool,
@@ -98,7 +103,7 @@ def _searched(
 
 class _Start:
     def __init__(self, model: LatentModel, data: Sequences) -> None:
-        self.work = Workbench(model, data)
+        self.work = SearchedModel(model, data)
         self.gp = GpSearch(self.work)
         self.rival: str | None = None
 

@@ -12,7 +12,7 @@ from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import LaplaceObstacle, NumericalError
 from pyro_gpode.fields.terms import Term
 from pyro_gpode.fitting.defaults import effort
-from pyro_gpode.fitting.defaults.linear import Groundwork, series_of
+from pyro_gpode.fitting.defaults.linear import TrialSetup, series_of
 from pyro_gpode.fitting.defaults.settling import Settled
 from pyro_gpode.fitting.defaults.survey import Survey
 from pyro_gpode.fitting.laplace import search
@@ -59,7 +59,7 @@ GP_OPTIONS = ("lengthscale", "variance", "num_inducing")
 
 
 def with_mode(
-    model: LatentModel, data: Sequences, settled: Settled, groundwork: Groundwork
+    model: LatentModel, data: Sequences, settled: Settled, setup: TrialSetup
 ) -> tuple[LatentModel, search.Found]:
     """The model at its posterior's mode, with the terms and the step that the evidence wants."""
     survey = settled.survey
@@ -67,7 +67,7 @@ def with_mode(
     with keeping_frozen(model):
         start_emission(model, survey)
     lift = lift_of(model, survey, settled.hidden_slopes)
-    found = groundwork.found or _found(model, data, settled, groundwork, lift)
+    found = setup.found or _found(model, data, settled, setup, lift)
     if not model.supplied:
         model = _with_terms_of(model, found.mode)
     start_from_mode(model, data, survey, lift, found.mode, found.may_be_law)
@@ -75,14 +75,14 @@ def with_mode(
 
 
 def _found(
-    model: LatentModel, data: Sequences, settled: Settled, groundwork: Groundwork, lift: np.ndarray
+    model: LatentModel, data: Sequences, settled: Settled, setup: TrialSetup, lift: np.ndarray
 ) -> search.Found:
     program, guesses = program_of(model, data), _guesses(model, settled, lift)
     if (knowledge := model.process.knowledge) is not None:
         flips = knowledge.field_map.output_flips.numpy()
         guesses = [replace(guess, noise=guess.noise.symmetric(flips)) for guess in guesses]
-    series, wanted = _series(model, data, settled, groundwork), wanted_of(model, program)
-    wanted = replace(wanted, is_final=groundwork.fitted_rows is None, is_quiet=groundwork.in_pieces)
+    series, wanted = _series(model, data, settled, setup), wanted_of(model, program)
+    wanted = replace(wanted, is_final=setup.fitted_rows is None, is_quiet=setup.in_pieces)
     is_unrolled = settled.survey is not None and settled.survey.features.examples is not None
     if is_unrolled:  # such a decoder's error is far above the solver's
         wanted = replace(wanted, refines_step=False)
@@ -96,15 +96,15 @@ def _found(
         start_field(model, search.fitted(series, guesses, plain).mode, levels_off=False)
         program, wanted = program_of(model, data), replace(wanted, terms=(), gp=None)
     if program is not None and program.emits:
-        series = _series(model, data, settled, groundwork, model.likelihood.targets(data))
-    found = search.fitted(series, guesses, wanted, groundwork.earlier, program)
+        series = _series(model, data, settled, setup, model.likelihood.targets(data))
+    found = search.fitted(series, guesses, wanted, setup.earlier, program)
     found = replace(found, may_be_law=False) if is_unrolled else found
     point = found.mode.point
-    if model.plan.physics and point.solver_error() > len(point.course.values):
+    if model.plan.physics and point.solver_error() > len(point.timeline.values):
         raise NumericalError(f"Fixed steps cannot follow the physics. {model.plan.solver_remedy}")
     has_ridges = point.steps.states > model.features
     has_ridges &= point.noise.drives or (model.plan.order == 1 and point.prior.centre is None)
-    if groundwork.in_pieces:
+    if setup.in_pieces:
         if point.noise.drives:
             raise NumericalError("No path without process noise fits the rows, even in pieces.")
         return replace(tamed(found), is_in_pieces=True)
@@ -122,7 +122,7 @@ def _series(
     model: LatentModel,
     data: Sequences,
     settled: Settled,
-    groundwork: Groundwork,
+    setup: TrialSetup,
     targets: np.ndarray | None = None,
 ) -> Series:
     plan, scaling, survey = model.plan, model.scaling, settled.survey
@@ -131,7 +131,7 @@ def _series(
     if not plan.starts_linear and not plan.was_asked("max_step"):
         rows = min(FIRST_STEP * survey.rows_per_radian, step / scaling.spacing)
         step = scaling.spacing / math.ceil(1 / rows - 1e-9)
-    parts = data, scaling, groundwork.fitted_rows, step / scaling.unit, model.forcing
+    parts = data, scaling, setup.fitted_rows, step / scaling.unit, model.forcing
     series = series_of(survey.features.values, *parts, "gaussian", targets)
     series = replace(series, knowledge=model.process.knowledge, unseen=_momenta_given(model))
     if survey.features.projection is None and plan.likelihood in ("gaussian", "student-t"):
@@ -141,7 +141,7 @@ def _series(
     if plan.wander and settled.linear:
         drifting = np.flatnonzero(settled.linear.system.forcing[:, -1])
         series = replace(series, drifting=tuple(drifting))
-    return series.in_pieces(plan.window) if groundwork.in_pieces else series
+    return series.in_pieces(plan.window) if setup.in_pieces else series
 
 
 def _momenta_given(model: LatentModel) -> tuple[int, ...]:
@@ -267,7 +267,7 @@ def _with_terms_of(model: LatentModel, mode: Mode) -> LatentModel:
 def follows_sequences(mode: Mode) -> bool:
     """Whether a draw of the field, and of a first state, stays near all of a sequence's rows."""
     point = mode.point
-    return not point.noise.drives and point.steps.amplification(point.course) < MOST_AMPLIFIED
+    return not point.noise.drives and point.steps.amplification(point.timeline) < MOST_AMPLIFIED
 
 
 def _decided(model: LatentModel, mode: Mode, data: Sequences) -> Plan:
@@ -276,7 +276,7 @@ def _decided(model: LatentModel, mode: Mode, data: Sequences) -> Plan:
     inducing = next((term.shape[0] for term in model.process.terms if term.noise_shape), 1)
     is_left = any(parameter.requires_grad for parameter in model.parameters())
     is_left |= mode.point.program is not None and mode.point.program.has_factors
-    series, longest = mode.point.course.series, int(data.observed.sum(1).max())
+    series, longest = mode.point.timeline.series, int(data.observed.sum(1).max())
     window = longest if longest <= LONGEST_WHOLE else ROWS_PER_STEP
     is_cut = np.isfinite(series.y).any(-1).sum(1).max() < longest
     if plan.model == "ode" and (is_cut or not follows_sequences(mode)):

@@ -70,13 +70,13 @@ def start_from_mode(
     if isinstance(model, GPSDE):
         _start_diffusion(model, mode)
     take_estimates(model, point)
-    _start_last_layer_doubt(model, point)
+    _start_last_layer_posterior(model, point)
     model.gaussian, model.bends = gaussian_of(model, mode), mode.bends
     if process.signs is not None:
         place_signs(model, torch.tensor(point.steps.arguments))
         model.gaussian = given_signs(model, model.global_sites_described, *model.gaussian)
 
-    series, values = point.course.series, at(model.global_sites_described, model.gaussian[0])
+    series, values = point.timeline.series, at(model.global_sites_described, model.gaussian[0])
     start = for_guides(
         model,
         data,
@@ -87,12 +87,12 @@ def start_from_mode(
     assert series.places is not None
     is_fitted = np.isfinite(series.y).any(-1)
     index, known = tuple(series.places[is_fitted].T), torch.zeros(data.t.shape, dtype=torch.bool)
-    path = point.smoothed.path[point.course.row_nodes[is_fitted], -point.steps.states :]
+    path = point.smoothed.path[point.timeline.row_nodes[is_fitted], -point.steps.states :]
     start.states[index], known[index] = torch.tensor(path).to(start.states), True
     model.start = replace(start, fitted_rows=known)
 
     scored = np.isfinite(model.scaling.select(data.y)).sum()
-    is_whole = len(point.course.values) == scored
+    is_whole = len(point.timeline.values) == scored
     frozen = tuple(
         name
         for name in trained
@@ -109,7 +109,7 @@ def log_evidence_of(model: LatentModel, mode: Mode) -> float:
     """A learned decoder's loadings are charged as in Schwarz's criterion."""
     loadings = math.prod(model.process.event_shapes.get(LOADINGS, (0,)))
     of_signs = 0.0 if model.process.signs is None else float(model.process.signs.log_odds)
-    charge = loadings / 2 * math.log(mode.point.course.row_nodes.size)
+    charge = loadings / 2 * math.log(mode.point.timeline.row_nodes.size)
     return float(mode.log_evidence + mode.quiet_lead + of_signs - charge)
 
 
@@ -158,7 +158,7 @@ def gaussian_of(model: LatentModel, mode: Mode) -> tuple[Tensor, Tensor]:
     centre[levels] = ((noise.values - middle) / spread)[is_site]
     root[np.ix_(levels, levels)] = lower = _lower(rows)
     # Under process noise, the channels' damping trades off with their measurement noise.
-    if noise.drives and len(levels) and point.steps.states == point.course.series.channels:
+    if noise.drives and len(levels) and point.steps.states == point.timeline.series.channels:
         changes = lower.T @ np.diag(spread)[is_site]
         responses = np.transpose([mode.response(change) for change in changes])
         root[np.ix_(weights, levels)] = responses[drawn]
@@ -193,31 +193,31 @@ def _lower(root: Array) -> Array:
 
 def _add_decoder(point: Point, places: dict[str, Array], centre: Array, root: Array) -> None:
     """Given the path, each channel is a regression of its own."""
-    course, noise = point.course, point.noise
+    timeline, noise = point.timeline, point.noise
     variances = np.exp(2 * noise.values[noise.places[0]])
     if STEADY in places and not noise.free[noise.places[0]].any():
-        counts = np.bincount(course.channels % len(variances), minlength=len(variances))
+        counts = np.bincount(timeline.channels % len(variances), minlength=len(variances))
         centre[places[STEADY]] = (np.log(variances) / 2 - math.log(USUAL)) / PRIOR_SPREAD
         root[places[STEADY], places[STEADY]] = (1 + 2 * counts * PRIOR_SPREAD**2) ** -0.5
     if LOADINGS not in places:
         return
     design = np.pad(point.states[:, : noise.outputs], [(0, 0), (0, 1)], constant_values=1)
     for channel, own in enumerate(places[LOADINGS].reshape(design.shape[1], -1).T):
-        rows = design[course.nodes[course.channels == channel]]
+        rows = design[timeline.nodes[timeline.channels == channel]]
         precision = rows.T @ rows / variances[channel % len(variances)] + np.eye(len(own))
         root[np.ix_(own, own)] = np.linalg.cholesky(np.linalg.inv(precision))
 
 
-def _start_last_layer_doubt(model: LatentModel, point: Point) -> None:
-    if (doubt := model.last_layer_doubt) is None:
+def _start_last_layer_posterior(model: LatentModel, point: Point) -> None:
+    if (posterior := model.last_layer_posterior) is None:
         return
     assert isinstance(model.decoder, MLP)
-    course, noise = point.course, point.noise
-    positions = torch.tensor(point.states[np.unique(course.nodes), : noise.outputs])
-    counts = np.bincount(course.channels, minlength=len(doubt.scales)).clip(1)
+    timeline, noise = point.timeline, point.noise
+    positions = torch.tensor(point.states[np.unique(timeline.nodes), : noise.outputs])
+    counts = np.bincount(timeline.channels, minlength=len(posterior.scales)).clip(1)
     scales = np.exp(noise.values[noise.places[0]]) * np.sqrt(len(positions) / counts)
-    doubt.scales.copy_(torch.tensor(scales))
-    doubt.root.copy_(last_layer.posterior_root(model.decoder, positions, doubt.scales))
+    posterior.scales.copy_(torch.tensor(scales))
+    posterior.root.copy_(last_layer.posterior_root(model.decoder, positions, posterior.scales))
 
 
 def _with_hyperparameters(
@@ -274,7 +274,7 @@ def _limit(term: Term, mode: Mode, levels_off: bool) -> None:
     visited = point.steps.along(polynomial.basis)
     values = np.vstack([local.values for local in visited])
     largest = abs(values @ weights.T).max(0)
-    if point.course.series.knowledge is not None:  # what its map cancels is as wide as the prior
+    if point.timeline.series.knowledge is not None:  # what its map cancels is as wide as the prior
         root = np.zeros((*weights.shape, len(point.weights)))
         root[polynomial.free] = (point.prior.spreads[:, None] * mode.weights_root)[
             point.prior.owners == place

@@ -77,7 +77,7 @@ class Spinning(Scene):
 
     @property
     def description(self) -> str:
-        return f"an angle that turns {len(self.rates)} planes of features"
+        return f"a rotation angle, with {2 * len(self.rates)} numbers for each sequence's shape"
 
     @property
     def is_phase(self) -> bool:

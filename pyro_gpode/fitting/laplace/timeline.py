@@ -13,7 +13,7 @@ Array = np.ndarray
 
 
 @dataclass(frozen=True)
-class Course:
+class Timeline:
     """A node is the beginning of a solver step. The last of each sequence has a step of 0."""
 
     series: Series
@@ -34,7 +34,7 @@ class Course:
     """These four are `(measurement,)`, in the order of the nodes."""
 
     @classmethod
-    def from_series(cls, series: Series) -> Course:
+    def from_series(cls, series: Series) -> Timeline:
         """The very steps that the SDE's filter will take, so that the fit carries over."""
         schedule = series.forcing.schedule(torch.tensor(series.t), torch.tensor(series.u))
         grid = schedule.grid(series.max_step, even=True)
@@ -69,18 +69,18 @@ class Course:
         """`(node,)`: the sequence of each."""
         return self.is_first.cumsum() - 1
 
-    def halved(self, path: Array) -> tuple[Course, Array]:
+    def halved(self, path: Array) -> tuple[Timeline, Array]:
         """With steps of half the length, and a path `(node, state)` carried over to them."""
-        finer = Course.from_series(replace(self.series, max_step=self.series.max_step / 2))
+        finer = Timeline.from_series(replace(self.series, max_step=self.series.max_step / 2))
         old, new = (np.cumsum(np.roll(c.steps, 1) + c.is_first) for c in (self, finer))
         return finer, np.column_stack([np.interp(new, old, column) for column in path.T])
 
-    def with_effects_measured(self, path: Array) -> Course:
+    def with_effects_measured(self, path: Array) -> Timeline:
         """As if the channels of the effects had been seen to follow this path."""
         series, y = self.series, self.series.y.copy()
         own = slice(series.channels - series.effects, series.channels)
         y[..., own] = np.where(np.isfinite(y[..., :1]), path[self.row_nodes, own], np.nan)
-        return Course.from_series(replace(series, y=y))
+        return Timeline.from_series(replace(series, y=y))
 
     def interpolated(self, by_row: Array) -> Array:
         """`(node, column)` from `(sequence, time, column)`, which may hold NaN."""

@@ -35,7 +35,7 @@ Found = tuple[PopulationMode, dict[str, Tensor]]
 """A mode, with the state of the model that it belongs to."""
 
 
-class Workbench:
+class SearchedModel:
     """A copy of the model in float64, on which searches run."""
 
     def __init__(self, model: LatentModel, data: Sequences) -> None:
