@@ -17,7 +17,10 @@ USUAL_CHANGE, WILD = 0.8, 4.0
 noise that is seven standard deviations."""
 
 LEAST_ROWS = 12
-MOST_NAMED = 5
+MOST_NAMED, MOST_COMPARED = 5, 200
+
+ALIKE = 1.0
+"""In standard deviations of a channel. It may differ by so much more than the others do."""
 
 
 def wild_values(data: Sequences) -> np.ndarray:
@@ -48,7 +51,7 @@ def without_wild_values(data: Sequences) -> Sequences:
 
 
 def warn_of_wild_values(data: Sequences) -> None:
-    places, labels = np.argwhere(wild_values(data)), data.labels
+    places, labels = _unlike_similar_rows(data, np.argwhere(wild_values(data))), data.labels
     named = []
     for sequence, row, channel in places[:MOST_NAMED]:
         time = labels.shown(data.t[sequence, row : row + 1])[0]
@@ -61,6 +64,25 @@ def warn_of_wild_values(data: Sequences) -> None:
             "they are outliers, they spoil a Gaussian fit: use --likelihood student-t.",
             stacklevel=1,
         )
+
+
+def _unlike_similar_rows(data: Sequences, places: np.ndarray) -> np.ndarray:
+    """Those of the `(sequence, row, channel)` that no other channel accounts for. A sharp sensor
+    jumps too, but it reads about the same in the row that is most alike in the other channels."""
+    if data.y.shape[2] == 1 or not len(places):
+        return places
+    spreads = np.nanstd(data.y, (0, 1))
+    rows = (data.y / np.where(spreads > 0, spreads, 1)).reshape(-1, len(spreads))
+    is_unlike = np.ones(len(places), bool)
+    for k, (sequence, row, channel) in enumerate(places[:MOST_COMPARED]):
+        own = sequence * data.y.shape[1] + row
+        squares = np.square(rows - rows[own])
+        distances = np.delete(squares, channel, 1).sum(1)
+        distances[own] = np.inf
+        nearest = np.where(np.isnan(squares).any(1), np.inf, distances).argmin()
+        is_alike = squares[nearest, channel] < ALIKE**2 + distances[nearest] < np.inf
+        is_unlike[k] = not is_alike
+    return places[is_unlike]
 
 
 def _jumps(values: np.ndarray) -> np.ndarray:

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import pyro_gpode as pg
+from pyro_gpode.data.outliers import warn_of_wild_values
 from pyro_gpode.fitting import last_layer
 from pyro_gpode.fitting.choice.variants import curved_channels
 from pyro_gpode.fitting.defaults.manifold import curved_factors_of
@@ -91,3 +92,12 @@ def test_zeros_a_start_from_channels_and_an_update_all_keep_to_the_curves():
     start = dict(zip(new.labels.channels, CLEAN[9, 0], strict=True))
     assert (result.simulate(start, TIMES[:2]).mean[0, 0] - CLEAN[9, 0]).std() < 0.2 * CLEAN.std()
     assert result.update(pg.Sequences(SENSORS.clip(0), TIMES)).plan.decoder == "mlp"
+
+
+def test_sharp_sensors_are_not_called_wild_but_a_fault_among_them_is(recwarn):
+    warn_of_wild_values(pg.Sequences(SENSORS, TIMES))
+    assert not recwarn
+    y = SENSORS.copy()
+    y[3, 10, 12] += 9
+    with pytest.warns(UserWarning, match=r"^1 value\(s\) lie far .* y12 ="):
+        warn_of_wild_values(pg.Sequences(y, TIMES))

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from pyro_gpode.fields.free_values import size_of
 from pyro_gpode.fitting import last_layer
-from pyro_gpode.fitting.laplace.noise import Noise
+from pyro_gpode.fitting.laplace.noise import Noise, inverse_mills_ratio
 from pyro_gpode.fitting.laplace.point import Point
 from pyro_gpode.fitting.laplace.program import Program
 from pyro_gpode.fitting.laplace.timeline import Timeline
@@ -78,7 +78,7 @@ def _uncensored(program: Program, rows: Tensor, positions: Tensor, spreads: Tens
     margins = program.tensor(program.model.scaling.margins(rows.numpy()))
     expected = program.model.decoder(positions.mean(0))
     z = (rows + margins - expected) / spreads
-    hazards = (-(z**2) / 2 - torch.special.log_ndtr(z)).exp() / math.sqrt(2 * math.pi)
+    hazards = program.tensor(inverse_mills_ratio(z.numpy()))
     return torch.where(margins > 0, expected - spreads * hazards, rows)
 
 

@@ -266,9 +266,14 @@ def _under_limits(
     expectation propagation (Minka, 2001), and their `excess`."""
     spreads = np.sqrt(doubts + variances)
     z = ((limits - locations) / spreads).clip(*LIMIT_REACH)
-    hazards = np.exp(stats.norm.logpdf(z) - log_ndtr(z))
+    hazards = inverse_mills_ratio(z)
     totals, misses = spreads**2 / (hazards * (z + hazards)), -spreads / (z + hazards)
     return limits - z * spreads + misses, totals - doubts, excess(log_ndtr(z), misses, totals)
+
+
+def inverse_mills_ratio(z: Array) -> Array:
+    """How far below 0 a standard normal value lies on average, given that it is under `z`."""
+    return np.exp(stats.norm.logpdf(z) - log_ndtr(z))
 
 
 def excess(real: Array, misses: Array, variances: Array) -> float:
