@@ -32,10 +32,6 @@ class Vectors:
     surveyed_rows = 2000
     """So many of the training data show where the states lie."""
 
-    def channels(self, y: np.ndarray) -> np.ndarray:
-        """`(sequence, time, channel)`: the values of the named channels. A frame has none."""
-        return y
-
     def bounded(self, decoded: Tensor) -> Tensor:
         """The decoder's output, in the range of the values."""
         return decoded
@@ -61,9 +57,6 @@ class Images(Vectors):
     row_samples = 8
     backtest_origins, backtest_samples = 4, 8
     surveyed_rows = 200
-
-    def channels(self, y: np.ndarray) -> np.ndarray:
-        return np.zeros((*y.shape[:2], 0))
 
     def bounded(self, decoded: Tensor) -> Tensor:
         return decoded.sigmoid()

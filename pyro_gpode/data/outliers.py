@@ -19,8 +19,9 @@ noise that is seven standard deviations."""
 LEAST_ROWS = 12
 MOST_NAMED, MOST_COMPARED = 5, 200
 
-ALIKE = 1.0
-"""In standard deviations of a channel. It may differ by so much more than the others do."""
+ALIKE, MOST_SLACK = 1.0, 3.0
+"""In standard deviations of a channel. It may differ by the first, and as much as the others do.
+The second limits the square of that."""
 
 
 def wild_values(data: Sequences) -> np.ndarray:
@@ -80,8 +81,9 @@ def _unlike_similar_rows(data: Sequences, places: np.ndarray) -> np.ndarray:
         distances = np.delete(squares, channel, 1).sum(1)
         distances[own] = np.inf
         nearest = np.where(np.isnan(squares).any(1), np.inf, distances).argmin()
-        is_alike = squares[nearest, channel] < ALIKE**2 + distances[nearest] < np.inf
-        is_unlike[k] = not is_alike
+        is_alike = squares[nearest, channel] < ALIKE**2 + min(distances[nearest], MOST_SLACK)
+        is_whole_row = (places[:, :2] == (sequence, row)).all(1).sum() > len(spreads) / 2
+        is_unlike[k] = is_whole_row or nearest == own or not is_alike
     return places[is_unlike]
 
 

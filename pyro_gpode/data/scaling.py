@@ -76,7 +76,7 @@ class Scaling:
         cls, data: Sequences, log: bool, counts: bool, same_units: bool, curved: str = "plain"
     ) -> Scaling:
         """Standardize the channels and inputs. The time unit starts as the median spacing."""
-        y = data.observation.channels(data.y)[data.observed]
+        y = np.zeros((1, 0)) if data.is_images else data.y[data.observed]
         for name, column in zip(data.labels.channels, y.T, strict=True):
             if np.isnan(column).all():
                 raise UsageError(f"Channel {name} holds no value. Leave it out with --columns.")

@@ -66,6 +66,9 @@ def run_nuts(posterior: Posterior, data: Sequences, options: NutsOptions) -> Cha
     chains = parallel.side_by_side(task, range(options.chains), min(count, options.chains))
     like, names = fitted.model.process.like, chains[0][0]
     draws = {name: torch.cat([sites[name] for sites, _ in chains]).to(like) for name in names}
+    with seeded(options.seed, Stream.NUTS, options.chains):
+        for name, shape in fitted.model.process.other_noise.items():
+            draws[name] = torch.randn(options.chains * options.samples, *shape).to(like)
     return Chains(draws, torch.stack([divergent for _, divergent in chains]))
 
 
@@ -73,6 +76,7 @@ def _chain(
     fitted: ModelAndGuide, data: Sequences, options: NutsOptions, drawn: Sites | None, chain: int
 ) -> tuple[Sites, Tensor]:
     model = copied(fitted.model)[0].double().requires_grad_(False).unchecked()
+    model.process.other_noise = {}  # the likelihood does not depend on it
     names = [*model.process.event_shapes, *model.state_sites, *model.own_sites]
     field = getattr(fitted.guide, "field", None)
     field = field if isinstance(field, WhitenedGuide) and field.sites.keys() == set(names) else None

@@ -56,7 +56,7 @@ def from_context(
     def begin(sites: Sites, _: slice, sequences: Tensor, key: Key) -> list[Pieces]:
         return posterior.condition(sites, whole.select(sequences).unobserved(), key)
 
-    told = data.observation.channels(data.y)[given]
+    told = None if data.is_images else data.y[given]
     return Question(data, whole, begin, given, False, noise_floors(posterior, whole), told)
 
 

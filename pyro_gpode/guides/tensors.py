@@ -71,6 +71,7 @@ ENTRIES: dict[type, dict[str, Entry]] = {
         "process": Entry("process"),
         "decoder": Entry("decoder", DECODER),
         "likelihood": Entry("likelihood"),
+        "last_layer_posterior": Entry("last_layer_posterior"),
     },
     GPSDE: {
         "process_log_noise": Entry("process_log_noise", LOGARITHM),
@@ -105,6 +106,7 @@ ENTRIES: dict[type, dict[str, Entry]] = {
     likelihoods.Likelihood: {"log_noise": Entry("log_noise", LOGARITHM)},
     likelihoods.Gaussian: {"grows": Entry("grows")},
     likelihoods.Poisson: {"offset": Entry("offset"), "scale": Entry("scale")},
+    decoders.LastLayerPosterior: {"root": Entry("root"), "scales": Entry("scales")},
     decoders.Identity: {"matrix": Entry("matrix")},
     decoders.Linear: {"linear": Entry("linear")},
     decoders.MLP: {"hidden": Entry("hidden"), "out": Entry("out"), "skip": Entry("skip")},

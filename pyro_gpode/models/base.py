@@ -27,7 +27,7 @@ from pyro_gpode.fields.free_values import OwnSite, shared_sites
 from pyro_gpode.fields.objects import ObjectsProcess
 from pyro_gpode.fields.priors import on_device, standard_normal
 from pyro_gpode.fields.process import FieldProcess, Sites, count_draws
-from pyro_gpode.models.decoders import MLP, LastLayerPosterior
+from pyro_gpode.models.decoders import LastLayerPosterior
 from pyro_gpode.models.drawn_sites import drawn_sites, running, running_batch
 from pyro_gpode.models.dynamics import Dynamics, HeldAtInfinity, forcing_of
 from pyro_gpode.models.emission import Decoded
@@ -235,10 +235,10 @@ class LatentModel(nn.Module):
         if LOADINGS in sites:
             change = nn.functional.pad(position, (0, 1), value=1) @ by_draw(LOADINGS)
         # These draws are of the posterior already, so the data must not be scored under them.
-        if DECODER_DRAW in sites and batch is not None and not batch.scored:
-            assert isinstance(self.decoder, MLP) and self.last_layer_posterior is not None
-            hidden = self.decoder.hidden(position)
-            change = change + self.last_layer_posterior(hidden, by_draw(DECODER_DRAW))
+        is_drawn = DECODER_DRAW in sites and batch is not None and not batch.scored
+        posterior = self.last_layer_posterior
+        if is_drawn and posterior is not None and posterior.covers(self.decoder):
+            change = change + posterior(self.decoder.hidden(position), by_draw(DECODER_DRAW))
         return change
 
     def emit(self, path: Tensor, batch: Batch) -> Tensor:

@@ -1,6 +1,7 @@
 """Decoders map positions, `(row, position)`, to the likelihood's input, `(row, *event)`."""
 
 import math
+from typing import TypeGuard
 
 import torch
 from torch import Tensor, nn
@@ -85,6 +86,11 @@ class LastLayerPosterior(nn.Module):
         channels, units = decoder.out.weight.shape
         self.root = nn.Buffer(torch.zeros(units, units))
         self.scales = nn.Buffer(torch.zeros(channels))
+
+    def covers(self, decoder: nn.Module) -> TypeGuard[MLP]:
+        """It does not, if the user has put another network in the decoder's place."""
+        shape = len(self.scales), len(self.root)
+        return isinstance(decoder, MLP) and decoder.out.weight.shape == shape
 
     def forward(self, hidden: Tensor, draws: Tensor) -> Tensor:
         """What standard normal `draws`, `(..., unit, channel)`, add to the decoder's output."""

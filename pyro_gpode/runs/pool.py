@@ -115,7 +115,7 @@ class Pool:
         only_future: bool = False,
         pixels: np.ndarray | None = None,
     ) -> Forecast:
-        given_values = None if prior else data.observation.channels(data.first(context).y)
+        given_values = None if prior or data.is_images else data.first(context).y
         members = still_on_scale(self.members, lambda one: one._fallen(given_values))
         if self._lighter:
 

@@ -101,3 +101,17 @@ def test_sharp_sensors_are_not_called_wild_but_a_fault_among_them_is(recwarn):
     y[3, 10, 12] += 9
     with pytest.warns(UserWarning, match=r"^1 value\(s\) lie far .* y12 ="):
         warn_of_wild_values(pg.Sequences(y, TIMES))
+    y[3, 10] += 20
+    with pytest.warns(UserWarning, match="^24 value"):
+        warn_of_wild_values(pg.Sequences(y, TIMES))
+
+
+def test_a_dense_decoder_can_be_fitted_again_sampled_by_nuts_and_replaced():
+    first, second = (pg.Sequences(SENSORS[k : k + 2, :12, 9:16], TIMES[:12]) for k in (4, 6))
+    model = pg.build_model(first, model="ode", decoder="mlp", latent_dim=2, order=2, prior="linear")
+    result = pg.fit(second, model=model, steps=2, progress=False)
+    assert result.plan.guide_start == "laplace"
+    sampled = result.nuts(4, warmup=2, max_tree_depth=2, progress=False, num_chains=1)
+    assert np.isfinite(sampled.predict(second, context=8, num_samples=4).samples).all()
+    result.model.decoder = torch.nn.Sequential(result.model.decoder)
+    assert np.isfinite(result.predict(second, context=8, num_samples=4).samples).all()

@@ -262,3 +262,8 @@ def test_idle_hidden_states_earn_no_evidence():
     y = clean + 0.03 * np.random.default_rng(0).normal(size=clean.shape)
     members = pg.fit(pg.Sequences(y[None], t), progress=False, steps=1).members
     assert sum(weight for weight, one in members if one.plan.latent_dim == 2) > 0.9
+    small, large = (
+        pg.fit(pg.Sequences(y[None], t), progress=False, steps=1, start="linear-only", latent_dim=k)
+        for k in (2, 4)
+    )
+    assert large.log_evidence() < small.log_evidence() + 3

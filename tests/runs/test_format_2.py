@@ -57,3 +57,8 @@ def test_an_unfinished_run_goes_on_as_it_would_have(tmp_path):
     result = pg.fit(out=run, resume=True, progress=False)
     assert_allclose(result.history, np.load(run / "expected.npz")["history"], rtol=0.01)
     assert disagreement(result.predict(context=6, num_samples=800), run) < TOLERANCE
+
+
+def test_a_film_that_is_modelled_as_a_table_refuses_the_live_filter():
+    with pytest.raises(pg.UsageError, match="track as a table"):
+        pg.load(FOLDERS / "film").filter()

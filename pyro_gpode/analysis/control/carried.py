@@ -80,7 +80,7 @@ class Carried(Memory):
     @staticmethod
     def suits(result: Forecaster) -> bool:
         model = result.model
-        is_plain = not (model.starts_at_first_row or model.sequence_sites)
+        is_plain = not (model.starts_at_first_row or model.sequence_sites or result.data.is_images)
         return model.filters and is_plain and model.takes_draws_together
 
     @property

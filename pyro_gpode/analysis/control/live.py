@@ -63,6 +63,11 @@ class Live:
     """What `Result.filter` returns. It can be pickled, with the result and its training data."""
 
     def __init__(self, result: Forecaster, history: Sequences | None, seed: int) -> None:
+        if result._record.view.scene is not None:
+            raise UsageError(
+                "This run models a film's track as a table, and finds a track only in a whole "
+                "film. Use predict, or fit with options under which frames are read as codes."
+            )
         self._result, self._labels = result, result.data.labels
         self._event = tuple(result.model.scaling.event)
         self._memory = Memories.blank(result, seed)

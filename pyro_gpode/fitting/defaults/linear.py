@@ -113,7 +113,7 @@ class LinearDefaults(VectorDefaults):
             raise UsageError("--start linear needs a state for each channel. Raise --latent-dim.")
         known = [one for one in systems.get((*key, None), ()) if one.system.size == size]
         if not known and (*key, size) not in systems:
-            systems[*key, size] = [search.of_size(series, size)]
+            systems[*key, size] = [search.checked_of_size(series, size)]
         (guess,) = known or systems[*key, size]
         step = series.max_step
         if settings.max_step is None and guess.system.fastest_rate <= search.ONE_STEP_RATE:

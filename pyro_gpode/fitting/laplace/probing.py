@@ -101,6 +101,7 @@ class _Probe:
         model = copied(model)[0].cpu().to(dtype).eval().unchecked().under_prior()
         model = model.with_plan(replace(model.plan, segment=None))
         model.filters, model.process.num_features, model.estimates = False, 0, {}
+        model.process.other_noise = {}  # a decoder is fitted at its estimate
         model.process.signs = None  # they are imposed on the fit's Gaussian
         rows = replace(model.batch(data), scored=False)
         rows = rows.select(slice(max(1, TRIED_VALUES // rows.y[0].numel())))

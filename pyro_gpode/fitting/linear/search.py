@@ -68,6 +68,12 @@ def of_size(series: Series, size: int, smaller: Refined | None = None) -> Refine
     return _refined(series, best.system if best else plain_guess(series, size), LONG_SEARCH)
 
 
+def checked_of_size(series: Series, size: int) -> Refined:
+    """With the excess of its evidence, which the system without hidden states shows."""
+    system = of_size(series, size)
+    return system.beside(of_size(series, series.channels)) if size > series.channels else system
+
+
 def _refined(series: Series, guess: LinearSystem, iterations: int) -> Refined:
     return refine(series, guess.in_chain(), iterations).whitened()
 

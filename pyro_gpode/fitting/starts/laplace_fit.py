@@ -71,6 +71,9 @@ def with_mode(
     if not model.supplied:
         model = _with_terms_of(model, found.mode)
     start_from_mode(model, data, survey, lift, found.mode, found.may_be_law)
+    fitted = model.fitted_to
+    if settled.linear and fitted and fitted.log_evidence is not None:
+        model.fitted_to = replace(fitted, log_evidence=fitted.log_evidence - settled.linear.excess)
     return model.with_plan(_decided(model, found.mode, data)), found
 
 

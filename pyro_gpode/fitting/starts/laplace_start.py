@@ -26,7 +26,6 @@ from pyro_gpode.kernels import RBF, Polynomial
 from pyro_gpode.kernels.structured import DAMPING
 from pyro_gpode.models import GPSDE, LatentModel
 from pyro_gpode.models.base import Fitted
-from pyro_gpode.models.decoders import MLP
 from pyro_gpode.models.likelihoods import Gaussian
 from pyro_gpode.models.noise_sites import GROWING, LOADINGS, PRIOR_SPREAD, PROCESS, STEADY, USUAL
 
@@ -209,9 +208,9 @@ def _add_decoder(point: Point, places: dict[str, Array], centre: Array, root: Ar
 
 
 def _start_last_layer_posterior(model: LatentModel, point: Point) -> None:
-    if (posterior := model.last_layer_posterior) is None:
+    posterior = model.last_layer_posterior
+    if posterior is None or not posterior.covers(model.decoder):
         return
-    assert isinstance(model.decoder, MLP)
     timeline, noise = point.timeline, point.noise
     positions = torch.tensor(point.states[np.unique(timeline.nodes), : noise.outputs])
     counts = np.bincount(timeline.channels, minlength=len(posterior.scales)).clip(1)
