@@ -18,6 +18,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pyro_gpode.analysis.summary import contradictions
 from pyro_gpode.data.digits import rotating_digits
 from pyro_gpode.data.holdout import Holdout, split
 from pyro_gpode.data.outliers import warn_of_wild_values
@@ -168,6 +169,8 @@ def _begun(
         if model.mode and model.mode.rival:
             warnings.warn(model.mode.rival, stacklevel=1)
             choice = replace(choice, rival=model.mode.rival)
+        for sentence in contradictions(choice, model.plan):
+            warnings.warn(sentence, stacklevel=1)
         posterior = prepared(model, guide, modelled)
         members.append((Record.from_model(posterior.model, trained, held, choice, view), posterior))
     model = members[0][1].model

@@ -15,6 +15,7 @@ from pyro_gpode.analysis.diagnostics import pareto_k
 from pyro_gpode.analysis.equations import residual_shares
 from pyro_gpode.analysis.space import Space
 from pyro_gpode.errors import NumericalError, UsageError
+from pyro_gpode.fitting.choice.outcome import Choice
 from pyro_gpode.fitting.choice.statements import CONTRADICTED
 from pyro_gpode.fitting.choice.tables import BASELINE_WINS
 from pyro_gpode.forecasting import summaries
@@ -23,7 +24,7 @@ from pyro_gpode.forecasting.verdict import BASELINES
 from pyro_gpode.models import GPSDE
 from pyro_gpode.models.likelihoods import Gaussian, NegativeBinomial
 from pyro_gpode.models.noise_sites import GROWING, PROCESS, STEADY
-from pyro_gpode.models.plan import ASKED, LEFT_TO_SVI, SAVED, USUAL
+from pyro_gpode.models.plan import ASKED, LEFT_TO_SVI, SAVED, USUAL, Plan
 from pyro_gpode.runs.forecaster import Forecaster
 from pyro_gpode.runtime.randomness import Stream, seeded
 
@@ -209,6 +210,16 @@ def _backtest_table(scores: Scores, seen: bool) -> dict[str, pd.DataFrame]:
     return {f"Backtest up to {scores.ahead.max()} row(s) ahead, on {where}": table}
 
 
+def contradictions(choice: Choice, plan: Plan) -> list[str]:
+    """A sentence, if the Bayes factor is clearly against the statements."""
+    if not (choice.log_bayes_factor or 0) < CONTRADICTED:
+        return []
+    return [
+        f"The data contradicts what was stated ({', '.join(plan.statements)}). Leave one "
+        "statement out at a time, to see which."
+    ]
+
+
 def _cautions(result: Forecaster) -> list[str]:
     cautions, model, scores = [], result.model, dict(result.choice.scores)
     baseline = scores.pop("autoregression", np.inf)
@@ -222,11 +233,7 @@ def _cautions(result: Forecaster) -> list[str]:
         cautions.append(f"SVI started from a rough guess: {why}.")
     if model.plan.reasons["steps"] == LEFT_TO_SVI:
         cautions.append(f"Intervals may be too narrow: {LEFT_TO_SVI}.")
-    if (result.choice.log_bayes_factor or 0) < CONTRADICTED:
-        cautions.append(
-            f"The data contradicts what was stated ({', '.join(model.plan.statements)}). Leave one "
-            "statement out at a time, to see which."
-        )
+    cautions += contradictions(result.choice, model.plan)
     if limit := result.choice.time_limit:
         cautions.append(
             f"The time limit of {limit:g} s ended the fit early. It is the best so far."

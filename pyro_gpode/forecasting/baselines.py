@@ -95,6 +95,19 @@ class Autoregression:
         return np.square(responses[:, self.lags :]).sum(0).cumsum(0)
 
 
+def by_autoregression(trained: Sequences, data: Sequences, given: np.ndarray) -> Gaussians:
+    """Each sequence by a model with no more lags than it has rows given. A longer one would take
+    the mean for the rows that it lacks, and lose for that alone."""
+    counts, (means, variances) = given.sum(1), np.zeros((2, *data.y.shape))
+    is_left = np.ones(len(counts), bool)
+    while is_left.any():
+        fitted = Autoregression.fitted(trained, int(counts[is_left].max()))
+        suits = is_left & (counts >= fitted.lags)
+        means[suits], variances[suits] = (part[suits] for part in fitted.forecast(data, given))
+        is_left &= ~suits
+    return means, variances
+
+
 def by_components(trained: Sequences, data: Sequences, given: np.ndarray) -> np.ndarray | None:
     """The mean frames by an autoregression on principal components, if `at_spacing_of` allows."""
     frames = trained.y[trained.observed].reshape(trained.observed.sum(), -1)
@@ -109,7 +122,7 @@ def by_components(trained: Sequences, data: Sequences, given: np.ndarray) -> np.
     asked = components(data)
     if (alike := at_spacing_of(components(trained), asked)) is None:
         return None
-    ahead = Autoregression.fitted(alike, int(given.sum(1).max())).forecast(asked, given)[0]
+    ahead = by_autoregression(alike, asked, given)[0]
     return (centre + ahead.astype(np.float32) @ axes).clip(0, 1).reshape(data.y.shape)
 
 

@@ -12,8 +12,8 @@ from pyro_gpode.data.angles import nearest, unwrapped
 from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import UsageError
 from pyro_gpode.forecasting.baselines import (
-    Autoregression,
     at_spacing_of,
+    by_autoregression,
     by_components,
     seasonal_naive,
     strongest_season,
@@ -165,9 +165,8 @@ class ChannelScores(Scores):
         given, path = forecast.given, unwrapped(data, forecast.angles)
         history = unwrapped(history or trained, forecast.angles)
         if (alike := at_spacing_of(trained, data)) is not None:
-            fitted = Autoregression.fitted(alike, int(given.sum(1).max()))
             name = "autoregression"
-            self.means[name], self.variances[name] = fitted.forecast(path, given)
+            self.means[name], self.variances[name] = by_autoregression(alike, path, given)
         period = period or strongest_season(trained) * trained.spacing
         self.means["seasonal_naive"], self.variances["seasonal_naive"] = seasonal_naive(
             trained, path, given, period, history

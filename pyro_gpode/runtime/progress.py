@@ -85,6 +85,7 @@ def tell(line: str) -> None:
         print(line, file=sys.stderr)
     else:
         tqdm.write(line, file=sys.stderr)
+        bar.delay = 0  # that has drawn the bar, so closing it has to end its line
 
 
 def deadline() -> Deadline:

@@ -298,7 +298,9 @@ def test_the_evidence_for_per_capita_rates_does_not_depend_on_the_unit():
     ],
 )
 def test_the_summary_gives_the_evidence_and_says_when_it_is_against(true, false, tmp_path):
-    right, wrong = (pg.fit(SWING, **QUICK, latent_dim=2, **stated) for stated in (true, false))
+    right = pg.fit(SWING, **QUICK, latent_dim=2, **true)
+    with pytest.warns(UserWarning, match="contradicts what was stated"):
+        wrong = pg.fit(SWING, **QUICK, latent_dim=2, **false)
     assert right.choice.log_bayes_factor > 0 and "contradicts" not in str(right)
     assert f"log Bayes factor {right.choice.log_bayes_factor:.1f}" in str(right)
     assert "The data contradicts what was stated" in str(reloaded(wrong, tmp_path))

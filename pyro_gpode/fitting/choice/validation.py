@@ -13,7 +13,7 @@ from pyro_gpode.data.holdout import ENOUGH_SEQUENCES
 from pyro_gpode.data.scaling import held_inputs
 from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import NumericalError
-from pyro_gpode.forecasting.baselines import Autoregression
+from pyro_gpode.forecasting.baselines import Autoregression, by_autoregression
 from pyro_gpode.forecasting.forecast import Forecast
 from pyro_gpode.forecasting.metrics import crps, gaussian_crps
 from pyro_gpode.forecasting.origins import Origins
@@ -108,7 +108,9 @@ class Validation:
         """The autoregression's score."""
         windows = self.origins.windows
         given = windows.context_rows(self.origins.context)
-        return self._mean(gaussian_crps(*self.autoregression.forecast(windows, given), windows.y))
+        return self._mean(
+            gaussian_crps(*by_autoregression(self.training, windows, given), windows.y)
+        )
 
     def _mean(self, distances: np.ndarray) -> float:
         spread = np.nanstd(self.training.y[self.training.observed], 0)
