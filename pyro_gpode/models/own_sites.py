@@ -64,8 +64,8 @@ def _inspect(model: LatentModel, everything: Batch) -> None:
     if not model.takes_draws_together:
         warnings.warn(
             f"{type(model).__name__} does not broadcast over several draws, so it runs them one "
-            "at a time, which is slow. With several draws, a global scalar site is "
-            "`(draw, 1)`, so `site[..., None]` multiplies `batch.t`, and `site[..., None, None]` a path.",
+            "at a time, which is slow. With several draws, a global scalar site is `(draw, 1)`, "
+            "so `site[..., None]` multiplies `batch.t`, and `site[..., None, None]` a path.",
             stacklevel=1,
         )
 
