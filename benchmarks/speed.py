@@ -69,8 +69,8 @@ def rollouts(prior: str, rows: int, states: int, inducing: int, features: int, c
 
 
 def stepper(data: pg.Sequences, **options: Any) -> Callable[[], float]:
-    """One whole step of training, late enough that the windows have their full length."""
-    posterior = prepared(*pg.build(data, **options), data)
+    """One whole step of plain SVI, late enough that the windows have their full length."""
+    posterior = prepared(*pg.build(data, model="ode", guide_start="guess", **options), data)
     trainer = Trainer(posterior.fitted, posterior.estimator, posterior.model.plan.budget)
     trainer.done = trainer.total * 3 // 4
     return trainer.step
