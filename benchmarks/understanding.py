@@ -14,6 +14,7 @@ from scipy.integrate import solve_ivp
 import pyro_gpode as pg
 from benchmarks.harness import Case, Row, Trial, run
 from pyro_gpode.data.labels import Labels
+from pyro_gpode.errors import DivergenceError
 from pyro_gpode.forecasting.metrics import covered, crps
 
 SEQUENCES, ROWS, SAME_PLACE = 6, 50, 0.35
@@ -117,12 +118,15 @@ def understood(system: System, noise: float, trial: Trial) -> Row:
         if find_spec("pysindy"):
             np.random.seed(trial.seed)  # PySINDy draws from NumPy's global state
             row["pysindy_right"] = weak_ensemble(y, t) == system.terms.keys()
-    inside = []
+    inside, refused = [], 0
     for path in system.paths(rng, 8, t):
-        simulated = result.simulate(dict(zip("xy", path[0], strict=True)), t)
-        states = simulated.latent[:, 0, 1:, :2]
-        inside.append(covered(states, path[1:]).mean())
-    return row | {"paths_coverage90": np.mean(inside)}
+        try:
+            simulated = result.simulate(dict(zip("xy", path[0], strict=True)), t)
+        except DivergenceError:  # which counts as a path that no band holds
+            inside, refused = [*inside, 0.0], refused + 1
+        else:
+            inside.append(covered(simulated.latent[:, 0, 1:, :2], path[1:]).mean())
+    return row | {"paths_coverage90": np.mean(inside), "refused": refused}
 
 
 def update(system: System, trial: Trial) -> Row:
