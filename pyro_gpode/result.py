@@ -133,7 +133,7 @@ class Result(Forecaster):
         return Live(self, None if history is None else self._asked(history, None), seed)
 
     def residuals(self, data: Any = None, seed: int = 0) -> pd.DataFrame:
-        """A table of the time and each channel's `NAME_z`: its miss, in standard deviations, of
+        """A table of the time and each channel's `NAME_z`: its error, in standard deviations, of
         what the rows before it predicted. A right model's are independent, with unit spread.
 
         Args:
@@ -394,8 +394,8 @@ class Result(Forecaster):
             progress,
         )
         chains = run_nuts(self._posterior, self._record.modelled, options)
-        if doubt := chains.doubt(ignored=self.model.process.noise_shapes):
-            warnings.warn(doubt, stacklevel=2)
+        if caution := chains.caution(ignored=self.model.process.noise_shapes):
+            warnings.warn(caution, stacklevel=2)
         posterior = replace(self._posterior, chains=chains)
         return replace(self, _posterior=posterior, _lighter=())
 

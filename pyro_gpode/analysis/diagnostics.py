@@ -35,7 +35,7 @@ class Diagnostics:
 def diagnosed(posterior: Posterior, choice: Choice, history: Tensor) -> Diagnostics:
     chains = posterior.chains
     if chains is not None and chains.pareto_k is None:
-        mixed = chains.doubt(posterior.model.process.noise_shapes) is None
+        mixed = chains.caution(posterior.model.process.noise_shapes) is None
         return Diagnostics(mixed, None, solver_error(posterior))
     converged = _has_levelled(history) if choice.converged is None else choice.converged
     return Diagnostics(converged, pareto_k(posterior), solver_error(posterior))

@@ -19,7 +19,7 @@ COLUMNS = {"state": str, "term": str, "mean": float, "q05": float, "q95": float,
 MOST_POINTS, MOST_CANDIDATES, MOST_TERMS, BEAM = 600, 500, 6, 40
 
 TERM_GAIN = 1.5
-"""A term must divide the misfit by this, with the posterior's own doubt added to the misfit."""
+"""A term must divide the misfit by this, with the posterior's own variance added to the misfit."""
 
 DEGREE_COST = 0.2
 """Each of its factors counts as this share of a term more. Far from 0, any power of a variable
@@ -105,8 +105,13 @@ def _equation(
     name: str, monomials: _Monomials, rates: np.ndarray, seed: int
 ) -> list[tuple[object, ...]]:
     """`rates` is `(draw, point)`. Points count by how sure the posterior is of them."""
-    doubt = rates.var(0)
-    weights = (doubt + np.median(doubt) + NEGLIGIBLE**2 * np.square(rates).mean() + 1e-300) ** -0.5
+    rate_variances = rates.var(0)
+    weights = (
+        rate_variances
+        + np.median(rate_variances)
+        + NEGLIGIBLE**2 * np.square(rates).mean()
+        + 1e-300
+    ) ** -0.5
     design, centred = (part * weights[:, None] for part in (monomials.design, monomials.centred))
     rates, sizes = rates * weights, np.linalg.norm(design, axis=0)
     design, mean = design / sizes, rates.mean(0)
@@ -146,7 +151,7 @@ def _score(misfit: np.ndarray, floor: float, cost: np.ndarray) -> np.ndarray:
 
 def _sparse(design: np.ndarray, target: np.ndarray, floor: float, costs: np.ndarray) -> list[int]:
     """The best few columns, by a search that keeps the best subsets of each size."""
-    gram, pull, total = design.T @ design, design.T @ target, target @ target
+    gram, products, total = design.T @ design, design.T @ target, target @ target
     beam: list[tuple[int, ...]] = [()]
     best, least = beam[0], math.log(total + floor)
     for size in range(1, min(MOST_TERMS, len(gram)) + 1):
@@ -155,7 +160,9 @@ def _sparse(design: np.ndarray, target: np.ndarray, floor: float, costs: np.ndar
         }
         subsets = np.array(sorted(longer))
         grams = gram[subsets[:, :, None], subsets[:, None]] + 1e-12 * np.eye(size)
-        fitted = np.vecdot(pull[subsets], np.linalg.solve(grams, pull[subsets, None])[..., 0])
+        fitted = np.vecdot(
+            products[subsets], np.linalg.solve(grams, products[subsets, None])[..., 0]
+        )
         scores = _score(total - fitted, floor, costs[subsets].sum(1))
         beam = [tuple(subset) for subset in subsets[np.argsort(scores)[:BEAM]].tolist()]
         if scores.min() < least:

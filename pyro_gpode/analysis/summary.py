@@ -247,8 +247,10 @@ def _cautions(result: Forecaster) -> list[str]:
         )
     if result.choice.rival:
         cautions.append(result.choice.rival)
-    if (chains := result._posterior.chains) and (doubt := chains.doubt(model.process.noise_shapes)):
-        cautions.append(doubt)
+    if (chains := result._posterior.chains) and (
+        caution := chains.caution(model.process.noise_shapes)
+    ):
+        cautions.append(caution)
     return cautions
 
 

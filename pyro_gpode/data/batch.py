@@ -50,7 +50,7 @@ class Batch:
     """What `sample_subject` drew for each sequence. Such a sequence starts at its first row."""
     codes: Tensor | None = None
     """`(sequence, time, value)`: for images that are read as codes, what each frame of the context
-    says: its codes, their doubt, and the content."""
+    says: its codes, their uncertainty, and the content."""
     picture: Tensor | None = None
     """`(sequence, *event)`: in training, another frame of each sequence, for its content."""
 

@@ -28,9 +28,9 @@ class Smoother:
         best: tuple[float, Smoother, np.ndarray] | None = None
         for bandwidth in 1.5 ** np.arange(12):
             smoother = cls(t, values, float(bandwidth))
-            misses = smoother.at(sequences, rows, leave_out=True)[0] - values[sequences, rows]
-            seen = np.isfinite(misses)
-            errors = np.nansum(np.minimum(misses**2, 4), 0) / seen.sum(0).clip(1) + 1e-5
+            residuals = smoother.at(sequences, rows, leave_out=True)[0] - values[sequences, rows]
+            seen = np.isfinite(residuals)
+            errors = np.nansum(np.minimum(residuals**2, 4), 0) / seen.sum(0).clip(1) + 1e-5
             score = float(np.log(errors).mean())
             # A wider fit has steadier slopes, so it wins a near tie.
             if best is None or score < best[0] + 0.02:

@@ -33,8 +33,8 @@ class Contacts:
 
     @property
     def slack(self) -> float:
-        """The doubt about where a contact lies. A fast object sinks deeper into a spring than a
-        slow one, and so turns at another place, by about this much."""
+        """The uncertainty about where a contact lies. A fast object sinks deeper into a spring than
+        a slow one, and so turns at another place, by about this much."""
         return self.duration / 5
 
     def acceleration(self, places: Tensor, speeds: Tensor, shifts: Tensor) -> Tensor:

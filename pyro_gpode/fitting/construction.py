@@ -103,15 +103,15 @@ def construct(
         likelihood.floor = LEAST_NOISE  # a linear model can fit precise data precisely
     loadings = outputs + 1, math.prod(scaling.modelled)
     is_learned = plan.decoder != "identity" and isinstance(likelihood, Gaussian)
-    is_in_doubt = plan.from_laplace and is_learned and not searches_paths
-    if is_in_doubt and math.prod(loadings) <= MOST_LOADINGS:
+    is_uncertain = plan.from_laplace and is_learned and not searches_paths
+    if is_uncertain and math.prod(loadings) <= MOST_LOADINGS:
         process.add_site(LOADINGS, standard_normal(loadings, process.like))
     if plan.start == "linear-only" and not plan.from_laplace:
         # A prior that is centred on the estimate would shrink to nothing if it were learned.
         for term in process.terms:
             term.logs.requires_grad_(False)
     model = family(plan, scaling, process, decoder, likelihood, features)
-    if is_in_doubt and isinstance(decoder, MLP):
+    if is_uncertain and isinstance(decoder, MLP):
         model.last_layer_posterior = LastLayerPosterior(decoder)
         process.other_noise[DECODER_DRAW] = decoder.out.in_features, decoder.out.out_features
     if STEADY in process.hyperpriors and plan.from_laplace:

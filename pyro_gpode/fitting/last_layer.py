@@ -69,8 +69,8 @@ def solve(decoder: MLP, positions: Tensor, values: Tensor) -> float:
         return [torch.linalg.solve(gram + ridge * identity, cross) for ridge in ridges]
 
     def misfit(tried: Tensor) -> float:
-        misses = design[judging] @ tried - targets[judging]
-        return float(misses.square().mean(1).log().mean())  # some rows lie beyond all others
+        residuals = design[judging] @ tried - targets[judging]
+        return float(residuals.square().mean(1).log().mean())  # some rows lie beyond all others
 
     least, ridge = min(zip(map(misfit, weights(~judging, RIDGES)), RIDGES, strict=True))
     (found,) = weights(torch.ones_like(judging), (ridge,))

@@ -59,9 +59,9 @@ class Autoregression:
         for lags in range(1, most + 1):
             design, target = _design(windows, lags, channels), windows[:, -1, :channels]
             coefficients = np.linalg.lstsq(design, target)[0]
-            misses = target - design @ coefficients
-            covariance = misses.T @ misses / len(misses) + 1e-12 * np.eye(channels)
-            criterion = len(misses) * np.linalg.slogdet(covariance)[1] + 2 * coefficients.size
+            residuals = target - design @ coefficients
+            covariance = residuals.T @ residuals / len(residuals) + 1e-12 * np.eye(channels)
+            criterion = len(residuals) * np.linalg.slogdet(covariance)[1] + 2 * coefficients.size
             if criterion < best[0]:
                 best = criterion, cls(lags, coefficients, covariance, centre, spread)
         return best[1]

@@ -70,7 +70,7 @@ class Chains:
         divergences = 0 if self.divergent is None else int(self.divergent.sum())
         return {"r_hat": r_hat, "effective_draws": effective, "divergences": divergences}
 
-    def doubt(self, ignored: Collection[str]) -> str | None:
+    def caution(self, ignored: Collection[str]) -> str | None:
         """Why the draws should not be taken for the posterior, if so."""
         if self.pareto_k is not None:
             return None  # they are kept only where their weights can be trusted

@@ -21,17 +21,17 @@ def crps(samples: np.ndarray, truth: np.ndarray) -> np.ndarray:
     )
 
 
-def energy_score(misses: np.ndarray, added_variance: float) -> float:
-    """`E|X - y| - E|X - X'| / 2`, from the misses `X - y`, `(sample, frame, *event)`.
+def energy_score(errors: np.ndarray, added_variance: float) -> float:
+    """`E|X - y| - E|X - X'| / 2`, from the errors `X - y`, `(sample, frame, *event)`.
 
     It is least when the samples are sharp, and differ among each other as much as from the truth.
     Each of their values also gets the `added_variance`, of an error that they do not show.
     """
-    misses = misses.reshape(*misses.shape[:2], -1).swapaxes(0, 1)
-    products, added = (misses @ misses.mT).astype(float), added_variance * misses.shape[-1]
+    errors = errors.reshape(*errors.shape[:2], -1).swapaxes(0, 1)
+    products, added = (errors @ errors.mT).astype(float), added_variance * errors.shape[-1]
     squares, (first, second) = (
         products.diagonal(axis1=1, axis2=2),
-        np.triu_indices(misses.shape[1], 1),
+        np.triu_indices(errors.shape[1], 1),
     )
     apart = (squares[:, first] + squares[:, second] - 2 * products[:, first, second]).clip(0)
     return float(np.sqrt(squares + added).mean() - np.sqrt(apart + 2 * added).mean() / 2)

@@ -260,12 +260,12 @@ class FrameScores(Scores):
     def _trivial(self, name: str) -> dict[str, float]:
         y, scores = self.forecast.data.y, self._point(name)
         mean, truth = np.broadcast_to(self.means[name], y.shape)[self.varies], y[self.varies]
-        misses = self._at_pixels(abs(self.means[name] - y))[self._at_pixels(self.scored)]
+        errors = self._at_pixels(abs(self.means[name] - y))[self._at_pixels(self.scored)]
         p = mean.clip(_LEAST_PROBABILITY, 1 - _LEAST_PROBABILITY)
         return scores | {
             "mse_per_sample": scores["mse"],
             "nll": -_mean(truth * np.log(p) + (1 - truth) * np.log1p(-p)),
-            "crps": _mean(misses),
+            "crps": _mean(errors),
         }
 
 

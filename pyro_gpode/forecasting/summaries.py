@@ -89,7 +89,7 @@ def field(
     z, u, leading = points.states, points.inputs, points.shape[-1]
     rates = []
     for _, sites in posterior.site_chunks(count, seed, prior):
-        # Whatever the diffusion, this shows the doubt about the drift.
+        # Whatever the diffusion, this shows the uncertainty about the drift.
         system = posterior.dynamics(sites, model.under_prior()).system
         if term is not None:
             if term.replace("-", "_") not in (terms := system.field.terms):

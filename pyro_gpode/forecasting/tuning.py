@@ -13,7 +13,7 @@ from pyro_gpode.runtime.randomness import Stream, seeded
 
 TRIAL_WINDOWS, TRIAL_DRAWS = 24, 4
 
-LARGEST_MISS = 3.0
+LARGEST_ERROR = 3.0
 """In standard deviations of the data. One lost forecast should not decide the trial."""
 
 NEAR_TIE = 1.1
@@ -57,5 +57,5 @@ def _error(posterior: Posterior, sites: Sites, batch: Batch) -> float:
             return torch.inf
         inside, outside = pieces.places()
         mean[outside] += run.emission.standardized().sum(0)[inside] / count_draws(sites)
-    miss = (mean - model.likelihood.standardized(batch.y)).clamp(-LARGEST_MISS, LARGEST_MISS)
-    return float((miss.square() * (batch.mask & ~batch.context[..., None])).sum())
+    error = (mean - model.likelihood.standardized(batch.y)).clamp(-LARGEST_ERROR, LARGEST_ERROR)
+    return float((error.square() * (batch.mask & ~batch.context[..., None])).sum())

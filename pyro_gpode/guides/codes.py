@@ -97,8 +97,8 @@ class FilteredCodes(StateGuide):
             slopes = (covariances_with_first(sweep, covariances) @ matrix.T).nan_to_num(0, 0, 0)
             means = means.nan_to_num()
         precisions = read.codes.isfinite() / read.variance
-        pulls = precisions * (read.codes.nan_to_num() - means @ matrix.T)
-        moved = (slopes @ (pulls - pulls.detach())[..., None]).sum((2, -1))
+        gradients = precisions * (read.codes.nan_to_num() - means @ matrix.T)
+        moved = (slopes @ (gradients - gradients.detach())[..., None]).sum((2, -1))
         narrowed = (slopes.square() @ (precisions - precisions.detach())[..., None]).sum((2, -1))
         return means[:, :, 0] + moved, covariances[:, :, 0].diagonal(dim1=-2, dim2=-1) - narrowed
 
@@ -106,7 +106,7 @@ class FilteredCodes(StateGuide):
         self, field: DrawnField, rows: Batch, read: Read, method: str | None = None
     ) -> Sweep:
         """Over the rows, which begin with a frame of the context."""
-        codes, variance, doubts = read
+        codes, variance, misfit_variances = read
         is_seen, variance = codes.isfinite(), variance.expand_as(codes)
         if (contacts := self.motion.contacts) is not None:
             is_exact = _in_last_flight(contacts, codes.masked_fill(~is_seen, torch.nan), rows.t)
@@ -122,8 +122,8 @@ class FilteredCodes(StateGuide):
         )
         shocks = like(self.motion.shocks, codes).diag()[None]
         system = System(field, Diffusion([], [], codes.new_ones(()), shocks, True))
-        sound = is_seen.all(-1) & (doubts[..., 0] < SOUND)
-        start = self._first_belief(codes, doubts, sound, rows, field.draws)
+        sound = is_seen.all(-1) & (misfit_variances[..., 0] < SOUND)
+        start = self._first_belief(codes, misfit_variances, sound, rows, field.draws)
         schedule = self.forcing.schedule(rows.t, rows.u)
         stepper = replace(self.stepper, method=method or self.stepper.method)
         return run_filter(system, start, schedule, measurement, stepper)
@@ -136,7 +136,7 @@ class FilteredCodes(StateGuide):
         return nn.functional.pad(own, (before, self.size - before - own.shape[-1]))
 
     def _first_belief(
-        self, codes: Tensor, doubts: Tensor, sound: Tensor, rows: Batch, draws: int
+        self, codes: Tensor, misfit_variances: Tensor, sound: Tensor, rows: Batch, draws: int
     ) -> Belief:
         """A wide Gaussian around the line through the first two sound frames. The filter is
         linearized there. Without those, a narrow one around a training state that is alike."""
@@ -152,8 +152,10 @@ class FilteredCodes(StateGuide):
         is_known = (is_later if self.order == 2 else sound).any(1)
         place, speed = place.expand(draws, -1, -1).clone(), speed.expand(draws, -1, -1).clone()
         if not is_known.all():
-            doubt = doubts[sequences, first][~is_known]
-            place[:, ~is_known], speed[:, ~is_known] = self._remembered(place[:, ~is_known], doubt)
+            misfit_variance = misfit_variances[sequences, first][~is_known]
+            place[:, ~is_known], speed[:, ~is_known] = self._remembered(
+                place[:, ~is_known], misfit_variance
+            )
         spread = torch.where(is_known[:, None], 1, REMEMBERED_SPREAD).expand_as(place[0]).to(codes)
         mean, spreads = self.in_state(place, 0), self.in_state(spread, 0, effects=1)
         if self.order == 2:
@@ -162,10 +164,12 @@ class FilteredCodes(StateGuide):
             mean = torch.where(is_known[:, None], guess, mean)
         return Belief(mean, spreads.square().diag_embed()[None])
 
-    def _remembered(self, codes: Tensor, doubts: Tensor) -> tuple[Tensor, Tensor]:
+    def _remembered(self, codes: Tensor, misfit_variances: Tensor) -> tuple[Tensor, Tensor]:
         """For each of `(draw, sequence, code)`, the place and speed of a training state near it."""
         states, size = like(self.motion.states, codes), self.coding.size // self.coding.objects
-        wanted = (codes + doubts.clamp(max=1).sqrt() * torch.randn_like(codes)).reshape(-1, size)
+        wanted = (codes + misfit_variances.clamp(max=1).sqrt() * torch.randn_like(codes)).reshape(
+            -1, size
+        )
         wanted = torch.where(wanted.isnan(), torch.randn_like(wanted), wanted)
         speeds, starts = states[:, -size:], states[: self.motion.starts]
         if self.coding.scene.is_phase:  # all angles are alike

@@ -49,12 +49,12 @@ class Conditional:
             *leading, *root.shape
         )
         precision = torch.cholesky_inverse(root)
-        pull = change.mT @ precision @ mean[..., None]
+        information_vector = change.mT @ precision @ mean[..., None]
         # Reversed, so that the root of the covariance comes out lower triangular.
         curvature = identity + change.mT @ (precision - identity) @ change
         factor = torch.linalg.cholesky(curvature.flip(-2, -1)).flip(-2, -1).mT
         lower = torch.linalg.solve_triangular(factor, identity, upper=False)
-        whitened = (lower.mT @ pull)[..., 0]
+        whitened = (lower.mT @ information_vector)[..., 0]
         evidence = whitened.square().sum(-1) / 2 + lower.diagonal(0, -2, -1).log().sum(-1)
         return (lower @ whitened[..., None])[..., 0], lower, evidence
 

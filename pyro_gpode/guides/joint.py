@@ -62,7 +62,7 @@ class SubjectsGuide(nn.Module):
         self.centre = nn.Buffer(torch.zeros(sequences, size).double())
         self.whitener = nn.Buffer(torch.eye(size).double().repeat(sequences, 1, 1))
         self.factor = nn.Parameter(torch.zeros(sequences, size, size))
-        self.pull = nn.Parameter(torch.zeros(sequences, size))
+        self.information_vector = nn.Parameter(torch.zeros(sequences, size))
         self.coupling = nn.Parameter(torch.zeros(sequences, size, shared))
         if mode is not None:
             self._start_at(mode)
@@ -76,12 +76,14 @@ class SubjectsGuide(nn.Module):
         information, slope = factor @ factor.mT, whitener * spread[..., None, :]
         shift = self.coupling[which] @ whitened[..., None] / math.sqrt(whitened.shape[-1])
         offset = whitener @ (self.centre[which] - centre)[..., None]
-        pull = slope.mT @ (self.pull[which, :, None] + shift + information @ offset)
+        information_vector = slope.mT @ (
+            self.information_vector[which, :, None] + shift + information @ offset
+        )
         identity = torch.eye(slope.shape[-1]).to(slope)
         covariance = torch.linalg.inv(identity + slope.mT @ information @ slope)
-        family = dist.MultivariateNormal((covariance @ pull)[..., 0], covariance)
+        family = dist.MultivariateNormal((covariance @ information_vector)[..., 0], covariance)
         drawn = pyro.sample("joint_subjects", family, infer={"is_auxiliary": True})
-        give_values(population.separate, drawn, 0.0, self.pull)
+        give_values(population.separate, drawn, 0.0, self.information_vector)
 
     @torch.no_grad()
     def _start_at(self, mode: PopulationMode) -> None:
@@ -90,7 +92,7 @@ class SubjectsGuide(nn.Module):
         self.centre.copy_(mode.point.separate)
         self.whitener.copy_(torch.linalg.inv(root))
         self.factor.copy_(axes * values.clamp(min=0).sqrt()[:, None])
-        self.pull.copy_(-(root.mT @ mode.own_slope[..., None])[..., 0])
+        self.information_vector.copy_(-(root.mT @ mode.own_slope[..., None])[..., 0])
         self.coupling.copy_(-root.mT @ mode.cross_information @ mode.shared_root * shared**0.5)
 
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from pyro_gpode.data.batch import Batch
 from pyro_gpode.models.base import LatentModel
 from pyro_gpode.models.images.base import like
-from pyro_gpode.models.images.coding import DOUBT_POWER, MOST_DOUBT
+from pyro_gpode.models.images.coding import MISFIT_POWER, MOST_MISFIT_VARIANCE
 from pyro_gpode.models.images.film import STRETCH
 from pyro_gpode.models.images.learned import FRAMES_AT_ONCE, Learned
 from pyro_gpode.models.images.networks import FrameEncoder
@@ -27,7 +27,7 @@ class Read(NamedTuple):
     codes: Tensor
     """NaN outside the context, and where an object is hidden."""
     variance: Tensor
-    doubts: Tensor
+    misfit_variances: Tensor
     """The part of the variance that a frame has for being badly redrawn."""
 
 
@@ -43,11 +43,11 @@ class SceneReader(nn.Module):
 
     def forward(self, batch: Batch) -> Read:
         assert batch.codes is not None
-        codes, doubts = batch.codes[..., : self.coding.size + 1].tensor_split([-1], -1)
-        noise, doubts = like(self.noise, codes), doubts.nan_to_num()
+        codes, misfit_variances = batch.codes[..., : self.coding.size + 1].tensor_split([-1], -1)
+        noise, misfit_variances = like(self.noise, codes), misfit_variances.nan_to_num()
         change, factor = (0, 1) if self.network is None else self._encoded(batch)
         codes = (codes + noise * change).masked_fill(~batch.context[..., None], torch.nan)
-        return Read(codes, (noise * factor).square() + doubts, doubts)
+        return Read(codes, (noise * factor).square() + misfit_variances, misfit_variances)
 
     def content(self, batch: Batch, read: Read) -> dist.TorchDistribution:
         """From the last frames given, each weighted by its precision, and the standard prior.
@@ -59,7 +59,7 @@ class SceneReader(nn.Module):
         seen = batch.codes[..., self.coding.size + 1 :].nan_to_num()
         is_recent = batch.context & (batch.context.flip(1).cumsum(1).flip(1) <= STRETCH)
         noise = like(self.coding.content_noise, seen)
-        weights = is_recent[..., None] / (noise.square() + read.doubts)
+        weights = is_recent[..., None] / (noise.square() + read.misfit_variances)
         precision = 1 + weights.sum(1)
         # Frames of one sequence share most of their error, so many are no surer than a few.
         variance = precision.reciprocal() + noise.square() / STRETCH**0.5
@@ -99,17 +99,21 @@ class NetworkReader(SceneReader):
 
     def forward(self, batch: Batch) -> Read:
         codes, factors = self._encoded(batch)
-        doubts = codes.new_zeros(*batch.t.shape, 1)
+        misfit_variances = codes.new_zeros(*batch.t.shape, 1)
         if not batch.scored:  # in training, a frame that is badly redrawn is one to learn from
-            doubts[batch.context] = self._doubts(batch, codes[batch.context])[:, None]
-        variance = (like(self.noise, codes) * factors).square() + doubts
-        return Read(codes.masked_fill(~batch.context[..., None], torch.nan), variance, doubts)
+            misfit_variances[batch.context] = self._misfit_variances(batch, codes[batch.context])[
+                :, None
+            ]
+        variance = (like(self.noise, codes) * factors).square() + misfit_variances
+        return Read(
+            codes.masked_fill(~batch.context[..., None], torch.nan), variance, misfit_variances
+        )
 
     def content(self, batch: Batch, read: Read) -> dist.TorchDistribution:
         """The batch's picture, or else the last sound frame given. It is known, not inferred."""
         assert self.network is not None
         if batch.picture is None:
-            is_sound = batch.context & (read.doubts[..., 0] < SOUND)
+            is_sound = batch.context & (read.misfit_variances[..., 0] < SOUND)
             rank = (batch.context.int() + is_sound) * batch.t.shape[1] + batch.context.cumsum(1)
             index = torch.arange(len(batch)), rank.argmax(1)
             picture = self._frames(batch.y[index], batch.mask[index])
@@ -123,7 +127,7 @@ class NetworkReader(SceneReader):
         return self.coding.scene.networks()[0]
 
     @torch.no_grad()
-    def _doubts(self, batch: Batch, codes: Tensor) -> Tensor:
+    def _misfit_variances(self, batch: Batch, codes: Tensor) -> Tensor:
         """Each frame given is redrawn from either neighbour, since one may be spoiled."""
         mask, owners = batch.mask[batch.context], batch.context.nonzero()[:, 0]
         frames, misfits = self._frames(batch.y[batch.context], mask), []
@@ -139,4 +143,4 @@ class NetworkReader(SceneReader):
         missing = 1 - mask.flatten(1).to(misfit).mean(1)
         usual_misfit, usual_missing = self.coding.usual[:2]
         lost = (misfit - usual_misfit).clamp(min=0) + 2 * (missing - usual_missing).clamp(min=0)
-        return (lost**DOUBT_POWER).clamp(max=MOST_DOUBT)
+        return (lost**MISFIT_POWER).clamp(max=MOST_MISFIT_VARIANCE)

@@ -88,8 +88,8 @@ class SequenceFit:
         state = guess
         for length in () if is_close else self._prefix_lengths(window.t.shape[1]):
             prefix = window.up_to(window.lengths.clamp(max=length) - 1)
-            state = _descended(_Misses(self, prefix, guess), state, PREFIX_ITERATIONS).mode
-        return _descended(_Misses(self, window, guess), state, STATE_ITERATIONS)
+            state = _descended(_Residuals(self, prefix, guess), state, PREFIX_ITERATIONS).mode
+        return _descended(_Residuals(self, window, guess), state, STATE_ITERATIONS)
 
     def everything(self, state: Tensor | None, batch: Batch) -> Refitted:
         """From the batch's context, under the program's own priors. `state` is a first guess."""
@@ -164,7 +164,7 @@ class SequenceFit:
         return cost.unflatten(1, states.shape[1:3])
 
 
-def _descended(objective: _Misses | _Density, free: Tensor, iterations: int) -> Refitted:
+def _descended(objective: _Residuals | _Density, free: Tensor, iterations: int) -> Refitted:
     cost, gradient, root = objective.at(free, True)
     assert root is not None
     length = torch.ones_like(cost)
@@ -184,7 +184,7 @@ def _descended(objective: _Misses | _Density, free: Tensor, iterations: int) -> 
 
 
 @dataclass(frozen=True)
-class _Misses:
+class _Residuals:
     """A state's cost near its guess. Gauss and Newton's curvature needs no more than rollouts."""
 
     fit: SequenceFit

@@ -29,7 +29,7 @@ from pyro_gpode.guides import (
     whitened,
 )
 from pyro_gpode.models import GPSDE, LatentModel, decoders, likelihoods
-from pyro_gpode.models.sde import Shocks
+from pyro_gpode.models.sde import CorrelatedNoise
 from pyro_gpode.models.sketch import Painted, Sketch
 
 
@@ -76,9 +76,9 @@ ENTRIES: dict[type, dict[str, Entry]] = {
     GPSDE: {
         "process_log_noise": Entry("process_log_noise", LOGARITHM),
         "log_time_scale": Entry("log_time_scale", LOGARITHM),
-        "shocks": Entry("shocks"),
+        "correlated_noise": Entry("shocks"),
     },
-    Shocks: _GAUSSIAN
+    CorrelatedNoise: _GAUSSIAN
     | {
         "guess": Entry("guess"),
         "ceiling": Entry("ceiling"),
@@ -147,7 +147,7 @@ ENTRIES: dict[type, dict[str, Entry]] = {
         "centre": Entry("centre"),
         "whitener": Entry("whitener"),
         "factor": Entry("factor"),
-        "pull": Entry("pull"),
+        "information_vector": Entry("pull"),
         "coupling": Entry("coupling"),
     },
     encoders.ProjectionEncoder: {

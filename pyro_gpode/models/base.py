@@ -222,9 +222,9 @@ class LatentModel(nn.Module):
         if not isinstance(self.likelihood, Bernoulli):  # which takes logits
             decoded = self.observation.bounded(decoded)
         decoded = decoded.reshape(*path.shape[:-1], *self.scaling.modelled)
-        return decoded + self._doubt(position)
+        return decoded + self._drawn_correction(position)
 
-    def _doubt(self, position: Tensor) -> Tensor | float:
+    def _drawn_correction(self, position: Tensor) -> Tensor | float:
         """How a learned decoder differs from its estimate under each draw."""
         sites, batch = drawn_sites(), running_batch()
 

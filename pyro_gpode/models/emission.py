@@ -79,14 +79,14 @@ class Written:
     def slope_and_information(self, y: Tensor) -> tuple[Tensor, Tensor]:
         """Heavy tails count a far value for less. For any other distribution it is the variance
         that counts, which is exact in an exponential family."""
-        miss, written = self.location - y, self.distribution
+        residual, written = self.location - y, self.distribution
         if isinstance(written, StudentT):
-            variance = (written.df * written.scale**2 + miss**2) / (written.df + 1)
+            variance = (written.df * written.scale**2 + residual**2) / (written.df + 1)
         elif isinstance(written, Laplace):  # its peak is rounded off
-            variance = written.scale * torch.maximum(miss.abs(), written.scale / 2)
+            variance = written.scale * torch.maximum(residual.abs(), written.scale / 2)
         else:
             variance = written.variance.clamp(min=torch.finfo(y.dtype).eps)
-        return miss / variance, variance.reciprocal()
+        return residual / variance, variance.reciprocal()
 
 
 Emission = Decoded | Written

@@ -49,8 +49,9 @@ class Likelihood(nn.Module):
     def information(self, decoded: Tensor, y: Tensor) -> Tensor:
         """A positive stand-in for the curvature of `-log p(y)` in `decoded`.
 
-        It is the slope over the miss, as in iteratively reweighted least squares. A Gaussian with
-        that precision has the right slope in the scale too, so heavy tails keep their noise level.
+        It is the slope over the residual, as in iteratively reweighted least squares. A Gaussian
+        with that precision has the right slope in the scale too, so heavy tails keep their noise
+        level.
         """
         with torch.enable_grad():
             location = decoded.detach().expand(torch.broadcast_shapes(decoded.shape, y.shape))

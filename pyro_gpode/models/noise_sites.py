@@ -9,7 +9,7 @@ from torch.distributions import Distribution
 STEADY, GROWING, PROCESS = "measurement_noise", "growing_noise", "process_noise"
 
 LOADINGS = "loadings"
-"""An affine map that is added to a learned decoder's output, and so holds the doubt about it."""
+"""An affine map that is added to a learned decoder's output, and so holds its uncertainty."""
 
 DECODER_DRAW = "draw_decoder"
 """Standard noise, which `LastLayerPosterior` turns into a draw of a dense decoder's last layer."""

@@ -44,7 +44,7 @@ HELD_NOISE = 1e-4
 """As `LEAST_NOISE`, beside a noise that a fit has found."""
 
 
-class Shocks(nn.Module):
+class CorrelatedNoise(nn.Module):
     """A root of the process noise that the coordinates share, learned relative to a first guess."""
 
     def __init__(self, size: int) -> None:
@@ -88,7 +88,9 @@ class GPSDE(LatentModel):
         self.process_log_noise = nn.Parameter(noise, self.filters)
         row = self.scaling.spacing / self.scaling.unit
         self.log_time_scale = nn.Parameter(torch.tensor(math.log(row)), self.filters)
-        self.shocks = Shocks(self.process.outputs) if self._is_fitted_at_its_steps else None
+        self.correlated_noise = (
+            CorrelatedNoise(self.process.outputs) if self._is_fitted_at_its_steps else None
+        )
         if self._is_fitted_at_its_steps and self.plan.from_laplace and self.coding is None:
             self.process.add_site(PROCESS, noise_prior(self.process.outputs))
         self._posterior: Callable[[], Gaussians | None] | None = None
@@ -106,15 +108,18 @@ class GPSDE(LatentModel):
     @property
     def process_noise(self) -> Tensor:
         """The standard deviation that it adds to each coordinate alone, in a unit of time."""
-        return self.process_log_noise.exp() + (LEAST_NOISE if self.shocks is None else 0)
+        return self.process_log_noise.exp() + (LEAST_NOISE if self.correlated_noise is None else 0)
 
     @property
     def jumps(self) -> Jumps | None:
         """The rare shocks of the state, if the evidence wanted any."""
-        if self.shocks is None or not self.shocks.jump_rate > 0:
+        if self.correlated_noise is None or not self.correlated_noise.jump_rate > 0:
             return None
         positions = self.plan.latent_dim - self.process.outputs
-        return Jumps(float(self.shocks.jump_rate), pad(self.shocks.jump_root, (0, 0, positions, 0)))
+        return Jumps(
+            float(self.correlated_noise.jump_rate),
+            pad(self.correlated_noise.jump_root, (0, 0, positions, 0)),
+        )
 
     @property
     def _is_fitted_at_its_steps(self) -> bool:
@@ -141,17 +146,17 @@ class GPSDE(LatentModel):
     @torch.no_grad()
     def hold_noise(self, root: Tensor, time_scale: float) -> None:
         """Take a root of the process noise from a fit, and do not learn it."""
-        assert self.shocks is not None
-        self.shocks.guess.copy_(root)
+        assert self.correlated_noise is not None
+        self.correlated_noise.guess.copy_(root)
         self.process_log_noise.fill_(math.log(HELD_NOISE))
         self.log_time_scale.fill_(math.log(time_scale))
-        for part in (self.shocks, self.process_log_noise, self.log_time_scale):
+        for part in (self.correlated_noise, self.process_log_noise, self.log_time_scale):
             part.requires_grad_(False)
 
     def plausible(self, draws: Sites) -> Sites:
-        if self.shocks is None or PROCESS not in draws:
+        if self.correlated_noise is None or PROCESS not in draws:
             return draws
-        return draws | {PROCESS: draws[PROCESS].minimum(self.shocks.ceiling)}
+        return draws | {PROCESS: draws[PROCESS].minimum(self.correlated_noise.ceiling)}
 
     def use_posterior(self, gaussians: Callable[[], Gaussians | None]) -> None:
         self._posterior = gaussians
@@ -172,12 +177,12 @@ class GPSDE(LatentModel):
         gps = self.process.at(sites)
         field = self.field(sites) if self.edits("field") else self.process.field(sites, gps)
         noise = self.process_noise.diag()[None]
-        if self.shocks is not None:
-            shocks = self.shocks() * (
+        if self.correlated_noise is not None:
+            correlated_noise = self.correlated_noise() * (
                 sites[PROCESS][:, None] if PROCESS in sites else noise.new_ones(1, 1, 1)
             )
-            noise = torch.cat([noise.expand_as(shocks), shocks], 2)
-        time_scale, at_mean = self.log_time_scale.exp(), self.shocks is not None
+            noise = torch.cat([noise.expand_as(correlated_noise), correlated_noise], 2)
+        time_scale, at_mean = self.log_time_scale.exp(), self.correlated_noise is not None
         if self.has_objects:  # their GPs are of one object's state
             gps, spreads = [], []
         elif at_mean and self.plan.from_laplace and self.plan.diffusion != "marginal":
@@ -209,7 +214,7 @@ class GPSDE(LatentModel):
             return EulerMaruyama(moments.max_step, moments.backend, moments.checks)
         if self.has_objects or (self.coding and self.plan.encoder != "codes"):
             return Splitting(moments.max_step, moments.backend, moments.checks)
-        return GaussianSteps(**vars(moments), in_pairs=self.shocks is not None)
+        return GaussianSteps(**vars(moments), in_pairs=self.correlated_noise is not None)
 
     def field(self, sites: Sites) -> DrawnField:
         is_marginal = self.plan.diffusion == "marginal"
@@ -231,7 +236,7 @@ class GPSDE(LatentModel):
 
 
 def _as_one_rbf(gps: list[SparseGP | WeightGP]) -> list[SparseGP | WeightGP]:
-    """After a Laplace fit, the GP's doubt only tells how far the state is from the inducing
+    """After a Laplace fit, the GP's uncertainty only tells how far the state is from the inducing
     points. An RBF on the same points does that too, and the compiled filter covers it."""
     sparse = [gp for gp in gps if isinstance(gp, SparseGP)]
     if len(sparse) <= 1 and all(type(gp.kernel) in SMOOTHNESS for gp in sparse):

@@ -211,7 +211,7 @@ class Forecaster(Pool):
             return predicted
         trained, labels = self._record.modelled, predicted.data.labels
         times = departures(predicted.samples, rows, predicted.t, trained, self.model.scaling)
-        # A linear model's band holds its doubt about a trend. A curved field's may not.
+        # A linear model's band holds its uncertainty about a trend. A curved field's may not.
         is_linear = self.plan.start == "linear-only" and self.plan.from_laplace
         for first in [] if is_linear else np.flatnonzero(np.isfinite(times))[:1]:
             which = f" of sequence {labels.ids[first]}" if len(times) > 1 else ""

@@ -93,17 +93,17 @@ class Measurement:
     def moments(self, mean: Tensor, covariance: Tensor) -> tuple[Tensor, Tensor]:
         """Each value's mean and variance, `(draw, row, time, channel)`, under a Gaussian state."""
         location = (self.matrix * mean[..., None, :]).sum(-1) + self.bias
-        doubt = ((self.matrix @ covariance) * self.matrix).sum(-1)
+        location_variance = ((self.matrix @ covariance) * self.matrix).sum(-1)
         if self.family == "poisson":
-            rate = (location + doubt / 2).exp()
-            return rate, rate + rate**2 * doubt.expm1()
+            rate = (location + location_variance / 2).exp()
+            return rate, rate + rate**2 * location_variance.expm1()
         noise = self.variance
         if self.growing is not None:
             growth, zero = self.growing
-            noise = noise + growth * ((location - zero) ** 2 + doubt)
+            noise = noise + growth * ((location - zero) ** 2 + location_variance)
         if self.family == "student-t":
             noise = noise * FREEDOM / (FREEDOM - 2)
-        return location, doubt + noise
+        return location, location_variance + noise
 
     def at(self, k: int) -> tuple[Tensor, ...]:
         """The matrix, bias and variance at one time."""
@@ -287,20 +287,20 @@ def _update(
     matrix, bias, variance = measurement.at(k)
     mask, variance = measurement.mask[:, k], variance.double()
     weight, lower = mask * variance.rsqrt(), factor(covariance).double()
-    miss = weight * (measurement.y[:, k] - bias - (matrix @ mean[..., None])[..., 0])
+    innovation = weight * (measurement.y[:, k] - bias - (matrix @ mean[..., None])[..., 0])
     seen = weight[..., None] * (matrix.double() @ lower)
     precision = torch.linalg.cholesky_ex(torch.eye(mean.shape[-1]).to(lower) + seen.mT @ seen)[0]
-    both = torch.cat([lower.mT, seen.mT @ miss[..., None]], -1)
-    root, pull = torch.linalg.solve_triangular(precision, both, upper=False).split(
+    both = torch.cat([lower.mT, seen.mT @ innovation[..., None]], -1)
+    root, whitened = torch.linalg.solve_triangular(precision, both, upper=False).split(
         mean.shape[-1], -1
     )
-    distance = miss.square().sum(-1) - pull.square().sum((-1, -2))
+    distance = innovation.square().sum(-1) - whitened.square().sum((-1, -2))
     volume = (mask * (2 * math.pi * variance).log()).sum(-1) + 2 * precision.diagonal(
         dim1=-2, dim2=-1
     ).log().sum(-1)
     used = measurement.used[:, k, None]
     return (
-        mean + used * (root.mT @ pull)[..., 0].to(mean),
+        mean + used * (root.mT @ whitened)[..., 0].to(mean),
         torch.where(used[..., None], (root.mT @ root).to(mean), covariance),
         -0.5 * (distance + volume).to(mean),
     )
@@ -326,9 +326,9 @@ def _update_by_channel(
         ).any():
             under = under_limit(measurement.family, limits.limit[c], location, variance, own_noise)
             tilted = tuple(torch.where(is_zero, *pair) for pair in zip(under, tilted, strict=True))
-        score, pull, shrink = (torch.where(present[:, c], part, 0) for part in tilted)
-        after = after + shared * pull[..., None]
-        spread = spread - shrink[..., None, None] * shared[..., None] * shared[..., None, :]
+        score, gradient, curvature = (torch.where(present[:, c], part, 0) for part in tilted)
+        after = after + shared * gradient[..., None]
+        spread = spread - curvature[..., None, None] * shared[..., None] * shared[..., None, :]
         total = total + score.to(mean)
     used = measurement.used[:, k, None]
     return (

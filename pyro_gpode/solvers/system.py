@@ -58,10 +58,10 @@ class Diffusion:
     def unmapped_covariance(self, z: Tensor, u: Tensor) -> Tensor:
         x, total = with_inputs(z, u), (self.noise @ self.noise.mT)[:, None]
         for gp, spread in zip(self.gps, self.spreads, strict=True):
-            doubt = gp.covariance(x, spread)
+            field_covariance = gp.covariance(x, spread)
             if self.learned is not None:
-                doubt = self.learned.T @ doubt @ self.learned
-            total = total + self.time_scale * doubt
+                field_covariance = self.learned.T @ field_covariance @ self.learned
+            total = total + self.time_scale * field_covariance
         return total
 
     def beside_constants(self, count: int) -> Diffusion:
@@ -73,7 +73,7 @@ class Diffusion:
         if self.learned is not None:
             return replace(self, noise=noise, learned=pad(self.learned, (0, count)))
         gps: list[SparseGP | WeightGP] = []
-        for gp in sparse:  # the weights of the other terms are given, and leave no doubt
+        for gp in sparse:  # the weights of the other terms are given, and add no variance
             factors = noise.new_ones(gp.outputs) if gp.relevance is None else gp.relevance
             gps.append(replace(gp, outputs=gp.outputs + count, relevance=pad(factors, (0, count))))
         return replace(self, gps=gps, spreads=[None] * len(gps), noise=noise)

@@ -55,11 +55,17 @@ def gaussian(y: Tensor, mean: Tensor, variance: Tensor, noise: Tensor) -> tuple[
 def student_t(y: Tensor, mean: Tensor, variance: Tensor, noise: Tensor) -> tuple[Tensor, ...]:
     """Exact moments, of a mixture of Kalman updates. `noise` is the squared scale."""
     totals = variance[..., None] + noise[..., None] / y.new_tensor(PRECISIONS)
-    miss = (y - mean)[..., None]
-    scores = y.new_tensor(WEIGHTS).log() - ((2 * math.pi * totals).log() + miss**2 / totals) / 2
-    shares, pulls = scores.softmax(-1), miss / totals
-    pull = (shares * pulls).sum(-1)
-    return scores.logsumexp(-1), pull, (shares * (1 / totals - pulls**2)).sum(-1) + pull**2
+    innovation = (y - mean)[..., None]
+    scores = (
+        y.new_tensor(WEIGHTS).log() - ((2 * math.pi * totals).log() + innovation**2 / totals) / 2
+    )
+    shares, gradients = scores.softmax(-1), innovation / totals
+    gradient = (shares * gradients).sum(-1)
+    return (
+        scores.logsumexp(-1),
+        gradient,
+        (shares * (1 / totals - gradients**2)).sum(-1) + gradient**2,
+    )
 
 
 def poisson(y: Tensor, mean: Tensor, variance: Tensor, noise: Tensor) -> tuple[Tensor, ...]:
@@ -88,8 +94,8 @@ def under_limit(
     hazards = math.sqrt(2 / math.pi) / torch.special.erfcx(-z.clamp(max=SURE) / math.sqrt(2))
     scores = weights.log() + chances
     shares = scores.softmax(-1)
-    pull = -(shares * hazards / spreads).sum(-1)
-    return scores.logsumexp(-1), pull, (shares * hazards * z / spreads**2).sum(-1) + pull**2
+    gradient = -(shares * hazards / spreads).sum(-1)
+    return scores.logsumexp(-1), gradient, (shares * hazards * z / spreads**2).sum(-1) + gradient**2
 
 
 UPDATES = {"gaussian": gaussian, "student-t": student_t, "poisson": poisson}

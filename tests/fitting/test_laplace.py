@@ -128,10 +128,13 @@ def test_the_noise_follows_the_gradient_of_the_evidence():
 
     def evidence(step):
         other = replace(point, noise=point.noise.moved(step))
-        root = other.prior.posterior(other.information, other.pull)[1]
+        root = other.prior.posterior(other.information, other.information_vector)[1]
         return other.log_likelihood + np.log(root.diagonal()).sum() + other.noise.log_prior
 
-    root = point.prior.spreads[:, None] * point.prior.posterior(point.information, point.pull)[1]
+    root = (
+        point.prior.spreads[:, None]
+        * point.prior.posterior(point.information, point.information_vector)[1]
+    )
     expected = approx_fprime(np.zeros(len(free)), evidence, 1e-6)
     assert_allclose(noise_equations(point, root)[0][free], expected[free], atol=1e-3)
 

@@ -31,4 +31,4 @@ def test_only_sound_chains_pass(fault):
     if fault == "sticky":
         draws = torch.tensor(np.tile(np.sin(np.arange(300) * 4 * np.pi / 300), (2, 1)))
     divergent[0, 7] = fault == "divergent"
-    assert (Chains({"x": draws.flatten()}, divergent).doubt(()) is None) == (fault is None)
+    assert (Chains({"x": draws.flatten()}, divergent).caution(()) is None) == (fault is None)

@@ -50,7 +50,7 @@ def test_like_objects_are_followed_through_their_collisions():
     assert np.median(np.square(speeds).sum((2, 3))) == pytest.approx(3 * 1.6**2, rel=0.02)
     assert np.linalg.norm(speeds, axis=-1).max() < 3
     scene = Alike.from_film(film, finder, places, True, None)
-    drawn = scene.decode(places.reshape(-1, 6), scene.looks(film, places.reshape(-1, 6)))
+    drawn = scene.decode(places.reshape(-1, 6), scene.appearance(film, places.reshape(-1, 6)))
     assert np.square(drawn - film.frames).mean() < 0.03 * film.frames.var(0).mean()
 
 

@@ -115,8 +115,8 @@ def test_an_approximate_update_has_the_moments_of_the_true_one(family, y, densit
     joint = stats.norm.pdf(f, mean, variance**0.5) * density(y, f) * (f[1] - f[0])
     centre = joint @ f / joint.sum()
     expected = np.log(joint.sum()), centre, joint @ (f - centre) ** 2 / joint.sum()
-    score, pull, shrink = UPDATES[family](*torch.tensor([y, mean, variance, 0.04]).double())
-    found = score, mean + variance * pull, variance - variance**2 * shrink
+    score, gradient, curvature = UPDATES[family](*torch.tensor([y, mean, variance, 0.04]).double())
+    found = score, mean + variance * gradient, variance - variance**2 * curvature
     assert [part.item() for part in found] == pytest.approx(expected, abs=slack)
 
 
@@ -127,8 +127,10 @@ def test_a_value_under_a_limit_gives_the_moments_of_the_true_update(family, nois
     joint = stats.norm.pdf(f, mean, variance**0.5) * noise.cdf((limit - f) / 0.2) * (f[1] - f[0])
     centre = joint @ f / joint.sum()
     expected = np.log(joint.sum()), centre, joint @ (f - centre) ** 2 / joint.sum()
-    score, pull, shrink = under_limit(family, *torch.tensor([limit, mean, variance, 0.04]).double())
-    found = score, mean + variance * pull, variance - variance**2 * shrink
+    score, gradient, curvature = under_limit(
+        family, *torch.tensor([limit, mean, variance, 0.04]).double()
+    )
+    found = score, mean + variance * gradient, variance - variance**2 * curvature
     assert [part.item() for part in found] == pytest.approx(expected, abs=0.003)
 
 

@@ -161,20 +161,20 @@ class Carried(Memory):
         sweep = engine.run_filter(dynamics.system, start, schedule, measurement, dynamics.stepper)
 
         mean, std = (part[-count:] for part in _predictive(sweep, measurement))
-        misses, margins = y[0, -count:] - mean, scaling.margins(y[0, -count:])
+        innovations, margins = y[0, -count:] - mean, scaling.margins(y[0, -count:])
         # A censored 0 agrees with any value under the limit.
-        misses = np.where(margins > 0, np.minimum(misses + margins, 0), misses)
+        innovations = np.where(margins > 0, np.minimum(innovations + margins, 0), innovations)
         disturbance = self.disturbance
         if measurement.family != "poisson" and len(self.rows.t):
             gaps = np.diff(rows.t[run])
-            disturbance = disturbance.after(sweep, measurement, misses, std, gaps)
+            disturbance = disturbance.after(sweep, measurement, innovations, std, gaps)
         needed = rows.t[-RECENT_ROWS:][0] - scaling.delay.max(initial=0)
         first = min(np.searchsorted(rows.t, needed, "right") - 1, len(rows.t) - RECENT_ROWS)
         kept, belief = rows.part(slice(max(first, 0), None)), _sound(sweep, t[:, -1])
         memory = replace(
             self, rows=kept, belief=belief, disturbance=disturbance, last_values=last_values
         )
-        return memory, self._for_user(mean, std, misses / std)
+        return memory, self._for_user(mean, std, innovations / std)
 
     def _unwrapped(self, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The values with each angle going on from its last, and each channel's last."""

@@ -20,10 +20,10 @@ MEMORY = 30
 """In rows, of the running means."""
 
 CHANCE = 2.5
-"""Misses count half if their running mean lies so many of its standard errors from 0."""
+"""Innovations count half if their running mean lies so many of its standard errors from 0."""
 
 MOST_Z = 3.0
-"""As a sign of a disturbance, a miss counts as at most this. One that lasts still shows."""
+"""As a sign of a disturbance, an innovation counts as at most this. One that lasts still shows."""
 
 MOST_ROWS_AHEAD = 1000
 
@@ -33,31 +33,36 @@ class Disturbance:
     """Running means, in the model's units, with the last row's linear model."""
 
     z: Array | float = 0.0
-    miss: Array | float = 0.0
+    mean_innovation: Array | float = 0.0
     correction: Array | float = 0.0
     last: tuple[Array, Array, float] | None = None
     """The slope of the state in the one before, that of the channels in it, and the gap."""
 
     def after(
-        self, sweep: Sweep, measurement: Measurement, misses: Array, spreads: Array, gaps: Array
+        self,
+        sweep: Sweep,
+        measurement: Measurement,
+        innovations: Array,
+        spreads: Array,
+        gaps: Array,
     ) -> Disturbance:
-        """The sweep begins one row before the `misses`, `(row, channel)`."""
+        """The sweep begins one row before the `innovations`, `(row, channel)`."""
         moves = (sweep.mean - sweep.predicted_mean)[:, 0, 1:].cpu().numpy()
         is_sound = np.isfinite(moves).all((1, 2))
         if not (is_sound.any() and gaps[-1] > 0):
             return self
-        z, miss, correction = self.z, self.miss, self.correction
-        for new, spread, move in zip(misses, spreads, moves[is_sound].mean(0), strict=True):
+        z, mean_innovation, correction = self.z, self.mean_innovation, self.correction
+        for new, spread, move in zip(innovations, spreads, moves[is_sound].mean(0), strict=True):
             share = np.isfinite(new) / MEMORY
             new = np.where(share > 0, new, 0)
             z = z + share * ((new / spread).clip(-MOST_Z, MOST_Z) - z)
             if measurement.family == "student-t":  # the weight that the filter has given it
                 new = new * np.minimum(1, (FREEDOM + 1) / (FREEDOM + (new / spread) ** 2))
-            miss = miss + share * (new - miss)
+            mean_innovation = mean_innovation + share * (new - mean_innovation)
             correction = correction + (move - correction) / MEMORY
         transition = sweep.transition[:, 0, -1].cpu().numpy()[is_sound].mean(0)
         matrix = measurement.matrix[0, 0, -1].cpu().numpy()
-        return Disturbance(z, miss, correction, (transition, matrix, float(gaps[-1])))
+        return Disturbance(z, mean_innovation, correction, (transition, matrix, float(gaps[-1])))
 
     def offsets(self, ahead: Array) -> Array | None:
         """`(time, channel)`, so long after the last row."""
@@ -70,7 +75,7 @@ class Disturbance:
         states = [np.zeros(len(transition)), np.zeros(len(transition))]
         for _ in range(min(math.ceil(ahead.max() / gap), MOST_ROWS_AHEAD) - 1):
             states.append(transition @ (states[-1] + self.correction))
-        by_row = np.array(states) @ matrix.T + self.miss
+        by_row = np.array(states) @ matrix.T + self.mean_innovation
         by_row[0] -= matrix @ self.correction
         rows = np.arange(len(by_row))
         return belief * np.transpose([np.interp(ahead / gap, rows, column) for column in by_row.T])

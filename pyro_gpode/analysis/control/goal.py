@@ -33,9 +33,9 @@ class Goal:
     spread: Array
     """`(channel,)`: in the training data."""
     weights: Array
-    """`(channel,)`: on a miss, before it is squared."""
+    """`(channel,)`: on an error, before it is squared."""
     prices: Array
-    """`(time, input)`: what a unit costs until the next time, on the scale of squared misses."""
+    """`(time, input)`: what a unit costs until the next time, on the scale of squared errors."""
 
     @classmethod
     def from_arguments(
@@ -87,7 +87,7 @@ class Goal:
         if (given < 0).any():
             raise UsageError("weights cannot be negative.")
         factors = np.where(np.isnan(given), 1 / spread, np.sqrt(given))
-        # The cost of changes is relative to a miss of one spread or, with no target, to a price.
+        # The cost of changes is relative to an error of one spread or, with no target, to a price.
         unit = (factors * spread)[np.isfinite(wanted).any(0)].max(initial=0) ** 2
         unit = unit or abs(costs * scaling.input_scale).max() or 1
         return cls(

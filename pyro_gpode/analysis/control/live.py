@@ -38,7 +38,7 @@ class Seen:
     mean: dict[str, Any]
     std: dict[str, Any]
     z: dict[str, Any]
-    """The miss in standard deviations, on the model's own scale; NaN for a missing value."""
+    """The innovation in standard deviations, on the model's own scale; NaN for a missing value."""
 
 
 @dataclass(frozen=True)
@@ -140,7 +140,7 @@ class Live:
         weights: Mapping[str, float] | None = None,
         smoothness: float = planning.SMOOTHNESS,
     ) -> Best:
-        """The inputs or doses that cost least, by their prices and by squared misses of a target.
+        """The inputs or doses that cost least, by their prices and by squared errors from a target.
 
         It starts from its last plan, so calling it at each row gives a model-predictive controller.
         It warns if the target is out of reach, or if no inputs keep the limits.
@@ -154,8 +154,8 @@ class Live:
             prices: By input, the cost of one unit for one unit of time, or of a dose's unit. A
                 number, or one for each time. With prices, no target is needed.
             inputs: The course of other inputs, as for `predict`.
-            weights: On each channel's squared miss. By default, one over its training variance.
-            smoothness: The cost of a change of an input by its training spread, as a miss.
+            weights: On each channel's squared error. By default, one over its training variance.
+            smoothness: The cost of a change of an input by its training spread, as an error.
 
         Returns:
             The `inputs`, a table with a row for each time, and the `forecast` under them.

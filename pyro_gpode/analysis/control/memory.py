@@ -90,8 +90,8 @@ class Memory:
             samples = trained.flat.y[:, None]
             mean, std = np.nanmean(samples, 0), np.nanstd(samples, 0)
         scaling = likelihood.scaling
-        miss = nearest(row.y, mean, scaling.angles) - mean
-        z = np.divide(miss, std, out=0 * miss, where=std > 0)
+        innovation = nearest(row.y, mean, scaling.angles) - mean
+        z = np.divide(innovation, std, out=0 * innovation, where=std > 0)
         if likelihood.is_curved:
             y, drawn = (scaling.channel_units.to_model(scaling.select(v)) for v in (row.y, samples))
             drawn = np.ma.masked_invalid(drawn)

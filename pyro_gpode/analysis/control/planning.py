@@ -135,8 +135,8 @@ class _Problem:
     def values(self, x: Array) -> tuple[Array, Array]:
         with torch.no_grad():
             terms = self._terms(self.response(torch.tensor(self.inputs(x))[None]))[0].numpy()
-        misses, excesses = np.split(terms, [self.aimed.sum()])
-        return np.concatenate([misses, self.effort + self.effort_slopes @ x]), excesses
+        errors, excesses = np.split(terms, [self.aimed.sum()])
+        return np.concatenate([errors, self.effort + self.effort_slopes @ x]), excesses
 
     def slopes(self, x: Array) -> tuple[Array, Array]:
         """Each term gets a copy of the inputs, so one pass back through the solver serves all."""
@@ -150,8 +150,8 @@ class _Problem:
                 own = self._terms(self.response(inputs, thinned=True))[np.arange(len(some)), some]
                 (gradient,) = torch.autograd.grad(own.sum(), inputs)
             slopes[some] = gradient.nan_to_num(0, 0, 0).numpy()[:, self.is_free] * self.units
-        by_misses, by_excesses = np.split(slopes, [self.aimed.sum()])
-        return np.vstack([by_misses, self.effort_slopes]), by_excesses
+        by_errors, by_excesses = np.split(slopes, [self.aimed.sum()])
+        return np.vstack([by_errors, self.effort_slopes]), by_excesses
 
     def inputs(self, x: Array, snaps: bool = False) -> Array:
         """If it `snaps`, a value that the search has left next to a bound is that bound."""
@@ -207,13 +207,13 @@ class _Problem:
         return (smoothness * inputs / scaling.input_scale)[:, self.is_free.any(0)].ravel()
 
     def _terms(self, values: Tensor) -> Tensor:
-        """`(copy, term)`: the weighted misses of the targets, and then the limits' excesses."""
+        """`(copy, term)`: the weighted errors from the targets, and then the limits' excesses."""
         goal = self.goal
         # A target beyond a limit asks for no more than one at the limit does.
         target = np.nan_to_num(np.fmin(np.fmax(goal.target, goal.limits[0]), goal.limits[1]))
-        misses = (values.mean(0) - torch.tensor(target)) * torch.tensor(goal.weights)
+        errors = (values.mean(0) - torch.tensor(target)) * torch.tensor(goal.weights)
         mean, spread = _moments(self._excesses(values))
-        return torch.cat([misses[:, self.aimed], mean + torch.tensor(self.z) * spread], 1)
+        return torch.cat([errors[:, self.aimed], mean + torch.tensor(self.z) * spread], 1)
 
     def _excesses(self, values: Tensor) -> Tensor:
         """`(sample, copy, limit)`: how far each lies beyond each limit, in training spreads."""

@@ -98,11 +98,11 @@ def _step(
     return closest if found is None else found.clip(*box)
 
 
-def _quadratic_program(root: Array, pull: Array, rows: Array, room: Array) -> Array | None:
-    """The least `|root x|^2 + 2 pull . x` with `rows x <= room`, for an upper triangular root; None
-    if there is no such x. In whitened coordinates it is the nearest point of a polyhedron, which
-    non-negative least squares finds (Lawson and Hanson, 1974)."""
-    centre = linalg.solve_triangular(root, pull, trans="T")
+def _quadratic_program(root: Array, linear: Array, rows: Array, room: Array) -> Array | None:
+    """The least `|root x|^2 + 2 linear . x` with `rows x <= room`, for an upper triangular root;
+    None if there is no such x. In whitened coordinates it is the nearest point of a polyhedron,
+    which non-negative least squares finds (Lawson and Hanson, 1974)."""
+    centre = linalg.solve_triangular(root, linear, trans="T")
     normals = linalg.solve_triangular(root, rows.T, trans="T")
     lengths = np.linalg.norm(normals, axis=0)
     normals, room = (part[..., lengths > 0] / lengths[lengths > 0] for part in (normals, room))

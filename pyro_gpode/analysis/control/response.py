@@ -1,7 +1,7 @@
 """A quick stand-in for the live forecast, with derivatives through the solver, for a plan's search.
 
-The outputs are those of the drift under each draw, plus deviations that the state's doubt and the
-process noise cause along the first guess. For a linear system that is exact.
+The outputs are those of the drift under each draw, plus deviations that the state's uncertainty and
+the process noise cause along the first guess. For a linear system that is exact.
 """
 
 from __future__ import annotations

@@ -43,7 +43,7 @@ VALUES_PER_CHANNEL = 12
 
 FAR_WORSE, MOSTLY_NOISE = 2.0, 0.7
 """One path through all rows explains nothing if its score is past the first times the
-autoregression's, or if its misses are past the second times the channels' spread."""
+autoregression's, or if its residuals are past the second times the channels' spread."""
 
 BASELINE_WINS = 1.15
 """Times the autoregression's score."""

@@ -135,7 +135,7 @@ class LinearDefaults(VectorDefaults):
     def choose_effort(self) -> None:
         draft = self.draft
         if draft.settings.start == "linear-only":
-            reason = "only doubt about the linear model is left to learn"
+            reason = "only uncertainty about the linear model is left to learn"
             draft.default(reason, **effort.LINEAR_ONLY.options)
         work = draft.filled.latent_dim * max(1, self.data.spacing / draft.filled.max_step)
         batch = max(4, int(ROWS_PER_STEP * min(1, FULL_WORK / work)) // draft.filled.window)

@@ -112,9 +112,9 @@ def _misfit(codes: np.ndarray, rows: np.ndarray, judges: np.ndarray) -> float:
     return _usual_square(redrawn - rows[judges])
 
 
-def _usual_square(misses: np.ndarray) -> float:
+def _usual_square(residuals: np.ndarray) -> float:
     """Of the median row, since some of those that judge lie beyond all others."""
-    return float(np.median(np.square(misses).mean(1)))
+    return float(np.median(np.square(residuals).mean(1)))
 
 
 def _smooth_map(x: np.ndarray, y: np.ndarray) -> RBFInterpolator:

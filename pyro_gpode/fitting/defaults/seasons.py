@@ -133,17 +133,17 @@ def _changes(columns: Array, shares: Array) -> Array:
 def _sparse_ridge(design: Array, y: Array) -> tuple[Array, float, float]:
     """MacKay's updates, with one variance for each sine and its cosine. It returns the weights, how
     many of them the data determine, and the log evidence."""
-    gram, pull, count = design.T @ design, design.T @ y, design.shape[1] // 2
+    gram, products, count = design.T @ design, design.T @ y, design.shape[1] // 2
     noise, spreads = y.var() + 1e-12, np.ones(2 * count)
     for _ in range(UPDATES):
         precision = np.eye(2 * count) + spreads[:, None] * gram * spreads / noise
         covariance = np.linalg.inv(precision)
-        whitened = covariance @ (spreads * pull) / noise
+        whitened = covariance @ (spreads * products) / noise
         weights, determined = spreads * whitened, (1 - covariance.diagonal()).clip(1e-12)
-        misses = np.square(y - design @ weights).sum()
-        fit = misses / noise + whitened @ whitened + len(y) * math.log(noise)
+        residual_squares = np.square(y - design @ weights).sum()
+        fit = residual_squares / noise + whitened @ whitened + len(y) * math.log(noise)
         evidence = -(fit + np.linalg.slogdet(precision)[1]) / 2
-        noise = misses / max(len(y) - determined.sum(), 1) + 1e-12
+        noise = residual_squares / max(len(y) - determined.sum(), 1) + 1e-12
         pairs = (weights**2).reshape(2, -1).sum(0) / determined.reshape(2, -1).sum(0)
         spreads = np.tile(np.sqrt(pairs), 2)
     is_kept = np.tile(determined.reshape(2, -1).sum(0) > 0.1, 2)

@@ -73,7 +73,7 @@ class VectorDefaults(Defaults):
             self.draft.default("the evidence keeps the terms that it wants", prior=prior)
         self.draft.default("its linear part goes on beyond the data", prior="rbf+linear")
         if self.draft.settings.model == "sde":
-            reason = "it keeps doubt about the drift apart from noise in the system"
+            reason = "it keeps uncertainty about the drift apart from noise in the system"
             self.draft.default(reason, diffusion="conditional")
 
     def _has_room_for_monomials(self, survey: Survey) -> bool:

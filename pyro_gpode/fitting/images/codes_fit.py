@@ -28,7 +28,7 @@ from pyro_gpode.models.images.coding import Coding
 from pyro_gpode.models.images.learned import LearnedCoding
 from pyro_gpode.solvers.schedule import Forcing
 
-MOST_DOUBT = 1e-3
+MOST_MISFIT_VARIANCE = 1e-3
 """Frames whose codes are less sure than this are left out of the fit."""
 
 LEAST_STRETCH = 4
@@ -79,7 +79,7 @@ class Coded:
     @classmethod
     def from_frames(cls, coding: Coding, data: Sequences, scaling: Scaling) -> Coded:
         reading = coding.read(data)
-        codes = np.where(reading.doubts < MOST_DOUBT, reading.codes, np.nan)
+        codes = np.where(reading.misfit_variances < MOST_MISFIT_VARIANCE, reading.codes, np.nan)
         if np.isfinite(codes).all(-1).sum() < LEAST_STRETCH:
             raise NumericalError("Too few frames can be read.")
         shown = np.dstack([np.cos(codes), np.sin(codes)]) if coding.scene.is_loop else codes

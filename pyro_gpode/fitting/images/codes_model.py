@@ -39,7 +39,7 @@ USUAL_CONTEXT, LEAST_WINDOW, LEAST_HORIZON = 5, 32, 16
 
 SEGMENT = 5
 
-LEAST_SHOCKS = 4 * LEAST
+LEAST_PROCESS_NOISE = 4 * LEAST
 
 LEAST_CODE_NOISE = 3e-3
 """A step of SVI moves learned codes by about so much."""
@@ -108,27 +108,31 @@ class FittedCodes:
     @property
     def leaves_something(self) -> bool:
         """Whether a GP or an effect would have anything to explain."""
-        return bool(self.shocks.max() > SLIGHT)
+        return bool(self.process_noise.max() > SLIGHT)
 
     @property
-    def shocks(self) -> np.ndarray:
+    def process_noise(self) -> np.ndarray:
         """The process noise of one object: as fitted, or the least that would have shown."""
         mode = self.mode
-        found = mode.point.noise.shocks if mode.unseen_shocks is None else mode.unseen_shocks
-        return found[: len(found) - self.form.effects].clip(LEAST_SHOCKS)
+        found = (
+            mode.point.noise.process_noise
+            if mode.unseen_process_noise is None
+            else mode.unseen_process_noise
+        )
+        return found[: len(found) - self.form.effects].clip(LEAST_PROCESS_NOISE)
 
     def model(
         self,
         asked: dict[str, Any],
         settings: Settings,
         kind: str,
-        shocks: np.ndarray,
+        process_noise: np.ndarray,
         data: Sequences,
     ) -> LatentModel:
-        """`kind` is `ode` or `sde`. The guide's filter allows for the `shocks` under either."""
+        """`kind` is `ode` or `sde`. The guide's filter allows for `process_noise` in either."""
         coded, plan, noise = self.coded, self._plan(asked, settings, kind), self.mode.point.noise
-        shocks = np.tile(
-            np.append(shocks, np.zeros(plan.effects)).clip(LEAST), coded.coding.objects
+        process_noise = np.tile(
+            np.append(process_noise, np.zeros(plan.effects)).clip(LEAST), coded.coding.objects
         )
         contacts = coded.bounces[0] if self.form.bounces and coded.bounces else None
         levels = noise.values[noise.sensors.groups[: coded.codes.shape[-1]]]
@@ -136,7 +140,7 @@ class FittedCodes:
         if isinstance(coded.coding, LearnedCoding):
             steady = steady.clip(LEAST_CODE_NOISE)
         states, starts = coded.states(plan.order + self.form.momenta)
-        motion = Motion(steady, shocks, states, starts, contacts, self.never_grows)
+        motion = Motion(steady, process_noise, states, starts, contacts, self.never_grows)
         coding = replace(coded.coding, motion=motion)
         subclass = settings.model if isinstance(settings.model, type) else None
         with seeded(plan.seed, Stream.MODEL), torch.no_grad():
@@ -146,7 +150,7 @@ class FittedCodes:
             take_estimates(model, self.mode.point)
             model.gaussian = gaussian_of(model, self.mode)
             if isinstance(model, GPSDE):
-                model.hold_noise(torch.tensor(shocks).diag(), time_scale=LEAST)
+                model.hold_noise(torch.tensor(process_noise).diag(), time_scale=LEAST)
         return model.to(device_of(plan.device))
 
     def _plan(self, asked: dict[str, Any], settings: Settings, kind: str) -> Plan:

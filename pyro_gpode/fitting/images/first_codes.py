@@ -84,7 +84,7 @@ def first_guesses(data: Sequences, unseen: Sequences, settings: Settings) -> lis
     if follow in ("auto", "objects"):
         consider(_alike(data, settings.content))
     if follow in ("auto", "angle") and settings.content not in (0, 1):  # a plane takes two
-        spinning = partial(_spinning, most_looks=settings.content)
+        spinning = partial(_spinning, most_appearance=settings.content)
         consider(iter([(spinning(data), spinning)]))
     if follow in ("auto", "features"):
         consider(_projected(data))
@@ -155,7 +155,7 @@ def _same(scene: Scene, data: Sequences) -> Scene:
     return scene
 
 
-def _alike(data: Sequences, most_looks: int | None) -> Iterator[Way]:
+def _alike(data: Sequences, most_appearance: int | None) -> Iterator[Way]:
     """Of those that redraw about best, the one with the fewest objects and the smoothest codes."""
     film, trials = Film.from_data(_about(data, SURVEYED_FRAMES)), []
     for finder in Finder.all_for(Film.from_data(data)):
@@ -166,7 +166,7 @@ def _alike(data: Sequences, most_looks: int | None) -> Iterator[Way]:
         )
         roughness = float(np.nansum(jerks) / max(np.nansum(moves), 1e-9))
         for by_sprite in (True, False):
-            if scene := Alike.from_film(film, finder, places, by_sprite, most_looks):
+            if scene := Alike.from_film(film, finder, places, by_sprite, most_appearance):
                 misfit = _misfit(scene, film, places.reshape(len(places), -1))
                 trials.append((misfit, finder.count, roughness, finder, by_sprite))
     least = min((trial[0] for trial in trials), default=1)
@@ -177,7 +177,7 @@ def _alike(data: Sequences, most_looks: int | None) -> Iterator[Way]:
 
     def fit(frames: Sequences) -> Scene | None:
         film = Film.from_data(_about(frames, DRAWN_FRAMES), finder.background)
-        return Alike.from_film(film, finder, finder.places(film), by_sprite, most_looks)
+        return Alike.from_film(film, finder, finder.places(film), by_sprite, most_appearance)
 
     def on_rail(frames: Sequences, free: Scene | None = None) -> Scene | None:
         free = free or fit(frames)
@@ -188,9 +188,13 @@ def _alike(data: Sequences, most_looks: int | None) -> Iterator[Way]:
         yield on_rail(data, fitted), on_rail
 
 
-def _spinning(data: Sequences, most_looks: int | None) -> Scene | None:
+def _spinning(data: Sequences, most_appearance: int | None) -> Scene | None:
     film = Film.from_data(data)
-    return Spinning.from_film(film, most_looks) if (np.diff(film.owners) == 0).sum() >= 8 else None
+    return (
+        Spinning.from_film(film, most_appearance)
+        if (np.diff(film.owners) == 0).sum() >= 8
+        else None
+    )
 
 
 def _projected(data: Sequences) -> Iterator[Way]:
@@ -221,7 +225,9 @@ def _tracked(data: Sequences, follow: str, kind: type) -> Scene | None:
 
 def _misfit(scene: Scene, film: Film, codes: np.ndarray) -> float:
     filled = bridged(codes)
-    left = film.frames - scene.decode(filled, film.by_stretch(scene.looks(film, filled))).clip(0, 1)
+    left = film.frames - scene.decode(filled, film.by_stretch(scene.appearance(film, filled))).clip(
+        0, 1
+    )
     left -= film.by_stretch(left)  # the content will hold what stays put
     return float(np.square(left).mean() / film.frames.var(0).mean().clip(1e-12))
 

@@ -87,7 +87,7 @@ def _train(encoder: nn.Module, decoder: nn.Module, windows: _Windows, steps: int
         now, near, elsewhere = codes[:, 1], codes[:, 3], codes[:, 4]
         drawn = decoder(now + CODE_NOISE * torch.randn_like(now), frames[:, 3], near)
         misfit = (is_known[:, 1] * (drawn - frames[:, 1])).square().mean() + 1e-12
-        # The error counts against the codes' spread within a sequence, so that looks earn nothing.
+        # The error counts against the codes' spread within a sequence, so that content earns none.
         spread = (now - elsewhere).T @ (now - elsewhere) / (2 * BATCH)
         spread = spread + LEAST_SPREAD * torch.eye(len(spread)).to(spread)
         errors = forecast.errors(codes[:, :3], t, u) + LEAST_ERROR

@@ -25,10 +25,10 @@ HELD = 1e12
 
 
 def looks_right(point: Point) -> bool:
-    """Under a right model the filter's misses are standard normal and independent. This tests their
-    shape (Jarque and Bera), and that neither they nor their sizes go on (Box and Pierce).
+    """Under a right model the filter's innovations are standard normal and independent. This tests
+    their shape (Jarque and Bera), and that neither they nor their sizes go on (Box and Pierce).
 
-    Jumps are put just where the misses are large, so after them the test would prove nothing.
+    Jumps are put just where the innovations are large, so after them the test would prove nothing.
     """
     if point.jumps is not None:
         return False

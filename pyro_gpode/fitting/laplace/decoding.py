@@ -63,8 +63,8 @@ def again(point: Point) -> Point:
     assert point.program is not None
     variances, axes = np.linalg.eigh(point.path_covariances)
     signs = np.random.default_rng(0).choice([-1, 1], variances.shape)
-    doubt = np.einsum("kij,kj->ki", axes, signs * np.sqrt(variances.clip(0)))
-    paths = point.smoothed.path + np.array([doubt, -doubt])
+    deviation = np.einsum("kij,kj->ki", axes, signs * np.sqrt(variances.clip(0)))
+    paths = point.smoothed.path + np.array([deviation, -deviation])
     program, noise = _fitted(point.program, point.timeline, paths, point.others, point.noise, False)
     other = Point.around_path(
         point.timeline, point.prior, point.weights, noise, point.steps.path, program

@@ -18,7 +18,7 @@ from pyro_gpode.fitting.laplace.timeline import Timeline
 
 Array = np.ndarray
 
-LONGEST_MISS = 3.0
+LONGEST_RESIDUAL = 3.0
 """In the model's units. A stand-in lies no further off, so that a far guess takes short steps."""
 
 LONGEST_FIRST_STEP = 2.0
@@ -153,10 +153,10 @@ def looked_at(
                 emission.distribution.log_prob(batch.y),
             )
         )
-        variances = 1 / np.maximum(information, abs(slope) / LONGEST_MISS).clip(1e-12)
-        rows, misses = np.hstack([by_own[:, :riding], by_state]), -slope * variances
-        values = misses + (rows * path[timeline.nodes]).sum(1)
-        gap = excess(real, misses, variances)
+        variances = 1 / np.maximum(information, abs(slope) / LONGEST_RESIDUAL).clip(1e-12)
+        rows, residuals = np.hstack([by_own[:, :riding], by_state]), -slope * variances
+        values = residuals + (rows * path[timeline.nodes]).sum(1)
+        gap = excess(real, residuals, variances)
         measured = Measured(
             timeline.nodes, timeline.channels, rows, values, variances, by_noise, gap
         )

@@ -118,10 +118,10 @@ def _first_effects(timeline: Timeline, path: Array) -> Array:
         ridge = RIDGE * len(design) * np.eye(design.shape[1])
         return np.linalg.solve(design.T @ design + ridge, design.T @ rates)
 
-    misses = (varying[:, :, None] * (rates - shared @ regressed(shared))[:, None]).reshape(
+    residuals = (varying[:, :, None] * (rates - shared @ regressed(shared))[:, None]).reshape(
         len(x), -1
     )
-    effects = np.linalg.svd(by_owner @ misses, full_matrices=False)[0][:, :count]
+    effects = np.linalg.svd(by_owner @ residuals, full_matrices=False)[0][:, :count]
     effects = np.pad(effects, [(0, 0), (0, count - effects.shape[1])])
     for _ in range(EFFECT_ROUNDS):
         effects = (effects - effects.mean(0)) / effects.std(0).clip(1e-9)

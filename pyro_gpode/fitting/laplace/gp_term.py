@@ -36,7 +36,7 @@ UNSEEN_LENGTHSCALE = 1e6
 LEAST_SHARE = 1e-4
 """Under other lengthscales, an output's variance starts from at least this share of its usual."""
 
-DOUBTED_SHARES = 10.0 ** -np.arange(1, 8)
+FAINT_SHARES = 10.0 ** -np.arange(1, 8)
 """Of a rate's mean square: the variances at which a GP may stay that the data does not need."""
 
 UNMINDED = 1.0
@@ -89,18 +89,18 @@ def with_better_lengthscales(mode: Mode, terms: tuple[Asked, ...]) -> Mode:
     return mode
 
 
-def with_doubted_gp(mode: Mode, gp: Asked) -> Mode:
+def with_faint_gp(mode: Mode, gp: Asked) -> Mode:
     """A GP that the evidence does not ask for stays at a variance that it does not mind, since
     the data cannot show that a law has no curve besides."""
     point, place = mode.point, len(mode.point.prior.terms)
     size = len(_seen(point.timeline, point.states))
     term = _term(point, gp, np.full(size, LENGTHSCALES[-1] * math.sqrt(size)))
     without = _Trial.regressed(point, point.prior, rounds=0).log_evidence
-    for share in DOUBTED_SHARES:
-        doubted = replace(term, variances=share * term.usual, is_fixed=True)
-        trial = _Trial.regressed(point, point.prior.with_term(place, doubted), rounds=0)
+    for share in FAINT_SHARES:
+        faint = replace(term, variances=share * term.usual, is_fixed=True)
+        trial = _Trial.regressed(point, point.prior.with_term(place, faint), rounds=0)
         if trial.log_evidence > without - UNMINDED:
-            return replace(trial.search(point), unseen_shocks=mode.unseen_shocks)
+            return replace(trial.search(point), unseen_process_noise=mode.unseen_process_noise)
     return mode
 
 
@@ -122,11 +122,13 @@ class _Trial:
         # The rates are not linear in the last unknowns, so those stay where they are.
         if count := prior.dampings + prior.others:
             terms, last = slice(len(weights) - count), point.weights[-count:]
-            pull, spreads = (
+            information_vector, spreads = (
                 (present - information[:, terms.stop :] @ last)[terms],
                 prior.spreads[terms],
             )
-            weights[terms] = spreads * whitened(information[terms, terms], pull, spreads)[0]
+            weights[terms] = (
+                spreads * whitened(information[terms, terms], information_vector, spreads)[0]
+            )
             weights[terms.stop :] = last
         return cls(prior, weights, evidence)
 

@@ -54,12 +54,12 @@ def with_jumps(mode: Mode) -> Mode:
 
 
 def _usual_change(point: Point, gaps: Array) -> Array:
-    """The covariance of a row's process noise, and of a move that makes a channel's usual miss."""
+    """The covariance of a row's process noise, and of a move that makes a channel's usual error."""
     rows, noise = point.measured.rows, point.noise
     root = noise.process(rows.shape[1])[0]
     moves = rows / np.square(rows).sum(1, keepdims=True).clip(LEAST) * root.any(1)
-    misses = moves.T * point.filtered.variances @ moves / len(gaps)
-    return gaps.mean() * root @ root.T + misses
+    of_innovations = moves.T * point.filtered.variances @ moves / len(gaps)
+    return gaps.mean() * root @ root.T + of_innovations
 
 
 def _gaps(point: Point) -> tuple[Array, Array]:

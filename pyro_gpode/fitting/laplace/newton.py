@@ -58,7 +58,7 @@ class Mode:
     """Of that of the noise's free values."""
     log_evidence: float
     converged: bool
-    unseen_shocks: Array | None = None
+    unseen_process_noise: Array | None = None
     """`(output,)`: if no process noise was found, about the least that would have been."""
     quiet_lead: float = 0.0
     """By how much the fit without process noise is likelier. That is a limit of this model, which
@@ -80,8 +80,10 @@ def searched(point: Point, iterations: int, tunes: bool = True) -> Mode:
     damping, gain, enough = 0, math.inf, SETTLED + SETTLED_PER_VALUE * len(point.measured.values)
     for done in range(iterations + 1):
         prior, flat = point.prior, point.weights
-        tuned, log_mean = prior.tuned(point.information, point.pull) if tunes else (prior, math.nan)
-        root = tuned.posterior(point.information, point.pull)[1]
+        tuned, log_mean = (
+            prior.tuned(point.information, point.information_vector) if tunes else (prior, math.nan)
+        )
+        root = tuned.posterior(point.information, point.information_vector)[1]
         by_noise, added, curvature = noise_equations(point, tuned.spreads[:, None] * root)
         if gain < enough or done == iterations or (done and progress.is_late(progress.SEARCHING)):
             break
@@ -91,57 +93,59 @@ def searched(point: Point, iterations: int, tunes: bool = True) -> Mode:
         point, gain = point.looked_at_again(), gain + noise_gain
     free = point.noise.free
     noise_root = inverse_root(curvature[free][:, free])
-    at_zero = point.log_likelihood - flat @ (point.gradient + point.pull) / 2
+    at_zero = point.log_likelihood - flat @ (point.gradient + point.information_vector) / 2
     # What further steps promise does not count, since far from the mode it may be anything.
     promised = np.square((tuned.spreads * point.gradient - flat / tuned.spreads) @ root).sum() / 2
     volume = np.log(noise_root.diagonal() / point.noise.prior[1][free]).sum()
     evidence = at_zero + log_mean - promised + point.noise.log_prior + volume
     if evidence > point.log_likelihood + STUCK:  # only rounding, far from the mode, can do this
         evidence = -math.inf
-    root = point.prior.posterior(point.information, point.pull)[1]
+    root = point.prior.posterior(point.information, point.information_vector)[1]
     return Mode(point, root, noise_root, evidence, gain < enough and promised < STUCK)
 
 
 def noise_equations(point: Point, root: Array) -> tuple[Array, Array, Array]:
-    """For the noise's values: the gradient of the log evidence, the part of that which doubt about
-    the weights adds, and the curvature. `root` is that of the weights' covariance.
+    """For the noise's values: the gradient of the log evidence, the part of that which uncertainty
+    about the weights adds, and the curvature. `root` is that of the weights' covariance.
 
     For the data's covariance `V`, and `P = V^-1` with the weights integrated out, the gradient by a
     value `i` is `(y' P V_i P y - tr(P V_i)) / 2`. The curvature is the average information of
     Gilmour et al. (1995), `(V_i P y)' P (V_j P y) / 2`, whose factors are the `working` variates.
     """
     noise, timeline, smoothed = point.noise, point.timeline, point.smoothed
-    shocks, by_shocks = noise.process(smoothed.path.shape[1])
+    process_root, root_slopes = noise.process(smoothed.path.shape[1])
     variance_slopes = point.measured.slopes
-    process_slopes = by_shocks @ shocks.T + shocks @ by_shocks.mT
+    process_slopes = root_slopes @ process_root.T + process_root @ root_slopes.mT
 
     def by_values(by_process: Array, by_variances: Array) -> Array:
         return np.tensordot(process_slopes, by_process) + by_variances @ variance_slopes
 
     prediction_root = point.design @ _probed(root, len(point.design))
-    added_by_process, added_by_variances, added_by_first = point.doubt(prediction_root)
+    added_by_process, added_by_variances, added_by_first = point.trace_gradients(prediction_root)
     added = by_values(added_by_process, added_by_variances)
-    gradient = added + by_values(smoothed.by_process, (smoothed.pulls**2 - smoothed.precisions) / 2)
+    gradient = added + by_values(
+        smoothed.by_process, (smoothed.smoothing_errors**2 - smoothed.precisions) / 2
+    )
     firsts = None
     if point.first is not None and noise.free[noise.places[4]].any():
-        first_slopes, pulls = point.first.covariance_slopes(noise), smoothed.by_first
-        by_first = (pulls[:, :, None] * pulls[:, None] - smoothed.first_information) / 2
+        first_slopes, adjoints = point.first.covariance_slopes(noise), smoothed.by_first
+        by_first = (adjoints[:, :, None] * adjoints[:, None] - smoothed.first_information) / 2
         added = added + np.tensordot(added_by_first, first_slopes, 3)
         gradient += np.tensordot(added_by_first + by_first, first_slopes, 3)
-        firsts = np.einsum("sijv,sj->siv", first_slopes, pulls)
+        firsts = np.einsum("sijv,sj->siv", first_slopes, adjoints)
 
-    # A larger noise acts like a push along the shocks and the errors that the smoother found.
+    # A larger noise acts like a push along the disturbances and the errors that the smoother found.
     slopes, early = point.steps.slopes, timeline.early_shares[:, None, None]
     by_starts = np.einsum("kji,kj->ki", slopes, smoothed.by_ends)
     gains = point.steps.noise_gains
 
-    def pushed(pulls: Array) -> Array:
+    def pushed(adjoints: Array) -> Array:
         if gains is None:
-            return np.tensordot(pulls, process_slopes.T, 1)
-        return gains @ np.tensordot((pulls[:, None] @ gains)[:, 0], process_slopes.T, 1)
+            return np.tensordot(adjoints, process_slopes.T, 1)
+        return gains @ np.tensordot((adjoints[:, None] @ gains)[:, 0], process_slopes.T, 1)
 
     pushes = early * slopes @ pushed(by_starts) + (1 - early) * pushed(smoothed.by_ends)
-    offsets = smoothed.pulls[:, None] * variance_slopes
+    offsets = smoothed.smoothing_errors[:, None] * variance_slopes
     working = point.columns(pushes[None], timeline.steps[None, :, None].copy(), offsets, firsts)
     explained = root.T @ (point.design.T @ working)
     curvature = (working.T @ working - explained.T @ explained) / 2
@@ -150,7 +154,7 @@ def noise_equations(point: Point, root: Array) -> tuple[Array, Array, Array]:
     # likelihood too, and so does the logarithm.
     variance_gradients, axes = np.linalg.eigh(smoothed.by_process + added_by_process)
     shrinking_axes = axes * np.sqrt((-variance_gradients).clip(0))
-    of_square = (shrinking_axes.T @ by_shocks).reshape(len(gradient), -1)
+    of_square = (shrinking_axes.T @ root_slopes).reshape(len(gradient), -1)
     of_logarithm = (-gradient).clip(0) * _is_scale(noise) * (1 + variance_slopes.any(0))
     centre, spread = noise.prior
     curvature += 2 * of_square @ of_square.T + np.diag(of_logarithm + spread**-2)
@@ -158,7 +162,7 @@ def noise_equations(point: Point, root: Array) -> tuple[Array, Array, Array]:
 
 
 def _probed(root: Array, values: int) -> Array:
-    """Fewer columns with about the same outer product (Hutchinson, 1989), where the doubt that
+    """Fewer columns with about the same outer product (Hutchinson, 1989), where the variance that
     they carry is a small part of what so many values say of the noise."""
     if not 2 * PROBES < len(root) < values / 2:
         return root
@@ -181,12 +185,12 @@ def _is_scale(noise: Noise) -> Array:
 
 
 def _with_better_noise(point: Point, step: Array, added: Array) -> tuple[Point, float]:
-    """And the gain. `added` is the slope that doubt about the weights adds to the evidence."""
+    """And the gain. `added` is the slope that the weights' covariance adds to the evidence."""
     before = point.log_likelihood + point.noise.log_prior
     for share in (1, 0.3, 0.1):
         trial = replace(point, noise=point.noise.moved(share * step))
-        doubt = added @ (trial.noise.values - point.noise.values)
-        if (gain := trial.log_likelihood + trial.noise.log_prior + doubt - before) > 0:
+        traces = added @ (trial.noise.values - point.noise.values)
+        if (gain := trial.log_likelihood + trial.noise.log_prior + traces - before) > 0:
             return trial, gain
     return point, 0.0
 

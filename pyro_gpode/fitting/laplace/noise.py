@@ -73,12 +73,12 @@ class Sensors:
 @dataclass(frozen=True)
 class Noise:
     """A measurement has the variance `steady^2 + (growing * level)^2`. The system's noise has the
-    root `(1 + mixing) shocks`, where `mixing` is strictly lower triangular."""
+    root `(1 + mixing) process_noise`, where `mixing` is strictly lower triangular."""
 
     sensors: Sensors
     values: Array
-    """The logarithms of `steady`, `growing` and `shocks`, the entries of `mixing`, and then the
-    free values of the program's own spreads."""
+    """The logarithms of `steady`, `growing` and `process_noise`, the entries of `mixing`, and then
+    the free values of the program's own spreads."""
     free: Array
     """Which of them are unknown. Others stay, and a noise that is absent stays at `LEAST`."""
     outputs: int
@@ -101,7 +101,7 @@ class Noise:
 
     @cached_property
     def places(self) -> tuple[slice, ...]:
-        """Of `steady`, `growing`, `shocks`, `mixing` and the program's own."""
+        """Of `steady`, `growing`, `process_noise`, `mixing` and the program's own."""
         levels = int(self.sensors.groups.max()) + 1
         ends = np.cumsum([0, levels, levels, self.outputs, math.comb(self.outputs, 2)]).tolist()
         return tuple(map(slice, ends, [*ends[1:], len(self.values)]))
@@ -141,16 +141,16 @@ class Noise:
             self, values=np.where(self.is_logarithm, values.clip(math.log(LEAST)), values)
         )
 
-    def with_shocks(self, shocks: Array, like: Noise | None = None) -> Noise:
-        """With independent shocks of these sizes, which stay unless they are unknown in `like`."""
+    def with_process_noise(self, process_noise: Array, like: Noise | None = None) -> Noise:
+        """With independent process noise of these sizes, which stay unless `like` fits them."""
         values, free = self.values.copy(), self.free.copy()
         own = slice(self.places[2].start, self.places[3].stop)
-        values[self.places[2]], values[self.places[3]] = np.log(shocks.clip(LEAST)), 0
+        values[self.places[2]], values[self.places[3]] = np.log(process_noise.clip(LEAST)), 0
         free[own] = False if like is None else like.free[like.places[2].start : like.places[3].stop]
         return replace(self, values=values, free=free)
 
     def symmetric(self, flips: Array) -> Noise:
-        """With independent shocks for outputs that do not change sign together."""
+        """With independent process noise for outputs that do not change sign together."""
         rows, columns = np.tril_indices(self.outputs, -1)
         values, free = self.values.copy(), self.free.copy()
         are_alike = (flips[:, rows] == flips[:, columns]).all(0)
@@ -177,24 +177,26 @@ class Noise:
     def process(self, size: int) -> tuple[Array, Array]:
         """A root of the covariance that a unit of time adds to the state, `(state, output)`, and
         its slope in each of the values."""
-        shocks, still = np.exp(self.values[self.places[2]]), size - self.outputs
-        root = np.vstack([np.zeros((still, self.outputs)), self.mixing * shocks])
+        process_noise, still = np.exp(self.values[self.places[2]]), size - self.outputs
+        root = np.vstack([np.zeros((still, self.outputs)), self.mixing * process_noise])
         slopes = np.zeros((len(self.values), *root.shape))
         slopes[self.places[2]] = root * np.eye(self.outputs)[:, None]
         rows, columns = np.tril_indices(self.outputs, -1)
-        slopes[self.places[3].start + np.arange(len(rows)), still + rows, columns] = shocks[columns]
+        slopes[self.places[3].start + np.arange(len(rows)), still + rows, columns] = process_noise[
+            columns
+        ]
         return root, slopes
 
     @property
-    def shocks(self) -> Array:
+    def process_noise(self) -> Array:
         """`(output,)`: the spread that a unit of time adds to each."""
         return np.linalg.norm(self.process(self.outputs)[0], axis=1)
 
     def measured(
-        self, timeline: Timeline, picks: Array, locations: Array, doubts: Array
+        self, timeline: Timeline, picks: Array, locations: Array, location_variances: Array
     ) -> Measured:
         """Of channels that are coordinates of the state, which `picks`, `(channel, state)`, marks.
-        `locations` and `doubts` are the smoothed mean and variance of what each value sees.
+        `locations` and `location_variances` are the smoothed moments of what each value sees.
         For one under a limit they are those given all other values."""
         sensors, y = self.sensors, timeline.values
         measured = partial(Measured, timeline.nodes, timeline.channels, picks[timeline.channels])
@@ -204,52 +206,57 @@ class Noise:
             y = np.round(np.exp(offset + scale * y) - COUNT_SHIFT)
             rate = np.exp((offset + scale * locations).clip(-30, 30))
             variances = 1 / (np.maximum(rate, y / 3) * scale**2)  # a far guess takes short steps
-            misses = (y - rate) * scale * variances
+            residuals = (y - rate) * scale * variances
             real = stats.poisson.logpmf(y, rate)
-            return measured(locations + misses, variances, slopes, excess(real, misses, variances))
+            return measured(
+                locations + residuals, variances, slopes, excess(real, residuals, variances)
+            )
         groups, levels = sensors.groups[timeline.channels], self.places[1].start
         slopes[rows, groups] = np.exp(2 * self.values[groups])
         if sensors.zeros is not None:
-            squares = (locations - sensors.zeros[timeline.channels]) ** 2 + doubts
+            squares = (locations - sensors.zeros[timeline.channels]) ** 2 + location_variances
             growing = np.exp(2 * self.values) * self.free
             slopes[rows, levels + groups] = growing[levels + groups] * squares
         variances = slopes.sum(1)
         is_zero, real, slopes = timeline.margins > 0, None, 2 * slopes
-        y, misses = y + timeline.margins, np.zeros(len(y))
+        y, residuals = y + timeline.margins, np.zeros(len(y))
         if sensors.family != "gaussian":
-            misses = np.where(
-                is_zero, (locations - y).clip(0), np.sqrt((y - locations) ** 2 + doubts)
+            residuals = np.where(
+                is_zero, (locations - y).clip(0), np.sqrt((y - locations) ** 2 + location_variances)
             )
-            real = stats.t.logpdf(misses, FREEDOM, scale=np.sqrt(variances))
-            widening = (FREEDOM + misses**2 / variances) / (FREEDOM + 1)
+            real = stats.t.logpdf(residuals, FREEDOM, scale=np.sqrt(variances))
+            widening = (FREEDOM + residuals**2 / variances) / (FREEDOM + 1)
             variances, slopes = widening * variances, widening[:, None] * slopes
         correction = (
-            0.0 if real is None else excess(*(a[~is_zero] for a in (real, misses, variances)))
+            0.0 if real is None else excess(*(a[~is_zero] for a in (real, residuals, variances)))
         )
         if is_zero.any():
-            given = (part[is_zero] for part in (y, locations, doubts, variances))
+            given = (part[is_zero] for part in (y, locations, location_variances, variances))
             y[is_zero], variances[is_zero], of_zeros = _under_limits(*given)
             correction += of_zeros
         return measured(y, variances, slopes, correction)
 
-    def growing_where(self, timeline: Timeline, misses: Array, doubts: Array, gain: float) -> Noise:
+    def growing_where(
+        self, timeline: Timeline, residuals: Array, location_variances: Array, gain: float
+    ) -> Noise:
         """With noise that grows in each channel where that adds so much to the log-likelihood.
 
-        `misses` are those of each value's prediction from all others, and `doubts` its variances.
+        `residuals` are those of each value's prediction from all others, and `location_variances`
+        are that prediction's variances.
         """
         if self.sensors.zeros is None:
             return self
         values, free, levels = self.values.copy(), self.free.copy(), self.places[1].start
         for channel in np.flatnonzero(~free[self.places[1]]):
             rows = timeline.channels == channel
-            squares = (timeline.values - misses - self.sensors.zeros[channel])[rows] ** 2 + doubts[
+            squares = (timeline.values - residuals - self.sensors.zeros[channel])[
                 rows
-            ]
+            ] ** 2 + location_variances[rows]
             usual = squares.mean()
             shares = np.append(0, GROWING_SHARES)[:, None, None]
             sizes = np.exp(2 * values[channel] + np.linspace(-1, 2, 16))[:, None]
-            variances = sizes * (1 - shares + shares * squares / usual) + doubts[rows]
-            scores = -(np.log(variances) + misses[rows] ** 2 / variances).sum(-1) / 2
+            variances = sizes * (1 - shares + shares * squares / usual) + location_variances[rows]
+            scores = -(np.log(variances) + residuals[rows] ** 2 / variances).sum(-1) / 2
             if scores.max() > scores[0].max() + gain:
                 best, size = np.unravel_index(scores.argmax(), scores.shape)
                 share, variance = shares[best].item(), sizes[size].item()
@@ -260,15 +267,19 @@ class Noise:
 
 
 def _under_limits(
-    limits: Array, locations: Array, doubts: Array, variances: Array
+    limits: Array, locations: Array, location_variances: Array, variances: Array
 ) -> tuple[Array, Array, float]:
     """The Gaussian values and variances that move a belief's moments as these facts would, as in
     expectation propagation (Minka, 2001), and their `excess`."""
-    spreads = np.sqrt(doubts + variances)
+    spreads = np.sqrt(location_variances + variances)
     z = ((limits - locations) / spreads).clip(*LIMIT_REACH)
     hazards = inverse_mills_ratio(z)
-    totals, misses = spreads**2 / (hazards * (z + hazards)), -spreads / (z + hazards)
-    return limits - z * spreads + misses, totals - doubts, excess(log_ndtr(z), misses, totals)
+    totals, residuals = spreads**2 / (hazards * (z + hazards)), -spreads / (z + hazards)
+    return (
+        limits - z * spreads + residuals,
+        totals - location_variances,
+        excess(log_ndtr(z), residuals, totals),
+    )
 
 
 def inverse_mills_ratio(z: Array) -> Array:
@@ -276,6 +287,6 @@ def inverse_mills_ratio(z: Array) -> Array:
     return np.exp(stats.norm.logpdf(z) - log_ndtr(z))
 
 
-def excess(real: Array, misses: Array, variances: Array) -> float:
+def excess(real: Array, residuals: Array, variances: Array) -> float:
     """Of the `real` log-likelihoods over those of Gaussian stand-ins."""
-    return float((real + (np.log(2 * math.pi * variances) + misses**2 / variances) / 2).sum())
+    return float((real + (np.log(2 * math.pi * variances) + residuals**2 / variances) / 2).sum())

@@ -29,7 +29,7 @@ PATH_STEPS = 3
 class Filtered(NamedTuple):
     """As `sweeps.filtered` gives them."""
 
-    misses: Array
+    innovations: Array
     variances: Array
     gains: Array
     means: Array
@@ -44,7 +44,7 @@ class Smoothed(NamedTuple):
     by_slopes: Array
     by_process: Array
     by_first: Array
-    pulls: Array
+    smoothing_errors: Array
     precisions: Array
     end_information: Array
     node_information: Array
@@ -120,8 +120,8 @@ class Point:
         if self.jumps is not None:
             has_jump[self.jumps.nodes], jump = True, self.jumps.covariance
         root = root[None] if (gains := self.steps.noise_gains) is None else gains @ root
-        shocks = root @ root.mT, has_jump, jump
-        found = _sweeps().filtered(self._layout, self._maps, first, shocks, y, noise)
+        process_noise = root @ root.mT, has_jump, jump
+        found = _sweeps().filtered(self._layout, self._maps, first, process_noise, y, noise)
         return Filtered(*found)
 
     @cached_property
@@ -139,8 +139,8 @@ class Point:
 
     @cached_property
     def residuals(self) -> Array:
-        """The misses of the filter's predictions, over their spreads."""
-        return self.filtered.misses / np.sqrt(self.filtered.variances)
+        """The filter's innovations, over their spreads."""
+        return self.filtered.innovations / np.sqrt(self.filtered.variances)
 
     @cached_property
     def log_likelihood(self) -> float:
@@ -174,13 +174,13 @@ class Point:
         gradient = self.steps.pull_back(self.prior, smoothed.by_ends, smoothed.by_slopes)
         of_others = self.prior.others_in(gradient)
         if self.emitted is not None:
-            of_others += smoothed.pulls @ self.emitted.by_others
+            of_others += smoothed.smoothing_errors @ self.emitted.by_others
         if self.first is not None:
             of_others += np.tensordot(smoothed.by_first, self.first.by_others)
         return gradient
 
     @property
-    def pull(self) -> Array:
+    def information_vector(self) -> Array:
         """The gradient that its quadratic form has at weights of 0."""
         return self.gradient + self.information @ self.weights
 
@@ -209,10 +209,10 @@ class Point:
         arrays = map(np.ascontiguousarray, (gains, features, offsets, firsts))
         return _sweeps().columns(self._layout, self.steps.slopes, self.filtered, *arrays)
 
-    def doubt(self, columns: Array) -> tuple[Array, Array, Array]:
-        """As `sweeps.doubt`."""
+    def trace_gradients(self, columns: Array) -> tuple[Array, Array, Array]:
+        """As `sweeps.trace_gradients`."""
         given = self._layout, self.steps.slopes, self.filtered, columns, self._processes
-        by_processes, by_noise, by_first = _sweeps().doubt(*given)
+        by_processes, by_noise, by_first = _sweeps().trace_gradients(*given)
         return self._by_unmapped(by_processes), by_noise, by_first
 
     def solver_error(self) -> float:
@@ -233,9 +233,9 @@ class Point:
         return replace(point.looked_at_again(), counts_volume=self.counts_volume)
 
     def left_out(self) -> tuple[Array, Array]:
-        """The miss of each value's prediction from all others, and that prediction's variance."""
-        pulls, precisions = self.smoothed.pulls, self.smoothed.precisions
-        return pulls / precisions, (1 / precisions - self.measured.variances).clip(0)
+        """The error of each value's prediction from all others, and that prediction's variance."""
+        smoothing_errors, precisions = self.smoothed.smoothing_errors, self.smoothed.precisions
+        return smoothing_errors / precisions, (1 / precisions - self.measured.variances).clip(0)
 
     def seeing(self, path: Array) -> Point:
         """With each measurement taken to see its coordinate of this path."""
@@ -260,12 +260,15 @@ class Point:
         if self.noise.sensors.family == "gaussian" and not (grows or is_zero.any()):
             return self
         values, variances = self.measured.values, self.measured.variances
-        doubts = (variances - variances**2 * self.smoothed.precisions).clip(0)
-        locations = values - variances * self.smoothed.pulls
+        location_variances = (variances - variances**2 * self.smoothed.precisions).clip(0)
+        locations = values - variances * self.smoothed.smoothing_errors
         if is_zero.any():
-            misses, others = self.left_out()
-            locations[is_zero], doubts[is_zero] = (values - misses)[is_zero], others[is_zero]
-        return replace(self, seen=(locations, doubts))
+            residuals, others = self.left_out()
+            locations[is_zero], location_variances[is_zero] = (
+                (values - residuals)[is_zero],
+                others[is_zero],
+            )
+        return replace(self, seen=(locations, location_variances))
 
     def stepped(self, step: Array) -> Point:
         """With this added to the weights."""
@@ -295,7 +298,7 @@ class Point:
         return self.columns(*pushes, offsets, None if self.first is None else self.first.by_others)
 
     def _volume_curvature(self) -> Array:
-        """Weights that leave the rates along the path alone still change how doubt about the state
+        """Weights that leave the rates along the path alone still change how the state's covariance
         spreads. This is about how much they are known by that, from one draw of each state."""
         before, size = self.steps.arguments, self.steps.states
         x = before.copy()

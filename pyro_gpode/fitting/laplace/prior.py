@@ -2,7 +2,7 @@
 
 A term's weights are `(output, function)`. The unknown ones are flat in that order, term after term,
 and any damping and the program's other unknowns come last. As a function of all those, the
-likelihood is `exp(pull . w - w . information . w / 2)`.
+likelihood is `exp(information_vector . w - w . information . w / 2)`.
 """
 
 from __future__ import annotations
@@ -46,7 +46,7 @@ FIRST_GP_SHARE = 0.1
 
 MOST_SHARE = 30.0
 """The largest for a GP that carries the field. Past it, the jitter on its Gram matrix would leave
-a doubt between the inducing points that shows in the paths."""
+an uncertainty between the inducing points that shows in the paths."""
 
 FASTEST_CHANGE = 30.0
 """Of a variance, in one round."""
@@ -211,27 +211,31 @@ class Prior:
         )
         return replace(self, terms=tuple(terms))
 
-    def posterior(self, information: Array, pull: Array) -> tuple[Array, Array]:
+    def posterior(self, information: Array, information_vector: Array) -> tuple[Array, Array]:
         """The mean of the weights and a root of their covariance, both over their `spreads`."""
-        return whitened(information, pull, self.spreads)
+        return whitened(information, information_vector, self.spreads)
 
-    def tuned(self, information: Array, pull: Array, rounds: int = 1) -> tuple[Prior, float]:
+    def tuned(
+        self, information: Array, information_vector: Array, rounds: int = 1
+    ) -> tuple[Prior, float]:
         """With better variances, and the logarithm of the likelihood's mean under the prior."""
         prior = self
         for _ in range(rounds):
-            prior = prior._rescaled(information, pull)
+            prior = prior._rescaled(information, information_vector)
         for place, term in enumerate(prior.terms):
             if term.chances is not None:
-                prior, log_mean = prior._thinned(place, information, pull)
+                prior, log_mean = prior._thinned(place, information, information_vector)
                 return prior, log_mean + prior.log_hyperprior
-        mean, root = prior.posterior(information, pull)
-        return prior, _log_mean(mean, root, prior.spreads * pull) + prior.log_hyperprior
+        mean, root = prior.posterior(information, information_vector)
+        return prior, _log_mean(
+            mean, root, prior.spreads * information_vector
+        ) + prior.log_hyperprior
 
-    def _rescaled(self, information: Array, pull: Array) -> Prior:
+    def _rescaled(self, information: Array, information_vector: Array) -> Prior:
         """MacKay's rule: the squared size of the weights, over how many the data determine."""
         if all(term.chances is not None or term.is_fixed for term in self.terms):
             return self
-        mean, root = self.posterior(information, pull)
+        mean, root = self.posterior(information, information_vector)
         terms, squares, known = [], self.shaped(mean**2), self.shaped(1 - (root**2).sum(1))
         for term, square, count in zip(self.terms, squares, known, strict=True):
             if term.chances is not None or term.is_fixed:
@@ -247,7 +251,7 @@ class Prior:
             elif term.asked.is_gp or isinstance(term.basis, Pairs | Waves):
                 ratio = square / count.clip(1e-12)
                 share = share * ratio.clip(1 / FASTEST_CHANGE, FASTEST_CHANGE)
-            else:  # one more weight, of the usual size, keeps the doubt about those left open
+            else:  # one more weight, of the usual size, keeps the uncertainty about those left open
                 share = (share * square + 1) / (count + 1)
             share = share.clip(
                 LEAST_SHARE, MOST_SHARE if term.asked.is_gp and term.asked.is_alone else None
@@ -255,26 +259,28 @@ class Prior:
             terms.append(replace(term, variances=share * term.usual))
         return replace(self, terms=tuple(terms))
 
-    def _thinned(self, place: int, information: Array, pull: Array) -> tuple[Prior, float]:
+    def _thinned(
+        self, place: int, information: Array, information_vector: Array
+    ) -> tuple[Prior, float]:
         """Each weight of the sparse term gets its mean square as its variance. A Gaussian prior
-        then holds nearly the same doubt as the average over all sets of weights."""
+        then holds nearly the same uncertainty as the average over all sets of weights."""
         term = self.terms[place]
         assert term.chances is not None and term.present is not None
         own, free = self.owners == place, term.free
         spreads, slab = self.spreads[~own], np.sqrt(term.usual[free])
-        mean, root = whitened(information[~own][:, ~own], pull[~own], spreads)
+        mean, root = whitened(information[~own][:, ~own], information_vector[~own], spreads)
         cross = spreads[:, None] * information[~own][:, own]
         explained = root.T @ cross
         found = subsets.averaged(
             (information[own][:, own] - explained.T @ explained) * np.outer(slab, slab),
-            (pull[own] - mean @ cross) * slab,
+            (information_vector[own] - mean @ cross) * slab,
             np.broadcast_to(logit(term.chances), free.shape)[free],
             term.present,
         )
         variances = term.usual.copy()
         variances[free] *= found.squares.clip(LEAST_SHARE)
         term = replace(term, variances=variances, present=found.best)
-        others = _log_mean(mean, root, spreads * pull[~own])
+        others = _log_mean(mean, root, spreads * information_vector[~own])
         return self.with_term(place, term), others + found.log_evidence
 
 
@@ -308,10 +314,10 @@ def _chances(basis: Monomials, odds: float = 1.0) -> Array:
     return np.where(degrees <= 1, CERTAIN, 1 / (1 + odds * np.bincount(degrees)[degrees]))
 
 
-def whitened(information: Array, pull: Array, spreads: Array) -> tuple[Array, Array]:
+def whitened(information: Array, information_vector: Array, spreads: Array) -> tuple[Array, Array]:
     root = inverse_root(information * np.outer(spreads, spreads) + np.eye(len(spreads)))
-    return root @ ((spreads * pull) @ root), root
+    return root @ ((spreads * information_vector) @ root), root
 
 
-def _log_mean(mean: Array, root: Array, pull: Array) -> float:
-    return float(mean @ pull / 2 + np.log(root.diagonal()).sum())
+def _log_mean(mean: Array, root: Array, information_vector: Array) -> float:
+    return float(mean @ information_vector / 2 + np.log(root.diagonal()).sum())

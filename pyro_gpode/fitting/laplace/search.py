@@ -16,7 +16,7 @@ from pyro_gpode.fitting.laplace.first import FromLinear, FromPaths, Guess
 from pyro_gpode.fitting.laplace.gp_term import (
     gp_along,
     with_better_lengthscales,
-    with_doubted_gp,
+    with_faint_gp,
     with_gp,
 )
 from pyro_gpode.fitting.laplace.jumps import with_jumps
@@ -86,8 +86,8 @@ def fitted(
         found = _chosen(series, guesses, wanted, earlier, program)
         if not (wanted.is_final and wanted.gp) or found.mode.point.prior.gp:
             return found
-        doubting = partial(with_doubted_gp, found.mode, wanted.gp)
-        return replace(found, mode=better_of(found.mode, doubting, -WORTHWHILE))
+        adding = partial(with_faint_gp, found.mode, wanted.gp)
+        return replace(found, mode=better_of(found.mode, adding, -WORTHWHILE))
     if earlier is None or earlier.mode.point.timeline.series.values < some.values / 2:
         earlier = _chosen(some, guesses, wanted, earlier, program)
     if not wanted.is_final:
@@ -97,7 +97,7 @@ def fitted(
         return earlier
     if mode is None:
         raise NumericalError("The field that fits the last rows does not fit the others.")
-    if earlier.mode.unseen_shocks is not None:
+    if earlier.mode.unseen_process_noise is not None:
         mode = _quiet_if_possible(mode, wanted)
     if wanted.may_jump:
         mode = better_of(mode, partial(with_jumps, mode))
@@ -157,7 +157,7 @@ def _begun(timeline: Timeline, guess: Guess, wanted: Wanted, program: Program | 
     first = timeline.with_effects_measured(path) if timeline.series.effects else timeline
     point = Point.around_path(first, prior, weights, noise, path, program)
     if centre is None:
-        # Before the field fits, terms would be dropped and misses taken for measurement noise.
+        # Before the field fits, terms would be dropped and residuals taken for measurement noise.
         point = searched(point, FIRST_STEPS, tunes=False).point
         if first is not timeline:
             point = searched(point, FIRST_STEPS).point
@@ -198,14 +198,16 @@ def _with_strict_odds(mode: Mode) -> Mode:
     search = partial(searched, replace(point, prior=point.prior.with_strict_odds()), SHORT_SEARCH)
     most_loss = present * math.log(CURVE_ODDS)  # a search that loses more has gone astray
     strict = better_of(mode, search, -most_loss)
-    return replace(strict, unseen_shocks=mode.unseen_shocks, quiet_lead=mode.quiet_lead)
+    return replace(
+        strict, unseen_process_noise=mode.unseen_process_noise, quiet_lead=mode.quiet_lead
+    )
 
 
 def _decoded_again(mode: Mode) -> Mode:
     """With the decoder fitted to the path, and the rest to that, for as long as it gains."""
     for _ in range(DECODING_ROUNDS if decoding.decodes(mode.point.program) else 0):
         before, search = mode, partial(searched, decoding.again(mode.point), SHORT_SEARCH)
-        mode = replace(better_of(mode, search), unseen_shocks=mode.unseen_shocks)
+        mode = replace(better_of(mode, search), unseen_process_noise=mode.unseen_process_noise)
         if mode.log_evidence < before.log_evidence + WORTHWHILE:
             break
     return mode
@@ -213,7 +215,7 @@ def _decoded_again(mode: Mode) -> Mode:
 
 def _quiet_if_possible(mode: Mode, wanted: Wanted) -> Mode:
     """A model with process noise holds the one without as a limit. So if the two blame the sensors
-    for different shares of the misses, the one without has to be clearly likelier."""
+    for different shares of the residuals, the one without has to be clearly likelier."""
     quiet = unless_failed(partial(_without_process_noise, mode, wanted))
     if quiet is None or quiet is mode:
         return _unbiased(mode)
@@ -237,11 +239,13 @@ def _at_even_odds(mode: Mode) -> float:
     So its whole evidence `Z + p Z_quiet` exceeds `Z_quiet` once `Z > (1 - p) Z_quiet`.
     """
     noise = mode.point.noise
-    is_shock = np.zeros_like(noise.free)
-    is_shock[noise.places[2]] = noise.free[noise.places[2]]
-    spreads = np.linalg.norm(mode.noise_root[is_shock[noise.free]], axis=1)
-    centres, widths = (part[is_shock] for part in noise.prior)
-    below = stats.norm.cdf(noise.values[is_shock] - GAUSSIAN_REACH * spreads, centres, widths)
+    is_process_noise = np.zeros_like(noise.free)
+    is_process_noise[noise.places[2]] = noise.free[noise.places[2]]
+    spreads = np.linalg.norm(mode.noise_root[is_process_noise[noise.free]], axis=1)
+    centres, widths = (part[is_process_noise] for part in noise.prior)
+    below = stats.norm.cdf(
+        noise.values[is_process_noise] - GAUSSIAN_REACH * spreads, centres, widths
+    )
     return math.log1p(-below.prod())
 
 
@@ -254,8 +258,10 @@ def _unbiased(mode: Mode) -> Mode:
 
 def _on_other_rows(found: Found, series: Series) -> Mode:
     point = found.mode.point
-    if (shocks := found.mode.unseen_shocks) is not None:  # more rows may show them
-        point = replace(point, noise=point.noise.with_shocks(shocks, found.guess.noise))
+    if (process_noise := found.mode.unseen_process_noise) is not None:  # more rows may show them
+        point = replace(
+            point, noise=point.noise.with_process_noise(process_noise, found.guess.noise)
+        )
     timeline = Timeline.from_series(replace(series, max_step=point.timeline.series.max_step))
     return searched(
         point.on(timeline, _path_of(found.guess, timeline, point.program)), SHORT_SEARCH
@@ -286,13 +292,19 @@ def _with_growing_noise(mode: Mode) -> Mode:
 
 def _without_process_noise(mode: Mode, wanted: Wanted) -> Mode:
     """This is given up once the evidence has clearly fallen."""
-    point, shocks = replace(mode.point, counts_volume=False), mode.point.noise.shocks
-    while (shocks := shocks / QUIETER).max() > LEAST:
-        quiet = searched(replace(point, noise=point.noise.with_shocks(shocks)), FIRST_STEPS)
+    point, process_noise = replace(mode.point, counts_volume=False), mode.point.noise.process_noise
+    while (process_noise := process_noise / QUIETER).max() > LEAST:
+        quiet = searched(
+            replace(point, noise=point.noise.with_process_noise(process_noise)), FIRST_STEPS
+        )
         if decoding.is_regressed(point.program):  # the noise may only excuse crooked coordinates
             quiet = _decoded_again(quiet)
         if not (quiet.log_evidence > mode.log_evidence - 5 * WORTHWHILE or wanted.is_quiet):
             return mode
         point = quiet.point
-    quiet = searched(replace(point, noise=point.noise.with_shocks(shocks)), LONG_SEARCH)
-    return replace(_with_finer_steps(quiet, wanted), unseen_shocks=mode.point.noise.shocks)
+    quiet = searched(
+        replace(point, noise=point.noise.with_process_noise(process_noise)), LONG_SEARCH
+    )
+    return replace(
+        _with_finer_steps(quiet, wanted), unseen_process_noise=mode.point.noise.process_noise
+    )

@@ -1,7 +1,7 @@
 """Which terms of a regression are there at all: a spike-and-slab posterior, by best-first search.
 
-The likelihood is `exp(pull . w - w . information . w / 2)`. A weight that is there is standard
-normal, and `log_odds` are the prior's that it is.
+The likelihood is `exp(information_vector . w - w . information . w / 2)`. A weight that is there
+is standard normal, and `log_odds` are the prior's that it is.
 """
 
 from __future__ import annotations
@@ -39,10 +39,12 @@ class _Subset(NamedTuple):
     squares: Array
 
 
-def averaged(information: Array, pull: Array, log_odds: Array, start: Array) -> Averaged:
+def averaged(
+    information: Array, information_vector: Array, log_odds: Array, start: Array
+) -> Averaged:
     """Over the subsets that are found from `start`, and from dropping terms one by one."""
-    precision = information + np.eye(len(pull))
-    starts = start, _thinned(precision, pull, log_odds)
+    precision = information + np.eye(len(information_vector))
+    starts = start, _thinned(precision, information_vector, log_odds)
     waiting = [(-np.inf, mask.tobytes(), -1) for mask in starts]  # each with the term to flip
     found: dict[bytes, _Subset] = {}
     best, idle = -np.inf, 0
@@ -52,7 +54,9 @@ def averaged(information: Array, pull: Array, log_odds: Array, start: Array) -> 
             key = key[:term] + bytes([not key[term]]) + key[term + 1 :]
         if key in found:
             continue
-        subset = found[key] = _scored(precision, pull, log_odds, np.frombuffer(key, bool))
+        subset = found[key] = _scored(
+            precision, information_vector, log_odds, np.frombuffer(key, bool)
+        )
         best, idle = (subset.score, 0) if subset.score > best else (best, idle + 1)
         promising = np.flatnonzero(subset.score + subset.changes > best - NEGLIGIBLE)
         losses = -subset.score - subset.changes[promising]
@@ -77,24 +81,24 @@ def inverse_root(precision: Array) -> Array:
     return lapack.dtrtri(factor)[0]
 
 
-def _scored(precision: Array, pull: Array, log_odds: Array, mask: Array) -> _Subset:
+def _scored(precision: Array, information_vector: Array, log_odds: Array, mask: Array) -> _Subset:
     rows = precision[mask]
     root = inverse_root(rows[:, mask])
-    whitened, shared = pull[mask] @ root, root.T @ rows
+    whitened, shared = information_vector[mask] @ root, root.T @ rows
     score = whitened @ whitened / 2 + np.log(root.diagonal()).sum() + log_odds[mask].sum()
     # Each term's mean and variance if it is there, beside the other terms of the subset.
     variance = 1 / np.maximum(precision.diagonal() - (shared * shared).sum(0), 1)
-    mean = variance * (pull - whitened @ shared)
+    mean = variance * (information_vector - whitened @ shared)
     mean[mask], variance[mask] = root @ whitened, (root * root).sum(1)
     gain = (mean**2 / variance + np.log(variance)) / 2 + log_odds
     return _Subset(mask, score, np.where(mask, -gain, gain), expit(gain) * (mean**2 + variance))
 
 
-def _thinned(precision: Array, pull: Array, log_odds: Array) -> Array:
+def _thinned(precision: Array, information_vector: Array, log_odds: Array) -> Array:
     """From all terms, drop the weakest for as long as that raises the score."""
-    root, mask = inverse_root(precision), np.ones(len(pull), bool)
+    root, mask = inverse_root(precision), np.ones(len(information_vector), bool)
     covariance = root @ root.T
-    mean = covariance @ pull
+    mean = covariance @ information_vector
     while mask.any():
         variance = covariance.diagonal().clip(1e-300)
         gain = np.where(mask, (mean**2 / variance + np.log(variance)) / 2 + log_odds, np.inf)

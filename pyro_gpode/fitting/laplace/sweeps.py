@@ -52,18 +52,20 @@ def _dot(left: Array, right: Array) -> float:
 
 
 @entry
-def filtered(layout: Any, steps: Any, first: Any, shocks: Any, y: Array, noise: Array) -> Any:
-    """Each measurement's miss, its variance and its gain, and the moments before each step.
+def filtered(
+    layout: Any, steps: Any, first: Any, process_noise: Any, y: Array, noise: Array
+) -> Any:
+    """Each measurement's innovation, its variance and its gain, and the moments before each step.
 
-    `first` holds the mean and the covariance with which each sequence begins. `shocks` holds the
-    covariance of the process noise, `(node or 1, state, state)`, whether the state jumps at each
+    `first` holds the mean and the covariance with which each sequence begins. `process_noise` holds
+    that noise's covariance, `(node or 1, state, state)`, whether the state jumps at each
     node, and the covariance of a jump.
     """
-    processes, has_jump, jump = shocks
+    processes, has_jump, jump = process_noise
     lengths, early, is_first, nodes, rows = layout
     path, ends, slopes = steps
     count, size = path.shape
-    misses, variances, gains = np.empty(len(y)), np.empty(len(y)), np.empty((len(y), size))
+    innovations, variances, gains = np.empty(len(y)), np.empty(len(y)), np.empty((len(y), size))
     means, covariances = np.zeros((count + 1, size)), np.zeros((count + 1, size, size))
     half, j, sequence = np.empty((size, size)), 0, 0
     for k in range(count):
@@ -78,10 +80,13 @@ def filtered(layout: Any, steps: Any, first: Any, shocks: Any, y: Array, noise: 
         while j < len(y) and nodes[j] == k:
             for i in range(size):
                 gains[j, i] = _dot(covariance[i], rows[j])
-            misses[j], variances[j] = y[j] - _dot(rows[j], mean), _dot(rows[j], gains[j]) + noise[j]
+            innovations[j], variances[j] = (
+                y[j] - _dot(rows[j], mean),
+                _dot(rows[j], gains[j]) + noise[j],
+            )
             for i in range(size):
                 gains[j, i] /= variances[j]
-                mean[i] += gains[j, i] * misses[j]
+                mean[i] += gains[j, i] * innovations[j]
             for i in range(size):
                 for m in range(i + 1):
                     covariance[i, m] -= variances[j] * gains[j, i] * gains[j, m]
@@ -97,7 +102,7 @@ def filtered(layout: Any, steps: Any, first: Any, shocks: Any, y: Array, noise: 
             for m in range(i + 1):
                 entry = _dot(half[i], slopes[k, m]) + lengths[k] * (1 - early[k]) * process[i, m]
                 covariances[k + 1, i, m] = covariances[k + 1, m, i] = entry
-    return misses, variances, gains, means, covariances
+    return innovations, variances, gains, means, covariances
 
 
 @entry
@@ -111,47 +116,47 @@ def smoothed(layout: Any, steps: Any, forward: Any, processes: int) -> Any:
     """
     lengths, early, is_first, nodes, rows = layout
     path, _, slopes = steps
-    misses, variances, gains, means, covariances = forward
+    innovations, variances, gains, means, covariances = forward
     count, size = path.shape
     states, by_ends = np.empty((count, size)), np.zeros((count, size))
     by_slopes, by_processes = np.zeros((count, size, size)), np.zeros((processes, size, size))
-    pulls, precisions = np.empty(len(misses)), np.empty(len(misses))
-    pull, information, half = np.zeros(size), np.zeros((size, size)), np.empty((size, size))
-    shared, about_ends, j = np.empty(size), np.zeros((count, size, size)), len(misses) - 1
+    smoothing_errors, precisions = np.empty(len(innovations)), np.empty(len(innovations))
+    adjoint, information, half = np.zeros(size), np.zeros((size, size)), np.empty((size, size))
+    shared, about_ends, j = np.empty(size), np.zeros((count, size, size)), len(innovations) - 1
     by_nodes, sequence = np.zeros((count, size, size)), is_first.sum()
     by_first, first_information = np.zeros((sequence, size)), np.zeros((sequence, size, size))
     for k in range(count - 1, -1, -1):
         if lengths[k] == 0:
-            pull[:], information[:] = 0, 0
+            adjoint[:], information[:] = 0, 0
         by_process = by_processes[min(k, processes - 1)]
-        _add_outer(pull, pull, lengths[k] * (1 - early[k]) / 2, by_process)
+        _add_outer(adjoint, adjoint, lengths[k] * (1 - early[k]) / 2, by_process)
         _add(information, -lengths[k] * (1 - early[k]) / 2, by_process)
         _add(information, 1.0, about_ends[k])
         _product(information, slopes[k], half)
         _product(half, covariances[k], by_slopes[k])
         for i in range(size):
-            by_ends[k, i] = pull[i]
+            by_ends[k, i] = adjoint[i]
         for i in range(size):
-            pull[i] = _dot(slopes[k, :, i], by_ends[k])
+            adjoint[i] = _dot(slopes[k, :, i], by_ends[k])
             for m in range(i + 1):
                 information[i, m] = information[m, i] = _dot(slopes[k, :, i], half[:, m])
-        _add_outer(pull, pull, lengths[k] * early[k] / 2, by_process)
+        _add_outer(adjoint, adjoint, lengths[k] * early[k] / 2, by_process)
         _add(information, -lengths[k] * early[k] / 2, by_process)
         _add(information, 1.0, by_nodes[k])
         for i in range(size):
-            states[k, i] = means[k, i] + _dot(covariances[k, i], pull)
+            states[k, i] = means[k, i] + _dot(covariances[k, i], adjoint)
             for m in range(size):
                 moved = by_ends[k, m] * (states[k, i] - path[k, i])
                 by_slopes[k, m, i] = moved - by_slopes[k, m, i]
         while j >= 0 and nodes[j] == k:
             for i in range(size):
                 shared[i] = _dot(information[i], gains[j])
-            pulls[j] = misses[j] / variances[j] - _dot(gains[j], pull)
+            smoothing_errors[j] = innovations[j] / variances[j] - _dot(gains[j], adjoint)
             precisions[j] = 1 / variances[j] + _dot(gains[j], shared)
             for c in range(size):
                 seen = rows[j, c]
                 if seen != 0:
-                    pull[c] += seen * pulls[j]
+                    adjoint[c] += seen * smoothing_errors[j]
                     for i in range(size):
                         information[i, c] -= seen * shared[i]
                         information[c, i] += seen * (precisions[j] * rows[j, i] - shared[i])
@@ -159,10 +164,18 @@ def smoothed(layout: Any, steps: Any, forward: Any, processes: int) -> Any:
         if is_first[k]:
             sequence -= 1
             for i in range(size):
-                by_first[sequence, i] = pull[i]
+                by_first[sequence, i] = adjoint[i]
             _add(information, 1.0, first_information[sequence])
     informations = about_ends, by_nodes, first_information
-    return (states, by_ends, by_slopes, by_processes, by_first, pulls, precisions), informations
+    return (
+        states,
+        by_ends,
+        by_slopes,
+        by_processes,
+        by_first,
+        smoothing_errors,
+        precisions,
+    ), informations
 
 
 @entry
@@ -221,17 +234,19 @@ def columns(
 
 
 @entry
-def doubt(layout: Any, slopes: Array, forward: Any, misses: Array, processes: int) -> Any:
-    """What further columns of standardized `misses` add to the gradients by the two noises, and by
-    each sequence's first covariance."""
+def trace_gradients(
+    layout: Any, slopes: Array, forward: Any, innovations: Array, processes: int
+) -> Any:
+    """What further columns of standardized `innovations` add to the gradients by the two noises,
+    and by each sequence's first covariance."""
     lengths, early, is_first, nodes, rows = layout
     sequence = is_first.sum()
     by_first = np.zeros((sequence, slopes.shape[1], slopes.shape[1]))
     variances, updates = forward[1], forward[2]
     count, size, _ = slopes.shape
     by_processes, by_noise = np.zeros((processes, size, size)), np.empty(len(nodes))
-    now, earlier = np.zeros((size, misses.shape[1])), np.zeros((size, misses.shape[1]))
-    pull, j = np.empty(misses.shape[1]), len(nodes) - 1
+    now, earlier = np.zeros((size, innovations.shape[1])), np.zeros((size, innovations.shape[1]))
+    adjoint, j = np.empty(innovations.shape[1]), len(nodes) - 1
     for k in range(count - 1, -1, -1):
         if lengths[k] == 0:
             now[:] = 0
@@ -246,14 +261,14 @@ def doubt(layout: Any, slopes: Array, forward: Any, misses: Array, processes: in
         now, earlier = earlier, now
         while j >= 0 and nodes[j] == k:
             scale = variances[j] ** -0.5
-            for p in range(len(pull)):
-                pull[p] = scale * misses[j, p]
+            for p in range(len(adjoint)):
+                adjoint[p] = scale * innovations[j, p]
             for i in range(size):
                 gain = updates[j, i]
-                for p in range(len(pull)):
-                    pull[p] -= gain * now[i, p]
-            _add_outer(rows[j], pull, 1.0, now)
-            by_noise[j] = _dot(pull, pull) / 2
+                for p in range(len(adjoint)):
+                    adjoint[p] -= gain * now[i, p]
+            _add_outer(rows[j], adjoint, 1.0, now)
+            by_noise[j] = _dot(adjoint, adjoint) / 2
             j -= 1
         if is_first[k]:
             sequence -= 1

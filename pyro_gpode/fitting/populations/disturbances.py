@@ -27,7 +27,7 @@ from pyro_gpode.fitting.laplace.probing import program_of
 from pyro_gpode.fitting.laplace.program import Program
 from pyro_gpode.fitting.laplace.trials import WORTHWHILE
 from pyro_gpode.fitting.populations.searched_model import SearchedModel
-from pyro_gpode.fitting.starts.laplace_fit import FIRST_SHOCKS, wanted_of
+from pyro_gpode.fitting.starts.laplace_fit import FIRST_PROCESS_NOISE, wanted_of
 from pyro_gpode.fitting.starts.laplace_start import (
     flat_places,
     gaussian_of,
@@ -101,9 +101,11 @@ def _searched(
     own = np.broadcast_to(
         point.separate.cpu().numpy()[:, None], (*path.shape[:2], program.own_size)
     )
-    shocks = FIRST_SHOCKS * path.std((0, 1))[-model.process.outputs :].clip(LEAST_SPREAD)
+    process_noise = FIRST_PROCESS_NOISE * path.std((0, 1))[-model.process.outputs :].clip(
+        LEAST_SPREAD
+    )
     noise = Noise.from_guesses(
-        Sensors("gaussian", np.zeros(1, int)), np.ones(1), np.diag(shocks), False
+        Sensors("gaussian", np.zeros(1, int)), np.ones(1), np.diag(process_noise), False
     )
     places = places_of(model.population.shared)
     if not places.keys() >= (program.shared | program.spreads).keys():
@@ -115,7 +117,7 @@ def _searched(
     )
     guess = FromPaths(noise, np.dstack([own, path]), others, spreads)
     program = replace(program, emits=True)
-    # The equations alone would keep no doubt of pushes too small to show, so the odds are even.
+    # The equations alone would rule out noise that is too small to show, so the odds are even.
     wanted = replace(wanted_of(model, program), prefers_quiet=False)
     return search.fitted(series, [guess], wanted, None, program).mode
 
@@ -125,10 +127,10 @@ def _at_mode(model: GPSDE, found: newton.Mode) -> LatentModel:
     point, noise = found.point, found.point.noise
     start_field(model, found, levels_off=False)
     model.likelihood.start_at(torch.tensor(noise.values[noise.places[0]]).exp())
-    excess = (noise.shocks - LEAST_NOISE).clip(LEAST_NOISE / 100)
+    excess = (noise.process_noise - LEAST_NOISE).clip(LEAST_NOISE / 100)
     model.process_log_noise.requires_grad_(False).copy_(torch.tensor(excess).log())
     model.log_time_scale.requires_grad_(False).fill_(
-        math.log(time_scale_of(point, noise.shocks**2))
+        math.log(time_scale_of(point, noise.process_noise**2))
     )
     assert point.program is not None
     model.mode = _as_populations(model, found, point.program)

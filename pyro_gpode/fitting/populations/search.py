@@ -87,7 +87,7 @@ class Search:
         """With the global values moved to their mode when the subjects are integrated out.
 
         The joint mode is off by an amount that more subjects do not shrink, while they do shrink
-        the intervals. So one more step follows the slopes averaged over each subject's doubt.
+        the intervals. So one more step follows the slopes averaged over each subject's uncertainty.
         """
         point, count = mode.point, mode.point.separate.shape[-1]
         if not count:
@@ -154,7 +154,7 @@ class Search:
         return replay(model, self.batch.blind(), values, drift_only=True), deviations
 
     def residual_misfit(self, point: PopulationPoint) -> float:
-        """What the GP's doubt between its inducing points adds to the squared errors. The ELBO
+        """What the GP's variance between its inducing points adds to the squared errors. The ELBO
         pays half of it, and it grows in proportion to the variance."""
         terms = [t for t in self.model.process.terms if t.noise_shape and t.site not in self.held]
         if not terms or not self.model.draws_functions:
@@ -286,9 +286,9 @@ class _System:
         self.own_slope = own_slope + prior_by_own.mT @ deviation
         rows = torch.cat([information.sqrt() * by_shared, prior_by_shared], 1).flatten(0, 1)
         self.shared = rows.T @ rows + torch.eye(len(moving)).to(rows)
-        pull = (by_shared.mT @ slope + prior_by_shared.mT @ deviation).sum(0)[:, 0]
+        gradient = (by_shared.mT @ slope + prior_by_shared.mT @ deviation).sum(0)[:, 0]
         self.shared_slope = (
-            pull
+            gradient
             + moving * torch.func.grad(search.prior_squares)(point.shared).nan_to_num(0, 0, 0) / 2
         )
 

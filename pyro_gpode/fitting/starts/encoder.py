@@ -64,15 +64,15 @@ def _teach(
         stop = everything.lengths[owners].minimum(first + 4 * plan.context)
         with pyro.get_param_store().scope():
             loc, scale = states(everything.cut(owners, first, stop))
-        misses: Tensor = loc - targets[owners, first]
-        error = float(misses.detach().square().mean().sqrt())
+        residuals: Tensor = loc - targets[owners, first]
+        error = float(residuals.detach().square().mean().sqrt())
         recent = error if step == 0 else 0.8 * recent + 0.2 * error
         if recent < CLOSE_ENOUGH:
             return
-        # The scale learns the size of the misses, and has no say in which of them count.
+        # The scale learns the size of the residuals, and has no say in which of them count.
         loss = (
-            misses.square().mean() / error**2
-            + (scale.log() + (misses.detach() / scale) ** 2 / 2).mean()
+            residuals.square().mean() / error**2
+            + (scale.log() + (residuals.detach() / scale) ** 2 / 2).mean()
         )
         if not loss.requires_grad:
             return

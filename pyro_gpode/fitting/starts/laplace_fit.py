@@ -35,7 +35,7 @@ from pyro_gpode.statements import OF_THE_NOISE
 FIRST_STEP = 0.3
 """In radians. The fit halves it for as long as its error matters."""
 
-FIRST_SHOCKS = 0.2
+FIRST_PROCESS_NOISE = 0.2
 """So much process noise lets the path follow the data before the field does."""
 
 NOISE_SHARE = 0.7
@@ -179,7 +179,7 @@ def from_slopes(
     survey: Survey, sensors: Sensors, order: int, effects: int, outputs: int
 ) -> list[FromSlopes]:
     """At two bandwidths. The last `effects` outputs have no process noise."""
-    root = FIRST_SHOCKS * np.diag(np.arange(outputs) < outputs - effects)
+    root = FIRST_PROCESS_NOISE * np.diag(np.arange(outputs) < outputs - effects)
     starts = (NOISE_SHARE, survey.smoother.bandwidth), (NARROW_NOISE_SHARE, NARROW_BANDWIDTH)
     guesses = []
     for share, width in starts:

@@ -49,7 +49,7 @@ UNSEEN_REACH = 2.33
 would just have shown lies so many of that prior's spreads up, and 1% of the draws stop there."""
 
 RESIDUAL_SHARE = 0.2
-"""Along the data, the GP's doubt between inducing points adds at most this to process noise."""
+"""Along the data, the GP's variance between inducing points adds at most this to process noise."""
 
 CURVATURE_STEP = 0.05
 """In spreads of a hyperparameter's prior."""
@@ -311,22 +311,22 @@ def take_estimates(model: LatentModel, point: Point) -> None:
 
 def _start_diffusion(model: GPSDE, mode: Mode) -> None:
     point, noise = mode.point, mode.point.noise
-    root, rates = noise.mixing, noise.shocks**2
-    if mode.unseen_shocks is not None:
-        assert model.shocks is not None
+    root, rates = noise.mixing, noise.process_noise**2
+    if mode.unseen_process_noise is not None:
+        assert model.correlated_noise is not None
         ceiling = USUAL * math.exp(UNSEEN_REACH * PRIOR_SPREAD)
-        model.shocks.ceiling.fill_(ceiling)
-        root, rates = np.diag(mode.unseen_shocks) / ceiling, mode.unseen_shocks**2
+        model.correlated_noise.ceiling.fill_(ceiling)
+        root, rates = np.diag(mode.unseen_process_noise) / ceiling, mode.unseen_process_noise**2
     model.hold_noise(torch.tensor(root), time_scale_of(point, rates))
-    assert model.shocks is not None
-    model.shocks.jump_rate.fill_(point.jumps.rate if point.jumps else 0)
+    assert model.correlated_noise is not None
+    model.correlated_noise.jump_rate.fill_(point.jumps.rate if point.jumps else 0)
     if point.jumps is not None:
         variances, axes = np.linalg.eigh(point.jumps.covariance[-len(root) :, -len(root) :])
-        model.shocks.jump_root.copy_(torch.tensor(axes * np.sqrt(variances.clip(0))))
+        model.correlated_noise.jump_root.copy_(torch.tensor(axes * np.sqrt(variances.clip(0))))
 
 
 def time_scale_of(point: Point, rates: Array) -> float:
-    """Far from the data, the GP's doubt acts as noise that lasts for up to a radian. `rates` are
+    """Far from the data, the GP's variance acts as noise that lasts for up to a radian. `rates` are
     the variances that process noise adds in a unit of time."""
     time_scale = 1.0
     for term in (term for term in point.prior.terms if term.asked.is_gp):

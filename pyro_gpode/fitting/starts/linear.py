@@ -1,4 +1,4 @@
-"""Start an SDE at a linear model, with a GP of about the size of that model's misses."""
+"""Start an SDE at a linear model, with a GP of about the size of that model's residuals."""
 
 from __future__ import annotations
 
@@ -30,12 +30,16 @@ MOST_POINTS = 1500
 
 @torch.no_grad()
 def start_from_linear(model: LatentModel, survey: Survey, refined: Refined) -> None:
-    assert isinstance(model, GPSDE) and model.shocks and model.process.linear_mean is not None
+    assert (
+        isinstance(model, GPSDE)
+        and model.correlated_noise
+        and model.process.linear_mean is not None
+    )
     system, alone = refined.system, model.plan.start == "linear-only"
     model.process.linear_mean.copy_(_tensor(np.hstack([system.drift, system.forcing]).T))
-    model.shocks.guess.copy_(_tensor(system.root))
-    shocks = np.linalg.norm(system.root, axis=1).clip(1e-6)
-    room = (0.01 if alone else NOISE_ROOM) * shocks
+    model.correlated_noise.guess.copy_(_tensor(system.root))
+    process_noise = np.linalg.norm(system.root, axis=1).clip(1e-6)
+    room = (0.01 if alone else NOISE_ROOM) * process_noise
     model.process_log_noise.copy_(_tensor(np.log(room / 4)))
     model.log_time_scale.fill_(math.log(NOISE_ROOM**2))
 
@@ -47,7 +51,7 @@ def start_from_linear(model: LatentModel, survey: Survey, refined: Refined) -> N
     asked = kernels.parse(model.plan.prior).terms
     for term, kernel in zip(model.process.terms, asked, strict=True):
         if kernel.variance is None and model.plan.variance is None:
-            _start_variance(term, float(shocks.max()) ** 2, len(refined.states), alone)
+            _start_variance(term, float(process_noise.max()) ** 2, len(refined.states), alone)
         if getattr(kernel, "lengthscale", 0) is None and model.plan.lengthscale is None:
             term.logs["lengthscale"].fill_(math.log(points.shape[1]) / 2)
     model.start = Start(

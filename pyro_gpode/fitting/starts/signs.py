@@ -133,16 +133,16 @@ def conditioned(offsets: Array, slopes: Array) -> Conditioned:
             without = 1 - precisions[k] * variance
             if without < 1e-9:
                 continue
-            location, doubt = (now - shifts[k] * variance) / without, variance / without
-            spread = math.sqrt(1 + doubt)
+            location, location_variance = (now - shifts[k] * variance) / without, variance / without
+            spread = math.sqrt(1 + location_variance)
             z = (offsets[k] + location) / spread
-            pull = math.exp(-z * z / 2 - log_ndtr(z)) / math.sqrt(2 * math.pi) / spread
-            shrink = min(max(pull * (pull + z / spread), 0), 1 / spread**2)
-            precision = shrink / (1 - shrink * doubt)
-            shift = pull + precision * (location + doubt * pull)
+            gradient = math.exp(-z * z / 2 - log_ndtr(z)) / math.sqrt(2 * math.pi) / spread
+            curvature = min(max(gradient * (gradient + z / spread), 0), 1 / spread**2)
+            precision = curvature / (1 - curvature * location_variance)
+            shift = gradient + precision * (location + location_variance * gradient)
             more, further = DAMPING * (precision - precisions[k]), DAMPING * (shift - shifts[k])
             precisions[k], shifts[k] = precisions[k] + more, shifts[k] + further
-            logs[k] = log_ndtr(z) - _log_mean(precisions[k], shifts[k], location, doubt)
+            logs[k] = log_ndtr(z) - _log_mean(precisions[k], shifts[k], location, location_variance)
             if abs(more) * variance + abs(further) * math.sqrt(variance) > 1e-9:
                 mean = mean + shared * (further - more * now) / (1 + more * variance)
                 covariance -= np.outer(shared, shared * (more / (1 + more * variance)))

@@ -149,10 +149,10 @@ def _regression(model: LatentModel, x: Tensor, rates: Tensor) -> dict[str, Tenso
     chosen = torch.randperm(len(x))[: max(50, MOST_DESIGN_VALUES // (sum(sizes) * process.outputs))]
     design = process.design(sites, x[chosen]).double()
     ridge = RIDGE * max(1, len(chosen) / INDEPENDENT_SLOPES)
-    gram, pull = design.T @ design, design.T @ rates[chosen].flatten().double()
+    gram, products = design.T @ design, design.T @ rates[chosen].flatten().double()
     # Where they are mostly noise, a close fit would be far wilder than any draw of the prior.
     for _ in range(12):
-        weights = torch.linalg.solve(gram + ridge * torch.eye(len(gram)), pull)
+        weights = torch.linalg.solve(gram + ridge * torch.eye(len(gram)), products)
         if weights.square().mean() <= 1:
             break
         ridge *= 3

@@ -16,7 +16,7 @@ from pyro_gpode.models.images.film import Film
 from pyro_gpode.models.images.following import EDGE, blurred, distances, strength_of
 from pyro_gpode.models.images.sprites import Sprite
 
-MOST_OBJECTS, MOST_FRAMES, MOST_LOOKS, LOOKED_AT = 8, 3000, 48, 8
+MOST_OBJECTS, MOST_FRAMES, MOST_APPEARANCE, LOOKED_AT = 8, 3000, 48, 8
 
 HIDDEN = 0.25
 """An object that shows less than this share of its usual weight is hidden."""
@@ -115,7 +115,12 @@ class Alike(Scene):
 
     @classmethod
     def from_film(
-        cls, film: Film, finder: Finder, places: np.ndarray, by_sprite: bool, most_looks: int | None
+        cls,
+        film: Film,
+        finder: Finder,
+        places: np.ndarray,
+        by_sprite: bool,
+        most_appearance: int | None,
     ) -> Alike | None:
         """None if the objects are seldom seen at these, the finder's places."""
         whole = np.flatnonzero(np.isfinite(places).all((1, 2)))
@@ -128,8 +133,8 @@ class Alike(Scene):
         if not by_sprite:
             scene = cls(background, finder, Album.fitted(seen, changes), nothing, dims=True)
             early = _beginnings(film)
-            gains = film.only(early).by_stretch(scene.looks(film.only(early), places[early]))
-            return replace(scene, dims=most_looks != 0 and bool(gains.var() > WORTHWHILE_LOOK))
+            gains = film.only(early).by_stretch(scene.appearance(film.only(early), places[early]))
+            return replace(scene, dims=most_appearance != 0 and bool(gains.var() > WORTHWHILE_LOOK))
         reach = _reach(changes, seen, finder)
         apart = np.linalg.norm(seen[:, :, None] - seen[:, None], axis=-1)
         is_alone = (apart < 1.4 * reach + finder.radius).sum(-1) == 1
@@ -138,7 +143,7 @@ class Alike(Scene):
         )
         sprite = Sprite.plain(changes[frame], background, seen[frame, which], reach)
         scene = cls(background, finder, sprite, sprite.paint[None][:0])
-        return scene._with_variants(film, places, most_looks)
+        return scene._with_variants(film, places, most_appearance)
 
     @property
     def names(self) -> list[str]:
@@ -163,27 +168,27 @@ class Alike(Scene):
     def places(self, codes: np.ndarray) -> list[np.ndarray]:
         return np.split(codes, self.finder.count, -1)
 
-    def looks(self, film: Film, codes: np.ndarray) -> np.ndarray:
+    def appearance(self, film: Film, codes: np.ndarray) -> np.ndarray:
         if self.dims:
             at = np.nan_to_num(codes).reshape(len(codes), -1)
             drawn = replace(self, dims=False).decode(at) - self.background
             gains = (drawn * (film.frames - self.background)).sum((1, 2, 3))
             return (gains / np.square(drawn).sum((1, 2, 3)).clip(1e-9))[:, None]
         if not len(self.variants):
-            return super().looks(film, codes)
+            return super().appearance(film, codes)
         left = self._left_over(film, codes.reshape(len(codes), -1, 2))
         return (left @ self.variants.reshape(len(self.variants), -1).T).reshape(len(codes), -1)
 
-    def draw(self, codes: Tensor, looks: Tensor) -> Tensor:
+    def draw(self, codes: Tensor, appearance: Tensor) -> Tensor:
         frames, places = like(self.background, codes), codes.unflatten(1, (-1, 2))
         if isinstance(self.painter, Album):
-            gains = looks[:, :, None, None] if self.dims else 1
+            gains = appearance[:, :, None, None] if self.dims else 1
             return frames + gains * self.painter.changes(places)
-        looks = looks.reshape(len(codes), self.finder.count, len(self.variants))
+        appearance = appearance.reshape(len(codes), self.finder.count, len(self.variants))
         for k in range(self.finder.count):
             own = (
-                torch.tensordot(looks[:, k], like(self.variants, codes), 1)
-                if looks.numel()
+                torch.tensordot(appearance[:, k], like(self.variants, codes), 1)
+                if appearance.numel()
                 else None
             )
             frames = frames + self.painter.changes(places[:, k], self.background, own)
@@ -198,14 +203,14 @@ class Alike(Scene):
         patches = [self.painter.around(missed, own) for own in places.swapaxes(0, 1)]
         return np.stack(patches, 1).reshape(*places.shape[:2], -1)
 
-    def _with_variants(self, film: Film, places: np.ndarray, most_looks: int | None) -> Alike:
+    def _with_variants(self, film: Film, places: np.ndarray, most_appearance: int | None) -> Alike:
         assert isinstance(self.painter, Sprite)
-        if len(film.sequences) == 1 or most_looks == 0:
+        if len(film.sequences) == 1 or most_appearance == 0:
             return self
         first = _beginnings(film)
         early = film.only(first)
         left = early.by_stretch(self._left_over(early, places[first]))
-        most = max(1, (most_looks or MOST_LOOKS) // self.finder.count)
+        most = max(1, (most_appearance or MOST_APPEARANCE) // self.finder.count)
         axes, sizes = principal_axes(left.reshape(-1, left.shape[-1]), most)
         kept = axes[sizes**2 > WORTHWHILE_LOOK * np.square(self.painter.paint).sum()]
         return replace(self, variants=kept.reshape(-1, *self.painter.paint.shape))

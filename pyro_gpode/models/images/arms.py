@@ -87,7 +87,7 @@ class Arm(Scene):
             angles[seen] = np.unwrap(angles[seen])
         return angles[:, None]
 
-    def draw(self, codes: Tensor, looks: Tensor) -> Tensor:
+    def draw(self, codes: Tensor, appearance: Tensor) -> Tensor:
         radii, bearings = (like(part, codes) for part in self._polar())
         across = ((bearings - codes[:, :, None] + np.pi) % (2 * np.pi) - np.pi) / HALF_ANGLE
         outward = 2 * FINENESS * radii / (self.picture.shape[1] - 1) - 1

@@ -53,11 +53,11 @@ class Scene:
         """`(frame, code)`, NaN where an object is hidden."""
         raise NotImplementedError
 
-    def looks(self, film: Film, codes: np.ndarray) -> np.ndarray:
+    def appearance(self, film: Film, codes: np.ndarray) -> np.ndarray:
         """`(frame, look)`: what each frame says of how its sequence looks."""
         return np.zeros((len(codes), 0), np.float32)
 
-    def draw(self, codes: Tensor, looks: Tensor) -> Tensor:
+    def draw(self, codes: Tensor, appearance: Tensor) -> Tensor:
         """`(frame, colour, height, width)`."""
         raise NotImplementedError
 
@@ -65,10 +65,12 @@ class Scene:
         """The row and column, `(..., 2)`, of each object that is `followed`."""
         return []
 
-    def decode(self, codes: np.ndarray, looks: np.ndarray | None = None) -> np.ndarray:
+    def decode(self, codes: np.ndarray, appearance: np.ndarray | None = None) -> np.ndarray:
         """As `draw`, in NumPy."""
-        looks = np.zeros((len(codes), 0)) if looks is None else looks
-        parts = (torch.tensor(a, dtype=torch.float32).split(FRAMES_AT_ONCE) for a in (codes, looks))
+        appearance = np.zeros((len(codes), 0)) if appearance is None else appearance
+        parts = (
+            torch.tensor(a, dtype=torch.float32).split(FRAMES_AT_ONCE) for a in (codes, appearance)
+        )
         return torch.cat([self.draw(*some) for some in zip(*parts, strict=True)]).numpy()
 
 

@@ -19,11 +19,11 @@ MOST_FRAMES, MOST_GROUNDS = 3000, 96
 WORTHWHILE_GROUND = 0.002
 """A way in which the ground differs is kept if it holds this share of the frames' variance."""
 
-DOUBT_POWER = 4
+MISFIT_POWER = 4
 """A frame's excess misfit, as a share of the frames' variance, to this power is added to the
 variance of its codes. So a little noise changes nothing, and a half-lost frame says nothing."""
 
-MOST_DOUBT = 1e4
+MOST_MISFIT_VARIANCE = 1e4
 
 KEPT_READINGS = 6
 
@@ -33,7 +33,7 @@ class Encoded(NamedTuple):
 
     codes: np.ndarray
     """Also NaN where an object is hidden."""
-    doubts: np.ndarray
+    misfit_variances: np.ndarray
     """The variance that a frame's misfit adds to its codes and its content."""
     content: np.ndarray
 
@@ -57,7 +57,7 @@ class Motion:
 
 @dataclass(frozen=True)
 class Coding:
-    """A scene, in the model's units. The content is the scene's looks, and then the ground's."""
+    """A scene, in the model's units. The content is the scene's appearance, then the ground's."""
 
     scene: Scene
     centre: np.ndarray
@@ -83,12 +83,12 @@ class Coding:
         data = data[some_of(len(data), -(-MOST_FRAMES * len(data) // data.observed.sum()))]
         film, frames = Film.from_data(data, scene.background), _frames_of(data)
         codes = bridged(scene.encode(film))
-        looks = scene.looks(film, codes)
-        left = np.nan_to_num(frames - scene.decode(codes, film.by_stretch(looks)))
+        appearance = scene.appearance(film, codes)
+        left = np.nan_to_num(frames - scene.decode(codes, film.by_stretch(appearance)))
         variance = max(float(np.nanvar(frames, 0).mean()), 1e-12) if len(frames) > 1 else 1.0
-        most = MOST_GROUNDS if most_content is None else max(0, most_content - looks.shape[1])
+        most = MOST_GROUNDS if most_content is None else max(0, most_content - appearance.shape[1])
         grounds = _grounds(scene, film, left, variance)[:most]
-        content = np.hstack([looks, np.tensordot(left, grounds, ((1, 2, 3), (1, 2, 3)))])
+        content = np.hstack([appearance, np.tensordot(left, grounds, ((1, 2, 3), (1, 2, 3)))])
         steady = film.by_stretch(content)
         scatter = (content - steady).std(0)
         content_scale = np.hypot(steady.std(0), scatter).clip(
@@ -114,7 +114,7 @@ class Coding:
         # A hand that lets the thing go may spoil more than a tenth of a short film.
         most_misfit = min(np.quantile(misfit, 0.9), 2 * np.median(misfit))
         usual = [most_misfit, np.quantile(missing, 0.9), np.quantile(contrast, 0.01) / 2]
-        jitter = _jitter(scene, film, codes, film.by_stretch(looks)) / coding.scale
+        jitter = _jitter(scene, film, codes, film.by_stretch(appearance)) / coding.scale
         return replace(coding, usual=np.array(usual), jitter=jitter)
 
     @property
@@ -145,7 +145,11 @@ class Coding:
         lost = (misfit - self.usual[0]).clip(0) + 2 * (missing - self.usual[1]).clip(0)
         lost += 3 * (1 - contrast / max(self.usual[2], 1e-12)).clip(0) * (self.usual[2] > 0)
         parts = []
-        for values in (codes, (lost**DOUBT_POWER).clip(max=MOST_DOUBT)[:, None], content):
+        for values in (
+            codes,
+            (lost**MISFIT_POWER).clip(max=MOST_MISFIT_VARIANCE)[:, None],
+            content,
+        ):
             parts.append(np.full((*data.t.shape, values.shape[1]), np.nan))
             parts[-1][data.observed] = values
         if len(self._last) >= KEPT_READINGS:
@@ -161,8 +165,8 @@ class Coding:
     def draw(self, codes: Tensor, content: Tensor) -> Tensor:
         """`(frame, colour, height, width)`, from standardized codes and content."""
         content = like(self.content_centre, codes) + like(self.content_scale, codes) * content
-        looks, ground = content.tensor_split([self.content_size - len(self.grounds)], -1)
-        frames = self.scene.draw(like(self.centre, codes) + self.scale * codes, looks)
+        appearance, ground = content.tensor_split([self.content_size - len(self.grounds)], -1)
+        frames = self.scene.draw(like(self.centre, codes) + self.scale * codes, appearance)
         if not len(self.grounds):
             return frames
         return frames + torch.tensordot(ground, like(self.grounds, codes), 1)
@@ -172,13 +176,13 @@ class Coding:
         film, frames = Film.from_data(data, self.scene.background), _frames_of(data)
         seen = self.scene.encode(film)
         codes = np.where(np.isnan(seen).all(0), self.centre, bridged(seen))
-        looks = self.scene.looks(film, codes)
-        left = frames - self.scene.decode(codes, film.by_stretch(looks))
+        appearance = self.scene.appearance(film, codes)
+        left = frames - self.scene.decode(codes, film.by_stretch(appearance))
         is_missing = np.isnan(left)
         left[is_missing] = 0
         grounds = np.tensordot(left, self.grounds, ((1, 2, 3), (1, 2, 3)))
         left -= np.tensordot(film.by_stretch(grounds), self.grounds, 1)
-        content = (np.hstack([looks, grounds]) - self.content_centre) / self.content_scale
+        content = (np.hstack([appearance, grounds]) - self.content_centre) / self.content_scale
         pixels = 1, 2, 3
         misfit = np.square(left, out=left).mean(pixels) / self.variance
         faults = np.stack([misfit, is_missing.mean(pixels), film.frames.std(pixels)])
@@ -206,9 +210,13 @@ def _grounds(scene: Scene, film: Film, left: np.ndarray, variance: float) -> np.
     )
 
 
-def _jitter(scene: Scene, film: Film, codes: np.ndarray, looks: np.ndarray) -> float:
+def _jitter(scene: Scene, film: Film, codes: np.ndarray, appearance: np.ndarray) -> float:
     some = slice(MOST_FRAMES // 4)
-    again = Film(scene.decode(codes[some], looks[some]).clip(0, 1), film.t[some], film.owners[some])
-    misses = abs(scene.encode(again) - codes[some])
-    misses = misses[np.isfinite(misses)]
-    return 1.5 * float(np.median(misses)) if len(misses) else 0.0  # as for a Gaussian's spread
+    again = Film(
+        scene.decode(codes[some], appearance[some]).clip(0, 1), film.t[some], film.owners[some]
+    )
+    residuals = abs(scene.encode(again) - codes[some])
+    residuals = residuals[np.isfinite(residuals)]
+    return (
+        1.5 * float(np.median(residuals)) if len(residuals) else 0.0
+    )  # as for a Gaussian's spread

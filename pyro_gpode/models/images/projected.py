@@ -43,7 +43,7 @@ class Projected(Scene):
         changes = (film.frames - self.background).reshape(len(film.t), -1)
         return (changes @ self.projection).astype(float)
 
-    def draw(self, codes: Tensor, looks: Tensor) -> Tensor:
+    def draw(self, codes: Tensor, appearance: Tensor) -> Tensor:
         return like(self.background, codes) + self.album.changes(codes[:, None])
 
 

@@ -136,11 +136,11 @@ class OnRail(Scene):
     def encode(self, film: Film) -> np.ndarray:
         return self.rail.coordinates(self.free.encode(film))
 
-    def looks(self, film: Film, codes: np.ndarray) -> np.ndarray:
-        return self.free.looks(film, self.places(codes)[0])
+    def appearance(self, film: Film, codes: np.ndarray) -> np.ndarray:
+        return self.free.appearance(film, self.places(codes)[0])
 
-    def draw(self, codes: Tensor, looks: Tensor) -> Tensor:
-        return self.free.draw(self.rail.places(codes), looks)
+    def draw(self, codes: Tensor, appearance: Tensor) -> Tensor:
+        return self.free.draw(self.rail.places(codes), appearance)
 
     def places(self, codes: np.ndarray) -> list[np.ndarray]:
         return [self.rail.places(torch.tensor(codes)).numpy()]
@@ -179,11 +179,11 @@ class OnLoop(Scene):
             angles[seen] = np.unwrap(angles[seen])
         return angles[:, None]
 
-    def looks(self, film: Film, codes: np.ndarray) -> np.ndarray:
-        return self.free.looks(film, self.places(codes)[0])
+    def appearance(self, film: Film, codes: np.ndarray) -> np.ndarray:
+        return self.free.appearance(film, self.places(codes)[0])
 
-    def draw(self, codes: Tensor, looks: Tensor) -> Tensor:
-        return self.free.draw(self._places(codes), looks)
+    def draw(self, codes: Tensor, appearance: Tensor) -> Tensor:
+        return self.free.draw(self._places(codes), appearance)
 
     def places(self, codes: np.ndarray) -> list[np.ndarray]:
         return [self._places(torch.tensor(codes)).numpy()]

@@ -65,7 +65,7 @@ class Objects(Scene):
     def places(self, codes: np.ndarray) -> list[np.ndarray]:
         return [own.numpy() for own in self._places(torch.tensor(codes))]
 
-    def draw(self, codes: Tensor, looks: Tensor) -> Tensor:
+    def draw(self, codes: Tensor, appearance: Tensor) -> Tensor:
         frames = like(self.background, codes)
         for thing, places in zip(self.things, self._places(codes), strict=True):
             frames = frames + thing.sprite.changes(places, self.background)
@@ -135,7 +135,7 @@ class Turning(Scene):
     def is_phase(self) -> bool:
         return True
 
-    def draw(self, codes: Tensor, looks: Tensor) -> Tensor:
+    def draw(self, codes: Tensor, appearance: Tensor) -> Tensor:
         multiples = codes * torch.arange(1, HARMONICS + 1).to(codes)
         design = torch.cat([torch.ones_like(codes), multiples.cos(), multiples.sin()], 1)
         return like(self.background, codes) + torch.tensordot(design, like(self.waves, codes), 1)

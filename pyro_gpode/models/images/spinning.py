@@ -48,7 +48,7 @@ class Spinning(Scene):
     """`(2 * plane, colour, height, width)`: of the features' real and imaginary parts."""
 
     @classmethod
-    def from_film(cls, film: Film, most_looks: int | None) -> Spinning | None:
+    def from_film(cls, film: Film, most_appearance: int | None) -> Spinning | None:
         """None if no plane turns."""
         axes, whitened = whitened_components(film, COMPONENTS)
         sizes, follows = 1 / np.linalg.norm(axes, axis=1), np.diff(film.owners) == 0
@@ -62,7 +62,7 @@ class Spinning(Scene):
             if not is_clear.any():
                 return None
             unit, strongest = rates[is_clear].min(), np.argsort(-power)
-            kept = strongest[: max(1, (most_looks or 2 * COMPONENTS) // 2)]
+            kept = strongest[: max(1, (most_appearance or 2 * COMPONENTS) // 2)]
             planes = (axes.T @ (planes * np.sqrt(power))[:, kept]).astype(np.complex64)
             fastest = np.quantile(abs(steps * unit) / np.diff(film.t)[follows], 0.98)
             scene = cls(background, planes, rates[kept] / unit, float(fastest), background[:0])
@@ -87,7 +87,7 @@ class Spinning(Scene):
         """Each frame gets the angle at which it best matches the earlier frames of its sequence."""
         features, count = self._features(film), film.owners.max() + 1
         ranks = np.arange(len(film.t)) - np.searchsorted(film.owners, film.owners)
-        angles, looks = np.zeros(len(film.t)), np.zeros((count, len(self.rates)), complex)
+        angles, appearance = np.zeros(len(film.t)), np.zeros((count, len(self.rates)), complex)
         last_angle, last_time, speed = np.zeros((3, count))
         last_time[film.owners[ranks == 0]] = film.t[ranks == 0]
         for rank in range(ranks.max() + 1):
@@ -96,27 +96,27 @@ class Spinning(Scene):
             gap = film.t[frames] - last_time[own]
             expected = last_angle[own] + speed[own] * gap
             reach = (REACH * self.fastest * gap).clip(0, np.pi)
-            angles[frames] = found = self._matched(seen, looks[own], expected, reach)
+            angles[frames] = found = self._matched(seen, appearance[own], expected, reach)
             upright = seen * self._turns(-found)
-            match = np.vecdot(looks[own], upright).real
-            sizes = np.linalg.norm(looks[own], axis=1) * np.linalg.norm(seen, axis=1)
+            match = np.vecdot(appearance[own], upright).real
+            sizes = np.linalg.norm(appearance[own], axis=1) * np.linalg.norm(seen, axis=1)
             is_sound = (match >= LEAST_MATCH * sizes) | (rank < 2)
             sound, moved = own[is_sound], (found - last_angle[own]) / gap.clip(1e-300)
             speed[sound] = np.where(gap > 0, moved, speed[own])[is_sound]
             last_angle[sound], last_time[sound] = found[is_sound], film.t[frames[is_sound]]
-            looks[own] += upright
-        return self._polished(features * looks[film.owners].conj(), angles)[:, None]
+            appearance[own] += upright
+        return self._polished(features * appearance[film.owners].conj(), angles)[:, None]
 
-    def looks(self, film: Film, codes: np.ndarray) -> np.ndarray:
+    def appearance(self, film: Film, codes: np.ndarray) -> np.ndarray:
         upright = self._features(film) * self._turns(-codes[:, 0])
         return np.hstack([upright.real, upright.imag]).astype(np.float32)
 
-    def draw(self, codes: Tensor, looks: Tensor) -> Tensor:
-        changes = torch.tensordot(self._turned(codes, looks), like(self.pictures, codes), 1)
+    def draw(self, codes: Tensor, appearance: Tensor) -> Tensor:
+        changes = torch.tensordot(self._turned(codes, appearance), like(self.pictures, codes), 1)
         return like(self.background, codes) + changes
 
-    def _turned(self, codes: Tensor, looks: Tensor) -> Tensor:
-        (real, imaginary), phases = looks.chunk(2, -1), codes * like(self.rates, codes)
+    def _turned(self, codes: Tensor, appearance: Tensor) -> Tensor:
+        (real, imaginary), phases = appearance.chunk(2, -1), codes * like(self.rates, codes)
         cos, sin = phases.cos(), phases.sin()
         return torch.cat([real * cos - imaginary * sin, real * sin + imaginary * cos], -1)
 
@@ -128,9 +128,9 @@ class Spinning(Scene):
         return np.exp(1j * angles[..., None] * self.rates)
 
     def _matched(
-        self, seen: np.ndarray, looks: np.ndarray, expected: np.ndarray, reach: np.ndarray
+        self, seen: np.ndarray, appearance: np.ndarray, expected: np.ndarray, reach: np.ndarray
     ) -> np.ndarray:
-        products, tried = seen * looks.conj(), SCAN * reach.max()
+        products, tried = seen * appearance.conj(), SCAN * reach.max()
         scores = ((products * self._turns(-expected)) @ self._turns(-tried).T).real
         best = np.where(abs(tried) <= reach[:, None], scores, -np.inf).argmax(1)
         return self._polished(products, expected + tried[best])
@@ -145,8 +145,11 @@ class Spinning(Scene):
     def _with_pictures(self, film: Film) -> Spinning:
         """By regression on each sequence's own look, so a plane that turns unevenly counts less."""
         codes = self.encode(film)
-        looks, some = film.by_stretch(self.looks(film, codes)), some_of(len(codes), MOST_FRAMES)
-        design = self._turned(torch.tensor(codes[some]), torch.tensor(looks[some])).numpy()
+        appearance, some = (
+            film.by_stretch(self.appearance(film, codes)),
+            some_of(len(codes), MOST_FRAMES),
+        )
+        design = self._turned(torch.tensor(codes[some]), torch.tensor(appearance[some])).numpy()
         gram = design.T @ design
         solver = np.linalg.solve(gram + 1e-4 * gram.diagonal().mean() * np.eye(len(gram)), design.T)
         pictures = np.tensordot(solver.astype(np.float32), film.frames[some] - self.background, 1)

@@ -85,11 +85,11 @@ class _Solution(torch.autograd.Function):
         return torch.from_numpy(paths)
 
     @staticmethod
-    def backward(context: Any, *pulls: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(context: Any, *adjoints: Tensor) -> tuple[Tensor | None, ...]:
         from pyro_gpode.solvers.adaptive import loops
         from pyro_gpode.solvers.fused.runtime import share_out
 
-        by_paths, (held, _, kicks, parameters) = _array(pulls[0]), context.problem[-4:]
+        by_paths, (held, _, kicks, parameters) = _array(adjoints[0]), context.problem[-4:]
         out = (
             np.zeros_like(by_paths),
             np.zeros_like(held),
@@ -98,7 +98,7 @@ class _Solution(torch.autograd.Function):
         share_out(loops.backward, context.workers, context.problem, by_paths, context.steps, out)
         by_states, by_held, by_parameters = map(torch.from_numpy, out)
         by_start, by_kicks = (
-            by_states[:, :, 0] + pulls[0][:, :, 0],
+            by_states[:, :, 0] + adjoints[0][:, :, 0],
             by_states if len(kicks) else None,
         )
         return None, by_held, by_start, by_kicks, by_parameters

@@ -77,11 +77,11 @@ def _evaluate(nodes: Array, values: Array, first: int, stop: int) -> None:
 
 
 @inner
-def _pull_back(nodes: Array, values: Array, pulls: Array, first: int, stop: int) -> None:
+def _pull_back(nodes: Array, values: Array, adjoints: Array, first: int, stop: int) -> None:
     """Hand the pulls on these nodes down to their operands, and clear them."""
     for k in range(stop - 1, first - 1, -1):
-        pull, pulls[k] = pulls[k], 0.0
-        if pull == 0:
+        adjoint, adjoints[k] = adjoints[k], 0.0
+        if adjoint == 0:
             continue
         op, i, j = nodes[k, 0], nodes[k, 1], nodes[k, 2]
         a, b, by_a, by_b = values[i], values[j], 0.0, 0.0
@@ -113,8 +113,8 @@ def _pull_back(nodes: Array, values: Array, pulls: Array, first: int, stop: int)
             by_a = 1 - values[k] ** 2
         elif op == Op.ATAN:
             by_a = 1 / (1 + a * a)
-        pulls[i] += pull * by_a
-        pulls[j] += pull * by_b
+        adjoints[i] += adjoint * by_a
+        adjoints[j] += adjoint * by_b
 
 
 @inner
@@ -333,11 +333,11 @@ def forward(problem: Any, paths: Array, steps: Array, worker: int, workers: int)
 
 @inner
 def _step_back(
-    problem: Any, work: Any, taped: Array, begin: float, pulls: Array, by_state: Array
+    problem: Any, work: Any, taped: Array, begin: float, adjoints: Array, by_state: Array
 ) -> None:
-    """Turn the gradient by a step's end into that by its start, and add to the leaves' `pulls`."""
+    """Turn the gradient by a step's end into that by its start, and add to the leaves' own."""
     graph, methods, (_, _, is_positive) = problem[:3]
-    values, scratch, by_stages, _, pull, rate, _, lu, swaps = work
+    values, scratch, by_stages, _, adjoint, rate, _, lu, swaps = work
     tableau, since, h, size = methods[int(taped[1])], taped[2], taped[3], len(by_state)
     weights, last = tableau.weights, len(tableau.times) - 1
     for i in range(size):
@@ -345,19 +345,19 @@ def _step_back(
             by_state[i] = 0
     for s in range(last, -1, -1):
         for i in range(size):
-            pulls[i], pull[i] = 0, h * weights[last, s] * by_state[i]
+            adjoints[i], adjoint[i] = 0, h * weights[last, s] * by_state[i]
             for r in range(s + 1, last + 1):
-                pull[i] += h * weights[r, s] * by_stages[r, i]
+                adjoint[i] += h * weights[r, s] * by_stages[r, i]
         stage = taped[4 + s * size : 4 + (s + 1) * size]
         _rate(graph, values, stage, begin, since + tableau.times[s] * h, rate)
         if weights[s, s]:
             _factor(graph, values, h * weights[s, s], scratch, lu, swaps)
-            _solve_transposed(lu, swaps, pull)
+            _solve_transposed(lu, swaps, adjoint)
         for i in range(size):
-            pulls[graph.outputs[i]] += pull[i]
-        _pull_back(graph.nodes, values, pulls, graph.first_varying, len(values))
+            adjoints[graph.outputs[i]] += adjoint[i]
+        _pull_back(graph.nodes, values, adjoints, graph.first_varying, len(values))
         for i in range(size):
-            by_stages[s, i] = pulls[i]
+            by_stages[s, i] = adjoints[i]
     for s in range(last + 1):
         for i in range(size):
             by_state[i] += by_stages[s, i]
@@ -377,21 +377,21 @@ def backward(
         draw, row = divmod(number, steps.shape[1])
         if steps[draw, row] < 0:
             continue
-        tape, pulls = np.zeros((steps[draw, row], 4 + STAGES * size)), np.zeros(len(values))
+        tape, adjoints = np.zeros((steps[draw, row], 4 + STAGES * size)), np.zeros(len(values))
         step, by_state = _forward(problem, work, draw, row, path, tape) - 1, np.zeros(size)
         t, held = problem[3][draw, row], problem[4][draw, row]
         for k in range(len(t) - 2, -1, -1):
             for i in range(size):
                 by_state[i] += by_paths[draw, row, k + 1, i]
             for j in range(held.shape[1]):
-                values[size + 2 + j], pulls[size + 2 + j] = held[k, j], 0.0
+                values[size + 2 + j], adjoints[size + 2 + j] = held[k, j], 0.0
             while step >= 0 and tape[step, 0] == k:
-                _step_back(problem, work, tape[step], t[k], pulls, by_state)
+                _step_back(problem, work, tape[step], t[k], adjoints, by_state)
                 step -= 1
             for i in range(size):
                 by_states[draw, row, k, i] = by_state[i]
             for j in range(held.shape[1]):
-                by_held[draw, row, k, j] = pulls[size + 2 + j]
-        _pull_back(graph.nodes, values, pulls, graph.first_fixed, graph.first_varying)
+                by_held[draw, row, k, j] = adjoints[size + 2 + j]
+        _pull_back(graph.nodes, values, adjoints, graph.first_fixed, graph.first_varying)
         for p in range(by_parameters.shape[2]):
-            by_parameters[draw, row, p] = pulls[size + 2 + held.shape[1] + p]
+            by_parameters[draw, row, p] = adjoints[size + 2 + held.shape[1] + p]

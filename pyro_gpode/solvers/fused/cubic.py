@@ -30,10 +30,10 @@ def pull_back(
     outputs: int,
 ) -> None:
     """Given `seed`, the gradient by its value, add to those by the weights and by `x`."""
-    entries, pull = scratch, _sums(row, x, scratch, width, outputs)
-    by_entries, at = shift(pull, outputs), aligned(width + outputs)
+    entries, adjoint = scratch, _sums(row, x, scratch, width, outputs)
+    by_entries, at = shift(adjoint, outputs), aligned(width + outputs)
     for o in range(outputs):
-        pull[o] = seed[o] if abs(pull[o]) < row[width + o] else 0
+        adjoint[o] = seed[o] if abs(adjoint[o]) < row[width + o] else 0
     for i in range(width + 1):
         by_entries[i] = 0
     for i in range(width + 1):
@@ -41,8 +41,8 @@ def pull_back(
             for k in range(j, width + 1):
                 value, by_value = entries[i] * entries[j] * entries[k], 0.0
                 for o in range(outputs):
-                    by_value += pull[o] * row[at + o]
-                    grad[at + o] += pull[o] * value
+                    by_value += adjoint[o] * row[at + o]
+                    grad[at + o] += adjoint[o] * value
                 by_entries[i] += by_value * entries[j] * entries[k]
                 by_entries[j] += by_value * entries[i] * entries[k]
                 by_entries[k] += by_value * entries[i] * entries[j]

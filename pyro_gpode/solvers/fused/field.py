@@ -221,15 +221,15 @@ def pull_back(
     else:
         by_raw = _mean_over_images(row, layout, x, scratch)
         mapped.apply_back(map_in(row, layout), x, by_raw, shift(seed, lead), dx, width, outputs)
-        image, pull = shift(by_raw, width), shift(by_raw, 2 * width)
+        image, adjoint = shift(by_raw, width), shift(by_raw, 2 * width)
         by_image = shift(by_raw, 3 * width)
         for k in range(images):
             flips = mapped.flips(map_in(row, layout), k, width, outputs)
             for i in range(width):
                 image[i] = flips[i] * x[i]
             for o in range(outputs):
-                pull[o] = flips[o] * by_raw[o] / images
-            _sum_of_parts_back(row, grad, layout, image, pull, by_image, scratch)
+                adjoint[o] = flips[o] * by_raw[o] / images
+            _sum_of_parts_back(row, grad, layout, image, adjoint, by_image, scratch)
             for i in range(width):
                 dx[i] += flips[i] * by_image[i]
     for o in range(lead):
@@ -242,7 +242,7 @@ def _sum_of_parts_back(
     grad: Pointer,
     layout: Pointer,
     x: Pointer,
-    pull: Pointer,
+    adjoint: Pointer,
     dx: Pointer,
     scratch: Pointer,
 ) -> None:
@@ -251,19 +251,19 @@ def _sum_of_parts_back(
     scaled = shift(bent, LANES * outputs)
     mixed = shift(scaled, width)
     for i in range(width):
-        value = row[i * outputs] * pull[0]
+        value = row[i * outputs] * adjoint[0]
         for o in range(1, outputs):
-            value += row[i * outputs + o] * pull[o]
+            value += row[i * outputs + o] * adjoint[o]
         dx[i] = value
         for o in range(outputs):
-            grad[i * outputs + o] += x[i] * pull[o]
+            grad[i * outputs + o] += x[i] * adjoint[o]
     for o in range(outputs):
-        grad[width * outputs + o] += pull[o]
+        grad[width * outputs + o] += adjoint[o]
     at = aligned((width + 1) * outputs)
     for part in range(layout[3]):
         kind, count, inverse = layout[4 + 5 * part], layout[5 + 5 * part], at
         if kind == CUBIC:
-            cubic.pull_back(shift(row, at), shift(grad, at), x, pull, dx, scaled, width, outputs)
+            cubic.pull_back(shift(row, at), shift(grad, at), x, adjoint, dx, scaled, width, outputs)
             at += aligned(width + outputs) + LANES * count
             continue
         for i in range(width):
@@ -277,7 +277,7 @@ def _sum_of_parts_back(
                 store(bent, j, zeros(row))
                 mixed[j] = 0
                 for o in range(outputs):
-                    mixed[j] += row[mixing + o * outputs + j] * pull[o]
+                    mixed[j] += row[mixing + o * outputs + j] * adjoint[o]
             for _ in range(count):
                 block, change = shift(row, at), shift(grad, at)
                 _structured_back(block, change, scaled, mixed, sums, bent, width, outputs, a, b, c)
@@ -285,12 +285,12 @@ def _sum_of_parts_back(
             for j in range(outputs):
                 value = total(load(bent, j))
                 for o in range(outputs):
-                    grad[mixing + o * outputs + j] += pull[o] * value
+                    grad[mixing + o * outputs + j] += adjoint[o] * value
         elif kind == PLAIN:
             for _ in range(count):
                 block, change = shift(row, at), shift(grad, at)
                 height, fall = profile(distance(block, scaled, 0, width), layout[6 + 5 * part])
-                slope = fall * _weights_back(block, change, pull, height, width, outputs)
+                slope = fall * _weights_back(block, change, adjoint, height, width, outputs)
                 centres_back(block, change, scaled, sums, slope, 0, width)
                 at += LANES * (width + outputs)
         else:
@@ -298,7 +298,9 @@ def _sum_of_parts_back(
                 block, change = shift(row, at), shift(grad, at)
                 angle = _angle(block, scaled, width, outputs)
                 slope = (
-                    -1 * sin(angle) * _weights_back(block, change, pull, cos(angle), width, outputs)
+                    -1
+                    * sin(angle)
+                    * _weights_back(block, change, adjoint, cos(angle), width, outputs)
                 )
                 for i in range(width):
                     accumulate(sums, i, slope * load(block, i))
@@ -372,12 +374,12 @@ def _geometry(block: Pointer, scaled: Pointer, width: int, outputs: int) -> Any:
 
 @inner
 def _weights_back(
-    block: Pointer, change: Pointer, pull: Pointer, height: Any, width: int, outputs: int
+    block: Pointer, change: Pointer, adjoint: Pointer, height: Any, width: int, outputs: int
 ) -> Any:
     by_height = zeros(block)
     for o in range(outputs):
-        by_height = by_height + pull[o] * load(block, width + o)
-        accumulate(change, width + o, pull[o] * height)
+        by_height = by_height + adjoint[o] * load(block, width + o)
+        accumulate(change, width + o, adjoint[o] * height)
     return by_height
 
 
@@ -386,7 +388,7 @@ def _structured_back(
     block: Pointer,
     change: Pointer,
     scaled: Pointer,
-    pull: Pointer,
+    adjoint: Pointer,
     sums: Pointer,
     bent: Pointer,
     width: int,
@@ -396,18 +398,18 @@ def _structured_back(
     c: int,
 ) -> None:
     own, along, decay = _geometry(block, scaled, width, outputs)
-    pull_d, pull_v = zeros(block), zeros(block)
+    adjoint_d, adjoint_v = zeros(block), zeros(block)
     for o in range(outputs):
-        pull_d = pull_d + pull[o] * (scaled[o] - load(block, o))
-        pull_v = pull_v + pull[o] * load(block, width + o)
-    outward, straight, across = a * along * decay, (b - c * own) * decay, a * pull_d * decay
-    slope = outward * pull_d + straight * pull_v
-    inward = slope + 2 * c * pull_v * decay
+        adjoint_d = adjoint_d + adjoint[o] * (scaled[o] - load(block, o))
+        adjoint_v = adjoint_v + adjoint[o] * load(block, width + o)
+    outward, straight, across = a * along * decay, (b - c * own) * decay, a * adjoint_d * decay
+    slope = outward * adjoint_d + straight * adjoint_v
+    inward = slope + 2 * c * adjoint_v * decay
     for o in range(outputs):
         d, v = scaled[o] - load(block, o), load(block, width + o)
         accumulate(bent, o, outward * d + straight * v)
-        accumulate(change, width + o, across * d + straight * pull[o])
-        by_d = across * v + outward * pull[o] - inward * d
+        accumulate(change, width + o, across * d + straight * adjoint[o])
+        by_d = across * v + outward * adjoint[o] - inward * d
         accumulate(sums, o, by_d)
         store(change, o, load(change, o) - by_d)
     centres_back(block, change, scaled, sums, slope, outputs, width)

@@ -83,9 +83,9 @@ def update(moments: Array, seen: Any, notes: Array) -> float:
         level = location - table[c, size + 3]
         noise = table[c, size + 1] + table[c, size + 2] * (level * level + variance)
         notes[c, size], notes[c, size + 1], notes[c, size + 2] = location, variance, noise
-        score, pull, shrink = tilt(family[c], y[c], location, variance, noise)
+        score, gradient, curvature = tilt(family[c], y[c], location, variance, noise)
         total += score
-        _move(mean, covariance, notes[c], pull, shrink)
+        _move(mean, covariance, notes[c], gradient, curvature)
     return total
 
 
@@ -106,18 +106,23 @@ def update_back(
         if math.isnan(y[c]):
             continue
         location, variance, noise = notes[c, size], notes[c, size + 1], notes[c, size + 2]
-        _, pull, shrink = tilt(family[c], y[c], location, variance, noise)
-        _move(mean, covariance, notes[c], -pull, -shrink)
-        by_pull, by_shrink = 0.0, 0.0
+        _, gradient, curvature = tilt(family[c], y[c], location, variance, noise)
+        _move(mean, covariance, notes[c], -gradient, -curvature)
+        by_gradient, by_curvature = 0.0, 0.0
         for i in range(size):
             turned = 0.0
             for j in range(size):
                 turned += by_covariance[i, j] * notes[c, j]
-            by_shared[i] = by_mean[i] * pull - 2 * turned * shrink
-            by_pull += by_mean[i] * notes[c, i]
-            by_shrink -= turned * notes[c, i]
+            by_shared[i] = by_mean[i] * gradient - 2 * turned * curvature
+            by_gradient += by_mean[i] * notes[c, i]
+            by_curvature -= turned * notes[c, i]
         by_location, by_variance, by_noise = tilt_back(
-            family[c], y[c], location, variance, noise, (np.float64(seed), by_pull, by_shrink)
+            family[c],
+            y[c],
+            location,
+            variance,
+            noise,
+            (np.float64(seed), by_gradient, by_curvature),
         )
         level, growth = location - table[c, size + 3], table[c, size + 2]
         by_table[c, size + 2] += by_noise * (level * level + variance)
@@ -137,11 +142,11 @@ def update_back(
 
 
 @inner
-def _move(mean: Array, covariance: Array, shared: Array, pull: float, shrink: float) -> None:
+def _move(mean: Array, covariance: Array, shared: Array, gradient: float, curvature: float) -> None:
     for i in range(len(mean)):
-        mean[i] += shared[i] * pull
+        mean[i] += shared[i] * gradient
         for j in range(len(mean)):
-            covariance[i, j] -= shrink * shared[i] * shared[j]
+            covariance[i, j] -= curvature * shared[i] * shared[j]
 
 
 @inner

@@ -62,8 +62,8 @@ def apply_back(
         for o in range(outputs):
             dx[i] += added[i * outputs + o] * seed[o]
     for j in range(outputs):
-        pull = 0.0
+        adjoint = 0.0
         for o in range(outputs):
-            pull += matrix[o * outputs + j] * seed[o]
-        dx[j] += pull * raw[j] * row[outputs + j]
-        raw[j] = pull * level(row, x, j, outputs)
+            adjoint += matrix[o * outputs + j] * seed[o]
+        dx[j] += adjoint * raw[j] * row[outputs + j]
+        raw[j] = adjoint * level(row, x, j, outputs)

@@ -28,8 +28,8 @@ def tilt(family: int, y: float, mean: float, variance: float, noise: float) -> T
     if family == POISSON:
         return _poisson(y, mean, variance)
     total = variance + noise
-    pull = (y - mean) / total
-    return -0.5 * (math.log(2 * math.pi * total) + (y - mean) * pull), pull, 1 / total
+    gradient = (y - mean) / total
+    return -0.5 * (math.log(2 * math.pi * total) + (y - mean) * gradient), gradient, 1 / total
 
 
 @inner
@@ -39,10 +39,10 @@ def tilt_back(
     """From the gradients by the three results to those by the mean, variance and noise."""
     if family == GAUSSIAN:
         precision = 1 / (variance + noise)
-        pull = (y - mean) * precision
-        by_total = seeds[0] * (pull * pull - precision) / 2
-        by_total -= (seeds[1] * pull + seeds[2] * precision) * precision
-        return seeds[0] * pull - seeds[1] * precision, by_total, by_total
+        gradient = (y - mean) * precision
+        by_total = seeds[0] * (gradient * gradient - precision) / 2
+        by_total -= (seeds[1] * gradient + seeds[2] * precision) * precision
+        return seeds[0] * gradient - seeds[1] * precision, by_total, by_total
     # These are smooth functions of three numbers in float64, so differences are exact enough.
     a, b, c = _STEP * math.sqrt(variance + noise), _STEP * abs(variance) + 1e-14, _STEP * noise
     return (
@@ -76,15 +76,17 @@ def _change(above: Triple, below: Triple, seeds: Triple) -> float:
 
 
 @inner
-def _student_t(miss: float, variance: float, noise: float) -> Triple:
+def _student_t(innovation: float, variance: float, noise: float) -> Triple:
     mass, first, second = 1e-300, 0.0, 0.0
     for j in range(len(WEIGHTS)):
         precision = 1 / (variance + noise / PRECISIONS[j])
-        pull = miss * precision
-        share = WEIGHTS[j] * math.sqrt(precision / (2 * math.pi)) * math.exp(-miss * pull / 2)
+        gradient = innovation * precision
+        share = (
+            WEIGHTS[j] * math.sqrt(precision / (2 * math.pi)) * math.exp(-innovation * gradient / 2)
+        )
         mass += share
-        first += share * pull
-        second += share * (precision - pull * pull)
+        first += share * gradient
+        second += share * (precision - gradient * gradient)
     return math.log(mass), first / mass, second / mass + (first / mass) ** 2
 
 
@@ -93,9 +95,9 @@ def _under_limit(has_tails: bool, room: float, variance: float, noise: float) ->
     if not has_tails and room < -_TAIL * math.sqrt(variance + noise):
         # The chance would underflow. It is about the density over the slope of its logarithm.
         total = variance + noise
-        pull = room / total + 1 / room
-        score = -0.5 * (math.log(2 * math.pi * total) + room * room / total) - math.log(-pull)
-        return score, pull, 1 / total - 1 / room**2
+        gradient = room / total + 1 / room
+        score = -0.5 * (math.log(2 * math.pi * total) + room * room / total) - math.log(-gradient)
+        return score, gradient, 1 / total - 1 / room**2
     mass, first, second = 1e-300, 0.0, 0.0
     for j in range(len(WEIGHTS) if has_tails else 1):
         spread = math.sqrt(variance + noise / (PRECISIONS[j] if has_tails else 1.0))

@@ -177,8 +177,8 @@ class ImageContest(Contest[Trial]):
         return replace(trial, score=score, held=1 - missed.sum() / max(np.isfinite(truth).sum(), 1))
 
     def model(self, trial: Trial) -> LatentModel:
-        shocks = trial.level * trial.fitted.shocks
-        return trial.fitted.model(self.asked, self.settings, trial.kind, shocks, self.data)
+        process_noise = trial.level * trial.fitted.process_noise
+        return trial.fitted.model(self.asked, self.settings, trial.kind, process_noise, self.data)
 
     def best_of(self, guess: FirstGuess) -> Trial:
         return self.best([one for one in self.candidates if one.guess is guess])

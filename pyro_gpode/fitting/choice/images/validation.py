@@ -27,8 +27,8 @@ class FrameValidation(Validation):
         if found is None:
             return math.inf
         rows = found.data.observed
-        misses = np.nan_to_num(found.samples[:, rows] - found.data.y[rows])
-        return energy_score(misses, pixel_error) / self._by_mean_image
+        errors = np.nan_to_num(found.samples[:, rows] - found.data.y[rows])
+        return energy_score(errors, pixel_error) / self._by_mean_image
 
     def forecast(self, posterior: Posterior) -> Forecast | None:
         """None if it is refused. Paths that ran away have stand-ins, and the score judges those."""
@@ -60,5 +60,5 @@ class FrameValidation(Validation):
     def _by_mean_image(self) -> float:
         frames = self.training.y[self.training.observed]
         mean = np.nansum(frames, 0) / np.isfinite(frames).sum(0).clip(1)
-        misses = np.nan_to_num(self.origins.windows.y[self.scored_frames] - mean)
-        return max(float(np.linalg.norm(misses.reshape(len(misses), -1), axis=1).mean()), 1e-12)
+        errors = np.nan_to_num(self.origins.windows.y[self.scored_frames] - mean)
+        return max(float(np.linalg.norm(errors.reshape(len(errors), -1), axis=1).mean()), 1e-12)
