@@ -145,7 +145,8 @@ class FrameDecoder(nn.Module):
         turn = torch.stack([cos, sin, -sin, cos], 1) * (ZOOM * self.zoom(both)).exp()
         turned = self.pixels.view(1, -1, 2) @ turn.view(-1, 2, 2)
         sources = (turned + flow.mT * FLOW).view(-1, *picture.shape[-2:], 2)
-        return functional.grid_sample(picture, sources, "bilinear", "border", False)
+        # At a place that is NaN, torch's backward pass reads outside the picture, and may crash.
+        return functional.grid_sample(picture, sources.nan_to_num(), "bilinear", "border", False)
 
 
 class OwnEncoder(nn.Module):
