@@ -13,6 +13,8 @@ from torch import nn
 
 import pyro_gpode as pg
 from pyro_gpode.fitting.assembly import build_guide
+from pyro_gpode.fitting.choice.images.contest import ImageContest
+from pyro_gpode.models.images.networks import FrameDecoder
 from pyro_gpode.solvers.smoother import smooth
 from tests.examples import ROOT
 
@@ -99,6 +101,25 @@ def test_a_spoiled_frame_counts_for_little(learned):
     y[:, 4] = np.random.default_rng(0).random(y[:, 4].shape)
     found = learned[0].predict(pg.Sequences(y, clean.t), context=5, only_future=True)
     assert np.square(found.mean - clean.y[:, 5:]).mean() < 0.3 * clean.y.var((0, 1)).mean()
+
+
+def test_a_path_that_has_blown_up_spoils_the_gradient_but_does_not_end_the_process():
+    picture, codes = torch.rand(4, 1, 32, 32), torch.full((4, 2), torch.nan, requires_grad=True)
+    drawn = FrameDecoder(picture.mean(0), 2)(codes, picture, torch.zeros(4, 2))
+    drawn.sum().backward()
+    assert drawn.isnan().all() and codes.grad.isnan().all()  # so the trainer skips the step
+
+
+def test_a_linear_law_takes_over_if_the_polynomials_draws_run_away(monkeypatch):
+    scored = ImageContest.scored
+
+    def running_away(contest, trial):
+        has_polynomial = trial.fitted.mode.point.prior.named("polynomial")
+        return replace(trial, score=np.inf) if has_polynomial else scored(contest, trial)
+
+    monkeypatch.setattr(ImageContest, "scored", running_away)
+    result = pg.fit(blobs(), follow="learned", latent_dim=2, steps=8, progress=False)
+    assert result.plan.prior.startswith("linear") and "a linear law" in result.plan.reasons["model"]
 
 
 def test_colour_inputs_uneven_times_and_missing_frames():

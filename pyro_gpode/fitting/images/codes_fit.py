@@ -28,7 +28,7 @@ from pyro_gpode.models.images.coding import Coding
 from pyro_gpode.models.images.learned import LearnedCoding
 from pyro_gpode.solvers.schedule import Forcing
 
-MOST_MISFIT_VARIANCE = 1e-3
+MOST_FITTED_VARIANCE = 1e-3
 """Frames whose codes are less sure than this are left out of the fit."""
 
 LEAST_STRETCH = 4
@@ -48,6 +48,8 @@ class Form:
     bounces: bool = False
     momenta: bool = False
     """Whether, at order 1, each code has a hidden state, which is fitted to its speed."""
+    linear_law: bool = False
+    """Whether the GP stands beside a linear term, though a polynomial would have room."""
 
     def outputs(self, codes: int) -> int:
         """How many rates one object's field has."""
@@ -60,6 +62,7 @@ class Form:
             "pairwise": self.pairwise,
             "bounces": self.bounces,
             "momenta": self.momenta,
+            "a linear law": self.linear_law,
         }
         return ", ".join(name for name, holds in parts.items() if holds)
 
@@ -79,7 +82,7 @@ class Coded:
     @classmethod
     def from_frames(cls, coding: Coding, data: Sequences, scaling: Scaling) -> Coded:
         reading = coding.read(data)
-        codes = np.where(reading.misfit_variances < MOST_MISFIT_VARIANCE, reading.codes, np.nan)
+        codes = np.where(reading.misfit_variances < MOST_FITTED_VARIANCE, reading.codes, np.nan)
         if np.isfinite(codes).all(-1).sum() < LEAST_STRETCH:
             raise NumericalError("Too few frames can be read.")
         shown = np.dstack([np.cos(codes), np.sin(codes)]) if coding.scene.is_loop else codes

@@ -62,8 +62,8 @@ def wanted_for(
     scene, outputs = coded.coding.scene, form.outputs(coded.codes.shape[-1])
     arguments = form.order * outputs + inputs
     is_small = outputs * math.comb(arguments + 3, 3) <= MOST_POLYNOMIAL_WEIGHTS
-    usual = [kernels.Polynomial() if is_small else kernels.Linear(), kernels.RBF()]
-    terms = own_terms(settings) or usual
+    law = kernels.Polynomial() if is_small and not form.linear_law else kernels.Linear()
+    terms = own_terms(settings) or [law, kernels.RBF()]
     gps = [term for term in terms if isinstance(term, kernels.StationaryKernel)]
     has_law = any(isinstance(term, kernels.Linear | kernels.Polynomial) for term in terms)
     sees_something = arguments > (scene.is_phase or scene.is_loop)

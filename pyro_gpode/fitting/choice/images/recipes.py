@@ -43,8 +43,7 @@ def codes(contest: ImageContest) -> Iterator[Options]:
     has_inputs = bool(data.u.shape[2] or settings.period or settings.time_input)
     contest.has_tried_scenes = True
     for guess in contest.scenes:
-        # No forecast is much better than the redrawn frames, so such a guess could not win.
-        if any(one.score < math.sqrt(guess.misfit / 2) for one in contest.candidates):
+        if any(one.score < _least_score(guess) for one in contest.candidates):
             continue
         are_several, pairwise = guess.coding.objects > 1, asks_pairs(settings)
         for form in first_forms(guess.coding, settings):
@@ -113,4 +112,21 @@ def whole_searches(contest: ImageContest) -> Iterator[Options]:
             yield trial.proposed(is_final=True) | {"may_curve": trial.fitted.leaves_something}
 
 
-RECIPES = learned_codes, codes, forms, whole_searches, learned_codes
+def linear_laws(contest: ImageContest) -> Iterator[Options]:
+    """With more codes than the system needs, the paths keep to a surface among them. Off it, no
+    data holds a polynomial, and its draws may run wild. So where learned codes redraw far better
+    than they forecast, a linear term takes its place."""
+    for guess in {one.guess: None for one in contest.candidates if one.guess not in contest.scenes}:
+        best, leading = contest.best_of(guess), min(one.score for one in contest.candidates)
+        has_polynomial = best.fitted.mode.point.prior.named("polynomial") is not None
+        has_room = leading > WITHIN_REACH**2 * _least_score(guess)
+        if has_polynomial and has_room and not contest.settings.prior:
+            yield best.proposed(linear_law=True) | WHOLE_SEARCH
+
+
+def _least_score(guess: FirstGuess) -> float:
+    """No forecast is much better than the redrawn frames."""
+    return math.sqrt(guess.misfit / 2)
+
+
+RECIPES = learned_codes, codes, forms, whole_searches, learned_codes, linear_laws
