@@ -14,6 +14,7 @@ from torch import nn
 import pyro_gpode as pg
 from pyro_gpode.fitting.assembly import build_guide
 from pyro_gpode.fitting.choice.images.contest import ImageContest
+from pyro_gpode.fitting.images.first_networks import _Windows
 from pyro_gpode.models.images.networks import FrameDecoder
 from pyro_gpode.solvers.smoother import smooth
 from tests.examples import ROOT
@@ -120,6 +121,15 @@ def test_a_linear_law_takes_over_if_the_polynomials_draws_run_away(monkeypatch):
     monkeypatch.setattr(ImageContest, "scored", running_away)
     result = pg.fit(blobs(), follow="learned", latent_dim=2, steps=8, progress=False)
     assert result.plan.prior.startswith("linear") and "a linear law" in result.plan.reasons["model"]
+
+
+@pytest.mark.parametrize(("per_radian", "rows"), [(2, 400), (16, 400), (16, 30)])
+def test_codes_learn_to_forecast_over_a_share_of_the_motion_at_any_frame_rate(per_radian, rows):
+    down, right = np.indices((13, 17))
+    x = np.sin(np.arange(rows) / per_radian)[None, :, None, None]
+    film = pg.Sequences(np.exp(-((right - 8 - x) ** 2 + (down - 6) ** 2) / 8))
+    stride = _Windows(film, torch.zeros(1, 13, 17)).offsets[1]
+    assert stride == pytest.approx(min(per_radian / 2, rows // 12), abs=1)
 
 
 def test_colour_inputs_uneven_times_and_missing_frames():

@@ -7,6 +7,7 @@ Here a linear forecast, which least squares keeps up to date, stands in for that
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -16,6 +17,9 @@ from torch.nn import functional
 from pyro_gpode.data.scaling import Scaling
 from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import NumericalError
+from pyro_gpode.fitting.defaults.features import of_images
+from pyro_gpode.fitting.defaults.survey import Survey
+from pyro_gpode.models.images.base import some_of
 from pyro_gpode.models.images.coding import MOST_FRAMES
 from pyro_gpode.models.images.learned import Learned
 from pyro_gpode.models.images.networks import FrameDecoder, Standardized
@@ -34,7 +38,13 @@ WARP_BLUR = 3
 """Until then the warp has a loss of its own, over squares of so many pixels a side."""
 
 AHEAD = 2
-"""Two frames forecast the one so many further on."""
+"""Two frames, a stride apart, forecast the one so many strides further on."""
+
+STRIDE_RADIANS, LEAST_STRIDES = 0.5, 12
+"""A stride lasts up to the first, if a sequence then holds the second. Over the neighbouring frames
+of a film any smooth code is easy to forecast, so those would teach the encoder nothing."""
+
+TIMED_SEQUENCES = 50
 
 CODE_NOISE = 0.05
 """The decoder gets codes that are off by this, so that near codes draw alike frames."""
@@ -115,20 +125,21 @@ def _let_statistics_adapt(encoder: nn.Module, adapts: bool) -> None:
 
 
 class _Windows:
-    """Of five frames: two in a row, a later one, the decoder's picture, and one from anywhere in
-    their sequence."""
+    """Of five frames: two a stride apart, a later one, the decoder's picture, and one from
+    anywhere in their sequence."""
 
     def __init__(self, data: Sequences, mean: Tensor) -> None:
         scaling, is_frame = Scaling.from_data(data, False, False, False), data.observed
         frames = torch.from_numpy(data.y[is_frame]).to(mean).view(-1, *mean.shape)
         self.is_known, self.frames = ~frames.isnan(), torch.where(frames.isnan(), mean, frames)
+        stride = _stride(data, scaling)
         self.t, self.u = (
             torch.from_numpy(part[is_frame]).to(mean.device)
-            for part in (scaling.times(data), scaling.inputs(data))
+            for part in (scaling.times(data) / stride, scaling.inputs(data))
         )
         counts, owners = is_frame.sum(1), is_frame.nonzero()[0]
         firsts = (counts.cumsum() - counts)[owners]
-        self.offsets = torch.tensor([0, 1, 1 + min(AHEAD, counts.max() - 2)])
+        self.offsets = stride * torch.tensor([0, 1, 1 + min(AHEAD, counts.max() - 2)])
         has_room = np.arange(len(owners)) + int(self.offsets[-1]) < firsts + counts[owners]
         self.starts, self.firsts, self.counts = (
             torch.from_numpy(part[has_room])
@@ -147,6 +158,18 @@ class _Windows:
         every = torch.column_stack([rows, picture, elsewhere])
         inputs = self.u[rows[:, :1] + torch.arange(int(self.offsets[-1]))]
         return self.frames[every], self.is_known[every], self.t[rows], inputs.flatten(1)
+
+
+def _stride(data: Sequences, scaling: Scaling) -> int:
+    """In frames. The principal components of the frames show how fast things move."""
+    some = data[some_of(len(data), TIMED_SEQUENCES)]
+    features = of_images(some.y, None)
+    # What differs between sequences is no motion, and would make the motion seem slow.
+    centres = np.ma.masked_invalid(features.values).mean(1, keepdims=True).filled(0)
+    motion = replace(features, values=features.values - centres)
+    survey = Survey.from_features(motion, (some.t - scaling.origin) / scaling.spacing)
+    rows = STRIDE_RADIANS * survey.rows_per_radian
+    return max(1, int(min(rows, np.median(data.observed.sum(1)) / LEAST_STRIDES)))
 
 
 def _curves(codes: Tensor) -> Tensor:
