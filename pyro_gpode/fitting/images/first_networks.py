@@ -163,7 +163,8 @@ class _Windows:
 def _stride(data: Sequences, scaling: Scaling) -> int:
     """In frames. The principal components of the frames show how fast things move."""
     some = data[some_of(len(data), TIMED_SEQUENCES)]
-    features = of_images(some.y, None)
+    with seeded(0, Stream.MODEL):  # the components are found at random, and no seed may move them
+        features = of_images(some.y, None)
     # What differs between sequences is no motion, and would make the motion seem slow.
     centres = np.ma.masked_invalid(features.values).mean(1, keepdims=True).filled(0)
     motion = replace(features, values=features.values - centres)
