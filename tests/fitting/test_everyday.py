@@ -11,6 +11,7 @@ from scipy import signal
 import pyro_gpode as pg
 from pyro_gpode.cli import main
 from pyro_gpode.data.outliers import wild_values
+from pyro_gpode.fitting.choice.candidate import Candidate
 from pyro_gpode.forecasting.baselines import at_spacing_of, seasonal_naive
 
 LINEAR = {"start": "linear-only", "steps": 5, "progress": False}
@@ -31,6 +32,27 @@ def test_a_sharp_week_is_found_from_the_dates_and_is_stored(tmp_path):
     simulated = result.simulate({"y": 5.0}, table.date[2:6]).mean[0, :, 0]
     assert_allclose(simulated, week[2:6], atol=0.5)
     assert not pg.fit(table[:84], seasons="none", **LINEAR).plan.seasons
+
+
+def test_a_season_outlives_a_hidden_state_that_runs_away(monkeypatch):
+    validate = Candidate.validate
+
+    def with_idle_states(data, asked, options, *others):
+        return built(
+            data, asked, {**options, "latent_dim": options.get("latent_dim") or 3}, *others
+        )
+
+    def running_away(candidate, validation):
+        validate(candidate, validation)
+        if candidate.plan.seasons and candidate.states > 1:
+            candidate.score = np.inf
+
+    built = Candidate.built
+    monkeypatch.setattr(Candidate, "built", with_idle_states)
+    monkeypatch.setattr(Candidate, "validate", running_away)
+    y = np.tile([0, 0, 5, 1, 0, -4, -4.0], 20) + 0.3 * lasting(140)
+    result = pg.fit(y, period=7, **LINEAR)
+    assert result.plan.seasons and result.plan.latent_dim == 1
 
 
 def test_two_periods_and_a_wandering_level_go_through_the_command_line(tmp_path, capsys):

@@ -86,15 +86,26 @@ def linear_models(contest: TableContest) -> Proposals:
     """A linear SDE with hidden states; then, one at a time, seasons, other scales and ramps."""
     if not any(one.is_linear for one in contest.candidates):
         yield LINEAR
-    if math.isinf(contest.best_linear.score):  # the data leaves a hidden state free to run away
-        yield from smaller_linear_models(contest)
+    if math.isinf(contest.best_linear.score):
+        yield from _smaller(contest, contest.best_linear)
     for variant in variants.variants(contest.data, contest.asked, contest.best_linear.plan):
-        yield _like(contest.best_linear) | variant
+        yield from _until_bounded(contest, _like(contest.best_linear) | variant)
 
 
 def smaller_linear_models(contest: TableContest) -> Proposals:
     """The evidence gave the size, but it takes a jump for motion, and is generous anyway."""
-    linear = contest.best_linear
+    yield from _smaller(contest, contest.best_linear)
+
+
+def _until_bounded(contest: TableContest, options: Options) -> Proposals:
+    """The data may leave a hidden state free to run away. That says nothing against the rest of a
+    linear model, so it is tried again with fewer."""
+    yield options
+    if (last := contest.candidates[-1]).is_linear and math.isinf(last.score):
+        yield from _smaller(contest, last)
+
+
+def _smaller(contest: TableContest, linear: Candidate) -> Proposals:
     if "latent_dim" not in contest.asked and not linear.plan.wander and linear.plan.from_laplace:
         sizes = (linear.posterior.model.features + hidden for hidden in FEWER_HIDDEN)
         yield from (_like(linear) | {"latent_dim": size} for size in sizes if size < linear.states)
@@ -110,7 +121,7 @@ def equal_of_autoregression(contest: TableContest) -> Proposals:
     if not (validation and contest.is_beaten and linear.plan.from_laplace):
         return
     if season := variants.season_in(contest.data, contest.asked, linear.plan):
-        yield linear.options | season
+        yield from _until_bounded(contest, linear.options | season)
     size = min(validation.autoregression.lags * linear.posterior.model.features, MOST_STATES)
     if contest.is_beaten and size > linear.states and not linear.plan.wander:
         yield linear.options | {"latent_dim": size}
