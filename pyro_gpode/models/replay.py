@@ -52,8 +52,8 @@ def replay(
     """Global `values` are `(draw, *event)`, and those of sequences `(draw, sequence, *event)`.
 
     Sites that have none are drawn from their priors. The belief gives the sequences' own sites, and
-    the state. With `drift_only`, the equations are solved without their noise. If it `judges`,
-    the rule for paths that run away is applied before they are decoded.
+    the state. With `drift_only`, neither the equations nor the codes of frames get noise. If it
+    `judges`, the rule for paths that run away is applied before they are decoded.
     """
     values, start = values | belief.parameters, None
     if belief.time is not None:
@@ -147,6 +147,10 @@ class Replaying(Messenger):
             self.deterministic[name] = message
         if "sequences" in plates and not message["infer"].get("_deterministic"):
             self.in_plate.append(message)
+
+    def _pyro_jitter(self, message: dict[str, Any]) -> None:
+        if self.drift_only:
+            message.update(value=message["args"][0], done=True)
 
     def _pyro_solve(self, message: dict[str, Any]) -> None:
         dynamics, state, batch = message["args"]

@@ -8,6 +8,7 @@ import numpy as np
 import pyro
 import pyro.distributions as dist
 import torch
+from pyro.poutine.runtime import effectful
 from torch import Tensor, nn
 
 from pyro_gpode.fields.priors import standard_normal
@@ -27,6 +28,12 @@ REACH = 4.0
 
 PIXELS_AT_ONCE = 2**18
 """More would not stay in the processor's cache."""
+
+
+@effectful(type="jitter")
+def _jittered(codes: Tensor, noise: Tensor) -> Tensor:
+    """It is an effect, so that a replay without noise can leave it out."""
+    return codes + noise * torch.randn_like(codes)
 
 
 class OfCodes(Decoder):
@@ -59,7 +66,7 @@ class OfCodes(Decoder):
         # An angle's error is that of the look, which is drawn anyway.
         if jitters and coding.motion is not None and not coding.scene.is_phase:
             noise = like(np.hypot(coding.motion.noise, coding.jitter), codes)
-            codes = codes + noise * torch.randn_like(codes)
+            codes = _jittered(codes, noise)
         content = codes.new_zeros(coding.content_size) if content is None else content
         rows = torch.broadcast_shapes(codes.shape[:-1], (*content.shape[:-1], 1))
         count = max(1, PIXELS_AT_ONCE // coding.scene.background.size)

@@ -16,6 +16,7 @@ from pyro_gpode.fitting.assembly import build_guide
 from pyro_gpode.fitting.choice.images.contest import ImageContest
 from pyro_gpode.fitting.images.first_networks import _Windows
 from pyro_gpode.models.images.networks import FrameDecoder
+from pyro_gpode.models.own_sites import inspect_edits
 from pyro_gpode.solvers.smoother import smooth
 from tests.examples import ROOT
 
@@ -325,6 +326,13 @@ def test_an_encoder_of_single_frames_is_refused_where_there_are_no_codes():
 def test_an_empty_subclass_is_its_base():
     fits = (pg.fit(blobs(), model=model, **QUICK) for model in ("sde", Empty))
     assert_array_equal(*(one.predict(context=3, num_samples=2).samples for one in fits))
+
+
+def test_noisy_codes_do_not_make_a_subclass_run_its_draws_one_by_one():
+    model = pg.fit(blobs(), model=Empty, **QUICK).model
+    model.decoder.coding = replace(model.coding, jitter=1.0)
+    inspect_edits(model, blobs())
+    assert model.takes_draws_together
 
 
 def test_a_term_of_the_users_own_is_allowed_for_in_the_fit():
