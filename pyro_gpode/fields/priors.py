@@ -15,6 +15,15 @@ from torch.distributions import Distribution, Transform
 
 from pyro_gpode.fields.physics import Physics
 from pyro_gpode.kernels import Kernel
+from pyro_gpode.runtime.randomness import Stream, seeded
+
+MEDIAN_DRAWS = 101
+
+
+def median_of(prior: Distribution) -> Tensor:
+    """From fixed draws, since few distributions give their quantiles."""
+    with seeded(0, Stream.MODEL):
+        return prior.sample((MEDIAN_DRAWS,)).median(0).values
 
 
 def standard_normal(event: tuple[int, ...], like: Tensor) -> dist.Independent:

@@ -19,7 +19,7 @@ from pyro_gpode.fields.equations import Equations
 from pyro_gpode.fields.growth import without_growth
 from pyro_gpode.fields.knowledge import Knowledge, Stated
 from pyro_gpode.fields.physics import Physics
-from pyro_gpode.fields.priors import on_device, standard_normal
+from pyro_gpode.fields.priors import median_of, on_device, standard_normal
 from pyro_gpode.fields.signs import SITE as SIGNS
 from pyro_gpode.fields.signs import Signs
 from pyro_gpode.fields.terms import SparseGP, Term, WeightGP
@@ -174,10 +174,7 @@ class FieldProcess(nn.Module):
 
     def typical(self) -> Sites:
         """A central value of each hyperparameter's prior, as one draw."""
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(0)
-            draws = {site: prior.sample((101,)) for site, prior in self.hyperpriors.items()}
-        return self.flatten({site: values.median(0).values for site, values in draws.items()})
+        return self.flatten({site: median_of(prior) for site, prior in self.hyperpriors.items()})
 
     def flatten(self, sites: Sites) -> Sites:
         """Fold whatever batch axes Pyro put on the global sites into one axis of draws."""

@@ -10,6 +10,7 @@ from torch.distributions import Distribution
 
 from pyro_gpode import kernels
 from pyro_gpode.errors import NumericalError
+from pyro_gpode.fields.priors import median_of
 from pyro_gpode.fitting.defaults.refusals import codes_asked, own_terms, states_per_code
 from pyro_gpode.fitting.defaults.vectors import MOST_POLYNOMIAL_WEIGHTS
 from pyro_gpode.fitting.images.codes_fit import Coded, Form
@@ -18,7 +19,6 @@ from pyro_gpode.fitting.starts.laplace_fit import MOST_INDUCING, MOST_INDUCING_V
 from pyro_gpode.kernels.base import Hyperparameter
 from pyro_gpode.kernels.of_codes import CodesKernel
 from pyro_gpode.models.images.coding import Coding
-from pyro_gpode.runtime.randomness import Stream, seeded
 from pyro_gpode.settings import Settings
 
 MOST_GP_ARGUMENTS = 16
@@ -50,8 +50,7 @@ def _typical(value: Hyperparameter) -> np.ndarray | None:
     """The search begins at the median of a hyperparameter's prior, if it has one."""
     if not isinstance(value, Distribution):
         return None
-    with seeded(0, Stream.MODEL):
-        return value.sample((101,)).median(0).values.double().cpu().numpy()
+    return median_of(value).double().cpu().numpy()
 
 
 def wanted_for(
