@@ -13,7 +13,9 @@ from torch import nn
 
 import pyro_gpode as pg
 from pyro_gpode.fitting.assembly import build_guide
+from pyro_gpode.fitting.choice.images import recipes
 from pyro_gpode.fitting.choice.images.contest import ImageContest
+from pyro_gpode.fitting.images import first_codes
 from pyro_gpode.fitting.images.first_networks import _Windows
 from pyro_gpode.models.images.networks import FrameDecoder
 from pyro_gpode.models.own_sites import inspect_edits
@@ -122,6 +124,19 @@ def test_a_linear_law_takes_over_if_the_polynomials_draws_run_away(monkeypatch):
     monkeypatch.setattr(ImageContest, "scored", running_away)
     result = pg.fit(blobs(), follow="learned", latent_dim=2, steps=8, progress=False)
     assert result.plan.prior.startswith("linear") and "a linear law" in result.plan.reasons["model"]
+
+
+def test_networks_that_forecast_poorly_are_trained_for_longer(monkeypatch):
+    monkeypatch.setattr(first_codes, "STEPS", 2)
+    monkeypatch.setattr(recipes, "STEPS", 2)
+    scores = pg.fit(blobs(), **QUICK | {"steps": 100}).choice.scores
+    long = min(score for name, score in scores.items() if "trained long" in name)
+    short = min(score for name, score in scores.items() if "trained long" not in name)
+    assert long < 0.6 * short
+
+
+def test_few_steps_rule_out_the_long_training(learned):
+    assert not any("trained long" in name for name in learned[0].choice.scores)
 
 
 @pytest.mark.parametrize(("per_radian", "rows"), [(2, 400), (16, 400), (16, 30)])

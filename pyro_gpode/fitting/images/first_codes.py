@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -15,7 +15,7 @@ from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import UsageError
 from pyro_gpode.fitting.defaults.features import of_images
 from pyro_gpode.fitting.defaults.refusals import codes_asked
-from pyro_gpode.fitting.images.first_networks import learned_scene
+from pyro_gpode.fitting.images.first_networks import LONG_STEPS, STEPS, learned_scene
 from pyro_gpode.models.images.alike import Alike, Finder
 from pyro_gpode.models.images.base import Scene, bridged, some_of
 from pyro_gpode.models.images.coding import Coding
@@ -66,6 +66,7 @@ class FirstGuess:
     misfit: float
     refit: Callable[[Sequences], Scene | None]
     """The same kind of scene, for more frames."""
+    is_trained_long: bool = False
 
 
 def first_guesses(data: Sequences, unseen: Sequences, settings: Settings) -> list[FirstGuess]:
@@ -106,13 +107,7 @@ def learned_guesses(data: Sequences, unseen: Sequences, settings: Settings) -> l
 
     def trained(size: int, turn: int) -> FirstGuess:
         with progress.step(1 - 0.5**turn, 1 - 0.5 ** (turn + 1)):  # any may be the last
-            scene = learned_scene(data, size, settings)
-        coding = LearnedCoding.from_scene(scene, data, None)
-        misfit = coding.misfit(_about(unseen, SURVEYED_FRAMES))
-        progress.tell(
-            f"  networks with {size} codes miss {misfit:.1%} of what changes in the frames"
-        )
-        return FirstGuess(coding, misfit, partial(_same, scene))
+            return _of_networks(data, unseen, size, STEPS, settings)
 
     guesses: list[FirstGuess] = []
     for turn, size in enumerate(sizes := _sizes(data, settings)):
@@ -127,6 +122,22 @@ def learned_guesses(data: Sequences, unseen: Sequences, settings: Settings) -> l
         if is_enough or gain < WORTH_MORE_CODES**2 or progress.is_late(progress.PROPOSING):
             break
     return guesses
+
+
+def long_trained_guess(
+    data: Sequences, unseen: Sequences, size: int, settings: Settings
+) -> FirstGuess:
+    return replace(_of_networks(data, unseen, size, LONG_STEPS, settings), is_trained_long=True)
+
+
+def _of_networks(
+    data: Sequences, unseen: Sequences, size: int, steps: int, settings: Settings
+) -> FirstGuess:
+    scene = learned_scene(data, size, steps, settings)
+    coding = LearnedCoding.from_scene(scene, data, None)
+    misfit = coding.misfit(_about(unseen, SURVEYED_FRAMES))
+    progress.tell(f"  networks with {size} codes miss {misfit:.1%} of what changes in the frames")
+    return FirstGuess(coding, misfit, partial(_same, scene))
 
 
 def has_own_zeros(coding: Coding, data: Sequences) -> bool:

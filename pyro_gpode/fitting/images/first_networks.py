@@ -30,6 +30,10 @@ from pyro_gpode.settings import Settings
 
 STEPS, BATCH, RATE, WARM_UP = 1000, 32, 4e-3, 0.05
 
+LONG_STEPS = 2500
+"""The usual steps show how many codes the frames need. It may take this many for the networks to
+tell how a sequence looks from how it moves."""
+
 GROWTH = 0.7
 """Over this share of the steps, the decoder's picture moves from the next frame to any. A warp can
 only be learned from frames that it nearly matches."""
@@ -61,7 +65,7 @@ LEAST_ERROR, LEAST_SPREAD = 1e-5, 1e-3
 """Variances of the codes, under which nothing more is gained."""
 
 
-def learned_scene(data: Sequences, size: int, settings: Settings) -> Learned:
+def learned_scene(data: Sequences, size: int, steps: int, settings: Settings) -> Learned:
     """With so many codes. If the user has limited SVI's steps, this takes no more either."""
     frames = data.y[data.observed][:: data.observed.sum() // MOST_FRAMES + 1]
     frames = frames.reshape(len(frames), -1, *frames.shape[-2:])
@@ -76,7 +80,7 @@ def learned_scene(data: Sequences, size: int, settings: Settings) -> Learned:
         networks = scene.networks().to(settings.device)
         windows = _Windows(data, torch.tensor(mean).to(next(networks.parameters())))
         start_training(networks)
-        _train(networks[0], networks[1], windows, min(STEPS, settings.steps or STEPS))
+        _train(networks[0], networks[1], windows, min(steps, settings.steps or steps))
     return scene.with_weights(networks)
 
 

@@ -28,6 +28,7 @@ from pyro_gpode.fitting.images.first_codes import (
     FirstGuess,
     first_guesses,
     learned_guesses,
+    long_trained_guess,
 )
 from pyro_gpode.fitting.laplace.newton import Mode
 from pyro_gpode.forecasting.posterior import prepared
@@ -67,7 +68,8 @@ class Trial:
 
     @property
     def name(self) -> str:
-        parts = [self.fitted.coded.coding.scene.description, str(self.fitted.form)]
+        parts = [self.fitted.coded.coding.scene.description]
+        parts += ["trained long"] * self.guess.is_trained_long + [str(self.fitted.form)]
         parts += ["a GP"] * bool(self.fitted.mode.point.prior.gp) + [self.kind.upper()]
         return ", ".join(parts + [f"{self.level:g} times the fitted noise"] * (self.level != 1))
 
@@ -83,6 +85,7 @@ class ImageContest(Contest[Trial]):
     settings: Settings = field(default_factory=Settings)
     has_tried_scenes: bool = False
     _coded: dict[FirstGuess, Coded] = field(default_factory=dict)
+    _long_trained: dict[int, FirstGuess] = field(default_factory=dict)
     _ahead: list[tuple[Options, Mode | NumericalError]] = field(default_factory=list)
     """The outcomes of the proposals that have been fitted, some before their turn."""
     _seconds: float = 1.0
@@ -106,6 +109,14 @@ class ImageContest(Contest[Trial]):
     @cached_property
     def networks(self) -> list[FirstGuess]:
         return learned_guesses(self.validation.training, self.unseen, self.settings)
+
+    def long_trained(self, size: int) -> FirstGuess:
+        if size not in self._long_trained:
+            training = self.validation.training
+            self._long_trained[size] = long_trained_guess(
+                training, self.unseen, size, self.settings
+            )
+        return self._long_trained[size]
 
     @property
     def kinds(self) -> tuple[str, ...]:

@@ -21,6 +21,7 @@ from pyro_gpode.fitting.images.first_codes import (
     FirstGuess,
     has_own_zeros,
 )
+from pyro_gpode.fitting.images.first_networks import STEPS
 
 SHORTLIST, FINALISTS = 4, 2
 """So many first guesses try other forms, and so many then get the whole search."""
@@ -124,9 +125,26 @@ def linear_laws(contest: ImageContest) -> Iterator[Options]:
             yield best.proposed(linear_law=True) | WHOLE_SEARCH
 
 
+def long_training(contest: ImageContest) -> Iterator[Options]:
+    """It doubles a fit's time, so networks get it only if they are near a poor leader."""
+    learned = [one for one in contest.candidates if one.guess not in contest.scenes]
+    if not learned or (contest.settings.steps or math.inf) <= STEPS:
+        return
+    best = min(learned, key=lambda one: one.score)
+    leading = min(one.score for one in contest.candidates)
+    if leading <= GOOD_SCORE or best.score > WITHIN_REACH * leading:
+        return
+    guess = contest.long_trained(best.guess.coding.size)
+    before = contest.best_of(best.guess).fitted.form
+    # Better codes may no longer need the effect that stood for their zero.
+    for form in [before, *first_forms(guess.coding, contest.settings)]:
+        form = replace(form, linear_law=before.linear_law)
+        yield {"guess": guess, "coded": contest.coded(guess), "form": form} | WHOLE_SEARCH
+
+
 def _least_score(guess: FirstGuess) -> float:
     """No forecast is much better than the redrawn frames."""
     return math.sqrt(guess.misfit / 2)
 
 
-RECIPES = learned_codes, codes, forms, whole_searches, learned_codes, linear_laws
+RECIPES = learned_codes, codes, forms, whole_searches, learned_codes, linear_laws, long_training
