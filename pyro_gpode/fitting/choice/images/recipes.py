@@ -147,4 +147,9 @@ def _least_score(guess: FirstGuess) -> float:
     return math.sqrt(guess.misfit / 2)
 
 
-RECIPES = learned_codes, codes, forms, whole_searches, learned_codes, linear_laws, long_training
+RECIPES = (
+    *(learned_codes, codes, forms, whole_searches),
+    *(learned_codes, linear_laws),
+    *(long_training, linear_laws),
+)
+"""A recipe that comes again proposes only what the ones in between have made worth a try."""
