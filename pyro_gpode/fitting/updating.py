@@ -20,7 +20,6 @@ from pyro_gpode.fitting.choice.auto import chosen, pool_for
 from pyro_gpode.fitting.choice.candidate import Candidate
 from pyro_gpode.fitting.choice.outcome import Choice
 from pyro_gpode.fitting.choice.statements import of_candidates
-from pyro_gpode.fitting.choice.validation import Validation
 from pyro_gpode.fitting.defaults.linear import TrialSetup
 from pyro_gpode.fitting.defaults.settling import as_durations
 from pyro_gpode.fitting.populations.start import restart_population
@@ -148,7 +147,7 @@ def _fitted_again(
     kept = as_durations(data, {name: getattr(plan, name) for name in KIND_OF_MODEL})
     with suppress(NumericalError):
         same = Candidate.built(data, asked, kept, TrialSetup(), data)
-        same.validate(Validation.of_fitted_rows(data, plan.context))
+        same.check_on_fitted_rows(data)
         if math.isfinite(same.score) and (not same.is_in_pieces or "model" in asked):
             explained = same.plan.because(plan.reasons["model"], model=plan.model)
             return (

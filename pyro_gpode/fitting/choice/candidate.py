@@ -14,7 +14,7 @@ from pyro_gpode import kernels
 from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.fitting.assembly import build_candidate, build_guide
 from pyro_gpode.fitting.choice.outcome import Choice
-from pyro_gpode.fitting.choice.validation import Validation
+from pyro_gpode.fitting.choice.validation import Validation, goes_astray
 from pyro_gpode.fitting.construction import kind_of_subclass
 from pyro_gpode.fitting.defaults import effort
 from pyro_gpode.fitting.defaults.linear import TrialSetup
@@ -215,6 +215,15 @@ class Candidate:
 
     def validate(self, validation: Validation) -> None:
         self.score = validation.score(validation.forecast(tune_refit_rows(self.posterior)))
+
+    def check_on_fitted_rows(self, data: Sequences) -> None:
+        """The evidence judges the mode, and cannot see that draws around it leave the data. Such a
+        candidate gets the score of one that runs away. Under process noise, paths may go as far
+        and be right, as those of a random walk do."""
+        self.validate(Validation.of_fitted_rows(data, self.plan.context))
+        is_ode = self.is_deterministic or self.is_in_pieces
+        if is_ode and math.isfinite(self.score) and goes_astray(self.posterior, data):
+            self.score = math.inf
 
     def fitted_again(
         self, data: Sequences, asked: dict[str, Any], setup: TrialSetup, training: Sequences

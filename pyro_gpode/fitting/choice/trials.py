@@ -84,15 +84,18 @@ class Trials:
             if not (self.has_candidates and isinstance(self.asked.get("model"), type)):
                 raise
             raise NumericalError("The user's program does not take this size or order.") from error
-        if validation is None and (candidate.is_linear or candidate.plan.physics):
+        if validation is not None:
+            candidate.validate(validation)
             return candidate
-        candidate.validate(validation or self._on_fitted_rows(candidate))
+        if candidate.is_linear or candidate.plan.physics:
+            return candidate
+        candidate.check_on_fitted_rows(self.data)
         found = candidate.settled.found
-        if math.isinf(candidate.score) and found and found.may_be_law and not validation:
+        if math.isinf(candidate.score) and found and found.may_be_law:
             # A learned field's prior is that the system stays bounded. A Gaussian does not know it.
             setup = TrialSetup(systems=self.setup.systems, found=tamed(found))
             candidate = Candidate.built(self.data, self.asked, options, setup, training)
-            candidate.validate(self._on_fitted_rows(candidate))
+            candidate.check_on_fitted_rows(self.data)
         return candidate
 
     def _stop_if_far_behind(self, candidate: Candidate) -> None:
@@ -106,6 +109,3 @@ class Trials:
     def _shot(self, options: Options) -> Candidate:
         options = self.common | options | {"model": "ode"}
         return Candidate.built(self.data, self.asked, options, TrialSetup(shoots=True), self.data)
-
-    def _on_fitted_rows(self, candidate: Candidate) -> Validation:
-        return Validation.of_fitted_rows(self.data, candidate.plan.context)

@@ -35,6 +35,10 @@ FEW = MOST_LOST / 4
 """The share of its paths that a candidate may lose. Trials are short and have few draws, so one
 that came close to the limit would have its longer forecasts refused."""
 
+ASTRAY = 2.0
+"""In spreads of a channel: the root mean square error of a path that is always on the wrong side of
+the mean. Paths that miss the fitted rows by more have left the data."""
+
 
 @dataclass(frozen=True)
 class Validation:
@@ -112,7 +116,26 @@ class Validation:
             gaussian_crps(*by_autoregression(self.training, windows, given), windows.y)
         )
 
-    def _mean(self, distances: np.ndarray) -> float:
+    @property
+    def spread(self) -> np.ndarray:
+        """The unit of each channel's errors."""
         spread = np.nanstd(self.training.y[self.training.observed], 0)
-        by_rows_ahead = self.origins.by_rows_ahead(distances / np.where(spread > 0, spread, 1))
+        return np.where(spread > 0, spread, 1)
+
+    def _mean(self, distances: np.ndarray) -> float:
+        by_rows_ahead = self.origins.by_rows_ahead(distances / self.spread)
         return float(np.nanmean(by_rows_ahead, (1, 2)).mean())
+
+
+def goes_astray(posterior: Posterior, data: Sequences) -> bool:
+    """Whether paths miss the fitted rows by more than any that spreads as the data does.
+
+    Half of a short sequence is given. From its first few rows, which may lie in the noise, even
+    the true field of something that grows would overshoot.
+    """
+    half = min(int(data.observed.sum(1).max()) // 2, MOST_PAST)
+    later = Validation.of_fitted_rows(data, max(posterior.model.plan.context, half))
+    if (found := later.forecast(posterior)) is None:
+        return True
+    errors = (found.noise_free - later.origins.windows.y) / later.spread
+    return bool(np.sqrt(np.nanmean(np.square(errors[:, ~found.given]))) > ASTRAY)
