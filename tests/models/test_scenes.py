@@ -16,7 +16,7 @@ from pyro_gpode.forecasting.pixels import PixelErrors
 from pyro_gpode.kernels.of_codes import pair_features
 from pyro_gpode.models.images.alike import Alike, Finder
 from pyro_gpode.models.images.bounces import find_contacts
-from pyro_gpode.models.images.coding import Coding
+from pyro_gpode.models.images.coding import Coding, _jitter
 from pyro_gpode.models.images.film import Film
 from pyro_gpode.models.images.projected import slowest_features
 from pyro_gpode.models.images.spinning import Spinning
@@ -52,6 +52,16 @@ def test_like_objects_are_followed_through_their_collisions():
     scene = Alike.from_film(film, finder, places, True, None)
     drawn = scene.decode(places.reshape(-1, 6), scene.appearance(film, places.reshape(-1, 6)))
     assert np.square(drawn - film.frames).mean() < 0.03 * film.frames.var(0).mean()
+
+
+def test_the_order_of_like_objects_is_no_error_of_redrawing():
+    film = Film.from_data(pg.datasets.balls(6, number=2))
+    finder = next(f for f in Finder.all_for(film) if f.count == 2 and f.sign == 1)
+    places = finder.places(film)
+    scene = Alike.from_film(film, finder, places, True, None)
+    for order in ([0, 1], [1, 0]):
+        codes = places[:, order].reshape(-1, 4)
+        assert _jitter(scene, film, codes, scene.appearance(film, codes)) < 0.2  # in pixels
 
 
 def test_turning_planes_give_the_angle_in_radians_and_survive_being_stored():

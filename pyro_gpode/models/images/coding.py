@@ -27,6 +27,9 @@ MOST_MISFIT_VARIANCE = 1e4
 
 KEPT_READINGS = 6
 
+SPREAD_PER_MEDIAN = 1.5
+"""A Gaussian's standard deviation, over the median size of its values."""
+
 
 class Encoded(NamedTuple):
     """Each is `(sequence, time, ...)`, and NaN in the rows that hold no frame."""
@@ -215,8 +218,13 @@ def _jitter(scene: Scene, film: Film, codes: np.ndarray, appearance: np.ndarray)
     again = Film(
         scene.decode(codes[some], appearance[some]).clip(0, 1), film.t[some], film.owners[some]
     )
-    residuals = abs(scene.encode(again) - codes[some])
-    residuals = residuals[np.isfinite(residuals)]
-    return (
-        1.5 * float(np.median(residuals)) if len(residuals) else 0.0
-    )  # as for a Gaussian's spread
+    read, drawn = scene.encode(again), codes[some]
+    if scene.like_objects:  # they may be found again in any order
+        read, drawn = (
+            np.sort(part.reshape(len(part), scene.like_objects, -1), 1) for part in (read, drawn)
+        )
+    residuals = read - drawn
+    if scene.is_loop:  # or a whole turn further
+        residuals = np.angle(np.exp(1j * residuals))
+    residuals = abs(residuals[np.isfinite(residuals)])
+    return SPREAD_PER_MEDIAN * float(np.median(residuals)) if len(residuals) else 0.0
