@@ -108,9 +108,20 @@ def forms(contest: ImageContest) -> Iterator[Options]:
 
 
 def whole_searches(contest: ImageContest) -> Iterator[Options]:
-    for trial in contest.leaders(FINALISTS, WITHIN_REACH):
-        if trial.score <= WITHIN_REACH * contest.best(contest.candidates).score:
-            yield trial.proposed(is_final=True) | {"may_curve": trial.fitted.leaves_something}
+    """Before the field has its GP, an effect may only stand in for a curve that it lacks. So the
+    same form without effects is searched too, unless it was far behind."""
+    for leader in contest.leaders(FINALISTS, WITHIN_REACH):
+        if leader.score > WITHIN_REACH * contest.best(contest.candidates).score:
+            continue
+        plain = replace(leader.fitted.form, effects=0)
+        rivals = [
+            one
+            for one in contest.candidates
+            if one.guess is leader.guess and one.fitted.form == plain and one is not leader
+        ]
+        for trial in [leader, *rivals]:
+            if trial.score <= WITHIN_REACH**2 * leader.score:
+                yield trial.proposed(is_final=True) | {"may_curve": trial.fitted.leaves_something}
 
 
 def linear_laws(contest: ImageContest) -> Iterator[Options]:
