@@ -356,7 +356,7 @@ class Result(Forecaster):
         )
         posterior, count, pointwise = source._posterior, len(predicted.samples), None
         draws = summaries.parameters(posterior, count, seed, prior)
-        is_needed = not (prior or self.data.is_images) or self.model.edits(*HOOKS)
+        is_needed = (self.data.observation.is_small and not prior) or self.model.edits(*HOOKS)
         if is_needed and self._record.view.scene is None and (prior or predicted.given.any()):
             if prior:
                 question = from_prior(posterior, predicted.data)

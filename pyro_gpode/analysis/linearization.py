@@ -195,7 +195,7 @@ def _matrices(space: Space, sites: Sites, points: Array, seen: Tensor) -> tuple[
     rates = _slopes(field(state, torch.cat([own_inputs, clock], -1))[:, 0], point)
 
     by_state = np.exp(space.units.log_slope(points))[..., None]
-    if scaling.is_images:
+    if not model.observation.is_small:  # the state stands in for the pixels
         outputs = space.units.to_user(points)
         readings = by_state * np.eye(size, size + held) * np.ones((draws, 1, 1))
     else:

@@ -99,7 +99,7 @@ class Space:
     def shows_dynamics(self) -> bool:
         """Whether a channel follows from its last rows. Inputs and physics need no evidence."""
         model, data = self.posterior.model, self.data.packed(self.data.observed)
-        if data.is_images or data.u.shape[2] or model.plan.physics:
+        if data.u.shape[2] or model.plan.physics or not data.labels.channels:
             return True
         chances = []
         for channel in np.moveaxis(model.scaling.values(data), -1, 0):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import textwrap
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,7 +23,8 @@ from pyro_gpode.forecasting.verdict import BASELINES
 from pyro_gpode.models import GPSDE
 from pyro_gpode.models.likelihoods import Gaussian, NegativeBinomial
 from pyro_gpode.models.noise_sites import GROWING, PROCESS, STEADY
-from pyro_gpode.models.plan import ASKED, LEFT_TO_SVI, SAVED, USUAL, Plan
+from pyro_gpode.models.plan import ASKED, LEFT_TO_SVI, SAVED, Plan
+from pyro_gpode.runs.answers import answers_of
 from pyro_gpode.runs.forecaster import Forecaster
 from pyro_gpode.runtime.randomness import Stream, seeded
 
@@ -87,8 +87,7 @@ def summary(result: Forecaster, space: Space) -> Summary:
             f"{'; '.join(map(sums.written, found))}: constant along each sequence, up to the "
             "noise. --conserved makes that exact"
         )
-    if result.data.is_images:
-        parts["Film"] = _film(result)
+    parts |= answers_of(result).facts()
     if delays := _delays(result):
         parts["Delays"] = _listed(delays)
     if plan.seasons:
@@ -110,14 +109,6 @@ def summary(result: Forecaster, space: Space) -> Summary:
         backtest = {}
         cautions.append(f"There is no backtest. {error}")
     return Summary(parts, _parameter_table(result) | backtest, cautions)
-
-
-def _film(result: Forecaster) -> str:
-    text = result.plan.reasons["follow"]
-    with suppress(NumericalError, UsageError):  # the backtest then says why
-        missed = result._pixel_errors.share_missed
-        text += f". Redrawn frames miss {missed:.1%} of what differs from the mean image"
-    return text
 
 
 def _stated(result: Forecaster) -> str:
@@ -146,7 +137,7 @@ def _angles(result: Forecaster) -> list[str]:
 def _noise(result: Forecaster, space: Space) -> str:
     model, likelihood = result.model, result.model.likelihood
     scaling = model.scaling
-    if scaling.is_images or not isinstance(likelihood, Gaussian | NegativeBinomial):
+    if not (scaling.noise_shape and isinstance(likelihood, Gaussian | NegativeBinomial)):
         return type(likelihood).__name__
     names = np.array(result._record.modelled.labels.channels)[scaling.keep]
     if isinstance(likelihood, NegativeBinomial):
@@ -228,9 +219,7 @@ def _cautions(result: Forecaster) -> list[str]:
     has_failed = len(result.history) and result.history[-10:].isnan().all()
     if has_failed and not model.plan.from_laplace:  # which keeps its start
         cautions.append(UNFINISHED)
-    why = model.plan.reasons["guide_start"]
-    if not (model.plan.from_laplace or result.data.is_images or why in (ASKED, USUAL, SAVED)):
-        cautions.append(f"SVI started from a rough guess: {why}.")
+    cautions += answers_of(result).cautions()
     if model.plan.reasons["steps"] == LEFT_TO_SVI:
         cautions.append(f"Intervals may be too narrow: {LEFT_TO_SVI}.")
     cautions += contradictions(result.choice, model.plan)

@@ -13,6 +13,7 @@ from pyro_gpode import datasets, fitter, plots
 from pyro_gpode.cli import comparisons, explanation, report, scenario
 from pyro_gpode.cli.showing import showing
 from pyro_gpode.data.labels import Labels
+from pyro_gpode.data.observation import Vectors
 from pyro_gpode.data.outputs import check_output, output_file
 from pyro_gpode.data.readers import read
 from pyro_gpode.data.readers.new_data import read_like
@@ -67,10 +68,12 @@ def predict(options: Options) -> None:
     if out is None and plot is None:
         raise UsageError("predict needs --out FILE, ending in .npz or .csv, or --plot FILE.")
     result, data = _opened(options["run"], options)
-    tracked = result.data.is_images and out is not None and out.suffix.lower() == ".csv"
+    shown = result.data.observation
+    # Where the forecast has no table, that of a track is meant.
+    tracked = out is not None and out.suffix.lower() == ".csv" and ".csv" not in shown.formats
     for path, check in ((out, export.check_format), (plot, style.check_format)):
         if path is not None:
-            check(path, result.data.is_images and not tracked)
+            check(path, Vectors() if tracked else shown)
             check_output(path, *_sources(result, data))
     (_write_track if tracked else _write_forecast)(result, data, options)
     print("Wrote " + " and ".join(str(path) for path in (out, plot) if path), file=sys.stderr)
@@ -139,7 +142,7 @@ def simulate(options: Options) -> None:
     trained = result._record.modelled
     for name, check in (("out", export.check_format), ("plot", style.check_format)):
         if name in options:
-            check(options[name], trained.is_images)
+            check(options[name], trained.observation)
             check_output(options[name], result.data.labels)
     times, inputs = scenario.schedule(trained, options | stated)
     start = scenario.numbers_by_name(options.get("start", ""), "--start")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from typing import Any, ClassVar
@@ -12,7 +13,7 @@ import torch
 from torch import Tensor
 
 from pyro_gpode.data.angles import unwrapped
-from pyro_gpode.data.observation import Images, Observation, Vectors
+from pyro_gpode.data.observation import Images, Observation, Vectors, observation_of
 from pyro_gpode.data.positive import Positive
 from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.data.units import Angle, Curve, Logarithm, SignedPower, Units, signed_power_for
@@ -33,7 +34,6 @@ class Scaling:
     marks the others, and `constants` holds every channel's first value.
     """
 
-    is_images: ClassVar[bool] = False
     observation: ClassVar[Observation] = Vectors()
 
     event: list[int]
@@ -76,7 +76,7 @@ class Scaling:
         cls, data: Sequences, log: bool, counts: bool, same_units: bool, curved: str = "plain"
     ) -> Scaling:
         """Standardize the channels and inputs. The time unit starts as the median spacing."""
-        y = np.zeros((1, 0)) if data.is_images else data.y[data.observed]
+        y = data.observation.channels(data.y, 2)[data.observed]
         for name, column in zip(data.labels.channels, y.T, strict=True):
             if np.isnan(column).all():
                 raise UsageError(f"Channel {name} holds no value. Leave it out with --columns.")
@@ -104,7 +104,7 @@ class Scaling:
         origin = float(np.nanmin(data.t))
         # Rows that only ask for a prediction say nothing about how densely the system was sampled.
         spacing = data.packed(data.observed).spacing
-        return (ImageScaling if data.is_images else Scaling)(
+        return _kind_for(data.y.shape[2:])(
             event=list(data.y.shape[2:]),
             keep=keep,
             constants=low,
@@ -324,14 +324,13 @@ class Scaling:
             for k, v in values.items()
         }
         parts["angles"] = tuple(Angle(*angle) for angle in values["angles"])
-        return (ImageScaling if len(values["event"]) > 1 else Scaling)(**parts)
+        return _kind_for(values["event"])(**parts)
 
 
 @dataclass(frozen=True)
 class ImageScaling(Scaling):
     """Pixels stay as they are. Only times and inputs are scaled."""
 
-    is_images: ClassVar[bool] = True
     observation: ClassVar[Observation] = Images()
 
     @property
@@ -359,6 +358,10 @@ class ImageScaling(Scaling):
 
     def restore(self, values: np.ndarray) -> np.ndarray:
         return values
+
+
+def _kind_for(event: Sequence[int]) -> type[Scaling]:
+    return ImageScaling if observation_of(event).is_images else Scaling
 
 
 def held_inputs(data: Sequences) -> np.ndarray:

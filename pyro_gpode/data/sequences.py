@@ -15,7 +15,7 @@ from numpy.typing import ArrayLike
 
 from pyro_gpode.data.arrays import as_times, unmasked
 from pyro_gpode.data.labels import Labels
-from pyro_gpode.data.observation import Images, Observation, Vectors
+from pyro_gpode.data.observation import Observation, observation_of
 from pyro_gpode.errors import MAX_SOLVER_STEPS, UsageError, check_size
 
 
@@ -89,7 +89,7 @@ class Sequences:
         self.y[np.isnan(self.t)] = np.nan
         if labels.doses:
             np.nan_to_num(self.u[..., -len(labels.doses) :], copy=False)
-        channels = [] if self.is_images else [f"y{i}" for i in range(self.y.shape[2])]
+        channels = [f"y{i}" for i in range(self.observation.channels(self.y, 2).shape[2])]
         self.labels = replace(
             labels,
             channels=labels.channels or channels,
@@ -117,11 +117,11 @@ class Sequences:
 
     @property
     def is_images(self) -> bool:
-        return self.y.ndim > 3
+        return self.observation.is_images
 
     @property
     def observation(self) -> Observation:
-        return Images() if self.is_images else Vectors()
+        return observation_of(self.y.shape[2:])
 
     @property
     def flat(self) -> FlatRows:
@@ -183,6 +183,11 @@ class Sequences:
         y[~self.context_rows(context)] = np.nan
         return Sequences(y, self.t, self.u, self.labels)
 
+    def given_channels(self, context: int | np.ndarray | None) -> np.ndarray:
+        """`(sequence, time, channel)`: the values in the context, and NaN after it."""
+        is_given = self.context_rows(context)[..., None]
+        return np.where(is_given, self.observation.channels(self.y, 2), np.nan)
+
     def packed(self, keep: np.ndarray) -> Sequences:
         """Only the rows that `keep`, of shape `(sequence, time)`, marks."""
         order = np.argsort(~keep, kind="stable")[:, : keep.sum(1).max()]
@@ -239,11 +244,7 @@ class Sequences:
         labels, flat = self.labels, self.flat
         shortest, longest = flat.lengths.min(), flat.lengths.max()
         rows = str(longest) if shortest == longest else f"{shortest} to {longest}"
-        if self.is_images:
-            what = "images of " + " x ".join(map(str, self.y.shape[2:]))
-        else:
-            names = ", ".join(labels.channels[:8]) + (", ..." if len(labels.channels) > 8 else "")
-            what = f"{len(labels.channels)} channel(s): {names}"
+        what = self.observation.described(flat.y.shape[1:], labels.channels)
         start, end = labels.shown(np.array([flat.t.min(), flat.t.max()]))
         span = f"{start} to {end}" if labels.dates else f"{start:.10g} to {end:.10g}"
         measured = flat.observed | ~flat.u[:, len(labels.held) :].any(1)

@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 
 from pyro_gpode.data.labels import Labels
+from pyro_gpode.data.observation import Observation, Vectors
 from pyro_gpode.data.sequences import FlatRows, Sequences
 from pyro_gpode.errors import MAX_SOLVER_STEPS, UsageError
 
@@ -44,8 +45,8 @@ class Uneven(Sequences):
         return vars(self).setdefault(name, self._rows.padded(getattr(self._rows, name)))
 
     @property
-    def is_images(self) -> bool:
-        return False
+    def observation(self) -> Observation:
+        return Vectors()
 
     @property
     def flat(self) -> FlatRows:
@@ -90,8 +91,6 @@ class Cuts:
 
     @classmethod
     def from_data(cls, data: Sequences) -> Cuts:
-        if data.is_images:
-            return cls()
         data.require_values()
         flat, most = data.flat, None
         if isinstance(data, Uneven):

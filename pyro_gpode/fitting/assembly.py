@@ -134,7 +134,7 @@ def build_candidate(
         settled = settle(data, draft, setup)
         shape = saved or settled
         model = construct(settled.plan, shape.scaling, shape.features, subclass)
-        if data.is_images and "decoder" in copies and not saved:
+        if model.observation.is_bounded and "decoder" in copies and not saved:
             refuse_probabilities(model.decoder, model.process.outputs)
         if not (saved and model.plan.from_laplace) and model.features == settled.features:
             model, settled = _started(model, data, settled, setup, is_saved=bool(saved))

@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from pyro_gpode.data.labels import Labels
+from pyro_gpode.data.observation import Observation
 from pyro_gpode.data.outputs import output_file
 from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import UsageError
@@ -17,11 +18,11 @@ from pyro_gpode.forecasting.quantiles import quantiles
 QUANTILES = (5, 25, 50, 75, 95)
 
 
-def check_format(path: Path, images: bool) -> None:
-    if path.suffix.lower() not in (".npz", ".csv")[: 1 if images else 2]:
+def check_format(path: Path, observation: Observation) -> None:
+    if path.suffix.lower() not in observation.formats:
+        formats = " or ".join(observation.formats)
         raise UsageError(
-            f"{path} must end in .npz"
-            + (", since the forecast is of images." if images else " or .csv.")
+            f"{path} must end in {formats}, since the forecast is of {observation.name}."
         )
 
 

@@ -18,15 +18,10 @@ from pyro_gpode.data.outputs import output_file
 from pyro_gpode.data.scaling import Scaling
 from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.data.units import Angle
-from pyro_gpode.errors import (
-    UsageError,
-)
+from pyro_gpode.errors import UsageError
 from pyro_gpode.forecasting import export
 from pyro_gpode.forecasting.crossing import Crossing, last_given
-from pyro_gpode.forecasting.pixels import PixelErrors
 from pyro_gpode.forecasting.quantiles import quantiles
-
-PIXELS_AT_ONCE = 200_000
 
 
 @dataclass(frozen=True)
@@ -56,7 +51,6 @@ class Forecast:
     there on. Under a learned field other draws stand in for them."""
     surprise: np.ndarray | None = None
     """`(sequence,)`: for images, how unlike the model the frames given are, in standard units."""
-    pixel_errors: PixelErrors | None = None
     noise_free: np.ndarray | None = None
     """For tables, `samples` without the measurement noise."""
     angles: tuple[Angle, ...] = ()
@@ -77,12 +71,7 @@ class Forecast:
         Returns:
             `(level, sequence, time, *event)`, or without the first axis for a single level.
         """
-        if self.pixel_errors is None:
-            return quantiles(self.samples, levels)
-        rows = self.samples.reshape(len(self.samples), self.t.size, -1)
-        parts = np.array_split(rows, min(self.t.size, self.mean.size // PIXELS_AT_ONCE + 1), 1)
-        found = [np.quantile(self.pixel_errors.added_to(part), levels, axis=0) for part in parts]
-        return np.concatenate(found, -2).reshape(*np.shape(levels), *self.mean.shape)
+        return quantiles(self.samples, levels)
 
     def first_crossing(
         self, name: str, below: float | None = None, above: float | None = None
@@ -136,8 +125,9 @@ class Forecast:
 
     def to_frame(self) -> pd.DataFrame:
         """A row for each time, with the mean and quantiles of each channel and named state."""
-        if self.data.is_images:
-            raise UsageError("A forecast of images has no table. Use its arrays, or result.track.")
+        self.data.observation.require_channels(
+            "A forecast of images has no table. Use its arrays, or result.track."
+        )
         channels = self.data.labels.channels
         hidden = [k for k, name in enumerate(self.state_names) if name not in channels]
         states, names = self.latent[..., hidden], channels + [self.state_names[k] for k in hidden]
@@ -153,7 +143,7 @@ class Forecast:
             path: Its suffix says which. An earlier forecast there is replaced.
         """
         path = Path(path)
-        export.check_format(path, self.data.is_images)
+        export.check_format(path, self.data.observation)
         if path.suffix.lower() == ".csv":
             export.save_table(self.to_frame(), path, self.data.labels)
             return
@@ -162,6 +152,12 @@ class Forecast:
             arrays["state_names"] = np.array(self.state_names)
         with output_file(path, self.data.labels) as file:
             np.savez(file, **arrays)
+
+    def _spread_of_mixture(
+        self, members: list[Forecast], shares: np.ndarray, mean: np.ndarray
+    ) -> np.ndarray:
+        """Once the other members' samples have taken their places among its own."""
+        return np.asarray(self.samples.std(0))
 
     def _wrapped(self) -> Forecast:
         """With each angle's samples moved together by whole turns, so that their spread stays: next

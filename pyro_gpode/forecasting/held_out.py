@@ -45,9 +45,9 @@ def log_weights(posterior: Posterior, data: Sequences, seen: np.ndarray, seed: i
 
 def _of_whole(posterior: Posterior, data: Sequences, seed: int) -> np.ndarray:
     model, count = posterior.model, posterior.model.observation.held_out_draws
-    is_encoded = data.is_images and getattr(
-        getattr(posterior.fitted.guide, "states", None), "amortized", False
-    )
+    states = getattr(posterior.fitted.guide, "states", None)
+    # A refit under each draw would cost too much on frames.
+    is_encoded = getattr(states, "amortized", False) and not model.observation.is_small
     at_once, columns = max(1, VALUES_AT_ONCE // data.y[0].size), []
     for top in range(0, len(data), at_once):
         batch = model.batch(data[top : top + at_once])

@@ -24,7 +24,7 @@ def along_paths(
     """Along the paths that `forecast` draws: for vectors the log-likelihood of each given value,
     `(draw, sequence, time, channel)` and NaN for the others; and the user's deterministic sites."""
     batch, model = question.batch, posterior.model
-    is_scored = not model.scaling.is_images and question.given.any()
+    is_scored = model.observation.is_small and question.given.any()
     scores = batch.y.new_zeros(count if is_scored else 0, *batch.y.shape)
     sites: dict[str, Tensor] = {}
     for draws, pieces, run in replays(posterior, question, count, seed):

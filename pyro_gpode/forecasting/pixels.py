@@ -16,6 +16,9 @@ SHADES, LEVELS = 32, 64
 WINDOW, MOST_WINDOWS = 8, 48
 """So many frames are redrawn together, and so many such windows of the training data."""
 
+REDRAWS = 8
+"""A redrawn frame is the mean of so many."""
+
 LEAST_DRAWS = 60
 """Fewer samples are each given several errors, so that quantiles reach into the tails."""
 

@@ -180,16 +180,11 @@ def _mixed(forecasts: list[Forecast], owners: np.ndarray) -> Forecast:
         if first.noise_free is not None:
             first.noise_free[owners == place] = other.noise_free
         mean += shares[place] * other.mean
-    if first.data.is_images:  # their samples may hold only some of the pixels
-        squares = [one.std**2 + (one.mean - mean) ** 2 for one in forecasts]
-        spread = np.sqrt(np.average(squares, 0, shares)).astype(mean.dtype)
-    else:
-        spread = samples.std(0)
     densities = np.stack([one.log_density for one in forecasts], -1)
     return replace(
         first,
         mean=mean,
-        std=spread,
+        std=first._spread_of_mixture(forecasts, shares, mean),
         log_density=logsumexp(densities, -1, b=shares),
         ran_away=float(shares @ [one.ran_away for one in forecasts]),
     )

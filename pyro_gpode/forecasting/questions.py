@@ -56,7 +56,7 @@ def from_context(
     def begin(sites: Sites, _: slice, sequences: Tensor, key: Key) -> list[Pieces]:
         return posterior.condition(sites, whole.select(sequences).unobserved(), key)
 
-    told = None if data.is_images else data.y[given]
+    told = data.observation.channels(data.y, 2)[given]
     return Question(data, whole, begin, given, False, noise_floors(posterior, whole), told)
 
 
@@ -238,7 +238,7 @@ def sample_paths(posterior: Posterior, question: Question, count: int, seed: int
 def _sample_paths(posterior: Posterior, question: Question, count: int, seed: int) -> Paths:
     model, batch = posterior.model, question.batch
     states = batch.y.new_zeros(count, *batch.t.shape, model.plan.latent_dim)
-    values = None if model.scaling.is_images else batch.y.new_zeros(count, *batch.y.shape)
+    values = batch.y.new_zeros(count, *batch.y.shape) if model.observation.is_small else None
     for draws, pieces, run in replays(posterior, question, count, seed):
         inside, outside = pieces.places()
         states[draws, *outside] = run.path[:, *inside]

@@ -55,7 +55,7 @@ def forecast(
         if array is not None:
             array[:, padding] = np.nan
     names = tuple(model.plan.physics.states) if model.plan.physics else ()
-    return Forecast(
+    return totals.forecast(
         data,
         question.given,
         mean,

@@ -19,6 +19,7 @@ from pyro_gpode.forecasting.baselines import (
     strongest_season,
 )
 from pyro_gpode.forecasting.forecast import Forecast
+from pyro_gpode.forecasting.frame_forecast import FrameForecast
 from pyro_gpode.forecasting.metrics import covered, crps, gaussian_crps
 from pyro_gpode.forecasting.pixels import LEAST_DRAWS
 from pyro_gpode.forecasting.verdict import doubts_of_intervals, losses_to_baselines
@@ -241,7 +242,7 @@ class FrameScores(Scores):
     def _intervals(self) -> Intervals:
         """Any band holds the bare ground of an image, so only pixels that show something count."""
         found, y = self.forecast, self.forecast.data.y
-        assert found.pixel_errors is not None
+        assert isinstance(found, FrameForecast) and found.pixel_errors is not None
         y, mean, scored = (self._at_pixels(part) for part in (y, found.mean, self.scored))
         distances, inside = np.zeros_like(y), np.zeros_like(scored)
         for k in range(len(y)):

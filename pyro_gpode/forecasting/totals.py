@@ -9,6 +9,8 @@ import torch
 
 from pyro_gpode.forecasting.contexts.base import Pieces
 from pyro_gpode.forecasting.density import is_spiky, smooth_log_density
+from pyro_gpode.forecasting.forecast import Forecast
+from pyro_gpode.forecasting.frame_forecast import FrameForecast
 from pyro_gpode.forecasting.questions import Question
 from pyro_gpode.models import LatentModel
 from pyro_gpode.models.replay import Replay
@@ -23,13 +25,14 @@ LARGEST_VALUE = 1e150
 
 
 def totals_for(model: LatentModel, question: Question, count: int, pixels: Array | None) -> Totals:
-    kind = Totals if model.scaling.is_images else ChannelTotals
+    kind = Totals if model.observation.is_images else ChannelTotals
     return kind(model, question, count, pixels)
 
 
 class Totals:
     """What every forecast keeps. Frames are too large to keep more."""
 
+    forecast: type[Forecast] = FrameForecast
     noise_free: Array | None = None
 
     def __init__(
@@ -99,6 +102,7 @@ class Totals:
 class ChannelTotals(Totals):
     """Channels also have paths without noise, and may be bounded at 0 or run off to infinity."""
 
+    forecast = Forecast
     noise_free: Array
 
     def __init__(

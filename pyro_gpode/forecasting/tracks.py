@@ -13,6 +13,7 @@ from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.errors import UsageError, check_memory, check_size
 from pyro_gpode.forecasting.export import summary_table
 from pyro_gpode.forecasting.forecast import Forecast
+from pyro_gpode.forecasting.frame_forecast import FrameForecast
 from pyro_gpode.forecasting.posterior import Posterior
 from pyro_gpode.forecasting.questions import from_context, sample_paths
 from pyro_gpode.forecasting.sampling import COPIES
@@ -29,7 +30,7 @@ PLACE_NOISE = 0.03
 
 def encoded(scene: Scene, data: Sequences) -> Sequences:
     """The frames as vectors of the scene's coordinates."""
-    if not data.is_images or data.y[0, 0].size != scene.background.size:
+    if data.labels.channels or data.y[0, 0].size != scene.background.size:
         raise UsageError(
             f"One observation has shape {data.y.shape[2:]}, but the model was built for frames of "
             f"{scene.background.shape}. Give data with the same image size."
@@ -47,7 +48,7 @@ def encoded(scene: Scene, data: Sequences) -> Sequences:
 
 def decoded(
     scene: Scene, moved: Forecast, data: Sequences, given: np.ndarray, pixels: np.ndarray | None
-) -> Forecast:
+) -> FrameForecast:
     """The forecast of coordinates as one of frames, with samples of these `pixels` or of all."""
     remedy = "Ask for fewer --samples, sequences or times."
     kept = (
@@ -70,7 +71,7 @@ def decoded(
         )
     p = mean.clip(LEAST_PROBABILITY, 1 - LEAST_PROBABILITY)
     density = data.y * np.log(p) + (1 - data.y) * np.log1p(-p)
-    return Forecast(data, given, mean, np.sqrt(squares), samples, moved.latent, density)
+    return FrameForecast(data, given, mean, np.sqrt(squares), samples, moved.latent, density)
 
 
 def of_codes(posterior: Posterior, data: Sequences, count: int, seed: int) -> Forecast:

@@ -24,13 +24,14 @@ class ProjectionEncoder(nn.Module):
         values, features = math.prod(model.scaling.modelled), model.features
         states, width = model.plan.latent_dim, min(model.plan.width, 64)
         inputs = len(model.scaling.input_scale)
-        self.projects = model.scaling.is_images or features < values
+        reads_whole_rows = model.observation.is_small
+        self.projects = features < values or not reads_whole_rows
         self.projection = nn.Buffer(torch.zeros(values * self.projects, features))
         self.centre = nn.Buffer(torch.zeros(values))
         self.log_bandwidth = nn.Parameter(torch.zeros(()))
         self.lift = nn.Parameter(torch.zeros(2 * features, states))
         # Vectors may hold more about the state than their leading components do.
-        self.sees = features if model.scaling.is_images else values
+        self.sees = values if reads_whole_rows else features
         self.rows = nn.Sequential(nn.Linear(2 * self.sees + inputs + 1, width), nn.SiLU())
         self.hidden = nn.Sequential(nn.Linear(2 * width + 2 * features + 1, width), nn.SiLU())
         self.out = nn.Linear(width, 2 * states)

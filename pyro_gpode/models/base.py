@@ -361,7 +361,7 @@ class LatentModel(nn.Module):
 
     def reported(self, draws: Sites) -> Sites:
         """Draws of the sites for users: with the noise, and each subject's values."""
-        if isinstance(self.likelihood, Gaussian) and not self.scaling.is_images:
+        if isinstance(self.likelihood, Gaussian) and self.scaling.noise_shape:
             noise = self.likelihood.spread(draws)
             draws = {"noise": noise.expand(count_draws(draws), -1)} | draws  # a user's own stands
         if self.population is None or not draws.keys() >= self.population.varies.keys():

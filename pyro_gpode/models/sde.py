@@ -74,7 +74,7 @@ class GPSDE(LatentModel):
     def __init__(self, *parts: Any) -> None:
         super().__init__(*parts)
         self.filters = self.plan.inference in ("auto", "filter", "subjects") and self._can_filter()
-        if self.plan.inference == "auto" and not self.filters and not self.scaling.is_images:
+        if self.plan.inference == "auto" and not (self.filters or self.observation.is_bounded):
             warnings.warn(
                 "The SDE's filter does not cover this decoder, likelihood or kind of state, so "
                 "process noise is not learned, and the model is nearly an ODE.",
@@ -224,7 +224,7 @@ class GPSDE(LatentModel):
 
     def _can_filter(self) -> bool:
         linear = isinstance(self.decoder, Decoder) and self.decoder.affine() is not None
-        if not linear or self.scaling.is_images:
+        if not linear or self.observation.is_bounded:
             return False
         if self.scaling.state_scale and (
             self.scaling.log or getattr(self.plan.physics, "positive", False)

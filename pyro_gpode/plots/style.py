@@ -8,6 +8,7 @@ from matplotlib.backend_bases import FigureCanvasBase
 from matplotlib.figure import Figure
 
 from pyro_gpode.data.labels import Labels
+from pyro_gpode.data.observation import Observation
 from pyro_gpode.data.outputs import output_file
 from pyro_gpode.errors import UsageError
 
@@ -31,14 +32,10 @@ def literal(text: str) -> str:
     return text.replace("$", r"\$")
 
 
-def check_format(path: Path, images: bool = False) -> None:
-    known = {
-        "png",
-        "pdf",
-        "svg",
-        "jpg",
-        "eps",
-    } & FigureCanvasBase.get_supported_filetypes().keys() | ({"gif"} if images else set())
+def check_format(path: Path, observation: Observation | None = None) -> None:
+    """For a figure, or for a forecast of this `observation`, which may also be animated."""
+    known = {"png", "pdf", "svg", "jpg", "eps"} & FigureCanvasBase.get_supported_filetypes().keys()
+    known |= set(observation.animations if observation else ())
     if path.suffix[1:].lower() not in known:
         raise UsageError(f"{path} must end in one of {', '.join(sorted(known))}.")
 

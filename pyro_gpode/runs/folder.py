@@ -333,8 +333,4 @@ def _sequences(
 def _arrays(data: Sequences) -> dict[str, np.ndarray]:
     if isinstance(data, Uneven):
         return data.flat._asdict()
-    y = data.y
-    if data.is_images and not np.isnan(y).any():
-        small = np.round(y * 255).astype(np.uint8)
-        y = small if np.array_equal(small / np.float32(255), y) else y
-    return {"y": y, "t": data.t, "u": data.u}
+    return {"y": data.observation.compact(data.y), "t": data.t, "u": data.u}

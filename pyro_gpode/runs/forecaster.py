@@ -16,18 +16,15 @@ from pyro_gpode.errors import UsageError
 from pyro_gpode.forecasting import tracks
 from pyro_gpode.forecasting.forecast import Forecast
 from pyro_gpode.forecasting.origins import ALL_SEEN, Origins
-from pyro_gpode.forecasting.pixels import PixelErrors
 from pyro_gpode.forecasting.questions import from_context
 from pyro_gpode.forecasting.region import departures
 from pyro_gpode.forecasting.sampling import forecast
-from pyro_gpode.forecasting.scores import ChannelScores, FrameScores, Scores, scored_pixels
-from pyro_gpode.models.plan import lengths_in
+from pyro_gpode.forecasting.scores import Scores
+from pyro_gpode.runs.answers import answers_of
 from pyro_gpode.runs.pool import Pool
 
 SUBJECTS_BACKTEST = 4, 32
 """The most origins and samples of the backtest in a summary, if each needs its own sites fitted."""
-
-REDRAWS = 8
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -95,7 +92,7 @@ class Forecaster(Pool):
         """
         scene = self._record.followed
         if scene is None:
-            why = self.plan.reasons["follow"] if self.data.is_images else "it is not of a film"
+            why = answers_of(self).why_nothing_is_followed()
             raise UsageError(f"This run follows nothing: {why}. --follow objects insists.")
         frames, (count, seed, _) = (
             self._asked(data, until).first(context),
@@ -191,11 +188,7 @@ class Forecaster(Pool):
         self, predicted: Forecast, asked: Sequences, context: int | np.ndarray | None
     ) -> Forecast:
         """As the user gets it. It was given the `context` of the `asked` rows."""
-        if asked.is_images:
-            errors = self._pixel_errors
-            std = np.sqrt(predicted.std**2 + errors.variance(predicted.samples))
-            surprise = errors.surprise(asked, asked.context_rows(context), self._redrawn)
-            predicted = replace(predicted, std=std, surprise=surprise, pixel_errors=errors)
+        predicted = answers_of(self).completed(predicted, asked, context)
         return self._checked_for_region(predicted, ~predicted.given)
 
     def _checked_for_region(self, predicted: Forecast, rows: np.ndarray) -> Forecast:
@@ -207,7 +200,7 @@ class Forecaster(Pool):
                 f"{100 * predicted.ran_away:.3g}% of the drawn paths ran away. {fate}",
                 stacklevel=4,
             )
-        if predicted.data.is_images or predicted.angles:
+        if predicted.angles or not predicted.data.labels.channels:
             return predicted
         trained, labels = self._record.modelled, predicted.data.labels
         times = departures(predicted.samples, rows, predicted.t, trained, self.model.scaling)
@@ -265,20 +258,4 @@ class Forecaster(Pool):
         moments: str | None,
         history: Sequences | None = None,
     ) -> Scores:
-        draws = self._draws(count, seed, moments)
-        if data.is_images:
-            pixels = scored_pixels(data, draws[0])
-            predicted = self._forecast(data, context, *draws, pixels=pixels)
-            return FrameScores(
-                replace(predicted, pixel_errors=self._pixel_errors), self.data, pixels
-            )
-        period = max(lengths_in(self.plan.period) or lengths_in(self.plan.seasons), default=None)
-        trained = self._record.modelled
-        return ChannelScores(self._forecast(data, context, *draws), trained, period, history)
-
-    @cached_property
-    def _pixel_errors(self) -> PixelErrors:
-        return PixelErrors.from_redrawn(self.data, self._redrawn)
-
-    def _redrawn(self, frames: Sequences) -> np.ndarray:
-        return self._forecast(frames, None, REDRAWS, 0, None, pixels=np.zeros(0, int)).mean
+        return answers_of(self).scores(data, context, self._draws(count, seed, moments), history)

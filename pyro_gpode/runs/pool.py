@@ -20,6 +20,7 @@ from pyro_gpode.errors import UsageError
 from pyro_gpode.fitting.choice.outcome import Choice
 from pyro_gpode.forecasting import tracks
 from pyro_gpode.forecasting.forecast import Forecast
+from pyro_gpode.forecasting.pixels import REDRAWS, PixelErrors
 from pyro_gpode.forecasting.points import state_names
 from pyro_gpode.forecasting.pooling import (
     on_new_ground,
@@ -115,7 +116,7 @@ class Pool:
         only_future: bool = False,
         pixels: np.ndarray | None = None,
     ) -> Forecast:
-        given_values = None if prior or data.is_images else data.first(context).y
+        given_values = None if prior else data.given_channels(context)
         members = still_on_scale(self.members, lambda one: one._fallen(given_values))
         if self._lighter:
 
@@ -142,7 +143,7 @@ class Pool:
         if members[0][1] is not self.members[0][1]:
             answer = without_states(answer, states)
         for one in (one for _, one in members if one.plan.wander and len(members) > 1):
-            if given is not None:
+            if given is not None and given.size:
                 answer = on_new_ground(answer, given, self._record.modelled, partial(draw, one))
         plain = (
             one for _, one in members if guards and len(members) > 1 and one.plan.is_plain_linear
@@ -201,6 +202,13 @@ class Pool:
     @cached_property
     def _limits_of_falls(self) -> tuple[np.ndarray, np.ndarray]:
         return self.model.scaling.limits_of_falls(self._record.modelled)
+
+    @cached_property
+    def _pixel_errors(self) -> PixelErrors:
+        return PixelErrors.from_redrawn(self.data, self._redrawn)
+
+    def _redrawn(self, frames: Sequences) -> np.ndarray:
+        return self._forecast(frames, None, REDRAWS, 0, None, pixels=np.zeros(0, int)).mean
 
     def _refuse_moved_constants(self, data: Sequences) -> None:
         for name in self.model.scaling.moved_constants(data):

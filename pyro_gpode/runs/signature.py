@@ -26,7 +26,7 @@ from pyro_gpode.solvers.switches import with_stops
 Signature = dict[str, dict[str, Tensor]]
 """The sites' `values`, and the `results` at them under the names that a message gives them."""
 
-SEQUENCES, FRAMES, MOST_NUMBERS = 8, 2, 512
+SEQUENCES, MOST_NUMBERS = 8, 512
 
 TOLERANCE = 2e-3
 """Relative to the size of a result. Machines and precisions differ by less."""
@@ -38,7 +38,7 @@ def signature_of(posterior: Posterior, values: dict[str, Tensor] | None = None) 
     """By default at a draw of the posterior."""
     model, batch = posterior.model.under_prior(), posterior.estimator.rows.all
     batch = batch.select(slice(None, None, math.ceil(len(batch) / SEQUENCES)))
-    batch = (batch.head(FRAMES) if model.scaling.is_images else batch).blind()
+    batch = model.observation.glimpse(batch).blind()
     if model.coding is not None:
         batch = replace(batch, scored=True)  # so that the codes are drawn without their error
     with seeded(0, Stream.FIRST_CALL):

@@ -80,7 +80,9 @@ class Carried(Memory):
     @staticmethod
     def suits(result: Forecaster) -> bool:
         model = result.model
-        is_plain = not (model.starts_at_first_row or model.sequence_sites or result.data.is_images)
+        is_plain = bool(result.data.labels.channels) and not (
+            model.starts_at_first_row or model.sequence_sites
+        )
         return model.filters and is_plain and model.takes_draws_together
 
     @property

@@ -51,8 +51,9 @@ class Goal:
     ) -> Goal:
         labels, scaling, times = result.data.labels, result.model.scaling, len(t)
         keep = scaling.keep
-        if result.data.is_images:
-            raise UsageError("A target is a value of a channel, and images have none.")
+        result.data.observation.require_channels(
+            "A target is a value of a channel, and images have none."
+        )
         if not labels.inputs:
             raise UsageError("This run has no inputs or doses to choose. Fit it with --inputs.")
         if not result.model.takes_draws_together:

@@ -14,6 +14,7 @@ from pyro_gpode.analysis.control import planning
 from pyro_gpode.analysis.control.goal import Goal
 from pyro_gpode.analysis.control.pool import Memories
 from pyro_gpode.analysis.control.rows import Rows, by_name
+from pyro_gpode.analysis.control.sensors import sensors_of
 from pyro_gpode.analysis.simulation import input_columns, instants
 from pyro_gpode.data.observation import Vectors
 from pyro_gpode.data.readers.codes import without_codes
@@ -23,12 +24,6 @@ from pyro_gpode.errors import UsageError
 from pyro_gpode.forecasting.forecast import Forecast
 from pyro_gpode.forecasting.sampling import check_gaps
 from pyro_gpode.runs.forecaster import Forecaster
-
-FRAME = "frame"
-
-IMPOSSIBLE = 1000.0
-"""A value is a fault of the sensor if it lies so many spreads from its prediction, and as many of
-the training data's from that data's mean."""
 
 
 @dataclass(frozen=True)
@@ -72,8 +67,7 @@ class Live:
         self._event = tuple(result.model.scaling.event)
         self._memory = Memories.blank(result, seed)
         self._planned: Rows | None = None
-        values = np.zeros((1, 1)) if result.data.is_images else result.data.flat.y
-        self._usual = np.nanmean(values, 0), np.nanstd(values, 0)
+        self._sensors = sensors_of(result)
         if history is not None:
             if len(history) > 1:
                 raise UsageError(f"A filter follows one sequence, and this has {len(history)}.")
@@ -109,7 +103,7 @@ class Live:
         u = np.where(is_given, row.u[0], self._held(time))
         later, expected = memory.after(row._replace(u=u[None]))
         mean, std, z = (part[0] for part in expected)
-        self._refuse_impossible(y, z)
+        self._sensors.refuse_impossible(y, z)
         self._memory = later
         return self._seen(mean, std, z)
 
@@ -197,18 +191,14 @@ class Live:
 
     def _row(self, time: float, values: Any, inputs: Any) -> Rows:
         """After the checks that `predict` gives its rows. An input that is left out is NaN."""
-        result, labels, y = self._result, self._labels, np.full(self._event, np.nan)
-        if values is not None and result.data.is_images:
-            frame = values.get(FRAME) if isinstance(values, Mapping) else values
-            y = result._asked(np.asarray(frame)[None, None], None).y[0, 0]
-        elif values is not None:
-            y = by_name(values, labels.channels, "channel", y)
+        result, labels, past = self._result, self._labels, self._memory.rows
+        y = np.full(self._event, np.nan) if values is None else self._sensors.row(values)
         if isinstance(inputs, Mapping | pd.Series):
             inputs = labels.coded({name: v for name, v in inputs.items() if name != labels.time})
         u = by_name(inputs, labels.inputs, "input", np.full(len(labels.inputs), np.nan))
         data = Rows(np.array([time]), y[None], u[None]).sequence(labels)
         try:
-            recent = np.hstack(self._memory.rows[1:]) if not data.is_images else None
+            recent = np.hstack([data.observation.channels(past.y), past.u])
             data = without_codes(data, labels.reading.get("missing"), result.data, recent)
         except UsageError as error:
             raise UsageError(f"{error} In a single row, None stands for no value.") from None
@@ -224,20 +214,8 @@ class Live:
         if len(t) and time < t[-1]:
             raise UsageError(f"{what} lies before the filter's last row, which is at {self.time}.")
 
-    def _refuse_impossible(self, y: np.ndarray, z: np.ndarray) -> None:
-        centre, spread = self._usual
-        is_far = (abs(y - centre) > IMPOSSIBLE * spread) & ~(abs(z) < IMPOSSIBLE) & (spread > 0)
-        for place in np.flatnonzero(is_far):
-            raise UsageError(
-                f"{self._labels.channels[place]} is {y[place]:g}, which the system cannot have "
-                "reached. If that is a code for a missing value, give None."
-            )
-
     def _seen(self, *parts: np.ndarray) -> Seen:
-        if self._result.data.is_images:
-            return Seen(*({FRAME: part} for part in parts))
-        names = self._labels.channels
-        return Seen(*(dict(zip(names, part.tolist(), strict=True)) for part in parts))
+        return Seen(*map(self._sensors.named, parts))
 
 
 def rows_of(one: Sequences) -> Rows:
@@ -247,12 +225,11 @@ def rows_of(one: Sequences) -> Rows:
 
 def residuals(result: Forecaster, data: Sequences, seed: int) -> pd.DataFrame:
     labels, blank, tables = data.labels, Memories.blank(result, seed), []
+    sensors = sensors_of(result)
     for sequence in range(len(data)):
         rows = rows_of(data[sequence])
-        z = blank.after(rows)[1].z
-        if data.is_images:
-            z = np.sqrt(np.square(z).reshape(len(z), -1).mean(1, keepdims=True))
-        tables.append(pd.DataFrame(z, columns=[f"{name}_z" for name in labels.channels or [FRAME]]))
+        z = sensors.columns(blank.after(rows)[1].z)
+        tables.append(pd.DataFrame(z, columns=[f"{name}_z" for name in sensors.names]))
     table = pd.concat(tables, ignore_index=True)
     table.insert(0, labels.time, labels.as_given(data.flat.t))
     keys = labels.key_columns(data.flat.owners) if len(data) > 1 or labels.sequence else []

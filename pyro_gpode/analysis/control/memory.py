@@ -13,6 +13,7 @@ from pyro_gpode.data.angles import nearest
 from pyro_gpode.data.labels import Labels
 from pyro_gpode.fields.process import Sites
 from pyro_gpode.forecasting.forecast import Forecast
+from pyro_gpode.runs.answers import answers_of
 from pyro_gpode.runs.forecaster import Forecaster
 from pyro_gpode.runtime.randomness import Stream, seeded
 from pyro_gpode.solvers.belief import Belief
@@ -83,9 +84,8 @@ class Memory:
         if self.can_forecast:
             count = trained.observation.row_samples
             found = self.forecast(Rows.empty(row.t, row.u, row.y.shape[1:]), count)
-            samples, mean, std = found.samples[:, 0], found.mean[0], found.std[0]
-            if trained.is_images:
-                std = np.sqrt(std**2 + self.result._pixel_errors.variance(found.samples)[0])
+            samples, mean = found.samples[:, 0], found.mean[0]
+            std = answers_of(self.result).spread(found)[0]
         else:
             samples = trained.flat.y[:, None]
             mean, std = np.nanmean(samples, 0), np.nanstd(samples, 0)

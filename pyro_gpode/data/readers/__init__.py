@@ -48,8 +48,8 @@ def read_with(source: Any, reading: Reading, trained: Sequences | None) -> Seque
     reader.add(source, Path())
     clips = [part for part in reader.parts if isinstance(part, Clips)]
     if clips:
-        if trained is not None and not trained.is_images:
-            raise UsageError("These are images, but the run learned from vectors.")
+        if trained is not None:
+            trained.observation.require_frames()
         films = iter(pixels.as_sequences(clips, reading, trained))
     parts = [next(films) if isinstance(part, Clips) else part for part in reader.parts]
     parts = [in_zone(part, reading.timezone) for part in parts]

@@ -34,14 +34,14 @@ def without_codes(
     `recent` holds the rows just before these, with their channels and then their inputs.
     """
     words = names_in(missing)
-    if data.is_images or NO_CODES in words:
+    if NO_CODES in words or not data.labels.channels:
         return data
     if words:
         flat = data.flat
         y, u = (np.where(is_listed(part, words), np.nan, part) for part in (flat.y, flat.u))
         u[:, len(data.labels.held) :] = np.nan_to_num(u[:, len(data.labels.held) :])  # no dose
         data = of_rows(flat._replace(y=y, u=u), data.labels)
-    known = _columns(trained) if trained is not None and not trained.is_images else {}
+    known = {} if trained is None else _columns(trained)
     for place, (name, column) in enumerate(_columns(data).items()):
         before = np.zeros(0) if recent is None else recent[:, place]
         code = _code_in(column, np.append(known.get(name, []), before))
@@ -62,7 +62,7 @@ def is_listed(values: np.ndarray, missing: object) -> np.ndarray:
 
 def _columns(data: Sequences) -> dict[str, np.ndarray]:
     names, flat = [*data.labels.channels, *data.labels.inputs], data.flat
-    return dict(zip(names, [*flat.y.T, *flat.u.T], strict=False))
+    return dict(zip(names, [*data.observation.channels(flat.y).T, *flat.u.T], strict=False))
 
 
 def _code_in(column: np.ndarray, known: np.ndarray) -> float | None:

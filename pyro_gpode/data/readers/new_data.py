@@ -46,7 +46,7 @@ def read_like(source: Any, trained: Sequences, **options: Any) -> Sequences:
         inputs=[own.inputs[i] for i in inputs],
         doses=[own.inputs[i] for i in inputs[len(own.held) :]],
     )
-    y = data.y if data.is_images else data.y[..., channels]
+    y = data.observation.reordered(data.y, channels)
     return Sequences(y, data.t, data.u[..., inputs], labels)
 
 

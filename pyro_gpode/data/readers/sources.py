@@ -214,8 +214,8 @@ class Reader:
 
     @property
     def _like_frames(self) -> Model | None:
-        if self.trained is not None and not self.trained.is_images:
-            raise UsageError("These are frames, but the run learned from vectors.")
+        if self.trained is not None:
+            self.trained.observation.require_frames()
         return self._like
 
     def _add_folder(self, folder: Path) -> None:

@@ -33,6 +33,7 @@ from pyro_gpode.fitting.choice.variants import curved_channels, is_wide
 from pyro_gpode.fitting.construction import kind_of_subclass
 from pyro_gpode.fitting.defaults import effort
 from pyro_gpode.fitting.defaults.refusals import (
+    PAPERS_MODEL,
     codes_obstacle,
     laplace_obstacle,
     linear_obstacle,
@@ -103,11 +104,31 @@ def pool_for(
 ) -> Iterator[Built]:
     """The members, heaviest first. With `may_train`, SVI may have trained some already."""
     asked = checked_options(data, options)
+    if data.is_images:
+        return iter(_for_images(data, asked, is_pool))
+    return _for_table(data, asked, may_train, is_pool)
+
+
+def _for_images(data: Sequences, asked: dict[str, Any], is_pool: bool) -> list[Built]:
+    """Models of codes where the options and the frames allow, and else the paper's model."""
     settings = Settings().given(**asked)
-    if data.is_images and not codes_obstacle(settings):
+    if not (obstacle := codes_obstacle(settings)):
         if found := chosen_for_images(data, asked, is_pool):
-            return iter(found)
+            return found
         asked = {name: value for name, value in asked.items() if name != "follow"}
+        obstacle = "frames that no scene redraws"
+    if is_own_model(settings.model):
+        return [_own(data, asked)]
+    kind, reason = _named(settings), ""
+    if kind is None:
+        kind, reason = "ode", f"images take the paper's model, because of {obstacle}"
+    return [_guessed(data, asked, kind, reason, f"there is no Laplace fit for {PAPERS_MODEL}")]
+
+
+def _for_table(
+    data: Sequences, asked: dict[str, Any], may_train: bool, is_pool: bool
+) -> Iterator[Built]:
+    settings = Settings().given(**asked)
     if is_own_model(settings.model):
         return iter([_own(data, asked)])
     obstacle = laplace_obstacle(data, settings)
@@ -115,7 +136,7 @@ def pool_for(
         raise UsageError(f"--guide-start laplace does not go with {obstacle}. Leave it out.")
     is_open = not (obstacle or settings.guide_start == "guess" or population_cause(data, settings))
     # The SDE's filter needs a linear decoder.
-    may_curve = is_open and _implied(data, settings, asked)[0] != "sde"
+    may_curve = is_open and _implied(settings, asked)[0] != "sde"
     curved = curved_channels(data, asked) if may_curve else {}
     if is_open and not (curved or settings.guide_start) and is_wide(data, asked):
         obstacle = "channels that show so many factors"
@@ -181,7 +202,7 @@ def _from_guess(
     data: Sequences, asked: dict[str, Any], why: str, has_contest: bool = True
 ) -> Iterator[Built]:
     settings = Settings().given(**asked | {"guide_start": "guess"})
-    kind, reason = _implied(data, settings, asked)
+    kind, reason = _implied(settings, asked)
     if kind is None and (obstacle := linear_obstacle(data, settings)):
         kind, reason = "ode", f"from a guess, SVI needs the ODE with {obstacle}"
     if kind is None and "guide" in asked:
@@ -199,19 +220,24 @@ def _from_guess(
                 )
                 for one, choice in members
             )
-    model = build_as_asked(data, asked, model=kind or "sde")
+    return iter([_guessed(data, asked, kind or "sde", reason, why)])
+
+
+def _guessed(data: Sequences, asked: dict[str, Any], kind: str, reason: str, why: str) -> Built:
+    """With no contest. There is a `reason` for this `kind` of model, and `why` it is a guess."""
+    model = build_as_asked(data, asked, model=kind)
     plan = model.plan.because(reason, model=model.plan.model) if reason else model.plan
     if "guide_start" not in asked:
         plan = plan.because(why, guide_start="guess")
     model = model.with_plan(plan)
-    return iter([(model, build_guide(model, data), Choice())])
+    return model, build_guide(model, data), Choice()
 
 
 def _from_laplace(
     data: Sequences, asked: dict[str, Any], curved: dict[str, Any], may_train: bool, is_pool: bool
 ) -> Iterator[Built]:
     settings = Settings().given(**asked)
-    kind, reason = _implied(data, settings, asked)
+    kind, reason = _implied(settings, asked)
     common = {"guide_start": "laplace", "model": kind or "sde"} | curved
     if cause := population_cause(data, settings):
         may_drive = kind != "ode"
@@ -283,13 +309,17 @@ def _explained(model: LatentModel, reason: str) -> LatentModel:
     return model.with_plan(plan)
 
 
-def _implied(data: Sequences, settings: Settings, asked: dict[str, Any]) -> tuple[str | None, str]:
-    """The model that the options or the data already decide on, and why."""
-    if settings.model != "auto":
-        return kind_of_subclass(settings.model) or str(settings.model), ""
-    if data.is_images:
-        cause = codes_obstacle(settings) or "frames that no scene redraws"
-        return "ode", f"images take the paper's model, because of {cause}"
+def _named(settings: Settings) -> str | None:
+    """The kind of model that the user has named, or derived a class from."""
+    if settings.model == "auto":
+        return None
+    return kind_of_subclass(settings.model) or str(settings.model)
+
+
+def _implied(settings: Settings, asked: dict[str, Any]) -> tuple[str | None, str]:
+    """The model that the options already decide on, and why."""
+    if kind := _named(settings):
+        return kind, ""
     for name in ODE_OPTIONS:
         if name in asked:
             return "ode", f"only the ODE has {flag(name)}"

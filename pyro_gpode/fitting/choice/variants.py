@@ -65,7 +65,7 @@ def absorbing_channels(data: Sequences, given: dict[str, Any]) -> list[str]:
     a per-capita field, and the user must have left the field's form open."""
     settings = Settings().given(**given)
     is_set = given.keys() & {"prior", "physics", "scale", "log"} or stated_in(given)
-    if is_set or statement_obstacle(data, settings, "per_capita") or _shows_factors(data, given):
+    if is_set or statement_obstacle(settings, "per_capita") or _shows_factors(data, given):
         return []
     names = []
     for name, y in zip(data.labels.channels, np.moveaxis(data.y, 2, 0), strict=True):

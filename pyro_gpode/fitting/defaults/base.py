@@ -36,6 +36,9 @@ class Defaults:
     """Each method fills some options of the draft. `settle` calls them in order."""
 
     likelihood: str
+    idle_spread: float
+    idle_decay: float
+    """How an idle coordinate of the state starts out."""
 
     def __init__(self, data: Sequences, draft: Draft) -> None:
         self.data, self.draft = data, draft
@@ -109,6 +112,16 @@ class Defaults:
             "variance": 0.03 if is_mixed(terms) and isinstance(term, kernels.Linear) else 1.0,
             "lengthscale": min(max(pairs, 1.0), 1.5 * pairs**0.5),
         }
+
+    @staticmethod
+    def idle_coordinates(lift: np.ndarray, plan: Plan) -> np.ndarray:
+        """Which of the state's the data suggests nothing for."""
+        return np.asarray(~lift.any(0))
+
+    @staticmethod
+    def first_emission(survey: Survey) -> tuple[np.ndarray | None, np.ndarray | None]:
+        """The decoder's loadings and each channel's noise, as far as the features suggest them."""
+        return None, None
 
     def _size_from_features(self, visible: int, hidden: int, least: int) -> None:
         size = max(visible + hidden, least, *(term.min_states for term in self.terms))

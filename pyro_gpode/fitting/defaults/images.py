@@ -19,6 +19,7 @@ PAPER_POSITIONS, PAPER_VELOCITY_FRAMES = 6, 5
 
 class ImageDefaults(Defaults):
     likelihood = "bernoulli"
+    idle_spread, idle_decay = 1.0, 0.0
 
     def choose_decoder(self, event: tuple[int, ...]) -> None:
         self.draft.default("usual for images", decoder="mlp")
@@ -75,6 +76,11 @@ class ImageDefaults(Defaults):
             linear = isinstance(term, kernels.WeightKernel)
             return {"variance": 1.0 if linear else 1e-4, "lengthscale": 3.0}
         return super().starting_values(term, terms, plan)
+
+    @staticmethod
+    def idle_coordinates(lift: np.ndarray, plan: Plan) -> np.ndarray:
+        """An encoder that learns its own features starts with no use for the linear ones."""
+        return np.asarray(~lift.any(0) | (plan.encoder != "projection"))
 
     def _choose_order(self, visible: int, hidden: int) -> None:
         size = self.draft.settings.latent_dim or 2 * visible

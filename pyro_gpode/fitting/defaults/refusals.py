@@ -30,6 +30,9 @@ _NOT_FOR_VECTORS = {
     ("encoder", "conv"): "--encoder conv is for images. Use projection.",
 }
 
+_ONLY_WITH_CODES = "{} is for images that fit reads as codes, which does not go with {}."
+PAPERS_MODEL = "the paper's model of images"
+
 MOST_WANDERING = 4
 """Channels. Each has three states."""
 
@@ -41,41 +44,16 @@ _NOT_WITH_CODES = (
 
 def refuse_mismatches(data: Sequences, settings: Settings, with_codes: bool = False) -> None:
     """`with_codes` says that the model reads images as codes."""
-    for (name, value), message in (_NOT_FOR_IMAGES if data.is_images else _NOT_FOR_VECTORS).items():
-        if getattr(settings, name) == value:
-            raise UsageError(message)
-    if not with_codes and (option := option_of_codes(data, settings)):
-        other = (codes_obstacle(settings) or "so few frames") if data.is_images else "a table"
-        raise UsageError(
-            f"{option} is for images that fit reads as codes, which does not go with {other}."
-        )
-    if not with_codes and (cause := population_cause(data, settings)):
-        _refuse_for_population(data, settings, cause)
-    for option in stated_in(vars(settings)):
-        if obstacle := statement_obstacle(data, settings, option):
-            raise UsageError(f"{flag(option)} does not go with {obstacle}.")
+    refuse = _refuse_for_images if data.is_images else _refuse_for_table
+    refuse(data, settings, with_codes)
     if settings.delay and not data.u.shape[2]:
         raise UsageError("--delay needs inputs. Name them with --inputs.")
-    if settings.scale not in (None, "plain") and (
-        data.is_images or settings.log or settings.physics or settings.likelihood in COUNTS
-    ):
-        raise UsageError("--scale does not go with images, --log, counts or physics. Leave it out.")
     if settings.between_rows == "linear" and (settings.stride or 1) > 1:
         raise UsageError("--between-rows linear needs every row. Leave --stride out.")
     if settings.between_rows == "linear" and data.labels.infusions:
         raise UsageError("An infusion's rate holds between rows. Leave --between-rows out.")
     if (settings.harmonics or 1) > 1 and not settings.period:
         raise UsageError("--harmonics needs --period.")
-    if settings.start not in (None, "slopes") and (obstacle := linear_obstacle(data, settings)):
-        raise UsageError(f"--start {settings.start} does not go with {obstacle}. Leave it out.")
-    for name, stands in (("seasons", settings.seasons), ("wander", settings.wander)):
-        if stands and (obstacle := structure_obstacle(data, settings, name)):
-            raise UsageError(f"{flag(name)} does not go with {obstacle}. Leave it out.")
-    is_plain_sde = settings.model == "sde" and not (
-        data.is_images or population_cause(data, settings)
-    )
-    if settings.jumps and not is_plain_sde:
-        raise UsageError("--jumps is for the SDE of a table with no subjects. Leave it out.")
     if settings.segment and settings.guide != "shooting" and isinstance(settings.guide, str):
         raise UsageError("--segment needs --guide shooting.")
     if settings.model == "sde":
@@ -95,11 +73,61 @@ def refuse_mismatches(data: Sequences, settings: Settings, with_codes: bool = Fa
         )
 
 
-def statement_obstacle(data: Sequences, settings: Settings, option: str) -> str | None:
-    """What keeps a model from taking this statement, and why."""
+def _refuse_for_table(data: Sequences, settings: Settings, with_codes: bool) -> None:
+    for (name, value), message in _NOT_FOR_VECTORS.items():
+        if getattr(settings, name) == value:
+            raise UsageError(message)
+    if option := option_of_codes(settings, has_effects=False):
+        raise UsageError(_ONLY_WITH_CODES.format(option, "a table"))
+    if cause := population_cause(data, settings):
+        _refuse_for_population(data, settings, cause)
+    for option in stated_in(vars(settings)):
+        if obstacle := statement_obstacle(settings, option):
+            raise UsageError(f"{flag(option)} does not go with {obstacle}.")
+    is_curved = settings.log or settings.physics or settings.likelihood in COUNTS
+    if settings.scale not in (None, "plain") and is_curved:
+        raise UsageError("--scale does not go with --log, counts or physics. Leave it out.")
+    if settings.start not in (None, "slopes") and (obstacle := linear_obstacle(data, settings)):
+        raise UsageError(f"--start {settings.start} does not go with {obstacle}. Leave it out.")
+    for name, stands in (("seasons", settings.seasons), ("wander", settings.wander)):
+        if stands and (obstacle := structure_obstacle(data, settings, name)):
+            raise UsageError(f"{flag(name)} does not go with {obstacle}. Leave it out.")
+    if settings.jumps and (settings.model != "sde" or cause):
+        raise UsageError("--jumps is for the SDE of a table with no subjects. Leave it out.")
+
+
+def _refuse_for_images(data: Sequences, settings: Settings, with_codes: bool) -> None:
+    for (name, value), message in _NOT_FOR_IMAGES.items():
+        if getattr(settings, name) == value:
+            raise UsageError(message)
+    if not with_codes:
+        if option := option_of_codes(settings):
+            obstacle = codes_obstacle(settings) or "so few frames"
+            raise UsageError(_ONLY_WITH_CODES.format(option, obstacle))
+        if cause := population_cause(data, settings):
+            raise UsageError(f"A model with {cause} does not take images.")
+        if settings.guide_start == "laplace":
+            raise UsageError(
+                f"--guide-start laplace does not go with {PAPERS_MODEL}. Leave it out."
+            )
+    for option in stated_in(vars(settings)):
+        raise UsageError(
+            f"{flag(option)} does not go with images, whose state has no names. Give a --prior, "
+            "such as dissipative."
+        )
+    for_tables = {
+        "--scale": settings.scale not in (None, "plain"),
+        f"--start {settings.start}": settings.start not in (None, "slopes"),
+        **{flag(name): getattr(settings, name) for name in ("seasons", "wander", "jumps")},
+    }
+    for option in (option for option, is_given in for_tables.items() if is_given):
+        raise UsageError(f"{option} does not go with images. Leave it out.")
+
+
+def statement_obstacle(settings: Settings, option: str) -> str | None:
+    """What keeps a model of a table from taking this statement, and why."""
     physics, is_first_order = settings.physics, option in FIRST_ORDER
     obstacles = {
-        "images, whose state has no names. Give a --prior, such as dissipative": data.is_images,
         "this --decoder, since the channels have to be coordinates of the state": settings.decoder
         not in (None, "identity"),
         "--effects, whose meaning is learned": bool(settings.effects),
@@ -185,16 +213,16 @@ def _is_like_ours(model: object) -> bool:
     return all(method.__module__.startswith("pyro_gpode.") for method in methods)
 
 
-def option_of_codes(data: Sequences, settings: Settings) -> str | None:
-    """One that only a model of codes takes, if any is given."""
+def option_of_codes(settings: Settings, has_effects: bool = True) -> str | None:
+    """One that only a model of codes takes, if any is given. A table takes effects too."""
     terms = kernels.parse(settings.prior or "rbf").terms
     given = {
         "--prior pairwise": asks_pairs(settings),
         "--prior periodic": any(isinstance(term, kernels.Periodic) for term in terms),
-        "--follow learned": settings.follow == "learned" and data.is_images,
+        "--follow learned": settings.follow == "learned",
         "an encoder of single frames": reads_frames(settings.encoder),
         "--content": settings.content is not None,
-        "--effects": bool(settings.effects) and data.is_images,
+        "--effects": bool(settings.effects) and has_effects,
         "--encoder codes": settings.encoder == "codes",
         "--decoder sketch": settings.decoder == "sketch",
     }
@@ -207,7 +235,7 @@ def asks_pairs(settings: Settings) -> bool:
 
 
 def linear_obstacle(data: Sequences, settings: Settings) -> str | None:
-    """What keeps a model from starting at a linear one, if anything does."""
+    """What keeps a model of a table from starting at a linear one, if anything does."""
     terms = kernels.parse(settings.prior or "rbf+linear").terms
     kinds = {type(term) for term in terms} - {kernels.RBF}
     has_law = kinds == {kernels.Linear}
@@ -216,7 +244,6 @@ def linear_obstacle(data: Sequences, settings: Settings) -> str | None:
     if settings.start == "linear-only" and kernels.Polynomial in kinds:
         has_law = False
     obstacles = {
-        "images": data.is_images,
         "the ODE": settings.model == "ode" and settings.guide_start == "guess",
         "physics": settings.physics is not None,
         "this --prior": not has_law,
@@ -241,7 +268,6 @@ def structure_obstacle(data: Sequences, settings: Settings, option: str) -> str 
     if option == "seasons":
         obstacles = {
             "counts": settings.likelihood in COUNTS,
-            "images": data.is_images,
             "physics": settings.physics is not None,
         }
         otherwise = population_cause(data, settings)
@@ -260,8 +286,6 @@ def structure_obstacle(data: Sequences, settings: Settings, option: str) -> str 
 
 def laplace_obstacle(data: Sequences, settings: Settings) -> str | None:
     """What keeps a guide from starting at Laplace's approximation, as far as the options show."""
-    if data.is_images:
-        return "the paper's model of images"
     is_built_in = isinstance(settings.guide, str) and settings.guide in GUIDES
     if population_cause(data, settings) and not is_built_in:
         return "a population under a guide of your own"
@@ -301,7 +325,6 @@ def _refuse_for_population(data: Sequences, settings: Settings, cause: str) -> N
     if settings.effects and physics and (physics.positive or settings.prior == "none"):
         raise UsageError("--effects does not go with positive states or --prior none. Use varying.")
     obstacles = {
-        "images": data.is_images,
         "--guide shooting": settings.guide == "shooting",
         "a state prior": settings.state_prior is not None,
         "--stride": (settings.stride or 1) > 1,

@@ -159,7 +159,7 @@ def surveyed(data: Sequences, plan: Plan, scaling: Scaling) -> Settled:
 
 
 def defaults_for(seen: Sequences | Scaling) -> type[Defaults]:
-    return ImageDefaults if seen.is_images else VectorDefaults
+    return ImageDefaults if seen.observation.is_images else VectorDefaults
 
 
 def in_numbers(data: Sequences, settings: Settings) -> Settings:

@@ -25,6 +25,9 @@ MOST_POLYNOMIAL_WEIGHTS = 300
 
 CURVED_WIDTH = 128
 
+START_NOISE_RANGE, PROJECTED_NOISE = (0.1, 1), 0.4
+"""Noise starts high, so that a poor first field is not punished into a local optimum."""
+
 PASSES_PER_STEP = 4
 """On little data, the windows of one step cover it at most so many times."""
 
@@ -34,6 +37,7 @@ INDUCING_PER_COORDINATE, MOST_INDUCING = 16, 64
 
 class VectorDefaults(Defaults):
     likelihood = "gaussian"
+    idle_spread, idle_decay = 0.5, 0.5
 
     def choose_decoder(self, event: tuple[int, ...]) -> None:
         (channels,), positions, physics = event, self.positions, self.draft.settings.physics
@@ -75,6 +79,15 @@ class VectorDefaults(Defaults):
         if self.draft.settings.model == "sde":
             reason = "it keeps uncertainty about the drift apart from noise in the system"
             self.draft.default(reason, diffusion="conditional")
+
+    @staticmethod
+    def first_emission(survey: Survey) -> tuple[np.ndarray, np.ndarray]:
+        found, channels = survey.features, len(survey.features.centre)
+        if found.loadings is None:
+            loadings, noise = np.eye(channels), survey.noise.clip(*START_NOISE_RANGE)
+        else:
+            loadings, noise = found.loadings, np.full(channels, PROJECTED_NOISE)
+        return loadings, noise if found.noise is None else found.noise
 
     def _has_room_for_monomials(self, survey: Survey) -> bool:
         plan = self.draft.filled

@@ -13,23 +13,18 @@ from torch import Tensor
 
 from pyro_gpode.data.sequences import Sequences
 from pyro_gpode.fitting import last_layer
+from pyro_gpode.fitting.defaults.settling import defaults_for
 from pyro_gpode.fitting.defaults.survey import Survey
 from pyro_gpode.fitting.starts.signs import place_signs
 from pyro_gpode.models.base import LatentModel, Start
 from pyro_gpode.models.decoders import MLP, Decoder
 from pyro_gpode.models.noise_sites import STEADY
 
-IDLE_SPREAD, IDLE_DECAY = 0.5, 0.5
-"""A coordinate of vectors that the data suggests nothing for starts out spread, and decaying."""
-
 MOST_REGRESSED_WEIGHTS, MOST_DESIGN_VALUES = 4096, 4_000_000
 """The regression for the first field is skipped past the first, and thinned to the second."""
 
 RIDGE, INDEPENDENT_SLOPES = 0.05, 200
 """Smoothed slopes are rough and share their errors, so more than so many add nothing."""
-
-START_NOISE_RANGE, PROJECTED_NOISE = (0.1, 1), 0.4
-"""Noise starts high, so that a poor first field is not punished into a local optimum."""
 
 
 @torch.no_grad()
@@ -41,13 +36,10 @@ def start_from_data(
     lift = lift_of(model, survey, hidden)
     value, slope, curvature = survey.estimates * rows_per_radian ** np.arange(3)[:, None, None]
     states, rates = np.hstack([value, slope]) @ lift, np.hstack([slope, curvature]) @ lift
-    idle = ~lift.any(0) | (model.plan.encoder != "projection" and data.is_images)
-    scattered = torch.randn(len(states), int(idle.sum())).numpy()
-    if data.is_images:
-        states[:, idle], rates[:, idle] = scattered, 0
-    else:
-        states[:, idle] = IDLE_SPREAD * scattered
-        rates[:, idle] = -IDLE_DECAY * states[:, idle]
+    usual = defaults_for(data)
+    idle = usual.idle_coordinates(lift, model.plan)
+    states[:, idle] = usual.idle_spread * torch.randn(len(states), int(idle.sum())).numpy()
+    rates[:, idle] = -usual.idle_decay * states[:, idle]
     batch, index = model.batch(data), (survey.sequences, survey.rows)
     inputs = model.forcing.schedule(batch.t, batch.u).seen[index]
     effects = torch.randn(len(data), model.plan.effects)[survey.sequences]
@@ -162,18 +154,12 @@ def _regression(model: LatentModel, x: Tensor, rates: Tensor) -> dict[str, Tenso
 
 def start_emission(model: LatentModel, survey: Survey) -> None:
     features = survey.features
-    bias, loadings = _tensor(features.centre), None
-    if model.scaling.is_images:
-        bias = bias.logit(1e-3)
-    else:
-        direct = features.loadings is None
-        loadings = torch.eye(len(bias)) if features.loadings is None else _tensor(features.loadings)
-        noise = (
-            survey.noise.clip(*START_NOISE_RANGE) if direct else np.full(len(bias), PROJECTED_NOISE)
-        )
-        model.likelihood.start_at(_tensor(noise if features.noise is None else features.noise))
+    loadings, noise = defaults_for(model.scaling).first_emission(survey)
+    if noise is not None:
+        model.likelihood.start_at(_tensor(noise))
     if isinstance(model.decoder, Decoder):
-        model.decoder.start_at(bias, loadings)
+        bias = model.observation.unbounded(_tensor(features.centre))
+        model.decoder.start_at(bias, None if loadings is None else _tensor(loadings))
     if isinstance(model.decoder, MLP) and features.examples is not None:
         last_layer.start_at_examples(model.decoder, *map(_tensor, features.examples))
 

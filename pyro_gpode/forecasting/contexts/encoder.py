@@ -32,7 +32,7 @@ class Encoder(Refit):
 
     def training_batch(self, progress: float) -> Batch:
         batch = super().training_batch(progress)
-        if self.model.scaling.is_images or self.model.plan.from_laplace:
+        if self.model.plan.from_laplace or not self.model.observation.is_small:
             return batch  # one frame shows the position, and a fitted state needs no practice
         return with_short_contexts(batch, self.model.plan)
 
@@ -44,6 +44,6 @@ class Encoder(Refit):
         return self.refitted(sites, segments, loc, torch.zeros_like(segments.lengths).bool())
 
     def refit_rows_to_try(self) -> list[int]:
-        if not self.model.scaling.is_images:
+        if self.model.observation.is_small:
             return [0, *super().refit_rows_to_try()]
         return super().refit_rows_to_try() if self.model.plan.encoder == "projection" else [0]

@@ -69,7 +69,7 @@ def chosen_for_images(data: Sequences, asked: dict[str, Any], is_pool: bool) -> 
             return built
     if settings.follow in ("objects", "angle"):
         raise UsageError(NOTHING_TO_FOLLOW)
-    if option := option_of_codes(data, settings):
+    if option := option_of_codes(settings):
         raise UsageError(
             f"No codes that suit {option} were found in these frames. Leave it out, or give more."
         )
@@ -142,7 +142,7 @@ def _built(contest: ImageContest, winner: Trial, settings: Settings) -> Built | 
         model, mode = contest.model(winner), winner.fitted.mode
         guide = build_guide(model, data)
     except UsageError as error:
-        if option := option_of_codes(data, settings):
+        if option := option_of_codes(settings):
             raise UsageError(f"{option} is not possible. {error}") from error
         progress.tell(f"The paper's model takes the place of codes. {error}")
         return None
