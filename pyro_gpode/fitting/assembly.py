@@ -236,23 +236,31 @@ def _in_saved_shape(model: LatentModel, data: Sequences, saved: SavedModel) -> L
 def _started(
     model: LatentModel, data: Sequences, settled: Settled, setup: TrialSetup, is_saved: bool
 ) -> tuple[LatentModel, Settled]:
-    plan, survey = model.plan, settled.survey
-    if plan.from_laplace and model.population is None and not setup.shoots:
+    if model.subjects.have_own_search:
+        _guess_start(model, data, settled)
+        if is_saved:
+            return model, settled
+        inspect_edits(model, data)
+        return start_population(model, data), settled
+    if model.has_laplace_fit and not setup.shoots:
         inspect_edits(model, data)
         model, found = with_mode(model, data, settled, setup)
         return model, replace(settled, found=found)
-    is_ours = plan.start == "linear-only" or model.population is not None  # what is frozen there
+    is_ours = model.plan.start == "linear-only"  # what is frozen there
     with nullcontext() if is_ours else keeping_frozen(model):
-        if survey is not None and settled.linear is not None:
-            start_from_linear(model, survey, settled.linear)
-        elif survey is not None:
-            start_from_data(model, data, survey, settled.hidden_slopes)
-    if is_saved or not (model.population or setup.shoots):
+        _guess_start(model, data, settled)
+    if is_saved or not setup.shoots:
         return model, settled
+    assert settled.survey is not None
     inspect_edits(model, data)
-    if model.population is None and survey is not None:
-        return start_physics(model, data, survey), settled
-    return start_population(model, data), settled
+    return start_physics(model, data, settled.survey), settled
+
+
+def _guess_start(model: LatentModel, data: Sequences, settled: Settled) -> None:
+    if settled.survey is not None and settled.linear is not None:
+        start_from_linear(model, settled.survey, settled.linear)
+    elif settled.survey is not None:
+        start_from_data(model, data, settled.survey, settled.hidden_slopes)
 
 
 def _for_its_sites(model: LatentModel, data: Sequences) -> LatentModel:
@@ -263,7 +271,7 @@ def _for_its_sites(model: LatentModel, data: Sequences) -> LatentModel:
             f"The site {next(iter(model.sequence_sites))!r} belongs to a whole sequence, which "
             "shooting cuts up. Use --guide per-sequence."
         )
-    if model.population is not None and model.plan.guide in tables.STATE_GUIDES:
+    if model.subjects.have_own_search and model.plan.guide in tables.STATE_GUIDES:
         for name in ("guide", "inducing_guide", "encoder"):
             if model.plan.was_asked(name):
                 warnings.warn(
@@ -283,7 +291,7 @@ def _fitted_in_place(model: LatentModel, data: Sequences) -> LatentModel:
     It keeps its terms and their sizes, so that a guide which was built for it still suits it.
     """
     before, tensors = model.fitted_to, model.state_dict()
-    if not model.plan.from_laplace or model.population or model.coding or is_reopening():
+    if not model.has_laplace_fit or model.coding or is_reopening():
         return model
     earlier = before.tensors if before else {}
     changed = {

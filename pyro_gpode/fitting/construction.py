@@ -119,10 +119,10 @@ def construct(
             likelihood.withdraw(process)
         likelihood.log_noise.requires_grad_(False)  # its site is learned instead
     if plan.physics and plan.physics.states:
-        model.population = Mechanism(process, scaling)
+        model.subjects = Mechanism(process, scaling)
     elif scaling.doses or effects or not process.terms:
-        model.population = LearnedPopulation(process, scaling)
-    if model.population is not None:
+        model.subjects = LearnedPopulation(process, scaling)
+    if model.subjects.have_own_search:
         # The start finds the kernels. A change would move the field away from its guide's ridges.
         process.requires_grad_(False)
     return model

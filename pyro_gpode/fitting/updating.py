@@ -74,7 +74,7 @@ def updated(
             )
         model, guide, choice = chosen(data, _asked(plan, data))
         posterior, budget = prepared(model, guide, data), model.plan.budget
-    elif plan.from_laplace and before.model.population is None:
+    elif before.model.has_laplace_fit:
         model, guide, found = _fitted_again(before.model, data, may_choose)
         posterior, budget = prepared(model, guide, data), model.plan.budget
         choice = replace(found, scores=found.scores or choice.scores)
@@ -101,7 +101,7 @@ def _trained(posterior: Posterior, budget: Budget, before: Posterior) -> tuple[P
 
 def solved_accurately(posterior: Posterior) -> Posterior:
     """Trained on with ever shorter steps, for as long as the solver's error matters."""
-    if posterior.model.plan.from_laplace and posterior.model.population is None:
+    if posterior.model.has_laplace_fit:
         return posterior  # its search has refined the steps, and training cannot move its field
     for done in range(MOST_REFINEMENTS + 1):
         plan, error = posterior.model.plan, solver_error(posterior) or 0

@@ -56,7 +56,9 @@ def corrected(posterior: Posterior) -> Posterior:
     """A mechanism's posterior with weighted draws in the guide's place, if weights can mend it."""
     model = posterior.model
     widen_laplace_autoguides(posterior)
-    if not (model.plan.from_laplace and model.population and can_be_tested(posterior)):
+    if not (
+        model.plan.from_laplace and model.subjects.have_own_search and can_be_tested(posterior)
+    ):
         return posterior
     if model.own_sites.keys() - model.population.separate.keys():  # the mixture does not draw them
         return posterior
@@ -83,7 +85,6 @@ class Mixture:
     """The draws of all rounds, each weighted as if it had come from the mixture of them all."""
 
     def __init__(self, posterior: Posterior) -> None:
-        assert posterior.model.population is not None
         self.posterior, self.population = posterior, posterior.model.population
         self.components: list[tuple[dist.MultivariateStudentT, int]] = []
         # The guide's own draws only start it, since their weights look best if it misses the tails.

@@ -116,7 +116,7 @@ class Guide(nn.Module):
             self.states = tables.member(tables.STATE_GUIDES, states)(model, data)
         is_whole = plan.window >= data.observed.sum(1).max() and model.coding is None
         if isinstance(self.field, Whitened) and not (
-            is_whole or model.sequence_sites or model.population
+            is_whole or model.sequence_sites or model.starts_at_first_row
         ):
             # Windows know less than the whole sequences that gave Laplace's approximation.
             self.field.requires_grad_(False)
@@ -127,7 +127,7 @@ class Guide(nn.Module):
                     parameter.requires_grad |= name.endswith("loc")
         self.fits: FittedStates | None = None
         has_own = model.state_sites or model.sequence_sites
-        if plan.from_laplace and has_own and not (model.coding or model.population):
+        if model.has_laplace_fit and has_own and not model.coding:
             self.fits = FittedStates(model, bool(is_whole or model.sequence_sites))
         if isinstance(self.field, FieldGuide | WhitenedGuide):
             model.use_posterior(self.field.gaussians)
@@ -190,7 +190,7 @@ def autoguide(
     field alone, and that guide covers the initial states. After a Laplace fit it always
     covers the global sites alone, in the coordinates that Laplace's Gaussian whitens.
     """
-    if model.plan.from_laplace and model.population is None:
+    if model.has_laplace_fit:
         usual = "shooting" if model.plan.segment else "per-sequence"
         return Guide(
             model, data, states or usual, field=WhitenedAutoguide(model, family, **options)

@@ -100,8 +100,8 @@ class JointGuide(Guide):
     """`q(global sites) q(subjects | global sites)`, for a model with a population."""
 
     def __init__(self, model: LatentModel, data: Sequences) -> None:
-        population = model.population
-        if population is None:
+        population = model.subjects
+        if not isinstance(population, Population):
             raise UsageError("--guide joint is for named states, doses or effects.")
         super().__init__(model, data, field=SharedGuide(population, model.mode))
         # A saved run's free values keep their meaning, and it refuses other names or states.

@@ -37,6 +37,7 @@ from pyro_gpode.models.noise_sites import DECODER_DRAW, LOADINGS
 from pyro_gpode.models.own_modules import Estimated
 from pyro_gpode.models.plan import Plan
 from pyro_gpode.models.sketch import OfCodes, Painted
+from pyro_gpode.models.subjects.base import STATE_SITES, Subjects
 from pyro_gpode.models.subjects.mode import PopulationMode
 from pyro_gpode.models.subjects.population import Population
 from pyro_gpode.settings import is_portable
@@ -47,7 +48,6 @@ from pyro_gpode.solvers.system import Diffusion, System
 Gaussians = dict[str, tuple[Tensor, Tensor]]
 """For each inducing site, a mean and a factor of the flattened values' covariance."""
 
-STATE_SITES = ("position", "velocity")
 HOOKS = (
     "forward",
     "sample_field",
@@ -141,8 +141,8 @@ class LatentModel(nn.Module):
         """If the user built it, the options that come with it when it is given again."""
         self.own_sites: dict[str, OwnSite] = {}
         """The latent sites that a subclass adds."""
-        self.population: Population | None = None
-        """With named states, doses or effects: how each sequence begins, and how it differs."""
+        self.subjects = Subjects()
+        """How each sequence begins, and how it differs from the others."""
         self.mode: PopulationMode | None = None
         """For a population, where its guide begins. It is absent wherever `start` would be."""
         self.takes_draws_together = True
@@ -179,18 +179,11 @@ class LatentModel(nn.Module):
 
         Call it inside the plate.
         """
-        if self.population is None:
-            return self.sample_state(), batch
-        state, parameters = self.population.sample(sites, batch)
-        return state, replace(batch, parameters=parameters)
+        return self.subjects.sample(sites, batch, self.sample_state)
 
     def sample_state(self) -> Tensor:
         """The initial state, `(..., sequence, state)`. Call it inside the plate."""
-        if self.population is not None:
-            raise UsageError(
-                "With named states, doses or effects, a sequence has more than a state. Write "
-                "`state, batch = self.sample_subject(sites, batch)`."
-            )
+        self.subjects.require_state_alone()
         zero = self.process.like.new_zeros(self.process.outputs)
         priors = [standard_normal(zero.shape, zero)] * self.plan.order
         if (own := self.plan.state_prior) is not None:
@@ -260,7 +253,7 @@ class LatentModel(nn.Module):
     def _located(self, path: Tensor, batch: Batch) -> Tensor:
         if self.scaling.season_weights:
             return self.decode(path) + self.scaling.season(batch.t).to(path)
-        if self.population is None or not self.scaling.state_scale:
+        if not self.scaling.state_scale:
             return self.decode(path)
         states = self.process.units.state.to_user(path)
         return self.likelihood.location_of(self.population.channels(states, batch))
@@ -295,12 +288,29 @@ class LatentModel(nn.Module):
     def starts_at_first_row(self) -> bool:
         """Whether it says how a sequence begins. Such a sequence needs no context, and is never
         cut. Otherwise any stretch of a sequence is one too, and starts where its context does."""
-        return self.population is not None
+        return self.subjects.start_at_first_row
+
+    @property
+    def population(self) -> Population:
+        """The `subjects` of a model with named states, doses or effects. No other has one."""
+        assert isinstance(self.subjects, Population)
+        return self.subjects
+
+    @property
+    def has_laplace_fit(self) -> bool:
+        """Whether it starts from the general one, in `fitting/laplace/`."""
+        return self.plan.from_laplace and not self.subjects.have_own_search
+
+    @property
+    def keeps_inducing_count(self) -> bool:
+        """Whether the user, a guide or another search relies on the number that it has now."""
+        is_asked = self.plan.was_asked("num_inducing") or bool(self.supplied)
+        return is_asked or self.subjects.have_own_search
 
     @property
     def state_sites(self) -> tuple[str, ...]:
         """The sites of the initial state, which split it equally."""
-        return () if self.population else STATE_SITES[: self.plan.order]
+        return self.subjects.state_sites(self.plan.order)
 
     @property
     def sequence_sites(self) -> dict[str, OwnSite]:
@@ -364,10 +374,7 @@ class LatentModel(nn.Module):
         if isinstance(self.likelihood, Gaussian) and self.scaling.noise_shape:
             noise = self.likelihood.spread(draws)
             draws = {"noise": noise.expand(count_draws(draws), -1)} | draws  # a user's own stands
-        if self.population is None or not draws.keys() >= self.population.varies.keys():
-            return draws
-        own = self.population.values(draws, {name: draws[name] for name in self.population.varies})
-        return draws | {f"{name}_by_sequence": values for name, values in own.items()}
+        return draws | self.subjects.by_sequence(draws)
 
     def plausible(self, draws: Sites) -> Sites:
         """The guide's draws, without any tail that the data rules out and a Gaussian cannot."""

@@ -30,7 +30,7 @@ def inspect_edits(model: LatentModel, data: Sequences) -> None:
     built_in = (
         type(part).__module__.startswith(("pyro_gpode.", "torch.")) for part in model.modules()
     )
-    if all(built_in) and not model.edits(*HOOKS) and model.population is None:
+    if all(built_in) and not (model.edits(*HOOKS) or model.starts_at_first_row):
         return
     try:
         _inspect(model, model.batch(data))
@@ -58,8 +58,8 @@ def _inspect(model: LatentModel, everything: Batch) -> None:
                     f"The site {name!r} changes with the rows or sequences of the batch. A site "
                     "may be global, or lie in `batch.plate()` with one value for each sequence."
                 )
-        model.own_sites = sites | (model.population.separate if model.population else {})
-        if model.population is None or model.edits(*HOOKS):
+        model.own_sites = sites | model.subjects.separate
+        if model.edits(*HOOKS) or not model.starts_at_first_row:
             model.takes_draws_together = _takes_draws_together(trial, larger)
     if not model.takes_draws_together:
         warnings.warn(
@@ -93,7 +93,7 @@ class _Finding(Messenger):
         self.batch, self.is_fitted = batch, model.plan.from_laplace
         self.known = {*model.process.event_shapes, *model.state_sites, "segments"}
         self.known |= {CONTENT} if model.coding else set()
-        self.known |= set(model.population.separate if model.population else ())
+        self.known |= set(model.subjects.separate)
         self.sites: dict[str, OwnSite] = {}
         self.seen: set[str] = set()
 

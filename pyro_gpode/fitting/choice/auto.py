@@ -158,7 +158,7 @@ def _for_table(
         model, guide, choice = next(_from_guess(data, asked, why, has_contest=False))
         factor = statements.of_channels_as_state(data, asked)
         return iter([(model, guide, replace(choice, log_bayes_factor=factor))])
-    if model.plan.from_laplace and not _is_whitened(model, guide) and not settings.guide_start:
+    if _misses_laplace(model, guide) and not settings.guide_start:
         return _from_guess(data, asked, NOT_WHITENED, has_contest=False)
     return chain([(model, guide, choice)], members)
 
@@ -175,7 +175,7 @@ def _own(data: Sequences, asked: dict[str, Any]) -> Built:
         if model.coding is None or not may_rebuild:
             raise
         return _own_from_guess(data, asked)
-    if model.plan.from_laplace and not _is_whitened(model, guide):
+    if _misses_laplace(model, guide):
         if may_rebuild:
             return _own_from_guess(data, asked)
         budget = {k: v for k, v in effort.FINISHING.options.items() if not model.plan.was_asked(k)}
@@ -192,10 +192,10 @@ def _own_from_guess(data: Sequences, asked: dict[str, Any]) -> Built:
     return model, build_guide(model, data), Choice()
 
 
-def _is_whitened(model: LatentModel, guide: Callable[..., Any]) -> bool:
-    return bool(model.population) or (
-        isinstance(guide, Guide) and isinstance(guide.field, Whitened)
-    )
+def _misses_laplace(model: LatentModel, guide: Callable[..., Any]) -> bool:
+    """Whether the model has a Laplace fit that this guide cannot start from."""
+    is_whitened = isinstance(guide, Guide) and isinstance(guide.field, Whitened)
+    return model.has_laplace_fit and not is_whitened
 
 
 def _from_guess(

@@ -208,11 +208,11 @@ def _collapsed(measured: Measured, channels: int) -> Measured:
 
 def normal_priors(program: Program, run: Run) -> tuple[Tensor, Tensor]:
     """`(draw, sequence, value)`: the centres and spreads of the free values in the plate."""
-    population, shape = program.model.population, run.state.shape[:2]
+    subjects, shape = program.model.subjects, run.state.shape[:2]
     centres, spreads = [run.state.new_zeros(*shape, 0)], [run.state.new_zeros(*shape, 0)]
     for name, site in (program.own | program.first).items():
-        if population is not None and name in population.varies:
-            centre, spread = (part[:, None] for part in population.around(run.sites, name))
+        if name in subjects.varies:
+            centre, spread = (part[:, None] for part in subjects.around(run.sites, name))
         else:
             centre, spread = _as_normal(run.priors[name], site)
         for parts, part in ((centres, centre), (spreads, spread)):

@@ -138,7 +138,7 @@ class Program:
             steady = np.ones(1)
         elif self.emits:
             steady = np.exp(noise.values[noise.places[0]])
-            if len(steady) != self.fixed[STEADY].numel() or self.model.population:
+            if len(steady) != self.fixed[STEADY].numel() or self.model.subjects.have_own_search:
                 steady = likelihood.get_parameter("log_noise").detach().exp().flatten().numpy()
         if not self.may_grow:
             noise = replace(noise, sensors=replace(noise.sensors, zeros=None))
@@ -206,13 +206,11 @@ class Program:
 
     def _sites_in_plate(self, sites: Sites, free: Tensor) -> Sites:
         """A subject's value is held as it is, and not as a deviation from the population's."""
-        everything, population, values = self.own | self.first, self.model.population, {}
+        everything, subjects, values = self.own | self.first, self.model.subjects, {}
         for name, place in places_of(everything).items():
             part = free[..., place]
-            if population is not None and name in population.varies:
-                centre, spread = (
-                    v.reshape(len(free), 1, -1) for v in population.around(sites, name)
-                )
+            if name in subjects.varies:
+                centre, spread = (v.reshape(len(free), 1, -1) for v in subjects.around(sites, name))
                 part = (part - centre) / spread
             values[name] = everything[name].at(part)[0]
         return values

@@ -89,7 +89,7 @@ def _searched(
     model: GPSDE, data: Sequences, point: PopulationPoint, path: np.ndarray
 ) -> newton.Mode:
     program, scaling, plan = program_of(model, data), model.scaling, model.plan
-    assert program is not None and model.population is not None
+    assert program is not None
     if program.own.keys() != model.population.separate.keys() or program.parameters:
         raise LaplaceObstacle("the program has unknowns that the mechanism's search holds still")
     values, step = model.likelihood.targets(data), min(plan.max_step, scaling.spacing)

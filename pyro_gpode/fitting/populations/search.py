@@ -52,7 +52,6 @@ class Search:
 
     def __init__(self, model: LatentModel, batch: Batch, held: set[str]) -> None:
         """`held` names the global sites that stay where they are."""
-        assert model.population is not None
         self.model, self.population, self.batch = model, model.population, batch
         self.places = places_of(self.population.shared)
         spreads = {spread for _, spread in self.population.varies.values()}

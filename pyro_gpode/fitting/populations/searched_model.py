@@ -40,7 +40,6 @@ class SearchedModel:
 
     def __init__(self, model: LatentModel, data: Sequences) -> None:
         self.model = copied(model)[0].double().eval().requires_grad_(False)
-        assert self.model.population is not None
         self.population, self.data = self.model.population, data
         self.batch, self.widest_step = self.model.batch(data), model.plan.max_step
         self.places = places_of(self.population.shared)

@@ -46,9 +46,9 @@ def start_physics(model: LatentModel, data: Sequences, survey: Survey) -> Latent
     helper = copied(model)[0]
     helper.own_sites = dict(model.own_sites)
     helper.start = replace(model.start, states=states[:, None])
-    helper.population = LearnedPopulation(helper.process, helper.scaling)
+    helper.subjects = LearnedPopulation(helper.process, helper.scaling)
     helper = start_population(helper, pieces)
-    assert helper.mode is not None and helper.population is not None
+    assert helper.mode is not None
     model.load_state_dict(helper.state_dict())
     model.process.requires_grad_(False)  # a change would move the field off its guide's ridges
 

@@ -227,12 +227,13 @@ def _asked(model: LatentModel, term: Term, is_alone: bool, gps: int) -> Asked:
     process, plan = model.process, model.plan
     rates = model.features if plan.starts_linear else term.outputs
     counts = 1, max(1, min(MOST_INDUCING, MOST_INDUCING_VALUES // (rates * max(gps, 1))))
-    if plan.was_asked("num_inducing") or model.supplied or model.population:
+    if model.keeps_inducing_count:
         counts = term.shape[0], term.shape[0]
     given = {name: log.detach().exp() for name, log in term.logs.items() if not log.requires_grad}
     given |= {k.removesuffix(f"_{term.name}"): process.typical()[k][0] for k in term.hyperpriors}
-    given = {} if model.population else given
-    has_points = term.noise_shape and not (term.points.requires_grad or model.population)
+    has_points = term.noise_shape and not term.points.requires_grad
+    if model.subjects.have_own_search:  # it has frozen them, and the user has not
+        given, has_points = {}, False
     return Asked(
         term.name,
         term.kernel,

@@ -119,9 +119,7 @@ def start_field(model: LatentModel, mode: Mode, levels_off: bool) -> None:
     gps = [inducing_of(term.basis)[0] for term in point.prior.terms if term.asked.is_gp]
     count = max(
         map(len, gps),
-        default=model.plan.num_inducing
-        if model.plan.was_asked("num_inducing") or model.supplied or model.population
-        else 1,
+        default=model.plan.num_inducing if model.keeps_inducing_count else 1,
     )
     for term in process.terms if point.program is None or point.program.adds_terms else ():
         _start_term(term, point.prior.named(term.name), count)

@@ -93,7 +93,7 @@ def condition_population(model: LatentModel, data: Sequences, paths: Tensor) -> 
     """The signs are those of the typical subject's field, around `(sequence, time, state)`."""
     if model.process.signs is None:
         return
-    assert model.mode is not None and model.population is not None
+    assert model.mode is not None
     batch, mode = model.batch(data), model.mode
     inputs = model.forcing.schedule(batch.t, batch.u).seen
     place_signs(model, torch.cat([paths.to(inputs), inputs], -1)[torch.tensor(np.isfinite(data.t))])

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
+from dataclasses import replace
 
 import pyro
 import pyro.distributions as dist
@@ -12,28 +14,31 @@ from torch.distributions import Distribution
 
 from pyro_gpode.data.batch import Batch
 from pyro_gpode.data.scaling import Scaling
+from pyro_gpode.errors import UsageError
 from pyro_gpode.fields.free_values import described, places_of, shared_sites, size_of
 from pyro_gpode.fields.priors import on_device
 from pyro_gpode.fields.process import FieldProcess, Sites, count_draws
+from pyro_gpode.models.subjects.base import Subjects
 from pyro_gpode.solvers.system import EFFECTS
 
 USUAL_SPREAD = 0.3
 """The prior median of a spread between subjects. For a positive parameter it is about 30%."""
 
 
-class Population:
+class Population(Subjects):
     """A subclass declares its sites and gives `begin` and `channels`.
 
     A number that varies is `centre + spread * deviation`. The deviation is a standard normal site
     in the plate, the spread is a global site, and the centre is another or 0.
     """
 
+    start_at_first_row = have_own_search = True
+
     def __init__(self, process: FieldProcess, scaling: Scaling) -> None:
+        super().__init__()
         self.process, self.scaling = process, scaling
         self.priors: dict[str, Distribution] = {}
         """Of the sites in the plate."""
-        self.varies: dict[str, tuple[str | None, str]] = {}
-        """For each deviation, the sites of its centre and its spread."""
         if count := process.units.effects:
             self.vary("effects", None, dist.LogNormal(torch.zeros(count), 0.5).to_event(1))
         self.declare()
@@ -56,8 +61,18 @@ class Population:
         """From a path in the user's units, and the batch's `parameters`."""
         raise NotImplementedError
 
-    def sample(self, sites: Sites, batch: Batch) -> tuple[Tensor, Sites]:
-        """Each subject's initial state and its parameters. Call it inside the plate."""
+    def state_sites(self, order: int) -> tuple[str, ...]:
+        return ()
+
+    def require_state_alone(self) -> None:
+        raise UsageError(
+            "With named states, doses or effects, a sequence has more than a state. Write "
+            "`state, batch = self.sample_subject(sites, batch)`."
+        )
+
+    def sample(
+        self, sites: Sites, batch: Batch, sample_state: Callable[[], Tensor]
+    ) -> tuple[Tensor, Batch]:
         own, like = {}, self.process.like
         for name, prior in self.priors.items():
             value = pyro.sample(name, on_device(prior, like.device)).to(like)
@@ -67,7 +82,13 @@ class Population:
         if self.process.units.effects:
             parameters[EFFECTS] = own["effects"]
         state = state.expand(max(count_draws(sites), len(state)), len(batch), -1)
-        return state if len(state) > 1 else state[0], parameters
+        return state if len(state) > 1 else state[0], replace(batch, parameters=parameters)
+
+    def by_sequence(self, draws: Sites) -> Sites:
+        if not draws.keys() >= self.varies.keys():
+            return {}
+        own = self.values(draws, {name: draws[name] for name in self.varies})
+        return {f"{name}_by_sequence": values for name, values in own.items()}
 
     def values(self, sites: Sites, own: Sites) -> Sites:
         """The sites in the plate, with what each deviation stands for in its place."""
@@ -80,7 +101,6 @@ class Population:
         return values
 
     def around(self, sites: Sites, name: str) -> tuple[Tensor, Tensor]:
-        """A deviation's centre and spread, on its unconstrained scale."""
         centre, spread = self.varies[name]
         if centre is None:
             return torch.zeros_like(sites[spread]), sites[spread]
