@@ -142,12 +142,12 @@ class Pool:
         answer = pooled_forecast(members, count, draw, states)
         if members[0][1] is not self.members[0][1]:
             answer = without_states(answer, states)
-        for one in (one for _, one in members if one.plan.wander and len(members) > 1):
-            if given is not None and given.size:
+        if len(members) == 1 or answer.noise_free is None:
+            return answer  # the guards below compare paths of channels, and frames have none
+        for one in (one for _, one in members if one.plan.wander):
+            if given is not None:
                 answer = on_new_ground(answer, given, self._record.modelled, partial(draw, one))
-        plain = (
-            one for _, one in members if guards and len(members) > 1 and one.plan.is_plain_linear
-        )
+        plain = (one for _, one in members if guards and one.plan.is_plain_linear)
         if (linear := next(plain, None)) is None:
             return answer
         return within_reach(answer, self._record.modelled, partial(draw, linear))

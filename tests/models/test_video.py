@@ -49,6 +49,18 @@ def test_a_track_is_in_the_files_pixels_and_goes_through_an_occlusion(tmp_path):
     np.testing.assert_allclose(track[["x_mean", "y_mean"]], truth, atol=clips.ZOOM)
 
 
+def test_a_track_whose_pool_has_a_linear_member_forecasts_frames():
+    rng, places = np.random.default_rng(0), np.zeros((2, 70, 2))
+    for k in range(1, 70):
+        places[:, k] = places[:, k - 1] @ [[0.9, 0.3], [-0.3, 0.9]] + rng.normal(0, 0.25, (2, 2))
+    down, across = (np.arange(24) - 12 - 3 * places[..., k, None] for k in range(2))
+    film = pg.Sequences(np.exp(-(down[..., None] ** 2 + across[..., None, :] ** 2) / 4))
+    result = pg.fit(film, follow="objects", likelihood="gaussian", steps=10, progress=False)
+    assert len(result.members) > 1 and any(one.plan.is_plain_linear for _, one in result.members)
+    errors = (result.predict(context=20).mean - film.y)[:, :20]
+    assert np.square(errors).mean() < 0.3 * film.y.var()
+
+
 def test_a_moving_camera_is_named():
     rng = np.random.default_rng(0)
     picture = clips.texture(rng, 1)[0, :64, :64]
