@@ -52,7 +52,7 @@ INDUCING_GUIDES = {
 INFERENCE = {  # in order of preference
     "filter": "pyro_gpode.forecasting.contexts.filter:Filter",
     "codes": "pyro_gpode.forecasting.contexts.codes:Codes",
-    "subjects": "pyro_gpode.forecasting.contexts.base:Subjects",
+    "subjects": "pyro_gpode.forecasting.contexts.base:WholeSubjects",
     "encoder": "pyro_gpode.forecasting.contexts.encoder:Encoder",
     "laplace": "pyro_gpode.forecasting.contexts.refit:Refit",
     "stored": "pyro_gpode.forecasting.contexts.refit:Refit",

@@ -18,11 +18,11 @@ IMPOSSIBLE = 1000.0
 the training data's from that data's mean."""
 
 
-def sensors_of(result: Forecaster) -> Sensors | Camera:
-    return Camera(result) if result.data.is_images else Sensors(result)
+def sensors_of(result: Forecaster) -> Instruments | Camera:
+    return Camera(result) if result.data.is_images else Instruments(result)
 
 
-class Sensors:
+class Instruments:
     def __init__(self, result: Forecaster) -> None:
         self.names, rows = result.data.labels.channels, result.data.flat.y
         self.centre, self.spread = np.nanmean(rows, 0), np.nanstd(rows, 0)

@@ -202,7 +202,7 @@ class Estimator:
         return belief_at(Path(states), schedule, rows.lengths - 1, own), log_likelihood
 
 
-class Subjects(Estimator):
+class WholeSubjects(Estimator):
     """All that a sequence has of its own is a site in the plate, so no state is left to infer."""
 
     needs = "named states, doses or effects"
