@@ -256,6 +256,19 @@ def test_only_a_candidate_that_is_far_behind_is_stopped_early(leading_score, mon
     assert len(steps) == (9 if is_stopped else 21)
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_no_member_pins_a_plants_time_constant_with_an_idle_state(seed):
+    rng, decay = np.random.default_rng(seed), np.exp(-1 / 10)
+    power, y = rng.uniform(0, 40, 12).repeat(15), np.zeros(180)
+    for k in range(179):
+        y[k + 1] = power[k] + decay * (y[k] - power[k]) + rng.normal(0, 0.05)
+    data = pg.Sequences((y + rng.normal(0, 0.1, 180))[None, :, None], u=power[None, :, None])
+    for weight, member in pg.fit(data, between_rows="hold", progress=False, steps=1).members:
+        _, low, high = member.linearize({"u0": 20}).table().loc["time constant 1"]
+        # Least squares on the true model gives a width of about 0.15.
+        assert weight < 0.02 or (high - low > 0.08 and abs((low + high) / 2 - 10) < 0.4)
+
+
 def test_idle_hidden_states_earn_no_evidence():
     t = np.arange(60) * 0.18
     clean = np.exp(-0.1 * t)[:, None] * np.column_stack([np.cos(t), np.sin(t + 0.3)])

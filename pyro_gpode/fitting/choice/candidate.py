@@ -168,6 +168,10 @@ class Candidate:
         return bool(self.settled.found and self.settled.found.mode.point.jumps)
 
     @property
+    def has_idle_states(self) -> bool:
+        return self.settled.linear is not None and self.settled.linear.has_idle_states
+
+    @property
     def is_linear(self) -> bool:
         return self.plan.start == "linear-only"
 

@@ -98,10 +98,11 @@ def smaller_linear_models(contest: TableContest) -> Proposals:
 
 
 def _until_bounded(contest: TableContest, options: Options) -> Proposals:
-    """The data may leave a hidden state free to run away. That says nothing against the rest of a
-    linear model, so it is tried again with fewer."""
+    """The data may leave a hidden state free to run away, or idle. That says nothing against the
+    rest of a linear model, so it is tried again with fewer."""
     yield options
-    if (last := contest.candidates[-1]).is_linear and math.isinf(last.score):
+    last = contest.candidates[-1]
+    if last.is_linear and (math.isinf(last.score) or last.has_idle_states):
         yield from _smaller(contest, last)
 
 

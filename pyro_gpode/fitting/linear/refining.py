@@ -15,7 +15,7 @@ from pyro_gpode.fitting.laplace.point import Point
 from pyro_gpode.fitting.laplace.prior import Prior, TermPrior
 from pyro_gpode.fitting.laplace.series import Series
 from pyro_gpode.fitting.laplace.timeline import Timeline
-from pyro_gpode.fitting.laplace.trials import unless_failed
+from pyro_gpode.fitting.laplace.trials import WORTHWHILE, unless_failed
 from pyro_gpode.fitting.linear.system import LinearSystem
 
 
@@ -29,6 +29,8 @@ class Refined:
     """Smoothed states followed by the inputs, `(row, state + input)`."""
     excess: float = 0.0
     """By how much its log evidence is known to be too high."""
+    has_idle_states: bool = False
+    """Whether it is a smaller system in disguise, whose rates it holds with no uncertainty."""
 
     @property
     def criterion(self) -> float:
@@ -40,11 +42,14 @@ class Refined:
 
         In a chain the channels' rates stay as they were fitted, and cost no evidence. That is right
         while hidden states move, but idle ones leave those rates the whole motion. Further states
-        cannot add more to the log evidence than they add to the log-likelihood.
+        cannot add more to the log evidence than they add to the log-likelihood. They are idle if
+        the rates that they pin down gain decisively more than their fit does.
         """
         gain = self.log_likelihood - smaller.log_likelihood
         excess = self.log_evidence - (smaller.log_evidence - smaller.excess + gain)
-        return replace(self, excess=excess) if 0 < excess < math.inf else self
+        if not 0 < excess < math.inf:
+            return self
+        return replace(self, excess=excess, has_idle_states=bool(excess > gain + WORTHWHILE))
 
     def whitened(self) -> Refined:
         """As `LinearSystem.whitened`."""

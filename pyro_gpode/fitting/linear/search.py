@@ -46,7 +46,8 @@ def by_size(series: Series) -> list[Refined]:
 
 
 def best_of(systems: list[Refined]) -> Refined:
-    return max(systems, key=lambda refined: refined.log_evidence)
+    active = [refined for refined in systems if not refined.has_idle_states]
+    return max(active, key=lambda refined: refined.log_evidence)
 
 
 def smallest_good(systems: list[Refined]) -> Refined:
