@@ -263,10 +263,10 @@ def test_no_member_pins_a_plants_time_constant_with_an_idle_state(seed):
     for k in range(179):
         y[k + 1] = power[k] + decay * (y[k] - power[k]) + rng.normal(0, 0.05)
     data = pg.Sequences((y + rng.normal(0, 0.1, 180))[None, :, None], u=power[None, :, None])
-    for weight, member in pg.fit(data, between_rows="hold", progress=False, steps=1).members:
+    for _, member in pg.fit(data, between_rows="hold", progress=False, steps=1).members:
         _, low, high = member.linearize({"u0": 20}).table().loc["time constant 1"]
         # Least squares on the true model gives a width of about 0.15.
-        assert weight < 0.02 or (high - low > 0.08 and abs((low + high) / 2 - 10) < 0.4)
+        assert high - low > 0.08 and low < 10.2 and high > 9.8
 
 
 def test_idle_hidden_states_earn_no_evidence():
