@@ -256,14 +256,16 @@ def test_only_a_candidate_that_is_far_behind_is_stopped_early(leading_score, mon
     assert len(steps) == (9 if is_stopped else 21)
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_no_member_pins_a_plants_time_constant_with_an_idle_state(seed):
+@pytest.mark.parametrize("seed, states", [(0, None), (1, None), (2, None), (0, 2), (1, 2)])
+def test_no_member_pins_a_plants_time_constant_with_an_idle_state(seed, states):
     rng, decay = np.random.default_rng(seed), np.exp(-1 / 10)
     power, y = rng.uniform(0, 40, 12).repeat(15), np.zeros(180)
     for k in range(179):
         y[k + 1] = power[k] + decay * (y[k] - power[k]) + rng.normal(0, 0.05)
     data = pg.Sequences((y + rng.normal(0, 0.1, 180))[None, :, None], u=power[None, :, None])
-    for _, member in pg.fit(data, between_rows="hold", progress=False, steps=1).members:
+    result = pg.fit(data, between_rows="hold", progress=False, steps=1, latent_dim=states)
+    assert result.plan.scale == "plain"  # a state too many is no reason for a wrong scale
+    for _, member in result.members:
         _, low, high = member.linearize({"u0": 20}).table().loc["time constant 1"]
         # Least squares on the true model gives a width of about 0.15.
         assert high - low > 0.08 and low < 10.2 and high > 9.8

@@ -282,6 +282,7 @@ def _log_evidence(model: LatentModel, settled: Settled, data: Sequences) -> floa
     if model.plan.starts_linear:
         hidden = 1 if model.plan.wander else model.plan.latent_dim - model.features
         standardized -= hidden * model.features * math.log(values)
-        standardized -= settled.linear.excess if settled.linear else 0
+        if settled.linear:
+            standardized -= settled.linear.excess_of_final_fit if found else settled.linear.excess
     slopes = model.likelihood.log_jacobian(model.scaling.values(data)[data.observed])
     return standardized + values * float(np.nanmean(slopes))

@@ -126,11 +126,8 @@ class TableContest(Contest[Candidate]):
 
     @property
     def eligible(self) -> list[Candidate]:
-        """If the user asks for a GP or the ODE, the linear SDEs only serve as starts. So does a
-        model with idle states, whose intervals are too narrow, unless no other can forecast."""
-        allowed = self.curved if needs_gp(self.asked | self.common) else self.candidates
-        active = [one for one in allowed if not one.has_idle_states]
-        return active if any(math.isfinite(one.score) for one in active) else allowed
+        """If the user asks for a GP or the ODE, the linear SDEs only serve as starts."""
+        return self.curved if needs_gp(self.asked | self.common) else self.candidates
 
     @property
     def best_linear(self) -> Candidate:

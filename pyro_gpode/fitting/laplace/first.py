@@ -57,6 +57,9 @@ class FromLinear:
     noise: Noise
     affine: Array
     """`(state, argument + 1)`, with the constant last."""
+    is_chain: bool = True
+    """False if a hidden state does nothing. The rate that would define it is then the system's own,
+    and holding that as it begins would leave it with no uncertainty."""
 
     @property
     def basis(self) -> Monomials:

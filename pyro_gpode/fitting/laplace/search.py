@@ -142,9 +142,7 @@ def _begun(timeline: Timeline, guess: Guess, wanted: Wanted, program: Program | 
     path, noise = _path_of(guess, timeline, program), guess.noise
     centre = guess.affine if isinstance(guess, FromLinear) else None
     states = path[:, program.own_size :] if program else path
-    terms = tuple(
-        _first_term(asked, timeline, states, centre is not None) for asked in wanted.terms
-    )
+    terms = tuple(_first_term(asked, timeline, states, guess) for asked in wanted.terms)
     prior = Prior(terms, centre, program.others if program else 0)
     weights = np.zeros(len(prior.spreads))
     if program is not None:
@@ -175,9 +173,11 @@ def _path_of(guess: Guess, timeline: Timeline, program: Program | None) -> Array
     return np.pad(path, [(0, 0), (program.own_size, 0)])
 
 
-def _first_term(asked: Asked, timeline: Timeline, path: Array, is_chain: bool) -> TermPrior:
+def _first_term(asked: Asked, timeline: Timeline, path: Array, guess: Guess) -> TermPrior:
+    is_centred = isinstance(guess, FromLinear)
+    is_chain = isinstance(guess, FromLinear) and guess.is_chain
     if asked.is_gp:
-        term = gp_along(asked, timeline, path, is_chain)
+        term = gp_along(asked, timeline, path, is_centred)
         return term if asked.variance else replace(term, variances=term.usual)
     x, neighbours = np.hstack([path, timeline.inputs]), timeline.series.neighbours
     if isinstance(asked.kernel, Pairwise | Periodic):
@@ -187,7 +187,8 @@ def _first_term(asked: Asked, timeline: Timeline, path: Array, is_chain: bool) -
         asked, asked.basis(x[:, : x.shape[1] - 2 * neighbours]), timeline, path, is_chain
     )
     # Around a centre that was fitted, weights are small for no merit of the prior.
-    return replace(term, is_fixed=term.is_fixed or (is_chain and isinstance(term.basis, Monomials)))
+    is_fixed = is_centred and isinstance(term.basis, Monomials)
+    return replace(term, is_fixed=term.is_fixed or is_fixed)
 
 
 def _with_strict_odds(mode: Mode) -> Mode:

@@ -30,7 +30,12 @@ class Refined:
     excess: float = 0.0
     """By how much its log evidence is known to be too high."""
     has_idle_states: bool = False
-    """Whether it is a smaller system in disguise, whose rates it holds with no uncertainty."""
+    """Whether it is a smaller system in disguise."""
+
+    @property
+    def excess_of_final_fit(self) -> float:
+        """The Laplace fit that goes on from a system with idle states holds none of its rates."""
+        return 0.0 if self.has_idle_states else self.excess
 
     @property
     def criterion(self) -> float:

@@ -73,7 +73,8 @@ def with_mode(
     start_from_mode(model, data, survey, lift, found.mode, found.may_be_law)
     fitted = model.fitted_to
     if settled.linear and fitted and fitted.log_evidence is not None:
-        model.fitted_to = replace(fitted, log_evidence=fitted.log_evidence - settled.linear.excess)
+        log_evidence = fitted.log_evidence - settled.linear.excess_of_final_fit
+        model.fitted_to = replace(fitted, log_evidence=log_evidence)
     return model.with_plan(_decided(model, found.mode, data)), found
 
 
@@ -166,7 +167,8 @@ def _guesses(model: LatentModel, settled: Settled, lift: np.ndarray) -> list[Gue
         noise = Noise.from_guesses(
             sensors, system.noise, math.sqrt(rows) * system.root, not plan.wander
         )
-        return [FromLinear(noise, rows * np.hstack([system.drift, system.forcing]))]
+        affine = rows * np.hstack([system.drift, system.forcing])
+        return [FromLinear(noise, affine, is_chain=not settled.linear.has_idle_states)]
     if model.process.linear_mean is not None:  # it was fitted before, to other rows
         noise = from_slopes(survey, sensors, 1, 0, model.process.outputs)[0].noise
         return [FromLinear(noise, model.process.linear_mean.T.double().cpu().numpy())]
