@@ -105,7 +105,7 @@ class Images(Vectors):
 
     name, is_images = "images", True
     dtype = np.float32
-    formats, animations = (".npz",), ("gif",)
+    formats, animations = (".npz",), (".gif",)
     is_bounded, is_small = True, False
     samples = figure_samples = evidence_draws = held_out_draws = 16
     row_samples = 8

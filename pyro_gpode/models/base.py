@@ -293,7 +293,8 @@ class LatentModel(nn.Module):
     @property
     def population(self) -> Population:
         """The `subjects` of a model with named states, doses or effects. No other has one."""
-        assert isinstance(self.subjects, Population)
+        if not isinstance(self.subjects, Population):
+            raise AttributeError("This model has no population.")
         return self.subjects
 
     @property

@@ -35,7 +35,7 @@ def literal(text: str) -> str:
 def check_format(path: Path, observation: Observation | None = None) -> None:
     """For a figure, or for a forecast of this `observation`, which may also be animated."""
     known = {"png", "pdf", "svg", "jpg", "eps"} & FigureCanvasBase.get_supported_filetypes().keys()
-    known |= set(observation.animations if observation else ())
+    known |= {suffix[1:] for suffix in (observation.animations if observation else ())}
     if path.suffix[1:].lower() not in known:
         raise UsageError(f"{path} must end in one of {', '.join(sorted(known))}.")
 

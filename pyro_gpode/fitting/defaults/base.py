@@ -36,9 +36,9 @@ class Defaults:
     """Each method fills some options of the draft. `settle` calls them in order."""
 
     likelihood: str
-    idle_spread: float
-    idle_decay: float
-    """How an idle coordinate of the state starts out."""
+    spare_spread: float
+    spare_decay: float
+    """How a spare coordinate of the state starts out."""
 
     def __init__(self, data: Sequences, draft: Draft) -> None:
         self.data, self.draft = data, draft
@@ -114,7 +114,7 @@ class Defaults:
         }
 
     @staticmethod
-    def idle_coordinates(lift: np.ndarray, plan: Plan) -> np.ndarray:
+    def spare_coordinates(lift: np.ndarray, plan: Plan) -> np.ndarray:
         """Which of the state's the data suggests nothing for."""
         return np.asarray(~lift.any(0))
 

@@ -19,7 +19,7 @@ PAPER_POSITIONS, PAPER_VELOCITY_FRAMES = 6, 5
 
 class ImageDefaults(Defaults):
     likelihood = "bernoulli"
-    idle_spread, idle_decay = 1.0, 0.0
+    spare_spread, spare_decay = 1.0, 0.0
 
     def choose_decoder(self, event: tuple[int, ...]) -> None:
         self.draft.default("usual for images", decoder="mlp")
@@ -78,7 +78,7 @@ class ImageDefaults(Defaults):
         return super().starting_values(term, terms, plan)
 
     @staticmethod
-    def idle_coordinates(lift: np.ndarray, plan: Plan) -> np.ndarray:
+    def spare_coordinates(lift: np.ndarray, plan: Plan) -> np.ndarray:
         """An encoder that learns its own features starts with no use for the linear ones."""
         return np.asarray(~lift.any(0) | (plan.encoder != "projection"))
 

@@ -44,8 +44,13 @@ _NOT_WITH_CODES = (
 
 def refuse_mismatches(data: Sequences, settings: Settings, with_codes: bool = False) -> None:
     """`with_codes` says that the model reads images as codes."""
-    refuse = _refuse_for_images if data.is_images else _refuse_for_table
-    refuse(data, settings, with_codes)
+    for (name, value), message in (_NOT_FOR_IMAGES if data.is_images else _NOT_FOR_VECTORS).items():
+        if getattr(settings, name) == value:
+            raise UsageError(message)
+    if data.is_images:
+        _refuse_for_images(data, settings, with_codes)
+    else:
+        _refuse_for_table(data, settings)
     if settings.delay and not data.u.shape[2]:
         raise UsageError("--delay needs inputs. Name them with --inputs.")
     if settings.between_rows == "linear" and (settings.stride or 1) > 1:
@@ -73,10 +78,7 @@ def refuse_mismatches(data: Sequences, settings: Settings, with_codes: bool = Fa
         )
 
 
-def _refuse_for_table(data: Sequences, settings: Settings, with_codes: bool) -> None:
-    for (name, value), message in _NOT_FOR_VECTORS.items():
-        if getattr(settings, name) == value:
-            raise UsageError(message)
+def _refuse_for_table(data: Sequences, settings: Settings) -> None:
     if option := option_of_codes(settings, has_effects=False):
         raise UsageError(_ONLY_WITH_CODES.format(option, "a table"))
     if cause := population_cause(data, settings):
@@ -97,9 +99,6 @@ def _refuse_for_table(data: Sequences, settings: Settings, with_codes: bool) -> 
 
 
 def _refuse_for_images(data: Sequences, settings: Settings, with_codes: bool) -> None:
-    for (name, value), message in _NOT_FOR_IMAGES.items():
-        if getattr(settings, name) == value:
-            raise UsageError(message)
     if not with_codes:
         if option := option_of_codes(settings):
             obstacle = codes_obstacle(settings) or "so few frames"

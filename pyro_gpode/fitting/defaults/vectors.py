@@ -37,7 +37,7 @@ INDUCING_PER_COORDINATE, MOST_INDUCING = 16, 64
 
 class VectorDefaults(Defaults):
     likelihood = "gaussian"
-    idle_spread, idle_decay = 0.5, 0.5
+    spare_spread, spare_decay = 0.5, 0.5
 
     def choose_decoder(self, event: tuple[int, ...]) -> None:
         (channels,), positions, physics = event, self.positions, self.draft.settings.physics

@@ -91,12 +91,12 @@ class FromPaths:
 Guess = FromSlopes | FromLinear | FromPaths
 
 
-def _filled(path: Array, timeline: Timeline, idle: Array) -> Array:
+def _filled(path: Array, timeline: Timeline, spare: Array) -> Array:
     """At 0, nothing would tell a state what to stand for. It begins as the one before it, delayed
     by a radian."""
     nodes, first = np.arange(len(path)), np.flatnonzero(timeline.is_first)[timeline.owners]
     earlier = np.maximum(nodes - round(1 / timeline.steps.mean()), first)
-    for state in idle:
+    for state in spare:
         path[:, state] = path[earlier, state - 1]
     return path
 

@@ -37,9 +37,9 @@ def start_from_data(
     value, slope, curvature = survey.estimates * rows_per_radian ** np.arange(3)[:, None, None]
     states, rates = np.hstack([value, slope]) @ lift, np.hstack([slope, curvature]) @ lift
     usual = defaults_for(data)
-    idle = usual.idle_coordinates(lift, model.plan)
-    states[:, idle] = usual.idle_spread * torch.randn(len(states), int(idle.sum())).numpy()
-    rates[:, idle] = -usual.idle_decay * states[:, idle]
+    spare = usual.spare_coordinates(lift, model.plan)
+    states[:, spare] = usual.spare_spread * torch.randn(len(states), int(spare.sum())).numpy()
+    rates[:, spare] = -usual.spare_decay * states[:, spare]
     batch, index = model.batch(data), (survey.sequences, survey.rows)
     inputs = model.forcing.schedule(batch.t, batch.u).seen[index]
     effects = torch.randn(len(data), model.plan.effects)[survey.sequences]
